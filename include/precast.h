@@ -1,0 +1,309 @@
+/* Precast: runs ONNX models on NVIDIA GPUs and on CPUs. This header is the whole C API.
+ *
+ *     precast_options_create -> precast_engine_open -> precast_context_create
+ *     precast_set_input ... -> precast_run -> precast_get_output ...
+ *
+ * Errors.    A function that can fail returns a status: NULL for success, otherwise an object that
+ *            the caller frees. After a failure every handle stays usable, unless the code is
+ *            PRECAST_DEVICE_FAULT. The library never aborts, and prints only through its log.
+ * Ownership. What a `create`, `open` or `take` function gives is the caller's to free. Every `free`
+ *            and `release` function accepts NULL. Other results are borrowed from their handle.
+ * Threads.   An engine is immutable and may be shared. A context, an options object or a graph
+ *            belongs to one thread at a time.
+ * Growth.    Numbers in enums never change. A struct that starts with `size` may gain fields at its
+ *            end; set `size` to its sizeof. */
+#ifndef PRECAST_H
+#define PRECAST_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PRECAST_VERSION "0.1.0"
+#define PRECAST_API __attribute__((visibility("default")))
+#define PRECAST_CHECKED PRECAST_API __attribute__((warn_unused_result))
+
+/* The version of the library that is loaded. */
+PRECAST_API const char *precast_version(void);
+
+/* Frees a string that the library returned through a `char **`. */
+PRECAST_API void precast_free(void *text);
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef struct precast_status precast_status;
+
+typedef enum precast_code {
+    PRECAST_OK = 0,
+    PRECAST_INVALID_ARGUMENT = 1, /* a wrong option, input, index or shape */
+    PRECAST_INVALID_MODEL = 2,    /* not a valid ONNX model */
+    PRECAST_UNSUPPORTED = 3,      /* valid, but Precast cannot do it */
+    PRECAST_IO = 4,               /* a file could not be read or written */
+    PRECAST_OUT_OF_MEMORY = 5,    /* on the host or the device, or past `memory_limit` */
+    PRECAST_NO_DEVICE = 6,        /* no GPU, driver or compiler where one is needed */
+    PRECAST_DEVICE_FAULT = 7,     /* the GPU failed; every later call on it says so */
+    PRECAST_CACHE_MISS = 8,       /* not in a frozen cache */
+    PRECAST_DAMAGED = 9,          /* a file of Precast's own is cut short or altered */
+    PRECAST_OUT_OF_RANGE = 10,    /* an index, or a shape under out_of_range=refuse */
+    PRECAST_BUFFER_TOO_SMALL = 11,
+    PRECAST_LIMIT = 12, /* past a limit that docs/limits.md states */
+    PRECAST_CANCELLED = 13,
+    PRECAST_CALLBACK = 14, /* a hook or a custom operator failed */
+    PRECAST_INTERNAL = 15  /* a fault in Precast */
+} precast_code;
+
+/* Makes a status for a callback to return. */
+PRECAST_CHECKED precast_status *precast_status_create(precast_code code, const char *message);
+PRECAST_API precast_code precast_status_code(const precast_status *status);
+PRECAST_API const char *precast_status_message(const precast_status *status);
+PRECAST_API void precast_status_free(precast_status *status);
+
+/* ---- Log ------------------------------------------------------------------------------------- */
+
+typedef enum precast_log_level {
+    PRECAST_LOG_VERBOSE = 0,
+    PRECAST_LOG_INFO = 1,
+    PRECAST_LOG_WARNING = 2,
+    PRECAST_LOG_ERROR = 3,
+    PRECAST_LOG_OFF = 4
+} precast_log_level;
+
+typedef void precast_log_fn(void *user, precast_log_level level, const char *message);
+
+/* Sends the process's messages to `log`, from any thread. NULL restores standard error. */
+PRECAST_API void precast_set_log(precast_log_fn *log, void *user);
+
+/* The level for whatever has no `log_level` option of its own. The default is warnings. */
+PRECAST_API void precast_set_log_level(precast_log_level level);
+
+/* ---- Tensors and values ---------------------------------------------------------------------- */
+
+/* ONNX's numbers. Types narrower than a byte take one byte an element, in its low bits. */
+typedef enum precast_dtype {
+    PRECAST_UNDEFINED = 0,
+    PRECAST_FLOAT32 = 1,
+    PRECAST_UINT8 = 2,
+    PRECAST_INT8 = 3,
+    PRECAST_UINT16 = 4,
+    PRECAST_INT16 = 5,
+    PRECAST_INT32 = 6,
+    PRECAST_INT64 = 7,
+    PRECAST_STRING = 8,
+    PRECAST_BOOL = 9,
+    PRECAST_FLOAT16 = 10,
+    PRECAST_FLOAT64 = 11,
+    PRECAST_UINT32 = 12,
+    PRECAST_UINT64 = 13,
+    PRECAST_BFLOAT16 = 16,
+    PRECAST_FLOAT8_E4M3FN = 17,
+    PRECAST_FLOAT8_E4M3FNUZ = 18,
+    PRECAST_FLOAT8_E5M2 = 19,
+    PRECAST_FLOAT8_E5M2FNUZ = 20,
+    PRECAST_UINT4 = 21,
+    PRECAST_INT4 = 22,
+    PRECAST_FLOAT4_E2M1 = 23,
+    PRECAST_FLOAT8_E8M0 = 24,
+    PRECAST_UINT2 = 25,
+    PRECAST_INT2 = 26
+} precast_dtype;
+
+/* NumPy's name for the type, such as "float32"; "undefined" for a number that is no type. */
+PRECAST_API const char *precast_dtype_name(precast_dtype dtype);
+/* Bytes an element; 0 for a number that is no type. */
+PRECAST_API size_t precast_dtype_size(precast_dtype dtype);
+
+/* An element of a string tensor: UTF-8, not terminated. */
+typedef struct precast_string {
+    const char *data;
+    size_t size;
+} precast_string;
+
+#define PRECAST_MAX_RANK 12
+#define PRECAST_HOST (-1)
+
+/* A view of dense, row-major elements. It owns nothing. */
+typedef struct precast_tensor {
+    precast_dtype dtype;
+    int32_t device; /* PRECAST_HOST, or the ordinal of the GPU that holds `data` */
+    int32_t rank;
+    int64_t shape[PRECAST_MAX_RANK];
+    void *data; /* may be anything when there are no elements */
+} precast_tensor;
+
+/* A counted reference to a tensor with its memory, to a sequence of values, or to an empty
+ * optional. An optional that holds something is that thing. Any thread may release a value, also
+ * after its context and engine are gone. */
+typedef struct precast_value precast_value;
+
+typedef enum precast_kind { PRECAST_TENSOR = 0, PRECAST_SEQUENCE = 1, PRECAST_NONE = 2 } precast_kind;
+
+/* Copies a host tensor, strings included. With `data` NULL the elements are zero. */
+PRECAST_CHECKED precast_status *precast_value_create_tensor(const precast_tensor *tensor, precast_value **value);
+/* Retains `items`, which are host values. */
+PRECAST_CHECKED precast_status *precast_value_create_sequence(precast_value *const *items, size_t count,
+                                                              precast_value **value);
+PRECAST_CHECKED precast_status *precast_value_create_none(precast_value **value);
+PRECAST_API precast_value *precast_value_retain(precast_value *value);
+PRECAST_API void precast_value_release(precast_value *value);
+PRECAST_API precast_kind precast_value_kind(const precast_value *value);
+/* NULL unless the value is a tensor. */
+PRECAST_API const precast_tensor *precast_value_tensor(const precast_value *value);
+/* The length and the items of a sequence. */
+PRECAST_API size_t precast_value_count(const precast_value *value);
+PRECAST_API precast_value *precast_value_item(const precast_value *value, size_t index);
+
+/* ---- Options --------------------------------------------------------------------------------- */
+
+typedef struct precast_options precast_options;
+
+/* Starts from the defaults and the PRECAST_* variables of the environment. */
+PRECAST_CHECKED precast_status *precast_options_create(precast_options **options);
+PRECAST_API void precast_options_free(precast_options *options);
+/* docs/options.md lists the names. An unknown name or value is an error with a suggestion. */
+PRECAST_CHECKED precast_status *precast_options_set(precast_options *options, const char *name, const char *value);
+
+/* Called on the building thread. `done` of `total` units of `stage` are finished. Return false to
+ * cancel the build. */
+typedef bool precast_progress_fn(void *user, const char *stage, int64_t done, int64_t total);
+PRECAST_API void precast_options_set_progress(precast_options *options, precast_progress_fn *progress, void *user);
+
+/* ---- Custom operators ------------------------------------------------------------------------ */
+
+/* One node's call. `attributes` is a JSON object of the node's attributes. */
+typedef struct precast_call {
+    size_t size;
+    const char *node;
+    const char *attributes;
+    const precast_tensor *inputs; /* an omitted one has the type PRECAST_UNDEFINED */
+    size_t input_count;
+    precast_tensor *outputs;
+    size_t output_count;
+    void *stream; /* the CUstream for `launch`; otherwise NULL */
+} precast_call;
+
+typedef precast_status *precast_call_fn(void *user, const precast_call *call);
+
+typedef struct precast_custom_op {
+    size_t size;
+    const char *domain, *name;
+    const char *version; /* enters the cache key */
+    /* Sets each output's type, rank and shape from the inputs' types and shapes; no `data` is set.
+     * A build calls it with trial sizes to learn types and ranks, and a run with the true sizes. */
+    precast_call_fn *shape;
+    precast_call_fn *compute; /* on host tensors; may be NULL if `launch` is set */
+    precast_call_fn *launch;  /* enqueues GPU work on the call's stream; may be NULL */
+    bool capturable;          /* `launch` only enqueues, so that it can be recorded in a graph */
+    void *user;               /* must outlive every engine that uses the operator */
+} precast_custom_op;
+
+/* Copies `op` and its strings. */
+PRECAST_CHECKED precast_status *precast_options_add_op(precast_options *options, const precast_custom_op *op);
+
+/* A library in the `plugins` option exports this function. The array lives as long as it does. */
+typedef const precast_custom_op *precast_plugin_fn(size_t *count);
+#define PRECAST_PLUGIN_SYMBOL "precast_plugin_ops"
+
+/* ---- Engines --------------------------------------------------------------------------------- */
+
+typedef struct precast_engine precast_engine;
+
+/* Opens an engine file, or an ONNX file through the cache. `options` may be NULL. All compiling and
+ * timing happens here, never in a run. */
+PRECAST_CHECKED precast_status *precast_engine_open(const char *path, const precast_options *options,
+                                                    precast_engine **engine);
+/* The same from bytes, which the caller may free on return. */
+PRECAST_CHECKED precast_status *precast_engine_open_memory(const void *bytes, size_t size,
+                                                           const precast_options *options, precast_engine **engine);
+/* Its contexts keep an engine alive. */
+PRECAST_API void precast_engine_free(precast_engine *engine);
+
+/* Builds without loading, so the `target` option may name a GPU that is not here. Writes the engine
+ * file to `output`, or with NULL fills the cache. */
+PRECAST_CHECKED precast_status *precast_build(const char *path, const precast_options *options, const char *output);
+
+/* An input or output as the model declares it. */
+typedef struct precast_port {
+    const char *name;
+    const char *type; /* as ONNX writes it: "tensor(float)", "seq(tensor(int64))" */
+    precast_kind kind;
+    bool optional; /* of optional type, or an input that has a default */
+    precast_dtype dtype;
+    int32_t rank;                             /* -1 if unknown */
+    int64_t shape[PRECAST_MAX_RANK];          /* -1 for a dynamic axis */
+    const char *axis_names[PRECAST_MAX_RANK]; /* NULL for an axis without a name */
+} precast_port;
+
+PRECAST_API size_t precast_engine_input_count(const precast_engine *engine);
+PRECAST_API size_t precast_engine_output_count(const precast_engine *engine);
+/* NULL past the end. */
+PRECAST_API const precast_port *precast_engine_input(const precast_engine *engine, size_t index);
+PRECAST_API const precast_port *precast_engine_output(const precast_engine *engine, size_t index);
+/* PRECAST_HOST, or the ordinal of the engine's GPU. */
+PRECAST_API int32_t precast_engine_device(const precast_engine *engine);
+
+/* ---- Contexts -------------------------------------------------------------------------------- */
+
+/* One caller's bindings, stream, working memory and graphs. Contexts share their engine's weights. */
+typedef struct precast_context precast_context;
+
+PRECAST_CHECKED precast_status *precast_context_create(precast_engine *engine, precast_context **context);
+PRECAST_API void precast_context_free(precast_context *context);
+
+/* Runs on the caller's CUstream from now on. NULL restores the context's own; pass CU_STREAM_LEGACY
+ * for the default stream. */
+PRECAST_CHECKED precast_status *precast_context_set_stream(precast_context *context, void *stream);
+
+/* Bindings last until they are replaced, and the memory must stay valid for each run that uses it.
+ * Device memory is used in place. A NULL tensor or value unbinds. */
+PRECAST_CHECKED precast_status *precast_set_input(precast_context *context, size_t index, const precast_tensor *tensor);
+PRECAST_CHECKED precast_status *precast_set_input_value(precast_context *context, size_t index, precast_value *value);
+
+/* Has an output written to `capacity` bytes at `data` on `device`. With `data` NULL the context
+ * provides the memory there. The default is the context's memory on the host. */
+PRECAST_CHECKED precast_status *precast_set_output(precast_context *context, size_t index, void *data, size_t capacity,
+                                                   int32_t device);
+
+/* Runs one request and waits for it. */
+PRECAST_CHECKED precast_status *precast_run(precast_context *context);
+/* Returns once the work is in the stream and the outputs' shapes are known. It may be called inside
+ * the caller's own stream capture if the model never needs the host. */
+PRECAST_CHECKED precast_status *precast_enqueue(precast_context *context);
+/* Waits for enqueued runs and reports an index that was out of range in them. */
+PRECAST_CHECKED precast_status *precast_wait(precast_context *context);
+/* Makes the run in progress fail with PRECAST_CANCELLED at its next step. Any thread may call it. */
+PRECAST_API void precast_cancel(precast_context *context);
+
+/* A view of an output of the last run, valid until the next. */
+PRECAST_CHECKED precast_status *precast_get_output(precast_context *context, size_t index, precast_tensor *tensor);
+/* An output of the last run to keep: later runs leave it alone, unless it is in the caller's memory. */
+PRECAST_CHECKED precast_status *precast_take_output(precast_context *context, size_t index, precast_value **value);
+
+/* Records the graphs for inputs of these shapes ahead of traffic, running nothing. `inputs` has one
+ * entry for each input of the engine; only ranks and shapes are read. */
+PRECAST_CHECKED precast_status *precast_prepare(precast_context *context, const precast_tensor *inputs);
+/* Gives back the context's working memory and graphs. */
+PRECAST_CHECKED precast_status *precast_trim(precast_context *context);
+
+/* ---- Hooks ----------------------------------------------------------------------------------- */
+
+typedef enum precast_hook_point { PRECAST_HOOK_INPUT = 0, PRECAST_HOOK_OUTPUT = 1 } precast_hook_point;
+
+/* Gets a host copy of a tensor in the model's type and layout, valid during the call. A status other
+ * than NULL fails the run. */
+typedef precast_status *precast_hook_fn(void *user, const char *node, const char *op_type, const char *tensor_name,
+                                        const precast_tensor *tensor);
+
+/* Replaces the hook at `point`; NULL removes it. With `name_count` 0 it sees every visible tensor:
+ * those at step boundaries and those that the `visible` option keeps. */
+PRECAST_CHECKED precast_status *precast_set_hook(precast_context *context, precast_hook_point point,
+                                                 precast_hook_fn *hook, void *user, const char *const *names,
+                                                 size_t name_count);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,44 @@
+/* The building half of a GPU back end: tactics for steps, and machine code for their kernels. It needs
+ * no GPU. backend/backend.h is the running half. */
+#ifndef PC_BACKEND_COMPILER_H
+#define PC_BACKEND_COMPILER_H
+
+#include "ir/tactic.h"
+
+/* What code for an architecture may count on. It never depends on the card at hand. */
+typedef struct pc_target {
+    const char *name;    /* "sm_90a" */
+    int architecture;    /* 90 */
+    int shared_bytes;    /* the most for one block */
+    int multiprocessors; /* of a typical card: for estimates and grids, never for correctness */
+    bool hopper;         /* has wgmma */
+    bool dependent_launch;
+    bool ptx; /* the images are PTX, for the driver to translate */
+} pc_target;
+
+/* Fails, with the list, for a name that is unknown. */
+PC_MUST_USE pc_status pc_target_find(const char *name, bool ptx, pc_target *target);
+
+/* One step's place in its plan, and where its tactics go. */
+typedef struct pc_offer {
+    pc_plan *plan;
+    const pc_target *target;
+    const pc_block *block;
+    int position; /* of the step in the block */
+    const pc_step *step;
+    const int *readers; /* by tensor id: how many steps and block results use it */
+    pc_table *kernels;  /* pc_kernel by key, shared by the whole build */
+    bool libraries;     /* library tactics are welcome */
+    pc_tactics tactics;
+} pc_offer;
+
+/* Fills `offer->tactics` for a flattened kernel step, the general one last; raises. Writes source but
+ * compiles nothing. */
+void pc_offer_tactics(pc_offer *offer);
+
+/* Compiles a kernel's source. Any thread may call it. `*image` is the caller's, for pc_free. */
+PC_MUST_USE pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, void **image, size_t *size);
+/* The compiler's version, such as "13.0", or a status that says how to get one. */
+PC_MUST_USE pc_status pc_compiler_version(const char **version);
+
+#endif

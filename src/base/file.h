@@ -1,0 +1,25 @@
+/* Files: mapped reads, and writes that appear whole or not at all. Errors name the path and cause. */
+#ifndef PC_BASE_FILE_H
+#define PC_BASE_FILE_H
+
+#include "base/memory.h"
+
+typedef struct pc_bytes {
+    const uint8_t *data;
+    size_t size;
+} pc_bytes;
+
+/* Maps a regular file read-only for the arena's life. */
+pc_bytes pc_map_file(pc_arena *arena, const char *path);
+
+/* Creates a folder and its missing parents. */
+PC_MUST_USE pc_status pc_make_folders(const char *path, unsigned mode);
+
+/* Writes every byte to a descriptor. */
+PC_MUST_USE pc_status pc_write_all(int descriptor, const void *bytes, size_t size, const char *path);
+
+/* Writes the pieces to a temporary name beside `path`, ending in ".tmp", and renames it. With
+ * `durable` the bytes reach the disk first. A failure leaves `path` as it was. */
+PC_MUST_USE pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool durable);
+
+#endif

@@ -1,0 +1,27 @@
+/* From a lowered plan to one that a back end can take. */
+#ifndef PC_BUILD_PASSES_H
+#define PC_BUILD_PASSES_H
+
+#include "base/threads.h"
+#include "engine/options.h"
+#include "ir/plan.h"
+
+typedef struct pc_pass_setup {
+    const precast_options *options;
+    bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
+    pc_threads *threads;
+    pc_plan *const *earlier; /* finished plans of the same model, whose folded constants may be shared */
+    int earlier_count;
+    /* Called after each pass, for dumps, progress and cancelling; may raise. May be NULL. */
+    void (*after_pass)(void *user, const char *name, const pc_plan *plan);
+    void *user;
+} pc_pass_setup;
+
+/* Runs the passes; raises. Afterwards every step is flattened, placed and in a segment, every tensor
+ * has its storage and place, and constants are folded and aligned. */
+void pc_optimize(pc_plan *plan, const pc_pass_setup *setup);
+
+/* The names of the passes that `disable_passes` can switch off, in order; NULL past the end. */
+const char *pc_pass_name(int index);
+
+#endif

@@ -1,0 +1,33 @@
+/* Lowering with constants folded, and plain evaluation node by node on the CPU. */
+#ifndef PC_EVAL_EVAL_H
+#define PC_EVAL_EVAL_H
+
+#include "base/threads.h"
+#include "ir/graph.h"
+#include "ir/plan.h"
+
+typedef struct pc_eval_setup {
+    const precast_custom_op *custom_ops;
+    int custom_op_count;
+    pc_threads *threads; /* may be NULL */
+} pc_eval_setup;
+
+/* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.
+ * With `optimistic` the plan may assume what is likely of a request: that axes of different inputs
+ * with one name are equal, and whatever operators ask of pc_assume. `*assumed` says if it did. */
+pc_plan *pc_lower_model(pc_arena *arena, const pc_model *model, const pc_eval_setup *setup, bool optimistic,
+                        bool *assumed);
+
+/* Runs an unflattened kernel step whose inputs are constants and whose dims are static, and turns the
+ * tensors that it writes into constants; raises. */
+void pc_fold_step(pc_plan *plan, const pc_step *step, pc_threads *threads);
+
+/* Sees each value as it is computed, in nested graphs too. A status other than NULL ends the run. */
+typedef pc_status pc_eval_watch_fn(void *user, const pc_node *node, const char *name, precast_value *value);
+
+/* Evaluates a model on host values, one for each input and output of its graph. The outputs are the
+ * caller's to release. `watch` may be NULL. */
+PC_MUST_USE pc_status pc_eval_model(const pc_model *model, const pc_eval_setup *setup, precast_value *const *inputs,
+                                    precast_value **outputs, pc_eval_watch_fn *watch, void *user);
+
+#endif

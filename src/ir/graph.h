@@ -1,0 +1,76 @@
+/* A model as ONNX describes it: nodes joined by names. All of it lives in one arena, and tensor data
+ * points into the mapped files where it can. Such data may be unaligned. */
+#ifndef PC_IR_GRAPH_H
+#define PC_IR_GRAPH_H
+
+#include "base/hash.h"
+#include "base/text.h"
+
+typedef struct pc_graph pc_graph;
+
+typedef enum pc_attribute_kind {
+    PC_ATTRIBUTE_INTS,
+    PC_ATTRIBUTE_FLOATS,
+    PC_ATTRIBUTE_STRINGS,
+    PC_ATTRIBUTE_TENSOR,
+    PC_ATTRIBUTE_GRAPH,
+    PC_ATTRIBUTE_TYPE
+} pc_attribute_kind;
+
+typedef struct pc_attribute {
+    const char *name;
+    pc_attribute_kind kind;
+    bool is_list; /* otherwise `count` is 1 */
+    int count;
+    const int64_t *ints;
+    const float *floats;
+    const precast_string *strings; /* also terminated */
+    const precast_tensor *tensor;
+    const pc_graph *graph;
+    const precast_port *type;
+    const char *reference; /* in a function: the caller's attribute that it stands for */
+} pc_attribute;
+
+typedef struct pc_node {
+    const char *name, *op_type;
+    const char *domain;         /* "" for ONNX's own */
+    int opset;                  /* of its domain */
+    pc_strings inputs, outputs; /* "" for an omitted one */
+    PC_VEC(pc_attribute) attributes;
+} pc_node;
+
+typedef struct pc_initializer {
+    const char *name;
+    precast_tensor tensor;
+} pc_initializer;
+
+typedef PC_VEC(precast_port) pc_ports;
+
+struct pc_graph {
+    const char *name;
+    pc_ports inputs, outputs;
+    PC_VEC(pc_initializer) initializers;
+    PC_VEC(pc_node *) nodes; /* each after those that it reads */
+};
+
+typedef struct pc_property {
+    const char *key, *value;
+} pc_property;
+
+/* What a model says about itself. No string is NULL. */
+typedef struct pc_metadata {
+    const char *producer, *domain, *description, *graph_name, *graph_description;
+    int64_t version;
+    PC_VEC(pc_property) properties;
+} pc_metadata;
+
+typedef struct pc_model {
+    pc_graph *graph; /* with the model's own functions inlined */
+    pc_metadata metadata;
+} pc_model;
+
+/* Hashes of what decides a model's results: one of its structure and one of its weights' bytes. They
+ * leave out doc strings, metadata, and the names of nodes and inner values. */
+void pc_model_hash(pc_arena *arena, const pc_model *model, pc_hash *structure, pc_hash *weights);
+
+#endif

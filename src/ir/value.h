@@ -1,0 +1,34 @@
+/* Counted values: what requests and late nodes pass around. */
+#ifndef PC_IR_VALUE_H
+#define PC_IR_VALUE_H
+
+#include <stdatomic.h>
+
+#include "base/status.h"
+
+struct precast_value {
+    atomic_int references;
+    precast_kind kind;
+    precast_tensor tensor; /* of a sequence, only `dtype`: PRECAST_UNDEFINED if it is not known */
+    precast_value **items;
+    size_t count;
+    void (*release)(void *owner); /* frees what `tensor.data` points to; may be NULL */
+    void *owner;
+};
+
+int64_t pc_tensor_elements(const precast_tensor *tensor);
+/* Fails on an unknown type, a rank or size out of range, or a size that overflows. */
+PC_MUST_USE pc_status pc_tensor_bytes(const precast_tensor *tensor, size_t *bytes);
+
+/* A value over memory that `release(owner)` frees at the end, or at once if this fails. */
+PC_MUST_USE pc_status pc_value_wrap(const precast_tensor *tensor, void (*release)(void *owner), void *owner,
+                                    precast_value **value);
+
+/* "[2,3,4]", for messages. */
+typedef struct pc_shape_text {
+    char text[PRECAST_MAX_RANK * 21 + 3];
+} pc_shape_text;
+
+pc_shape_text pc_format_shape(int rank, const int64_t *shape);
+
+#endif
