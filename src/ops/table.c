@@ -1,0 +1,26 @@
+#include "ops/table.h"
+
+#include <string.h>
+
+static const pc_operator *const families[] = {
+    pc_control_operators,
+};
+
+enum { FAMILY_COUNT = sizeof families / sizeof families[0] };
+
+const pc_operator *pc_find_operator(const char *domain, const char *name) {
+    for (int family = 0; family < FAMILY_COUNT; family++)
+        for (const pc_operator *entry = families[family]; entry->name; entry++)
+            if (entry->name[0] == name[0] && strcmp(entry->name, name) == 0 &&
+                strcmp(entry->domain ? entry->domain : "", domain ? domain : "") == 0)
+                return entry;
+    return NULL;
+}
+
+const pc_operator *pc_operator_at(int index) {
+    for (int family = 0; family < FAMILY_COUNT; family++)
+        for (const pc_operator *entry = families[family]; entry->name; entry++)
+            if (index-- == 0)
+                return entry;
+    return NULL;
+}

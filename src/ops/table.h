@@ -1,0 +1,15 @@
+/* The operator table. Each family of operators is one file, which defines one of the arrays below. */
+#ifndef PC_OPS_TABLE_H
+#define PC_OPS_TABLE_H
+
+#include "ops/lower.h"
+
+/* NULL for an unknown operator. ONNX's own domain is "" or NULL. */
+const pc_operator *pc_find_operator(const char *domain, const char *name);
+/* Every operator, in no particular order; NULL past the end. */
+const pc_operator *pc_operator_at(int index);
+
+/* Each array ends with an entry whose name is NULL. */
+extern const pc_operator pc_control_operators[];
+
+#endif
