@@ -1,0 +1,30 @@
+/* What builds of all models share: compiled kernels and the timings of tactics.
+ *
+ * Every function accepts a NULL store, which holds nothing and keeps nothing. None fails: a damaged
+ * entry is absent, and a store that cannot be written warns once. */
+#ifndef PC_ENGINE_STORE_H
+#define PC_ENGINE_STORE_H
+
+#include "base/file.h"
+#include "base/hash.h"
+
+/* Any thread may call these two. A key covers all that decides the image, the compiler's version too. */
+typedef struct pc_kernel_store pc_kernel_store;
+
+/* On a hit `*image` is the caller's, for pc_free. */
+bool pc_kernel_store_get(pc_kernel_store *store, pc_hash key, void **image, size_t *size);
+void pc_kernel_store_put(pc_kernel_store *store, pc_hash key, pc_bytes image);
+
+/* The timings of one model of GPU: the one at hand or, in a build for a target that is not here, the
+ * one of that architecture with the most timings. For the building thread alone. Times are whole
+ * nanoseconds, so that a stored one decides exactly as it did when it was measured. */
+typedef struct pc_timings pc_timings;
+
+bool pc_timings_get(pc_timings *timings, pc_hash key, int64_t *nanoseconds);
+/* May raise for lack of memory. */
+void pc_timings_put(pc_timings *timings, pc_hash key, int64_t nanoseconds);
+/* Merges new timings into the cache's file. Whoever opened the store does so after a build, also a
+ * failed or cancelled one; a long build does so now and then, so that a kill loses little. */
+void pc_timings_flush(pc_timings *timings);
+
+#endif
