@@ -1,0 +1,137 @@
+/* The running half of a device back end: memory, streams, launches and graphs. backend/compiler.h is
+ * the building half.
+ *
+ * A device is opened once in a process and never closed. Any thread may call its functions, which
+ * leave that thread's own state in the driver as they found it. After the device has faulted, or in
+ * the child of a fork, each of them says so, and those that return nothing do nothing. */
+#ifndef PC_BACKEND_BACKEND_H
+#define PC_BACKEND_BACKEND_H
+
+#include "ir/tactic.h"
+
+typedef struct pc_device pc_device;
+typedef struct pc_stream pc_stream; /* the driver's own handle, so that a caller's stream is one too */
+typedef struct pc_event pc_event;
+typedef struct pc_recording pc_recording; /* a graph, ready to replay */
+typedef struct pc_code pc_code;           /* a loaded kernel, or a planned library call */
+
+typedef enum pc_memory_kind {
+    PC_MEMORY_DEVICE,
+    PC_MEMORY_PINNED /* on the host; kernels reach it at the same address, and copies do not wait for it */
+} pc_memory_kind;
+
+typedef enum pc_direction { PC_TO_DEVICE, PC_TO_HOST, PC_WITHIN_DEVICE } pc_direction;
+
+/* ---- The parameter block ---- */
+
+/* One 8-byte slot: the address of `tensor`, or else the host expression `value`. */
+typedef struct pc_slot {
+    const pc_tensor *tensor;
+    pc_expr value;
+} pc_slot;
+
+/* The layout of a block: `pc_slots slots = {.positions = {.arena = arena}};`. */
+typedef struct pc_slots {
+    PC_VEC(pc_slot) list;
+    pc_table positions;
+} pc_slots;
+
+/* Adds the slots that a tactic uses and the layout lacks; raises. */
+void pc_slots_add(pc_slots *slots, const pc_tactic *tactic);
+
+/* ---- Launches ---- */
+
+/* What a launch's arguments stand for. Addresses are the device's. */
+typedef struct pc_binding {
+    void *const *tensors; /* by tensor id */
+    const pc_scalar *symbols;
+    const pc_slots *slots;
+    void *block;     /* 8 bytes for each slot */
+    void *workspace; /* the tactic's `workspace` bytes */
+    void *counters;  /* pc_tactic_counters words, all zero */
+    int32_t *fault;
+} pc_binding;
+
+/* What the block must hold for a binding: one value for each slot. */
+void pc_slots_fill(const pc_binding *binding, pc_scalar *values);
+/* How many 32-bit counters a tactic needs. All of its PC_ARG_COUNTERS arguments are the same words. */
+int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols);
+/* The 8 bytes of an argument; for a tensor map, the address at which it is based. */
+pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding);
+/* Whether a grid has no blocks. */
+bool pc_launch_is_empty(const pc_launch *launch, const pc_scalar *symbols);
+
+/* ---- Devices ---- */
+
+struct pc_device {
+    int ordinal;
+    char name[96];   /* "NVIDIA H100 80GB HBM3" */
+    char target[16]; /* "sm_90a", or "mirror" */
+    int architecture, multiprocessors;
+    int driver_version; /* 13000 for CUDA 13.0 */
+    size_t memory_bytes, cache_bytes;
+    size_t page_bytes;                   /* of `map`; 0 if the device cannot reserve addresses */
+    double bytes_per_second, half_flops; /* peaks, the second for dense fp16 products: for floors */
+
+    /* Memory, aligned to 256 bytes. `release` accepts NULL. Work that uses the memory must have ended. */
+    pc_status (*allocate)(pc_device *device, pc_memory_kind kind, size_t size, void **address);
+    void (*release)(pc_device *device, pc_memory_kind kind, void *address);
+    /* A range of addresses with nothing behind it, and pages for a part of it. Sizes are multiples of
+     * `page_bytes`. `unmap` undoes exactly one `map`. */
+    pc_status (*reserve)(pc_device *device, size_t size, void **address);
+    void (*unreserve)(pc_device *device, void *address, size_t size);
+    pc_status (*map)(pc_device *device, void *address, size_t size);
+    void (*unmap)(pc_device *device, void *address, size_t size);
+
+    /* Streams. Host memory that is not pinned has been read, or written, when `copy` returns. */
+    pc_status (*create_stream)(pc_device *device, pc_stream **stream);
+    void (*destroy_stream)(pc_device *device, pc_stream *stream);
+    pc_status (*copy)(pc_device *device, pc_stream *stream, pc_direction direction, void *to, const void *from,
+                      size_t size);
+    pc_status (*zero)(pc_device *device, pc_stream *stream, void *address, size_t size);
+    pc_status (*wait)(pc_device *device, pc_stream *stream);
+    /* Whether someone is recording the stream. */
+    pc_status (*is_recording)(pc_device *device, pc_stream *stream, bool *recording);
+
+    /* Set only for a device whose steps run on the CPU: where the host finds the device's memory. Such a
+     * device has none of the functions below. */
+    void *(*host_view)(void *address);
+
+    /* Events. `follow` makes a stream's later work wait for one; `elapsed` needs both to have happened. */
+    pc_status (*create_event)(pc_device *device, bool timed, pc_event **event);
+    void (*destroy_event)(pc_device *device, pc_event *event);
+    pc_status (*mark)(pc_device *device, pc_stream *stream, pc_event *event);
+    pc_status (*follow)(pc_device *device, pc_stream *stream, pc_event *event);
+    pc_status (*elapsed)(pc_device *device, pc_event *start, pc_event *end, double *microseconds);
+
+    /* Code. `plan_library` gives NULL where the library is missing or cannot make the call. */
+    pc_status (*load_kernel)(pc_device *device, const pc_kernel *kernel, pc_code **code);
+    pc_status (*plan_library)(pc_device *device, const pc_launch *launch, pc_code **code);
+    void (*unload)(pc_device *device, pc_code *code);
+
+    /* Enqueues a launch, or nothing if it is empty. `after_kernel` says that the stream's last work is a
+     * kernel from this function, and lets a dependent launch overlap it. So the first launch after
+     * `write_block` passes false, and the block is whole before any kernel starts. */
+    pc_status (*launch)(pc_device *device, pc_stream *stream, const pc_launch *launch, const pc_code *code,
+                        const pc_binding *binding, bool after_kernel);
+    /* Writes `count` slots in stream order. The values travel with the call, also into a recording. */
+    pc_status (*write_block)(pc_device *device, pc_stream *stream, void *block, const pc_scalar *values, int count);
+    /* Calls foreign code, with the device current for the thread. */
+    pc_status (*call)(pc_device *device, pc_status (*body)(void *user), void *user);
+
+    /* Graphs. `record` calls `body`, whose work on the stream is recorded and does not run. */
+    pc_status (*record)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                        pc_recording **recording);
+    pc_status (*replay)(pc_device *device, pc_stream *stream, pc_recording *recording);
+    void (*destroy_recording)(pc_device *device, pc_recording *recording);
+};
+
+/* Both fail with PRECAST_NO_DEVICE, and say what is missing, if there is no driver or no such GPU.
+ * Counting creates nothing on a GPU. */
+PC_MUST_USE pc_status pc_gpu_count(int *count);
+PC_MUST_USE pc_status pc_gpu_open(int ordinal, pc_device **device);
+
+/* For tests: a second CPU, whose memory the host cannot reach but by copies. Its ordinal is 0. */
+pc_device *pc_mirror_open(void);
+
+#endif
