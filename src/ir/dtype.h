@@ -29,5 +29,8 @@ pc_scalar pc_dtype_highest(precast_dtype dtype);
  * infinity, and the greatest value where it has neither. */
 pc_scalar pc_load_scalar(precast_dtype dtype, const void *data, int64_t index);
 void pc_store_scalar(precast_dtype dtype, void *data, int64_t index, pc_scalar value);
+/* The same conversions, on an element's bits. */
+pc_scalar pc_scalar_from_bits(precast_dtype dtype, uint64_t bits);
+uint64_t pc_scalar_to_bits(precast_dtype dtype, pc_scalar value);
 
 #endif

@@ -1,0 +1,129 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/fault.h"
+
+static pc_status io_error(const char *action, const char *path, int cause) {
+    char buffer[128];
+    return pc_error(cause == ENOMEM ? PRECAST_OUT_OF_MEMORY : PRECAST_IO, "cannot %s %s: %s", action, path,
+                    strerror_r(cause, buffer, sizeof buffer));
+}
+
+static void unmap(void *resource) {
+    const pc_bytes *mapping = resource;
+    munmap((void *)mapping->data, mapping->size);
+}
+
+static pc_status map_descriptor(int descriptor, const char *path, pc_bytes *mapping) {
+    struct stat info;
+    if (fstat(descriptor, &info))
+        return io_error("read", path, errno);
+    if (!S_ISREG(info.st_mode))
+        return pc_error(PRECAST_IO, "cannot read %s: it is %s", path,
+                        S_ISDIR(info.st_mode) ? "a folder" : "not a regular file");
+    if (!info.st_size)
+        return NULL;
+    void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (data == MAP_FAILED)
+        return io_error("map", path, errno);
+    *mapping = (pc_bytes){data, (size_t)info.st_size};
+    return NULL;
+}
+
+pc_bytes pc_map_file(pc_arena *arena, const char *path) {
+    pc_bytes *mapping = PC_NEW(arena, pc_bytes);
+    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        pc_raise(io_error("open", path, errno));
+    pc_status status = map_descriptor(descriptor, path, mapping);
+    close(descriptor);
+    pc_check(status);
+    if (!mapping->size)
+        return (pc_bytes){(const uint8_t *)"", 0};
+    pc_defer(arena, unmap, mapping);
+    return *mapping;
+}
+
+static bool is_folder(const char *path) {
+    struct stat info;
+    return !stat(path, &info) && S_ISDIR(info.st_mode);
+}
+
+pc_status pc_make_folders(const char *path, unsigned mode) {
+    char prefix[PATH_MAX];
+    size_t length = strlen(path);
+    if (!length || length >= sizeof prefix)
+        return io_error("create the folder", path, length ? ENAMETOOLONG : ENOENT);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && path[end] != '/')
+            continue;
+        memcpy(prefix, path, end);
+        prefix[end] = '\0';
+        if (!mkdir(prefix, mode))
+            continue;
+        int cause = errno;
+        if (!is_folder(prefix))
+            return io_error("create the folder", prefix, cause == EEXIST ? ENOTDIR : cause);
+    }
+    return NULL;
+}
+
+pc_status pc_write_all(int descriptor, const void *bytes, size_t size, const char *path) {
+    if (pc_fault_strikes(PC_FAULT_WRITE))
+        return io_error("write", path, ENOSPC);
+    for (size_t done = 0; done < size;) {
+        ssize_t written = write(descriptor, (const char *)bytes + done, size - done);
+        if (written < 0 && errno != EINTR)
+            return io_error("write", path, errno);
+        done += written > 0 ? (size_t)written : 0;
+    }
+    return NULL;
+}
+
+/* Process ids repeat across containers that share a folder, so a name may be taken. */
+static int create_temporary(const char *path, unsigned mode, char name[PATH_MAX]) {
+    static atomic_uint serial;
+    for (;;) {
+        if (snprintf(name, PATH_MAX, "%s.%d.%u.tmp", path, (int)getpid(), atomic_fetch_add(&serial, 1)) >= PATH_MAX) {
+            errno = ENAMETOOLONG;
+            return -1;
+        }
+        int descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+        if (descriptor >= 0 || errno != EEXIST)
+            return descriptor;
+    }
+}
+
+pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool durable) {
+    /* A rename would replace a device or a pipe, such as /dev/null, instead of writing to it. */
+    struct stat info;
+    bool special = !stat(path, &info) && !S_ISREG(info.st_mode);
+    char temporary[PATH_MAX];
+    int descriptor = special ? open(path, O_WRONLY | O_CLOEXEC) : create_temporary(path, mode, temporary);
+    if (descriptor < 0)
+        return io_error("write", path, errno);
+    pc_status status = NULL;
+    for (int i = 0; i < count && !status; i++)
+        status = pc_write_all(descriptor, pieces[i].data, pieces[i].size, path);
+    if (!status && durable && !special && fsync(descriptor))
+        status = io_error("write", path, errno);
+    if (close(descriptor) && !status)
+        status = io_error("write", path, errno);
+    if (special)
+        return status;
+    if (!status && rename(temporary, path))
+        status = io_error("write", path, errno);
+    if (status)
+        unlink(temporary);
+    return status;
+}
