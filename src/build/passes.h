@@ -2,6 +2,7 @@
 #ifndef PC_BUILD_PASSES_H
 #define PC_BUILD_PASSES_H
 
+#include "base/hash.h"
 #include "base/threads.h"
 #include "engine/options.h"
 #include "ir/plan.h"
@@ -10,8 +11,9 @@ typedef struct pc_pass_setup {
     const precast_options *options;
     bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
     pc_threads *threads;
-    pc_plan *const *earlier; /* finished plans of the same model, whose folded constants may be shared */
-    int earlier_count;
+    /* Folded constants, so that the plans of one model fold each only once. It starts empty, and the
+     * plans that used it stay alive as long as it does. May be NULL. */
+    pc_table *folded;
     /* Called after each pass, for dumps, progress and cancelling; may raise. May be NULL. */
     void (*after_pass)(void *user, const char *name, const pc_plan *plan);
     void *user;

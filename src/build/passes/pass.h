@@ -1,0 +1,84 @@
+/* What the passes share. docs/passes.md says what each one does. Everything here may raise. */
+#ifndef PC_BUILD_PASSES_PASS_H
+#define PC_BUILD_PASSES_PASS_H
+
+#include "build/passes.h"
+
+typedef PC_VEC(pc_step *) pc_steps;
+
+/* Who writes and reads a tensor. A step in a nested block counts as a reader, and so does each if or
+ * loop around it up to the tensor's own block: so a sole reader is always in that block. */
+typedef struct pc_usage {
+    pc_step *writer; /* NULL for inputs, constants and a loop's parameters */
+    pc_block *block; /* the writer's */
+    pc_steps readers;
+    bool result; /* of some block */
+} pc_usage;
+
+/* One run of one pass. */
+typedef struct pc_pass {
+    pc_plan *plan;
+    pc_pool *pool;
+    pc_arena *arena; /* freed after the pass; whatever the plan keeps belongs in plan->arena */
+    const pc_pass_setup *setup;
+    const precast_options *options;
+    PC_VEC(pc_usage *) usage; /* by tensor id, as of pc_index_usage */
+} pc_pass;
+
+/* ---- Walking ---- */
+
+/* Calls `visit` for every block, each before those nested in it. It may change the block's steps. */
+void pc_each_block(pc_pass *pass, void (*visit)(pc_pass *pass, pc_block *block, void *user), void *user);
+/* Calls `visit` for every step in order, an if or a loop before the steps inside it. */
+void pc_each_step(pc_pass *pass, void (*visit)(pc_pass *pass, pc_step *step, void *user), void *user);
+
+/* Records who writes and reads each tensor now. */
+void pc_index_usage(pc_pass *pass);
+/* Empty for a tensor that is newer than the index. */
+pc_usage *pc_usage_of(pc_pass *pass, const pc_tensor *tensor);
+/* Whether a tensor must exist as it is, whichever steps read it. */
+bool pc_must_stay(pc_pass *pass, const pc_tensor *tensor);
+
+/* The distinct nodes under `x` with this operation, innermost first. */
+pc_exprs pc_find_all(pc_pass *pass, pc_expr x, pc_op op);
+/* The step's own expressions, but for the symbols that it defines. */
+pc_exprs pc_exprs_of(pc_pass *pass, pc_step *step);
+/* The indices of the symbols that a step needs, for its tensors' shapes and its blocks too. */
+pc_ints pc_symbols_used(pc_pass *pass, pc_step *step);
+/* Calls `visit` for each symbol in `x`. */
+void pc_each_symbol(pc_expr x, void (*visit)(void *user, int index), void *user);
+
+/* ---- Changing steps ---- */
+
+/* Applies pc_rewrite to each of the step's own expressions. */
+void pc_rewrite_step(pc_step *step, unsigned flags, pc_expr (*rule)(void *user, pc_expr x), void *user);
+/* Makes the step, but not its blocks, read `to` wherever it read `from`, which has the same shape. */
+void pc_redirect_reads(pc_step *step, const pc_tensor *from, pc_tensor *to);
+/* Notes that `step` does the work of `other`'s nodes too. */
+void pc_add_nodes(pc_pass *pass, pc_step *step, const pc_step *other);
+/* Gives the block these steps. */
+void pc_set_steps(pc_pass *pass, pc_block *block, const pc_steps *steps);
+
+/* ---- Questions ---- */
+
+/* The first of `patterns` that fits the step's label, or the type or name of one of its nodes; or NULL. */
+const char *pc_step_matches(const pc_pass *pass, const pc_step *step, const pc_strings *patterns);
+/* A dim's value if every symbol had a middling size. */
+double pc_typical(pc_expr dim);
+double pc_typical_elements(const pc_shape *shape);
+/* Whether a constant may be made of these many elements, from constants with `source_elements` in all. */
+bool pc_worth_folding(double elements, double source_elements);
+
+/* ---- The passes, in the order in which they first run ---- */
+
+void pc_remove_dead(pc_pass *pass);
+void pc_fold_small_constants(pc_pass *pass);
+void pc_fold_constants(pc_pass *pass);
+void pc_place_steps(pc_pass *pass);
+void pc_prune_islands(pc_pass *pass);
+void pc_insert_copies(pc_pass *pass);
+void pc_schedule(pc_pass *pass);
+void pc_cut_segments(pc_pass *pass);
+void pc_finish_plan(pc_pass *pass);
+
+#endif
