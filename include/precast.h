@@ -163,8 +163,36 @@ typedef struct precast_options precast_options;
 /* Starts from the defaults and the PRECAST_* variables of the environment. */
 PRECAST_CHECKED precast_status *precast_options_create(precast_options **options);
 PRECAST_API void precast_options_free(precast_options *options);
-/* docs/options.md lists the names. An unknown name or value is an error with a suggestion. */
+PRECAST_CHECKED precast_status *precast_options_copy(const precast_options *options, precast_options **copy);
+/* docs/options.md lists the names. A value replaces the one before, and "" restores the default. An
+ * unknown name or value is an error with a suggestion. */
 PRECAST_CHECKED precast_status *precast_options_set(precast_options *options, const char *name, const char *value);
+/* The text that an option was set to, here or in the environment; NULL if it was not. */
+PRECAST_API const char *precast_options_get(const precast_options *options, const char *name);
+/* Takes Precast's own names and those of ONNX Runtime's TensorRT and CUDA providers. One that has no
+ * meaning here gets a notice, once in a process. `user_compute_stream` is accepted and left to the
+ * caller, for precast_context_set_stream. */
+PRECAST_CHECKED precast_status *precast_options_set_provider(precast_options *options, const char *name,
+                                                             const char *value);
+
+typedef enum precast_option_kind {
+    PRECAST_OPTION_BUILD = 0, /* decides what is built, and enters the cache key */
+    PRECAST_OPTION_HINT = 1,  /* guides tuning */
+    PRECAST_OPTION_RUN = 2
+} precast_option_kind;
+
+/* The library owns these, and may add fields at the end. */
+typedef struct precast_option_info {
+    const char *name;
+    precast_option_kind kind;
+    const char *values;        /* for usage text: choices such as "on|off", or a word such as "FILE" */
+    const char *default_value; /* "" if there is none */
+    const char *help;          /* one sentence */
+    bool is_switch;            /* it takes "on" or "off" */
+} precast_option_info;
+
+/* Every option in turn; NULL past the end. */
+PRECAST_API const precast_option_info *precast_option(size_t index);
 
 /* Called on the building thread. `done` of `total` units of `stage` are finished. Return false to
  * cancel the build. */
@@ -215,9 +243,15 @@ typedef struct precast_engine precast_engine;
  * timing happens here, never in a run. */
 PRECAST_CHECKED precast_status *precast_engine_open(const char *path, const precast_options *options,
                                                     precast_engine **engine);
-/* The same from bytes, which the caller may free on return. */
+/* The same from the bytes of an ONNX model, which the caller may free on return. */
 PRECAST_CHECKED precast_status *precast_engine_open_memory(const void *bytes, size_t size,
                                                            const precast_options *options, precast_engine **engine);
+/* The same from the bytes of an engine file. They hold machine code: trust them as you would a shared
+ * library. That is why no function that takes a model's bytes accepts them. */
+PRECAST_CHECKED precast_status *precast_engine_load_memory(const void *bytes, size_t size,
+                                                           const precast_options *options, precast_engine **engine);
+/* Writes the engine's file, whole or not at all. */
+PRECAST_CHECKED precast_status *precast_engine_save(const precast_engine *engine, const char *path);
 /* Its contexts keep an engine alive. */
 PRECAST_API void precast_engine_free(precast_engine *engine);
 
@@ -225,7 +259,12 @@ PRECAST_API void precast_engine_free(precast_engine *engine);
  * file to `output`, or with NULL fills the cache. */
 PRECAST_CHECKED precast_status *precast_build(const char *path, const precast_options *options, const char *output);
 
-/* An input or output as the model declares it. */
+/* Reads an engine file without loading it. `*json`, for precast_free, is the file's manifest
+ * (docs/formats.md) with two more members: "loads", whether it would load on this machine with these
+ * options, and "reason", if not. */
+PRECAST_CHECKED precast_status *precast_inspect(const char *path, const precast_options *options, char **json);
+
+/* An input or output as the model declares it. The library may add fields at the end. */
 typedef struct precast_port {
     const char *name;
     const char *type; /* as ONNX writes it: "tensor(float)", "seq(tensor(int64))" */
@@ -244,6 +283,21 @@ PRECAST_API const precast_port *precast_engine_input(const precast_engine *engin
 PRECAST_API const precast_port *precast_engine_output(const precast_engine *engine, size_t index);
 /* PRECAST_HOST, or the ordinal of the engine's GPU. */
 PRECAST_API int32_t precast_engine_device(const precast_engine *engine);
+/* The manifest of the engine's file, as JSON. */
+PRECAST_API const char *precast_engine_manifest(const precast_engine *engine);
+/* What the model says about itself, as a JSON object for precast_free: "producer", "domain",
+ * "description", "graph_name", "graph_description", "version", and the object "properties". */
+PRECAST_CHECKED precast_status *precast_engine_metadata(const precast_engine *engine, char **json);
+
+/* The names of an engine's counters, such as "builds" and "graph_replays"; NULL past the end. */
+PRECAST_API const char *precast_counter_name(size_t index);
+/* A counter's value over the engine and all its contexts; -1 for an unknown name. */
+PRECAST_API int64_t precast_engine_counter(const precast_engine *engine, const char *name);
+
+/* Reads shape text such as "ids:2x16,mask:2x16" into `inputs`, which has an entry for each input of
+ * the engine. Sets the type, rank and shape of those that the text names, and leaves the rest alone. */
+PRECAST_CHECKED precast_status *precast_parse_shapes(const precast_engine *engine, const char *text,
+                                                     precast_tensor *inputs);
 
 /* ---- Contexts -------------------------------------------------------------------------------- */
 
@@ -302,6 +356,54 @@ typedef precast_status *precast_hook_fn(void *user, const char *node, const char
 PRECAST_CHECKED precast_status *precast_set_hook(precast_context *context, precast_hook_point point,
                                                  precast_hook_fn *hook, void *user, const char *const *names,
                                                  size_t name_count);
+
+/* ---- Shape ranges ---------------------------------------------------------------------------- */
+
+typedef struct precast_ranges precast_ranges;
+
+typedef enum precast_ranges_format {
+    PRECAST_RANGES_JSON = 0,        /* Precast's range file */
+    PRECAST_RANGES_PADDLE = 1,      /* shape_range_info.pbtxt */
+    PRECAST_RANGES_TRTEXEC = 2,     /* --minShapes=... --optShapes=... --maxShapes=... */
+    PRECAST_RANGES_ONNXRUNTIME = 3, /* a JSON object of the three trt_profile_*_shapes options */
+    PRECAST_RANGES_TABLE = 4        /* for people, with histograms; it cannot be read back */
+} precast_ranges_format;
+
+/* Starts empty. */
+PRECAST_CHECKED precast_status *precast_ranges_create(precast_ranges **ranges);
+PRECAST_API void precast_ranges_free(precast_ranges *ranges);
+/* Merges in a file in any of the formats, which it tells apart by content. */
+PRECAST_CHECKED precast_status *precast_ranges_add_file(precast_ranges *ranges, const char *path);
+/* Merges in shape text. Any of the three may be NULL. */
+PRECAST_CHECKED precast_status *precast_ranges_add_shapes(precast_ranges *ranges, const char *min, const char *opt,
+                                                          const char *max);
+/* `*text` is for precast_free. */
+PRECAST_CHECKED precast_status *precast_ranges_print(const precast_ranges *ranges, precast_ranges_format format,
+                                                     char **text);
+/* Writes a file, whole or not at all. */
+PRECAST_CHECKED precast_status *precast_ranges_save(const precast_ranges *ranges, precast_ranges_format format,
+                                                    const char *path);
+
+/* ---- The cache and the machine --------------------------------------------------------------- */
+
+/* Each of these works on the cache that `options` names, which may be NULL, and gives a JSON object
+ * for precast_free. docs/deployment.md describes the members. */
+
+/* The engines, most recently used first, and the totals of kernels and timings. */
+PRECAST_CHECKED precast_status *precast_cache_list(const precast_options *options, char **json);
+/* Checks every byte of every entry. With `repair` it removes the damaged ones. */
+PRECAST_CHECKED precast_status *precast_cache_verify(const precast_options *options, bool repair, char **json);
+/* Whether the model at `path` would hit, and otherwise how the nearest entry differs. Builds nothing. */
+PRECAST_CHECKED precast_status *precast_cache_why(const char *path, const precast_options *options, char **json);
+/* Removes what killed builds left, then the least recently used entries until `cache_limit` holds. */
+PRECAST_CHECKED precast_status *precast_cache_prune(const precast_options *options, char **json);
+/* Writes the cache's timings to a file, and adds those of such a file that the cache lacks. */
+PRECAST_CHECKED precast_status *precast_timings_export(const precast_options *options, const char *path, char **json);
+PRECAST_CHECKED precast_status *precast_timings_merge(const precast_options *options, const char *path, char **json);
+
+/* What was found on this machine and what is missing: {"version", "checks": [{"name", "found",
+ * "detail", "advice"}]}. `advice` says how to get a missing thing, and is otherwise absent. */
+PRECAST_CHECKED precast_status *precast_doctor(const precast_options *options, char **json);
 
 #ifdef __cplusplus
 }

@@ -29,6 +29,7 @@ struct precast_options {
     pc_strings disable_passes;                  /* patterns; "*" leaves the plan unfused */
     pc_strings disable_tactics, prefer_tactics; /* patterns of tactic names */
     PC_VEC(precast_custom_op) custom_ops;       /* those of `plugins` too */
+    int plugin_op_count;                        /* those of `plugins` come last */
 
     /* Hints. */
     const char *min_shapes, *opt_shapes, *max_shapes, *ranges; /* NULL if not given */
@@ -36,9 +37,14 @@ struct precast_options {
 
     /* Run options. */
     int device_ordinal;
-    const char *cache_dir;
+    const char *cache_dir, *timing_dir; /* NULL for the default */
     pc_cache_mode cache_mode;
+    int64_t cache_limit; /* bytes */
+    bool allow_shared_cache;
     const char *record_ranges, *capture;
+    pc_strings capture_omit; /* "weights", "inputs" */
+    int capture_requests;
+    int64_t capture_limit; /* bytes of one engine's recorded requests */
     bool refuse_out_of_range;
     bool graphs;
     int max_graphs;       /* live in one context */
@@ -48,6 +54,15 @@ struct precast_options {
     const char *dump;     /* a folder for each stage's text, or NULL */
     precast_progress_fn *progress;
     void *progress_user;
+
+    const char **texts; /* by the index of precast_option: what each was set to, or NULL */
 };
+
+/* The value of the option at `index` in one spelling, whatever was typed; "" for none. */
+const char *pc_option_canonical(pc_arena *arena, const precast_options *options, size_t index);
+/* Reads "on", "off", "True", "0" and the like. False if it is neither. */
+bool pc_parse_switch(const char *text, bool *on);
+/* NULL if there is no such operator. */
+const precast_custom_op *pc_options_find_op(const precast_options *options, const char *domain, const char *name);
 
 #endif
