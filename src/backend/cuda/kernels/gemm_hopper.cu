@@ -1,0 +1,399 @@
+// Matrix products and convolutions on sm_90a. A producer fills a ring of STAGES buffers, by the copy engine or by
+// gathering, while CONSUMERS warpgroups multiply with wgmma. A block takes tiles until none is left.
+//
+//   ALTERNATE   each consumer makes whole tiles, so that one's epilogue hides behind the other's products;
+//               otherwise they share each tile's rows
+//   PAIRED      a cluster of two blocks makes tiles that lie one above the other, and each block loads half of
+//               the second operand for both
+//   SPLIT       a cluster of this many blocks shares the depth of one tile
+//   B_CONSTANT  the second operand may be loaded while the previous kernel still runs
+#include "gemm_gather.cuh"
+#include "hopper.cuh"
+
+constexpr int GROUP = 4 * WARP;
+constexpr int SHARERS = ALTERNATE ? 1 : CONSUMERS; // consumers that read each buffer
+constexpr int GROUP_M = TILE_M / SHARERS, SLABS = GROUP_M / 64;
+constexpr int PAIR = PAIRED ? 2 : 1, CLUSTER = PAIR * SPLIT;
+constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES, STAGE_BYTES = A_BYTES + B_BYTES;
+constexpr bool A_MAPPED = A_LOADER == TENSOR_MAP, B_MAPPED = B_LOADER == TENSOR_MAP;
+constexpr bool GATHERS = !A_MAPPED || !B_MAPPED;
+constexpr int MAPPED_BYTES = A_MAPPED * A_BYTES + B_MAPPED * B_BYTES;
+
+typedef Fragments<SLABS, 64, TILE_N> Sums;
+
+// A split tile's sums are dealt out to the cluster's blocks in parcels, each one piece from every lane of a warp.
+constexpr int PARCELS = 4 * Sums::LINES * Sums::PIECES, PARCEL_BYTES = WARP * WIDTH * 4;
+constexpr int SLOTS = ceil_div(PARCELS, SPLIT), INBOX_BYTES = SPLIT > 1 ? SLOTS *SPLIT *PARCEL_BYTES : 0;
+
+// ---- Shared memory: the ring, the inbox, then the barriers ----
+
+INLINE u32 inbox() {
+    return shared_address(shared_memory()) + STAGES * STAGE_BYTES;
+}
+
+INLINE u32 inbox_barrier() {
+    return inbox() + INBOX_BYTES;
+}
+
+INLINE u32 turn_barrier(int consumer) {
+    return inbox_barrier() + 8 + 8 * consumer;
+}
+
+// A position in the ring, and the parity of its lap.
+struct Stage {
+    int index;
+    u32 lap;
+
+    INLINE u8 *data() const {
+        return shared_memory() + index * STAGE_BYTES;
+    }
+    INLINE u32 full() const {
+        return turn_barrier(2) + 16 * index;
+    }
+    INLINE u32 empty() const {
+        return full() + 8;
+    }
+    INLINE void advance() {
+        if (++index == STAGES) {
+            index = 0;
+            lap ^= 1;
+        }
+    }
+    INLINE void skip(u32 count) {
+        lap ^= (index + count) / STAGES % 2;
+        index = (index + count) % STAGES;
+    }
+};
+
+// This block's share: the tiles first, first + stride..., and the steps [begin, end) of each one's depth.
+struct Work {
+    Tiling<PAIR * TILE_M> tiling;
+    int rank, first, stride, begin, end;
+
+    INLINE Work(const Step &s)
+        : tiling(s), rank(blockIdx.x % CLUSTER), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
+          begin(SPLIT > 1 ? s.steps * rank / SPLIT : 0), end(SPLIT > 1 ? s.steps * (rank + 1) / SPLIT : s.steps) {}
+
+    INLINE Tile tile(const Step &s, int number) const {
+        Tile tile = tiling.at(s, number);
+        tile.row += PAIRED ? rank * TILE_M : 0;
+        return tile;
+    }
+};
+
+INLINE void set_up_barriers(const Work &work) {
+    if (threadIdx.x < STAGES) {
+        const Stage stage = {(int)threadIdx.x, 0};
+        barrier_init(stage.full(), (MAPPED_BYTES ? 1 : 0) + (GATHERS ? GROUP : 0));
+        barrier_init(stage.empty(), 4 * SHARERS * PAIR);
+        if (ALTERNATE && threadIdx.x < CONSUMERS)
+            barrier_init(turn_barrier(threadIdx.x), 4);
+        if (SPLIT > 1 && threadIdx.x == 0) {
+            barrier_init(inbox_barrier(), 1);
+            barrier_arrive_expecting(inbox_barrier(), ceil_div(PARCELS - work.rank, SPLIT) * SPLIT * PARCEL_BYTES);
+        }
+        barrier_init_fence();
+    }
+    __syncthreads();
+    if constexpr (CLUSTER > 1) {
+        cluster_arrive();
+        cluster_wait();
+    }
+}
+
+// ---- The producer ----
+
+#if A_MAPPED_WINDOWS
+// Each step is one tap of the kernel and up to TILE_K of its channels.
+INLINE int steps_per_tap(const Step &s) {
+    return ceil_div<int>(s.channels, TILE_K);
+}
+
+INLINE int depth_at(const Step &s, u32 step) {
+    return step / steps_per_tap(s) * s.channels + step % steps_per_tap(s) * TILE_K;
+}
+
+struct MappedA {
+    int channel, x, y, image;
+
+    INLINE MappedA(const Step &s, const Tile &tile, int)
+        : channel(s.a_start(tile.batch)), x((u32)tile.row % s.output0 * s.stride0 - s.pad0),
+          y((u32)tile.row / s.output0 % s.output1 * s.stride1 - s.pad1), image((u32)tile.row / s.output0 / s.output1) {}
+
+    INLINE void load(const Step &s, const Stage &stage, u32 step) const {
+        const u32 tap = step / steps_per_tap(s);
+        tensor_load_windows(shared_address(stage.data()), s.a_map, stage.full(),
+                            channel + step % steps_per_tap(s) * TILE_K, x, y, image, tap % s.kernel0 * s.dilation0,
+                            tap / s.kernel0 * s.dilation1);
+    }
+};
+#else
+INLINE int depth_at(const Step &, int step) {
+    return step * TILE_K;
+}
+
+struct MappedA {
+    int line;
+
+    template <typename S> INLINE MappedA(const S &s, const Tile &tile, int) : line(s.a_start(tile.batch) + tile.row) {}
+
+    template <typename S> INLINE void load(const S &s, const Stage &stage, int step) const {
+        tensor_load(shared_address(stage.data()), s.a_map, stage.full(), step * TILE_K, line);
+    }
+};
+#endif
+
+// The map's axes are the depth, then the digits of a column in the order that shuffles them. With nothing to
+// shuffle there is one digit, and it is the last axis too.
+struct MappedB {
+    static constexpr int UNIT = RUN > 2 ? 4 * RUN : 1;
+    int rank, line;
+
+    template <typename S>
+    INLINE MappedB(const S &s, const Tile &tile, int block)
+        : rank(PAIRED ? block : 0), line((s.b_start(tile.batch) + tile.column + rank * TILE_N / 2) / UNIT) {}
+
+    template <typename S> INLINE void load(const S &s, const Stage &stage, int step) const {
+        const u32 to = shared_address(stage.data()) + A_BYTES + rank * B_BYTES / 2;
+        if constexpr (PAIRED)
+            tensor_multicast(to, s.b_map, stage.full(), 3, depth_at(s, step), 0, 0, 0, line);
+        else
+            tensor_load(to, s.b_map, stage.full(), depth_at(s, step), 0, 0, 0, line);
+    }
+
+    template <typename S> INLINE void prefetch(const S &s, int step) const {
+        tensor_prefetch(s.b_map, depth_at(s, step), 0, 0, 0, line);
+    }
+};
+
+// Fills the ring with the first tile's weights, and asks for the rest of them to come into the L2 cache.
+template <typename S> INLINE void load_weights_early(const S &s, const Work &work, int count) {
+    const Tile tile = work.tile(s, work.first);
+    const MappedB b(s, tile, work.rank);
+    for (Stage stage = {}; stage.index < count; stage.index++) {
+        barrier_arrive_expecting(stage.full(), MAPPED_BYTES);
+        b.load(s, stage, work.begin + stage.index);
+    }
+    if (tile.row == 0 && work.tiling.count <= work.stride) {
+#pragma unroll 1
+        for (int step = work.begin + count; step < work.end; step++)
+            b.prefetch(s, step);
+    }
+}
+
+template <typename S> INLINE auto loader_a(const S &s, const Tile &tile, int rank) {
+    if constexpr (A_MAPPED)
+        return MappedA(s, tile, rank);
+    else
+        return gather_a<GROUP>(s, tile, threadIdx.x % GROUP);
+}
+
+template <typename S> INLINE auto loader_b(const S &s, const Tile &tile, int rank) {
+    if constexpr (B_MAPPED)
+        return MappedB(s, tile, rank);
+    else
+        return gather_b<GROUP>(s, tile, threadIdx.x % GROUP);
+}
+
+// The leader drives the copy engine. With nothing to gather it is alone here.
+template <typename S> INLINE void produce(const S &s, const Work &work, bool leader) {
+    int early = 0;
+    if constexpr (A_MAPPED) {
+        if (leader)
+            prefetch_tensor_map(s.a_map);
+    }
+    if constexpr (B_MAPPED && B_CONSTANT) {
+        early = work.first < work.tiling.count ? minimum(STAGES, work.end - work.begin) : 0;
+        if (leader && early)
+            load_weights_early(s, work, early);
+    }
+    Stage stage = {};
+    for (int number = work.first; number < work.tiling.count; number += work.stride) {
+        const Tile tile = work.tile(s, number);
+        const auto a = loader_a(s, tile, work.rank);
+        const auto b = loader_b(s, tile, work.rank);
+        if (number == work.first)
+            wait_for_previous();
+#pragma unroll 1
+        for (int step = work.begin; step < work.end; step++, early--, stage.advance()) {
+            if (early <= 0) {
+                barrier_wait(stage.empty(), stage.lap ^ 1);
+                if (MAPPED_BYTES && leader)
+                    barrier_arrive_expecting(stage.full(), MAPPED_BYTES);
+                if constexpr (!B_MAPPED)
+                    b.load(stage.data() + A_BYTES, depth_at(s, step));
+                else if (leader)
+                    b.load(s, stage, step);
+            }
+            if constexpr (!A_MAPPED)
+                a.load(stage.data(), step * TILE_K);
+            else if (leader)
+                a.load(s, stage, step);
+            if constexpr (GATHERS)
+                barrier_arrive_after_copies(stage.full());
+        }
+    }
+    if constexpr (GATHERS) {
+        copy_commit();
+        copy_wait<0>();
+    }
+}
+
+// ---- The consumers ----
+
+INLINE void release(const Stage &stage) {
+    const u32 lane = threadIdx.x % WARP;
+    if (PAIRED && lane < 2)
+        cluster_barrier_arrive(cluster_address(stage.empty(), lane));
+    if (!PAIRED && lane == 0)
+        barrier_arrive(stage.empty());
+}
+
+// Starts the products of one buffer.
+INLINE void multiply(Sums &sums, const Stage &stage, int row, bool accumulate) {
+    barrier_wait(stage.full(), stage.lap);
+    if constexpr (GATHERS)
+        async_proxy_fence();
+    const u32 address = shared_address(stage.data());
+    const u64 a = tile_descriptor(address + row * ROW_BYTES), b = tile_descriptor(address + A_BYTES);
+    wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < ROW_BYTES / 32; slice++) {
+#pragma unroll
+        for (int m = 0; m < SLABS; m++)
+            wgmma<Element>(sums.values[m], a + (m * 64 * ROW_BYTES + slice * 32) / 16, b + slice * 32 / 16,
+                           accumulate || slice);
+    }
+    wgmma_commit();
+}
+
+#if SPLIT > 1
+// Each block adds up its parcels in the order of the ranks, whichever came first, so results never vary.
+struct Finisher {
+    static constexpr int TURNS = ceil_div(SLOTS, 4);
+    int rank, warp;
+    index_t batch, rows[TURNS], columns[TURNS];
+    Step::store_inputs inputs[TURNS];
+
+    static INLINE u32 place(int slot, int sender, int quarter) {
+        return (slot * SPLIT + sender) * PARCEL_BYTES + (quarter * WARP + threadIdx.x % WARP) * 16;
+    }
+
+    INLINE void start(const Step &s, const Tile &warp_corner) {
+        rank = blockIdx.x % SPLIT, warp = threadIdx.x / WARP, batch = warp_corner.batch;
+#pragma unroll
+        for (int turn = 0; turn < TURNS; turn++) {
+            const int parcel = minimum((turn * 4 + warp) * SPLIT + rank, PARCELS - 1);
+            rows[turn] = warp_corner.row + (parcel % 4 - warp) * 16 + Sums::row(parcel / 4 % Sums::LINES);
+            columns[turn] = warp_corner.column + Sums::column(parcel / 4 / Sums::LINES);
+            inputs[turn] = fetch_piece(s, batch, rows[turn], columns[turn]);
+        }
+    }
+
+    INLINE void send(const Sums &sums) const {
+#pragma unroll
+        for (int i = 0; i < PARCELS / 4; i++) {
+            const u32 parcel = i * 4 + warp, box = cluster_address(inbox(), parcel % SPLIT);
+            float values[WIDTH];
+            sums.get(i % Sums::LINES, i / Sums::LINES, values);
+#pragma unroll
+            for (int quarter = 0; quarter < WIDTH / 4; quarter++)
+                cluster_send(box + place(parcel / SPLIT, rank, quarter), values + 4 * quarter, box + INBOX_BYTES);
+        }
+    }
+
+    INLINE void finish(const Step &s, const Sums &sums) {
+        send(sums);
+        barrier_wait(inbox_barrier(), 0);
+        const u8 *box = shared_memory() + STAGES * STAGE_BYTES;
+#pragma unroll
+        for (int turn = 0; turn < TURNS; turn++) {
+            const int slot = turn * 4 + warp;
+            if (slot * SPLIT + rank >= PARCELS)
+                break;
+            float total[WIDTH] = {};
+#pragma unroll
+            for (int sender = 0; sender < SPLIT; sender++) {
+#pragma unroll
+                for (int quarter = 0; quarter < WIDTH / 4; quarter++) {
+                    const Vector<float, 4> part = load_vector<4>((const float *)(box + place(slot, sender, quarter)));
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        total[4 * quarter + i] += part[i];
+                }
+            }
+            finish_piece(s, batch, rows[turn], columns[turn], inputs[turn], total);
+        }
+    }
+};
+#else
+typedef Epilogue<Sums> Finisher;
+#endif
+
+INLINE void consume(const Step &s, const Work &work, int consumer) {
+    constexpr int TEAMS = CONSUMERS / SHARERS;
+    const int team = ALTERNATE ? consumer : 0, row = ALTERNATE ? 0 : consumer * GROUP_M;
+    const int steps = work.end - work.begin;
+    Stage stage = {};
+    stage.skip(team * steps);
+    u32 turn = team == 0;
+    wait_for_previous();
+    let_next_start();
+
+    for (int number = work.first + team * work.stride; number < work.tiling.count; number += TEAMS * work.stride) {
+        const Tile tile = work.tile(s, number);
+        Finisher finisher;
+        finisher.start(s, {tile.batch, tile.row + row + (int)threadIdx.x % GROUP / WARP * 16, tile.column});
+        if constexpr (ALTERNATE) {
+            barrier_wait(turn_barrier(team), turn);
+            turn ^= 1;
+        }
+
+        Sums sums;
+        Stage previous = stage;
+#pragma unroll 1
+        for (int step = 0; step < steps; step++, stage.advance()) {
+            multiply(sums, stage, row, step > 0);
+            wgmma_wait<1>();
+            if (step > 0)
+                release(previous);
+            previous = stage;
+        }
+        if constexpr (ALTERNATE) {
+            if (threadIdx.x % WARP == 0)
+                barrier_arrive(turn_barrier(team ^ 1));
+            stage.skip(steps);
+        }
+        wgmma_wait<0>();
+#pragma unroll
+        for (int m = 0; m < SLABS; m++)
+            wgmma_settle(sums.values[m]);
+        release(previous);
+        finisher.finish(s, sums);
+    }
+}
+
+INLINE void run(const Step &s) {
+    const Work work(s);
+    set_up_barriers(work);
+    // The shuffle shows the compiler that a warp's role is uniform.
+    const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
+    if (warp >= 4 * CONSUMERS) {
+        if constexpr (PRODUCER_REGISTERS)
+            lower_registers<PRODUCER_REGISTERS>();
+        if constexpr (GATHERS)
+            produce(s, work, threadIdx.x % GROUP == 0);
+        else if (warp == 4 * CONSUMERS && elect_one())
+            produce(s, work, true);
+    } else {
+        if constexpr (PRODUCER_REGISTERS)
+            raise_registers<(504 - PRODUCER_REGISTERS) / 2>();
+        consume(s, work, warp / 4);
+    }
+    // Neither of a pair may leave while the other can still signal it.
+    if constexpr (PAIRED) {
+        __syncwarp();
+        cluster_arrive();
+        cluster_wait();
+    }
+}

@@ -1,0 +1,117 @@
+// What the GEMM kernels share: the order of tiles, and the epilogue, which works straight from the accumulators.
+//
+// Defines: TILE_M, TILE_N; PANEL, the column tiles that are finished before the next ones start; WIDTH, the columns
+// that s.store handles at once; WHOLE_TILES if TILE_N divides the columns; FETCH_AHEAD, see Epilogue.
+#pragma once
+
+#include "swizzle.cuh"
+
+constexpr int TILE_K = ROW_BYTES / sizeof(Element);
+
+struct Tile {
+    index_t batch, row, column;
+};
+
+template <int HEIGHT> struct Tiling {
+    index_t down, across, count;
+
+    INLINE Tiling(const Step &s)
+        : down(ceil_div<index_t>(s.rows, HEIGHT)), across(ceil_div<index_t>(s.columns, TILE_N)),
+          count(s.batches * down * across) {}
+
+    // Tiles that run together share rows, and a panel of the second operand that stays in the L2 cache.
+    INLINE Tile at(const Step &s, index_t number) const {
+        typedef Unsigned<sizeof(index_t)> Count;
+        Count rest = s.backwards ? count - 1 - number : number, batch = 0, first = 0, width = across;
+        if (s.batches > 1) {
+            batch = rest / (Count)(down * across);
+            rest %= (Count)(down * across);
+        }
+        if (across > PANEL) {
+            first = rest / (Count)(down * PANEL) * PANEL;
+            rest -= first * down;
+            width = minimum<Count>(PANEL, across - first);
+        }
+        return {(index_t)batch, (index_t)(rest / width * HEIGHT), (index_t)((first + rest % width) * TILE_N)};
+    }
+};
+
+// The tensor cores give each lane 2 adjacent columns of every 8. The loaders shuffle the second operand's columns
+// so that those become RUN adjacent columns of every 4 * RUN, and the epilogue needs no exchange between lanes.
+constexpr int RUN = WIDTH < 2 ? 2 : WIDTH;
+
+// The column that belongs at a position of the tile.
+INLINE int shuffled_column(int position) {
+    const int within = position % (4 * RUN);
+    return position - within + within % 8 / 2 * RUN + within / 8 * 2 + within % 2;
+}
+
+// A warp's accumulators: SLABS of 16 rows, PITCH rows apart, and COLUMNS wide. A lane has LINES rows in them, and
+// PIECES pieces of WIDTH columns in each row.
+template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
+    static constexpr int LINES = 2 * SLABS, PIECES = COLUMNS / 4 / WIDTH;
+    float values[SLABS][COLUMNS / 2];
+
+    static INLINE int row(int line) {
+        return line / 2 * PITCH + line % 2 * 8 + threadIdx.x % WARP / 4;
+    }
+
+    static INLINE int column(int piece) {
+        return piece * WIDTH / RUN * 4 * RUN + threadIdx.x % 4 * RUN + piece * WIDTH % RUN;
+    }
+
+    INLINE void get(int line, int piece, float (&out)[WIDTH]) const {
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++) {
+            const int n = piece * WIDTH + i;
+            out[i] = values[line / 2][n / 2 * 4 + line % 2 * 2 + n % 2];
+        }
+    }
+};
+
+// Outside the domain a fetch reads the nearest piece inside: with no branch around them, equal loads merge.
+INLINE Step::store_inputs fetch_piece(const Step &s, index_t batch, index_t row, index_t column) {
+    return s.store_fetch(batch, minimum<index_t>(row, s.rows - 1),
+                         WHOLE_TILES ? column : minimum<index_t>(column, s.columns - WIDTH));
+}
+
+INLINE void finish_piece(const Step &s, index_t batch, index_t row, index_t column, const Step::store_inputs &inputs,
+                         const float (&sums)[WIDTH]) {
+    if (row < s.rows && (WHOLE_TILES || column < s.columns))
+        s.store_finish(batch, row, column, inputs, sums);
+}
+
+// Keeps the loads of FETCH_AHEAD columns of pieces in flight, the first of them during the main loop.
+template <typename Sums> struct Epilogue {
+    Tile corner;
+    Step::store_inputs inputs[Sums::PIECES][Sums::LINES];
+
+    INLINE void fetch(const Step &s, int piece) {
+#pragma unroll
+        for (int line = 0; line < Sums::LINES; line++)
+            inputs[piece][line] =
+                fetch_piece(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece));
+    }
+
+    INLINE void start(const Step &s, const Tile &warp_corner) {
+        corner = warp_corner;
+#pragma unroll
+        for (int piece = 0; piece < FETCH_AHEAD && piece < Sums::PIECES; piece++)
+            fetch(s, piece);
+    }
+
+    INLINE void finish(const Step &s, const Sums &sums) {
+#pragma unroll
+        for (int piece = 0; piece < Sums::PIECES; piece++) {
+#pragma unroll
+            for (int line = 0; line < Sums::LINES; line++) {
+                float values[WIDTH];
+                sums.get(line, piece, values);
+                finish_piece(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece),
+                             inputs[piece][line], values);
+            }
+            if (piece + FETCH_AHEAD < Sums::PIECES)
+                fetch(s, piece + FETCH_AHEAD);
+        }
+    }
+};
