@@ -6,6 +6,11 @@
 #include "base/hash.h"
 #include "base/text.h"
 
+/* docs/limits.md states these. */
+#define PC_MAX_NODES 500000   /* in a model, with its functions inlined */
+#define PC_MAX_NESTING 32     /* of graphs and function calls */
+#define PC_MAX_ATTRIBUTES 256 /* of a node */
+
 typedef struct pc_graph pc_graph;
 
 typedef enum pc_attribute_kind {
@@ -28,7 +33,6 @@ typedef struct pc_attribute {
     const precast_tensor *tensor;
     const pc_graph *graph;
     const precast_port *type;
-    const char *reference; /* in a function: the caller's attribute that it stands for */
 } pc_attribute;
 
 typedef struct pc_node {
@@ -51,6 +55,7 @@ struct pc_graph {
     pc_ports inputs, outputs;
     PC_VEC(pc_initializer) initializers;
     PC_VEC(pc_node *) nodes; /* each after those that it reads */
+    pc_strings captures;     /* the values that it takes from the graphs around it */
 };
 
 typedef struct pc_property {
@@ -68,6 +73,20 @@ typedef struct pc_model {
     pc_graph *graph; /* with the model's own functions inlined */
     pc_metadata metadata;
 } pc_model;
+
+/* NULL if the node has none of that name. */
+const pc_attribute *pc_find_attribute(const pc_node *node, const char *name);
+/* The values that a node reads: its inputs, then the captures of its graphs. It may repeat a name. */
+pc_strings pc_node_reads(pc_arena *arena, const pc_node *node);
+
+/* Puts the nodes in order and sets `captures`; nested graphs must have been sorted before. Raises on a
+ * cycle, on a value with two definitions and, unless the graph is `nested`, on a value with none. */
+void pc_graph_sort(pc_arena *arena, pc_graph *graph, bool nested);
+
+/* ONNX's name for a type, such as "float"; "undefined" for a number that is no type. */
+const char *pc_onnx_type_name(precast_dtype dtype);
+/* A port whose `type` follows from the rest. All its axes are dynamic and unnamed. */
+precast_port pc_make_port(pc_arena *arena, const char *name, precast_kind kind, precast_dtype dtype, int rank);
 
 /* Hashes of what decides a model's results: one of its structure and one of its weights' bytes. They
  * leave out doc strings, metadata, and the names of nodes and inner values. */

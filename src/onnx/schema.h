@@ -1,0 +1,96 @@
+/* The field numbers of onnx.proto that Precast reads or writes. */
+#ifndef PC_ONNX_SCHEMA_H
+#define PC_ONNX_SCHEMA_H
+
+enum {
+    MODEL_IR_VERSION = 1,
+    MODEL_PRODUCER = 2,
+    MODEL_DOMAIN = 4,
+    MODEL_VERSION = 5,
+    MODEL_DOC = 6,
+    MODEL_GRAPH = 7,
+    MODEL_OPSET = 8,
+    MODEL_PROPERTY = 14,
+    MODEL_FUNCTION = 25
+};
+enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
+enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
+enum {
+    FUNCTION_NAME = 1,
+    FUNCTION_INPUT = 4,
+    FUNCTION_OUTPUT = 5,
+    FUNCTION_NODE = 7,
+    FUNCTION_OPSET = 9,
+    FUNCTION_DOMAIN = 10,
+    FUNCTION_DEFAULT = 11,
+    FUNCTION_OVERLOAD = 13
+};
+enum {
+    GRAPH_NODE = 1,
+    GRAPH_NAME = 2,
+    GRAPH_INITIALIZER = 5,
+    GRAPH_DOC = 10,
+    GRAPH_INPUT = 11,
+    GRAPH_OUTPUT = 12,
+    GRAPH_SPARSE_INITIALIZER = 15
+};
+enum {
+    NODE_INPUT = 1,
+    NODE_OUTPUT = 2,
+    NODE_NAME = 3,
+    NODE_OP_TYPE = 4,
+    NODE_ATTRIBUTE = 5,
+    NODE_DOMAIN = 7,
+    NODE_OVERLOAD = 8
+};
+enum {
+    ATTRIBUTE_NAME = 1,
+    ATTRIBUTE_FLOAT = 2,
+    ATTRIBUTE_INT = 3,
+    ATTRIBUTE_STRING = 4,
+    ATTRIBUTE_TENSOR = 5,
+    ATTRIBUTE_GRAPH = 6,
+    ATTRIBUTE_FLOATS = 7,
+    ATTRIBUTE_INTS = 8,
+    ATTRIBUTE_STRINGS = 9,
+    ATTRIBUTE_TYPE = 14,
+    ATTRIBUTE_KIND = 20,
+    ATTRIBUTE_REFERENCE = 21,
+    ATTRIBUTE_SPARSE_TENSOR = 22
+};
+/* The values of ATTRIBUTE_KIND. */
+enum {
+    KIND_FLOAT = 1,
+    KIND_INT = 2,
+    KIND_STRING = 3,
+    KIND_TENSOR = 4,
+    KIND_GRAPH = 5,
+    KIND_FLOATS = 6,
+    KIND_INTS = 7,
+    KIND_STRINGS = 8,
+    KIND_SPARSE_TENSOR = 11,
+    KIND_TYPE = 13
+};
+enum {
+    TENSOR_DIMS = 1,
+    TENSOR_DTYPE = 2,
+    TENSOR_FLOATS = 4,
+    TENSOR_INT32S = 5,
+    TENSOR_STRINGS = 6,
+    TENSOR_INT64S = 7,
+    TENSOR_NAME = 8,
+    TENSOR_RAW = 9,
+    TENSOR_DOUBLES = 10,
+    TENSOR_UINT64S = 11,
+    TENSOR_EXTERNAL = 13,
+    TENSOR_LOCATION = 14
+};
+enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
+enum { PORT_NAME = 1, PORT_TYPE = 2 };
+enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP = 5, TYPE_SPARSE_TENSOR = 8, TYPE_OPTIONAL = 9 };
+/* Inside a tensor's, a sequence's or an optional's type. */
+enum { TYPE_ELEMENT = 1, TYPE_SHAPE = 2 };
+enum { SHAPE_DIM = 1 };
+enum { DIM_SIZE = 1, DIM_NAME = 2 };
+
+#endif
