@@ -33,7 +33,7 @@ set(dependencies ${JANSSON} ${XXHASH} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIB
 find_path(CUDA_INCLUDE cuda.h HINTS ${PRECAST_CUDA_INCLUDE} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
 
 set(kernel_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda/kernels)
-file(GLOB kernels CONFIGURE_DEPENDS ${kernel_folder}/*.cu ${kernel_folder}/*.cuh)
+file(GLOB kernels CONFIGURE_DEPENDS ${kernel_folder}/*.cu ${kernel_folder}/*.cuh ${kernel_folder}/*.ptx)
 add_custom_command(
   OUTPUT kernel_sources.c
   COMMAND ${CMAKE_COMMAND} -DFOLDER=${kernel_folder} -DOUTPUT=kernel_sources.c -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake

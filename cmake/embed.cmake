@@ -1,5 +1,5 @@
 # Writes OUTPUT, a C file that holds each file of FOLDER as text: the kernels that NVRTC compiles.
-file(GLOB names RELATIVE ${FOLDER} ${FOLDER}/*.cu ${FOLDER}/*.cuh)
+file(GLOB names RELATIVE ${FOLDER} ${FOLDER}/*.cu ${FOLDER}/*.cuh ${FOLDER}/*.ptx)
 list(SORT names)
 set(arrays "")
 set(entries "")

@@ -7,7 +7,8 @@
  * Evaluation is eager and total: both arms of a select are computed, division by zero gives 0, and
  * an access that may be out of bounds carries a guard. Sums and products of integers are kept as
  * polynomials in one order, and divisions are simplified with each node's bounds. Floating-point
- * operations are never reordered. Every constructor may raise. */
+ * operations are never reordered. A division by a dim is simplified as if that dim were not 0, since
+ * a domain that it belongs to is then empty. Every constructor may raise. */
 #ifndef PC_IR_EXPR_H
 #define PC_IR_EXPR_H
 
@@ -93,6 +94,10 @@ enum {
     PC_HAS_CHECK = 16,
 };
 
+/* The greatest size of an axis, and the greatest depth of an expression. */
+#define PC_MAX_DIM ((int64_t)1 << 40)
+#define PC_MAX_DEPTH 1000
+
 /* Ids below PC_STEP_VARS are a step's own variables; reductions bind the rest. */
 #define PC_STEP_VARS 16
 #define PC_VAR_BIT(id) ((uint64_t)1 << (id))
@@ -109,6 +114,7 @@ struct pc_expr_node {
     int count; /* of args */
     int depth; /* of the longest path to a leaf */
     uint8_t flags;
+    bool is_size; /* an integer made of sizes and indices, which is taken never to overflow */
     uint8_t nesting; /* of reductions */
     uint64_t vars;   /* a bit for each free variable */
     uint64_t order;  /* a hash of its structure without tensor ids, which orders operands */

@@ -268,7 +268,6 @@ pc_tensor *pc_plan_tensor(pc_plan *plan, precast_dtype dtype, const pc_shape *sh
 pc_tensor *pc_plan_constant(pc_plan *plan, precast_dtype dtype, const pc_shape *shape, const void *data);
 /* A symbol for a step to define. Sizes have the bounds 0 and PC_MAX_DIM. */
 pc_expr pc_plan_symbol(pc_plan *plan, const char *name, pc_class type, int64_t lo, int64_t hi);
-#define PC_MAX_DIM ((int64_t)1 << 40)
 
 /* ---- Shapes and indices ---- */
 

@@ -1,0 +1,113 @@
+/* From indices to offsets, and from products, convolutions and attention to plain maps. */
+#include <math.h>
+
+#include "ir/plan.h"
+#include "ir/pool.h"
+
+static pc_expr flatten_read(void *user, pc_expr x) {
+    pc_plan *plan = user;
+    if (x->op != PC_READ)
+        return x;
+    const pc_tensor *tensor = pc_tensor_of(plan, x);
+    return pc_load(plan, tensor, pc_ravel(plan->pool, &tensor->shape, x->args + 1), x->args[0]);
+}
+
+static void flatten_slot(void *user, pc_expr *slot) {
+    *slot = pc_rewrite(*slot, PC_HAS_TENSOR, 0, flatten_read, user);
+}
+
+/* An operand stays a tensor element even where it is a known constant. */
+static void flatten_operand(const pc_plan *plan, pc_expr *operand) {
+    pc_expr x = *operand;
+    if (x->op != PC_READ)
+        return;
+    pc_expr args[] = {x->args[0], pc_ravel(plan->pool, &pc_tensor_of(plan, x)->shape, x->args + 1)};
+    *operand = pc_make_access(PC_LOAD, x->type, (int)x->value.i, args, 2, x->lo, x->hi);
+}
+
+void pc_step_flatten(pc_plan *plan, pc_step *step) {
+    if (step->kind == PC_STEP_MATMUL) {
+        flatten_operand(plan, &step->matmul.a);
+        flatten_operand(plan, &step->matmul.b);
+    }
+    if (step->kind == PC_STEP_ATTENTION) {
+        flatten_operand(plan, &step->attention.q);
+        flatten_operand(plan, &step->attention.k);
+        flatten_operand(plan, &step->attention.v);
+    }
+    for (int i = 0; i < step->stores.count; i++) {
+        pc_store *store = &step->stores.items[i];
+        if (!store->offset)
+            store->offset = pc_ravel(plan->pool, &store->tensor->shape, store->index);
+    }
+    pc_step_exprs(step, flatten_slot, plan);
+}
+
+/* ---- Definitions ---- */
+
+static pc_expr reduce_over(pc_op op, int id, pc_expr extent, pc_expr body) {
+    pc_expr var = pc_reduce_var(extent);
+    return pc_reduce(op, var, pc_substitute_var(body, id, var));
+}
+
+static pc_expr define_conv(pc_plan *plan, const pc_step *step) {
+    pc_pool *pool = plan->pool;
+    const pc_conv *conv = &step->conv;
+    const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
+    int last = conv->rank + 1;
+    pc_shape pixels = {.rank = last, .dims = {x->shape.dims[0]}};
+    for (int i = 0; i < conv->rank; i++)
+        pixels.dims[i + 1] = conv->output[i];
+
+    pc_expr at[PRECAST_MAX_RANK], tap[PRECAST_MAX_RANK], inside = pc_bool(pool, true);
+    pc_unravel(&pixels, pc_var(PC_VAR_ROW, step->domain.dims[PC_VAR_ROW]), at);
+    tap[0] = pc_var(PC_VAR_COLUMN, step->domain.dims[PC_VAR_COLUMN]);
+    for (int i = 1; i <= last; i++)
+        tap[i] = pc_reduce_var(w->shape.dims[i]);
+    for (int i = 1; i < last; i++) {
+        pc_expr start = pc_sub(pc_muli(at[i], conv->strides[i - 1]), conv->pads[i - 1]);
+        at[i] = pc_add(start, pc_muli(tap[i], conv->dilations[i - 1]));
+        inside = pc_and(inside, pc_within(at[i], x->shape.dims[i]));
+    }
+    pc_expr group = conv->groups == 1 ? pc_int(pool, 0) : pc_div(tap[0], pc_divi(w->shape.dims[0], conv->groups));
+    at[last] = pc_add(pc_mul(group, w->shape.dims[last]), tap[last]);
+
+    pc_expr sum = pc_mul(pc_load(plan, x, pc_ravel(pool, &x->shape, at), inside),
+                         pc_load(plan, w, pc_ravel(pool, &w->shape, tap), pc_bool(pool, true)));
+    for (int i = last; i >= 1; i--)
+        sum = pc_reduce(PC_ADD, tap[i], sum);
+    return sum;
+}
+
+static pc_expr define_attention(const pc_attention *attention) {
+    pc_expr dot = reduce_over(PC_ADD, PC_VAR_FEATURE, attention->features, pc_mul(attention->q, attention->k));
+    pc_expr score = pc_replace(attention->score, pc_acc(dot->pool, dot->type), dot);
+    pc_expr top = reduce_over(PC_MAXIMUM, PC_VAR_KEY, attention->keys, score);
+    pc_expr weight = pc_unary(PC_EXP, pc_sub(score, top));
+    pc_expr total = reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, weight);
+    pc_expr mean = pc_div(reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, pc_mul(weight, attention->v)), total);
+    pc_expr empty = attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY))
+                                               : pc_eq(attention->keys, pc_int(top->pool, 0));
+    return pc_select(empty, pc_like(mean, 0), mean);
+}
+
+static pc_expr replace_acc(void *user, pc_expr x) {
+    return x->op == PC_ACC ? pc_cast(x->type, *(pc_expr *)user) : x;
+}
+
+static void replace_acc_in(void *user, pc_expr *slot) {
+    *slot = pc_rewrite(*slot, PC_HAS_ACC, 0, replace_acc, user);
+}
+
+pc_step *pc_step_as_map(pc_plan *plan, const pc_step *step) {
+    pc_expr acc;
+    if (step->kind == PC_STEP_MATMUL)
+        acc = reduce_over(PC_ADD, PC_VAR_DEPTH, step->matmul.depth, pc_mul(step->matmul.a, step->matmul.b));
+    else
+        acc = step->kind == PC_STEP_CONV ? define_conv(plan, step) : define_attention(&step->attention);
+    pc_step *map = pc_step_clone(plan, step);
+    map->kind = PC_STEP_MAP;
+    map->inputs.count = 0;
+    pc_step_exprs(map, replace_acc_in, &acc);
+    return map;
+}

@@ -1,0 +1,199 @@
+/* Making steps, and finding what they hold. */
+#include "base/hash.h"
+#include "ir/plan.h"
+
+pc_step *pc_step_create(pc_plan *plan, pc_step_kind kind) {
+    pc_step *step = PC_NEW(plan->arena, pc_step);
+    step->kind = kind;
+    return step;
+}
+
+#define UNSHARE(arena, vec)                                                                                            \
+    ((vec).items = pc_copy(arena, (vec).items, (size_t)(vec).count * sizeof *(vec).items), (vec).capacity = (vec).count)
+
+pc_step *pc_step_clone(pc_plan *plan, const pc_step *step) {
+    pc_arena *arena = plan->arena;
+    pc_step *copy = pc_copy(arena, step, sizeof *step);
+    UNSHARE(arena, copy->nodes);
+    UNSHARE(arena, copy->stores);
+    UNSHARE(arena, copy->inputs);
+    UNSHARE(arena, copy->outputs);
+    UNSHARE(arena, copy->symbols);
+    UNSHARE(arena, copy->tactics);
+    if (step->kind == PC_STEP_FETCH)
+        UNSHARE(arena, copy->fetch.offsets);
+    if (step->kind == PC_STEP_REQUIRE)
+        UNSHARE(arena, copy->require.values);
+    if (step->kind == PC_STEP_LOOP)
+        UNSHARE(arena, copy->loop.parameters);
+    return copy;
+}
+
+void pc_step_store(pc_plan *plan, pc_step *step, pc_tensor *tensor, const pc_expr *index, pc_expr value) {
+    pc_store store = {.tensor = tensor, .value = value, .guard = pc_bool(plan->pool, true)};
+    for (int i = 0; i < tensor->shape.rank; i++)
+        store.index[i] = index[i];
+    PC_PUSH(plan->arena, step->stores, store);
+}
+
+const char *pc_step_kind_name(pc_step_kind kind) {
+    static const char *const names[] = {
+        [PC_STEP_MAP] = "map",         [PC_STEP_MATMUL] = "matmul",   [PC_STEP_CONV] = "conv",
+        [PC_STEP_ATTENTION] = "attention", [PC_STEP_SCATTER] = "scatter", [PC_STEP_SCAN] = "scan",
+        [PC_STEP_SORT] = "sort",       [PC_STEP_COMPACT] = "compact", [PC_STEP_NMS] = "nms",
+        [PC_STEP_FETCH] = "fetch",     [PC_STEP_REQUIRE] = "require", [PC_STEP_COPY] = "copy",
+        [PC_STEP_IF] = "if",           [PC_STEP_LOOP] = "loop",       [PC_STEP_LATE] = "late",
+        [PC_STEP_CUSTOM] = "custom"};
+    return (unsigned)kind < (unsigned)PC_COUNT(names) && names[kind] ? names[kind] : "unknown";
+}
+
+int pc_step_blocks(const pc_step *step, pc_block *blocks[2]) {
+    pc_step *owner = (pc_step *)step;
+    if (step->kind == PC_STEP_IF) {
+        blocks[0] = &owner->branch.then;
+        blocks[1] = &owner->branch.otherwise;
+        return 2;
+    }
+    blocks[0] = &owner->loop.body;
+    return step->kind == PC_STEP_LOOP;
+}
+
+/* ---- Expressions ---- */
+
+typedef struct slot_visitor {
+    void (*visit)(void *user, pc_expr *slot);
+    void *user;
+} slot_visitor;
+
+static void visit_slots(const slot_visitor *v, pc_expr *slots, int count) {
+    for (int i = 0; i < count; i++)
+        if (slots[i])
+            v->visit(v->user, &slots[i]);
+}
+
+static void visit_kind(const slot_visitor *v, pc_step *step) {
+    pc_expr *slots[6] = {0};
+    switch (step->kind) {
+    case PC_STEP_MATMUL:
+        slots[0] = &step->matmul.a;
+        slots[1] = &step->matmul.b;
+        slots[2] = &step->matmul.depth;
+        break;
+    case PC_STEP_CONV:
+        visit_slots(v, step->conv.pads, step->conv.rank);
+        visit_slots(v, step->conv.output, step->conv.rank);
+        break;
+    case PC_STEP_ATTENTION:
+        slots[0] = &step->attention.q;
+        slots[1] = &step->attention.k;
+        slots[2] = &step->attention.v;
+        slots[3] = &step->attention.score;
+        slots[4] = &step->attention.keys;
+        slots[5] = &step->attention.features;
+        break;
+    case PC_STEP_REQUIRE:
+        slots[0] = &step->require.condition;
+        visit_slots(v, step->require.values.items, step->require.values.count);
+        break;
+    case PC_STEP_IF:
+        slots[0] = &step->branch.condition;
+        break;
+    case PC_STEP_LOOP:
+        slots[0] = &step->loop.limit;
+        slots[1] = &step->loop.enter;
+        slots[2] = &step->loop.again;
+        break;
+    default:
+        break;
+    }
+    for (int i = 0; i < PC_COUNT(slots) && slots[i]; i++)
+        visit_slots(v, slots[i], 1);
+}
+
+void pc_step_exprs(pc_step *step, void (*visit)(void *user, pc_expr *slot), void *user) {
+    slot_visitor v = {visit, user};
+    visit_slots(&v, step->domain.dims, step->domain.rank);
+    visit_kind(&v, step);
+    for (int i = 0; i < step->stores.count; i++) {
+        pc_store *store = &step->stores.items[i];
+        if (store->offset)
+            visit_slots(&v, &store->offset, 1);
+        else
+            visit_slots(&v, store->index, store->tensor->shape.rank);
+        visit_slots(&v, &store->value, 1);
+        visit_slots(&v, &store->guard, 1);
+    }
+}
+
+/* ---- Tensors ---- */
+
+/* Short lists are searched; long ones get a table. */
+typedef struct tensor_set {
+    const pc_plan *plan;
+    pc_tensors list;
+    pc_table seen;
+} tensor_set;
+
+enum { SHORT_LIST = 16 };
+
+static void add_tensor(tensor_set *set, pc_tensor *tensor) {
+    if (!tensor || pc_table_get(&set->seen, &tensor->id, sizeof tensor->id))
+        return;
+    for (int i = 0; i < PC_MIN(set->list.count, SHORT_LIST); i++)
+        if (set->list.items[i] == tensor)
+            return;
+    if (set->list.count >= SHORT_LIST)
+        pc_table_put(&set->seen, &tensor->id, sizeof tensor->id, tensor);
+    PC_PUSH(set->seen.arena, set->list, tensor);
+}
+
+static void add_tensors(tensor_set *set, pc_tensors tensors) {
+    for (int i = 0; i < tensors.count; i++)
+        add_tensor(set, tensors.items[i]);
+}
+
+/* Keeps the tensors from being listed. */
+static void exclude_tensors(tensor_set *set, pc_tensors tensors) {
+    for (int i = 0; i < tensors.count; i++)
+        pc_table_put(&set->seen, &tensors.items[i]->id, sizeof(int), tensors.items[i]);
+}
+
+static void add_accessed(void *user, pc_expr x) {
+    tensor_set *set = user;
+    if (x->op == PC_READ || x->op == PC_LOAD)
+        add_tensor(set, pc_tensor_of(set->plan, x));
+}
+
+static void add_accessed_in(void *user, pc_expr *slot) {
+    if ((*slot)->flags & PC_HAS_TENSOR)
+        pc_visit(slot, 1, add_accessed, user);
+}
+
+static void add_reads(tensor_set *set, const pc_step *step) {
+    add_tensors(set, step->inputs);
+    pc_step_exprs((pc_step *)step, add_accessed_in, set);
+    if (step->kind == PC_STEP_LOOP)
+        exclude_tensors(set, step->loop.parameters);
+    pc_block *blocks[2];
+    for (int i = 0, count = pc_step_blocks(step, blocks); i < count; i++) {
+        for (int j = 0; j < blocks[i]->steps.count; j++) {
+            add_reads(set, blocks[i]->steps.items[j]);
+            exclude_tensors(set, pc_step_writes(set->seen.arena, blocks[i]->steps.items[j]));
+        }
+        add_tensors(set, blocks[i]->results);
+    }
+}
+
+pc_tensors pc_step_reads(pc_arena *arena, const pc_plan *plan, const pc_step *step) {
+    tensor_set set = {.plan = plan, .seen.arena = arena};
+    add_reads(&set, step);
+    return set.list;
+}
+
+pc_tensors pc_step_writes(pc_arena *arena, const pc_step *step) {
+    tensor_set set = {.seen.arena = arena};
+    add_tensors(&set, step->outputs);
+    for (int i = 0; i < step->stores.count; i++)
+        add_tensor(&set, step->stores.items[i].tensor);
+    return set.list;
+}
