@@ -41,6 +41,7 @@ add_custom_command(
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(objects OBJECT ${sources} kernel_sources.c)
+include(cmake/digest.cmake)
 target_include_directories(objects PUBLIC include src)
 target_include_directories(objects SYSTEM PUBLIC ${CUDA_INCLUDE} ${PRECAST_CUDA_INCLUDE})
 

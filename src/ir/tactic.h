@@ -58,7 +58,7 @@ typedef struct pc_launch {
     int threads, shared_bytes;
     int cluster[3]; /* 0 counts as 1 */
     /* It may start before the previous kernel ends. Until its wait, which every block reaches, it
-     * reads only constants and the block, and writes nothing. */
+     * reads only constants, inputs and the block, and writes nothing. */
     bool dependent;
     PC_VEC(pc_arg) args;
     const char *library; /* which library, with `call` in a form of that library's adapter */
