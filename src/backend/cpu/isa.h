@@ -1,0 +1,96 @@
+/* The inner loops, compiled once for each instruction set and chosen at run time.
+ *
+ * In vectors, PC_BOOL is a byte, PC_INT an int64_t, PC_F32 a float and PC_F64 a double. An output
+ * never overlaps an input. */
+#ifndef PC_BACKEND_CPU_ISA_H
+#define PC_BACKEND_CPU_ISA_H
+
+#include "ir/expr.h"
+
+enum { PC_CLASS_COUNT = PC_F64 + 1, PC_OP_COUNT = PC_UDIV + 1, PC_DTYPE_COUNT = PRECAST_INT2 + 1 };
+
+typedef void pc_unary_loop(int count, void *out, const void *x);
+typedef void pc_binary_loop(int count, void *out, const void *a, const void *b);
+typedef void pc_select_loop(int count, void *out, const void *condition, const void *then, const void *otherwise);
+
+typedef struct pc_binary_loops {
+    pc_binary_loop *vectors;
+    pc_binary_loop *scalar_left, *scalar_right; /* that operand is one element */
+} pc_binary_loops;
+
+typedef struct pc_fold_loops {
+    pc_unary_loop *each; /* joins x[i] into out[i] */
+    pc_unary_loop *all;  /* joins every x[i] into out[0] */
+} pc_fold_loops;
+
+/* A missing unary or binary loop leaves the operation to pc_apply, and a missing conversion to
+ * pc_load_scalar or pc_store_scalar. */
+typedef struct pc_element_loops {
+    pc_unary_loop *unary[PC_CLASS_COUNT][PC_ATANH + 1];
+    pc_binary_loops binary[PC_CLASS_COUNT][PC_OP_COUNT];
+    pc_fold_loops fold[PC_CLASS_COUNT][PC_OR + 1];
+    pc_unary_loop *cast[PC_CLASS_COUNT][PC_CLASS_COUNT]; /* from, to */
+    pc_select_loop *select[PC_CLASS_COUNT];
+    pc_unary_loop *splat[PC_CLASS_COUNT];
+    pc_unary_loop *decode[PC_DTYPE_COUNT], *encode[PC_DTYPE_COUNT];
+} pc_element_loops;
+
+/* A product is summed in *patches* of PC_PATCH_ROWS rows by one panel of columns. */
+#define PC_PATCH_ROWS 6
+/* The most depth that is summed in one pass, and the pitch of a copied left operand, which keeps
+ * its rows in different cache sets. */
+#define PC_PASS_DEPTH 256
+#define PC_LEFT_PITCH (PC_PASS_DEPTH + 16)
+
+typedef struct pc_patch {
+    int depth;
+    const float *left;  /* [rows][PC_LEFT_PITCH] */
+    const float *right; /* [depth][right_pitch] */
+    int64_t right_pitch;
+    float *sums; /* [rows][sums_pitch] */
+    int64_t sums_pitch;
+    bool accumulate;
+    const char *ahead; /* memory to prefetch meanwhile: depth * panel bytes of it */
+} pc_patch;
+
+typedef struct pc_product_loops {
+    int panel;                                             /* columns */
+    void (*patch[PC_PATCH_ROWS + 1])(const pc_patch *job); /* by the number of rows */
+    /* sums[j] += the dot product of x and row j of `matrix`. */
+    void (*dots)(int count, int depth, const float *x, const float *matrix, int64_t pitch, float *sums);
+    /* sums[c] = the sum over taps t of pixels[t][c] * weights[t][c], added to it with `accumulate`. */
+    void (*depthwise)(int channels, int taps, const float *const *pixels, const float *const *weights, float *sums,
+                      bool accumulate);
+    /* x[i] = exp(x[i] - shift), with 0 for what would be subnormal. */
+    void (*exponentiate)(int count, float *x, float shift);
+    void (*scale)(int count, float *x, float factor);
+} pc_product_loops;
+
+typedef struct pc_isa {
+    const char *name;
+    const pc_element_loops *elements;
+    const pc_product_loops *products;
+} pc_isa;
+
+extern const pc_isa pc_isa_portable, pc_isa_avx2, pc_isa_avx512;
+
+/* The instruction sets that this processor runs, best first; NULL past the end. */
+const pc_isa *pc_usable_isa(int index);
+
+static inline size_t pc_class_size(pc_class type) {
+    return type == PC_BOOL ? 1 : type == PC_F32 ? sizeof(float) : sizeof(int64_t);
+}
+
+/* Whether a dtype's elements are already vectors of its class. */
+static inline bool pc_is_native(precast_dtype dtype) {
+    return dtype == PRECAST_FLOAT32 || dtype == PRECAST_FLOAT64 || dtype == PRECAST_INT64 || dtype == PRECAST_UINT64;
+}
+
+pc_scalar pc_vector_get(pc_class type, const void *vector, int64_t index);
+void pc_vector_set(pc_class type, void *vector, int64_t index, pc_scalar value);
+
+/* Between stored elements, which need no alignment, and a vector of their class. */
+void pc_decode(const pc_isa *isa, precast_dtype dtype, int count, void *vector, const void *stored);
+void pc_encode(const pc_isa *isa, precast_dtype dtype, int count, void *stored, const void *vector);
+
+#endif

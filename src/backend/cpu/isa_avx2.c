@@ -1,0 +1,31 @@
+/* The inner loops for x86-64 with AVX2. */
+#include "backend/cpu/isa.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+// clang-format off
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+// clang-format on
+
+#define VECTOR_FLOATS 8
+#define PANEL_VECTORS 2
+#define FUSED(a, b, c) __builtin_fmaf(a, b, c)
+#define VECTOR_FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define HAS_F16C
+
+#include "backend/cpu/loops_elements.h"
+#include "backend/cpu/loops_products.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const pc_isa pc_isa_avx2 = {"AVX2", &element_loops, &product_loops};
+#endif

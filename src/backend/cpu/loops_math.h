@@ -1,0 +1,138 @@
+/* Scalar functions without branches or calls, so that loops over them vectorise. The including file
+ * defines FUSED(a, b, c), which is a * b + c. */
+#ifndef PC_BACKEND_CPU_LOOPS_MATH_H
+#define PC_BACKEND_CPU_LOOPS_MATH_H
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    __builtin_memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    __builtin_memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* Keeps a NaN. */
+INLINE float clamp(float x, float low, float high) {
+    x = low > x ? low : x;
+    return high < x ? high : x;
+}
+
+/* exp(x) as the result times 2 to the `power`. */
+INLINE float exp_parts(float x, int32_t *power) {
+    const float rounder = 0x1.8p23F; /* adding it leaves the nearest integer in the low bits */
+    float shifted = FUSED(x, 1.44269504F, rounder);
+    float n = shifted - rounder;
+    *power = (int32_t)(bits_of(shifted) - bits_of(rounder));
+    /* ln 2 in two parts, the first short enough for an exact product. */
+    float r = FUSED(n, -0.693359375F, x);
+    r = FUSED(n, 2.12194440e-4F, r);
+    float p = FUSED(1.98994724e-4F, r, 1.39336753e-3F);
+    p = FUSED(p, r, 8.33329824e-3F);
+    p = FUSED(p, r, 4.16664647e-2F);
+    p = FUSED(p, r, 1.66666667e-1F);
+    p = FUSED(p, r, 0.5F);
+    p = FUSED(p, r, 1.0F);
+    return FUSED(p, r, 1.0F);
+}
+
+INLINE float power_of_two(int32_t power) {
+    return float_of(((uint32_t)power + 127) << 23);
+}
+
+/* Within 2 ulp. Scaling in two steps lets it overflow and underflow as it should. */
+INLINE float exp_float(float x) {
+    int32_t power;
+    float fraction = exp_parts(clamp(x, -105.0F, 89.0F), &power);
+    int32_t half = power >> 1;
+    return fraction * power_of_two(half) * power_of_two(power - half);
+}
+
+/* erf and tanh are minimax rational functions up to where they round to 1; within 8 ulp. */
+INLINE float erf_float(float x) {
+    const float end = 3.92F;
+    float t = clamp(x, -end, end);
+    float s = t * t;
+    float p = FUSED(2.05008723e-6F, s, 2.84882641e-4F);
+    p = FUSED(p, s, 3.7656147e-3F);
+    p = FUSED(p, s, 5.27487174e-2F);
+    p = FUSED(p, s, 1.90406412e-1F);
+    p = FUSED(p, s, 1.12837911F);
+    float q = FUSED(3.80917081e-5F, s, 1.16253481e-3F);
+    q = FUSED(q, s, 1.4969212e-2F);
+    q = FUSED(q, s, 1.14109091e-1F);
+    q = FUSED(q, s, 5.0207603e-1F);
+    q = FUSED(q, s, 1.0F);
+    float y = t * p / q;
+    return clamp(s >= end * end ? t : y, -1.0F, 1.0F);
+}
+
+INLINE float tanh_float(float x) {
+    const float end = 9.02F;
+    float t = clamp(x, -end, end);
+    float s = t * t;
+    float p = FUSED(1.33191591e-8F, s, 2.05835549e-5F);
+    p = FUSED(p, s, 3.49403941e-3F);
+    p = FUSED(p, s, 1.33797228e-1F);
+    p = FUSED(p, s, 1.0F);
+    float q = FUSED(7.76205809e-7F, s, 3.28310038e-4F);
+    q = FUSED(q, s, 2.58710925e-2F);
+    q = FUSED(q, s, 4.67130363e-1F);
+    q = FUSED(q, s, 1.0F);
+    float y = t * p / q;
+    return clamp(s >= end * end ? t : y, -1.0F, 1.0F);
+}
+
+INLINE float from_float16(uint16_t half) {
+    uint32_t magnitude = (uint32_t)(half & 0x7fff) << 13;
+    uint32_t normal = magnitude + ((127 - 15) << 23);
+    uint32_t subnormal = bits_of(float_of(normal + (1 << 23)) - 0x1p-14F);
+    uint32_t bits = magnitude < (1 << 23) ? subnormal : normal;
+    bits = magnitude >= (31 << 23) ? magnitude | 0x7f800000 : bits;
+    return float_of(bits | (uint32_t)(half & 0x8000) << 16);
+}
+
+INLINE uint16_t to_float16(float x) {
+    uint32_t magnitude = bits_of(x) & 0x7fffffff;
+    uint32_t normal = (magnitude - ((127 - 15) << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+    /* Next to 0.5 the floats are as far apart as the subnormal halves, so the sum rounds for us. */
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
+    uint32_t half = magnitude < bits_of(0x1p-14F) ? subnormal : normal;
+    half = magnitude >= bits_of(0x1p16F) ? 0x7c00 : half;
+    half = magnitude > 0x7f800000 ? 0x7e00 : half;
+    return (uint16_t)(half | ((bits_of(x) >> 16) & 0x8000));
+}
+
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+    return (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : rounded) >> 16);
+}
+
+INLINE int64_t truncate_to_int(double x) {
+    if (x >= 0x1p63)
+        return INT64_MAX;
+    if (x <= -0x1p63)
+        return INT64_MIN;
+    return isnan(x) ? 0 : (int64_t)x;
+}
+
+INLINE int64_t floor_divide(int64_t a, int64_t b) {
+    if (b == 0 || b == -1)
+        return (int64_t)((uint64_t)a * (uint64_t)b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+INLINE int64_t floor_remainder(int64_t a, int64_t b) {
+    if (b == 0 || b == -1)
+        return 0;
+    int64_t rest = a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+#endif
