@@ -1,0 +1,377 @@
+/* The tactics of kernels/gemm_hopper.cu: its tensor maps, its configurations and what each should cost. */
+#include "backend/cuda/gemm.h"
+
+typedef enum schedule {
+    SINGLE,    /* one consumer and one tile for each block; several blocks share a multiprocessor */
+    TOGETHER,  /* a block stays on its multiprocessor, and two consumers share each tile */
+    ALTERNATE, /* likewise, but they take turns */
+} schedule;
+
+typedef struct configuration {
+    int rows, columns;
+    schedule schedule;
+    int blocks; /* on one multiprocessor */
+    int split;
+    bool paired;
+} configuration;
+
+static const configuration configurations[] = {
+    {64, 16, SINGLE, 2, 1},
+    {64, 32, SINGLE, 2, 1},
+    {64, 48, SINGLE, 2, 1},
+    {64, 64, SINGLE, 2, 1},
+    {64, 96, SINGLE, 2, 1},
+    {64, 128, SINGLE, 2, 1},
+    {128, 64, SINGLE, 2, 1},
+    {64, 16, SINGLE, 2, 2},
+    {64, 32, SINGLE, 2, 2},
+    {64, 64, SINGLE, 2, 2},
+    {64, 16, SINGLE, 2, 4},
+    {64, 32, SINGLE, 2, 4},
+    {64, 48, SINGLE, 2, 4},
+    {64, 64, SINGLE, 2, 4},
+    {64, 32, SINGLE, 2, 8},
+    {128, 96, TOGETHER, 1, 1},
+    {128, 128, TOGETHER, 1, 1},
+    {128, 192, TOGETHER, 1, 1},
+    {128, 256, TOGETHER, 1, 1},
+    {128, 256, TOGETHER, 1, 1, true},
+    {128, 64, ALTERNATE, 1, 1},
+    {128, 128, ALTERNATE, 1, 1},
+    {128, 128, ALTERNATE, 1, 1, true},
+};
+
+/* An operand as the copy engine can see it: lines of constant length at a constant stride. */
+typedef struct mapping {
+    bool possible;
+    int64_t offset, stride; /* in elements */
+    pc_expr first_line;     /* of the batch */
+    pc_expr lines;
+} mapping;
+
+/* What all configurations of one product share. */
+typedef struct survey {
+    pc_product product; /* with the kernel's rows folded, if the windows are mapped so */
+    pc_expr guard;
+    mapping a, b;
+    bool windows; /* the image goes by an im2col map */
+    pc_expr steps;
+} survey;
+
+static int tile_depth(const pc_product *product) {
+    return PC_GEMM_ROW_BYTES / product->element_bytes;
+}
+
+/* ---- Tensor maps ---- */
+
+static bool has_fixed_address(const pc_tensor *tensor) {
+    return tensor->storage == PC_CONSTANT || tensor->storage == PC_LOCAL;
+}
+
+static pc_expr room(const pc_product *product, const pc_tensor *tensor) {
+    return pc_capacity(pc_shape_elements(product->pool, &tensor->shape));
+}
+
+static mapping map_matrix(const pc_product *product, const pc_operand *operand) {
+    const pc_expr stride = pc_is_int(operand->lines, 1) ? product->depth : operand->line_stride;
+    const pc_expr offset = pc_substitute_var(operand->start, PC_VAR_BATCH, pc_int(product->pool, 0));
+    if (!has_fixed_address(operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
+        !pc_is_const(stride) || stride->value.i <= 0)
+        return (mapping){0};
+    mapping map = {.offset = offset->value.i, .stride = stride->value.i};
+    map.first_line = pc_divide_exactly(pc_sub(operand->start, offset), stride);
+    map.possible = map.first_line && map.first_line->lo >= 0 && map.offset >= 0;
+    const pc_expr past_first = pc_addi(room(product, operand->tensor), -map.offset - product->depth->value.i);
+    map.lines = pc_addi(pc_divi(past_first, map.stride), 1);
+    if (map.possible && pc_is_int(map.first_line, 0))
+        map.lines = pc_min(map.lines, pc_capacity(operand->lines));
+    map.lines = pc_max(map.lines, pc_int(product->pool, 1));
+    return map;
+}
+
+/* How far the last window's corner lies past the image's last pixel. */
+static int64_t upper_corner(const pc_conv_axis *axis) {
+    return (axis->output->value.i - 1) * axis->stride - axis->pad->value.i - (axis->size->value.i - 1);
+}
+
+static bool axis_is_mappable(const pc_conv_axis *axis) {
+    if (!pc_is_const(axis->size) || !pc_is_const(axis->output) || !pc_is_const(axis->kernel) || !pc_is_const(axis->pad))
+        return false;
+    return axis->size->value.i > 0 && axis->stride <= 8 && axis->dilation < 128 && axis->pad->value.i >= 0 &&
+           axis->pad->value.i < 128 && (axis->kernel->value.i - 1) * axis->dilation < 128 &&
+           upper_corner(axis) > -128 && upper_corner(axis) < 128;
+}
+
+/* Where no window leaves the image sideways, a row of the kernel is contiguous. Read as the channels of overlapping
+ * pixels, it fills a tile's depth even if the channels alone do not. */
+static void fold_kernel_rows(pc_product *product) {
+    pc_conv_axis *x = &product->axes[0];
+    if (!pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0 || x->dilation != 1 ||
+        !pc_is_int(x->pad, 0) || upper_corner(x) > 1 - x->kernel->value.i)
+        return;
+    product->channels = pc_mul(product->channels, x->kernel);
+    x->size = pc_addi(x->size, 1 - x->kernel->value.i);
+    x->kernel = pc_int(product->pool, 1);
+}
+
+static bool windows_are_mappable(const pc_product *product) {
+    /* Channels past a group's last would be the next group's, not zeros. */
+    return product->rank <= 2 && has_fixed_address(product->a.tensor) && pc_is_const(product->channels) &&
+           pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
+           axis_is_mappable(&product->axes[1]) &&
+           (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
+}
+
+static pc_tensor_map *new_map(const pc_product *product, int rank) {
+    pc_tensor_map *map = PC_NEW(product->offer->plan->arena, pc_tensor_map);
+    *map = (pc_tensor_map){.dtype = product->dtype, .rank = rank, .swizzle = PC_GEMM_ROW_BYTES};
+    map->sizes[0] = product->depth;
+    map->strides[0] = pc_int(product->pool, product->element_bytes);
+    map->box[0] = tile_depth(product);
+    return map;
+}
+
+static void set_axis(pc_tensor_map *map, int axis, pc_expr size, int64_t stride, int box) {
+    map->sizes[axis] = size;
+    map->strides[axis] = pc_muli(map->strides[0], stride);
+    map->box[axis] = box;
+}
+
+static void write_map(pc_writer *w, const char *name, const pc_operand *operand, const pc_tensor_map *map,
+                      int64_t offset) {
+    pc_write_arg(w, "const TensorMap *", name,
+                 (pc_arg){PC_ARG_TENSOR_MAP, operand->tensor, pc_muli(map->strides[0], offset), map});
+}
+
+static void write_windows(pc_writer *w, const pc_product *product, int pixels) {
+    const pc_conv_axis *x = &product->axes[0], *y = &product->axes[1];
+    const int64_t pixel = product->pixel_stride->value.i;
+    const int64_t line = pixel * product->a.tensor->shape.dims[product->rank]->value.i;
+    const int64_t image = line * y->size->value.i;
+    pc_tensor_map *map = new_map(product, 4);
+    map->im2col = true;
+    map->sizes[0] = pc_mul(product->batches, product->channels);
+    set_axis(map, 1, x->size, pixel, pixels);
+    set_axis(map, 2, y->size, line, 0);
+    set_axis(map, 3, pc_max(pc_divi(room(product, product->a.tensor), image), pc_int(product->pool, 1)), image, 0);
+    for (int i = 0; i < 2; i++) {
+        map->steps[1 + i] = (int)product->axes[i].stride;
+        map->lower[i] = (int)-product->axes[i].pad->value.i;
+        map->upper[i] = (int)upper_corner(&product->axes[i]);
+    }
+    write_map(w, "a_map", &product->a, map, 0);
+    pc_write_start(w, "a_start", product->a.start);
+}
+
+static void write_mapped_rows(pc_writer *w, const survey *s, int rows) {
+    pc_tensor_map *map = new_map(&s->product, 2);
+    set_axis(map, 1, s->a.lines, s->a.stride, rows);
+    write_map(w, "a_map", &s->product.a, map, s->a.offset);
+    pc_write_start(w, "a_start", s->a.first_line);
+}
+
+/* The order of the axes does what shuffled_column does in kernels/gemm_tiles.cuh. */
+static void write_mapped_columns(pc_writer *w, const survey *s, int columns, int width) {
+    pc_pool *pool = s->product.pool;
+    const bool shuffled = width > 2;
+    const int unit = shuffled ? 4 * width : 1;
+    const int sizes[] = {2, 4, width / 2}, strides[] = {1, width, 2};
+    pc_tensor_map *map = new_map(&s->product, 5);
+    for (int i = 0; i < 3; i++) {
+        const int size = shuffled ? sizes[i] : 1;
+        set_axis(map, 1 + i, pc_int(pool, size), s->b.stride * (shuffled ? strides[i] : 1), size);
+    }
+    set_axis(map, 4, pc_max(pc_divi(s->b.lines, unit), pc_int(pool, 1)), s->b.stride * unit, columns / unit);
+    write_map(w, "b_map", &s->product.b, map, s->b.offset);
+    pc_write_start(w, "b_start", s->b.first_line);
+}
+
+/* ---- Resources ---- */
+
+static int consumers(const configuration *c) {
+    return c->schedule == SINGLE ? 1 : 2;
+}
+
+static int cluster(const configuration *c) {
+    return c->paired ? 2 : c->split;
+}
+
+static int consumer_rows(const configuration *c) {
+    return c->schedule == TOGETHER ? c->rows / 2 : c->rows;
+}
+
+static int accumulators(const configuration *c) {
+    return consumer_rows(c) * c->columns / 128;
+}
+
+static bool gathers(const pc_tiling *tiling) {
+    return tiling->a != PC_TENSOR_MAP || tiling->b != PC_TENSOR_MAP;
+}
+
+/* What the producer keeps where it gives registers to the consumers, and otherwise 0. */
+static int producer_registers(const configuration *c, const pc_tiling *tiling) {
+    if (consumers(c) == 1 || accumulators(c) <= 64)
+        return 0;
+    return gathers(tiling) ? 72 : 40;
+}
+
+static int threads(const configuration *c, const pc_tiling *tiling) {
+    return 128 * consumers(c) + (gathers(tiling) || producer_registers(c, tiling) ? 128 : 32);
+}
+
+static int consumer_registers(const configuration *c, const pc_tiling *tiling) {
+    if (producer_registers(c, tiling))
+        return (504 - producer_registers(c, tiling)) / 2;
+    const int warps_in_a_quarter = (c->blocks * threads(c, tiling) + 127) / 128;
+    return 512 / warps_in_a_quarter / 8 * 8;
+}
+
+static int shared_bytes(const configuration *c, const pc_tiling *tiling, int stages) {
+    const int parcel_bytes = 128 * tiling->width, parcels = c->rows * c->columns * 4 / parcel_bytes;
+    const int inbox = c->split > 1 ? (parcels + c->split - 1) / c->split * c->split * parcel_bytes : 0;
+    return stages * ((c->rows + c->columns) * PC_GEMM_ROW_BYTES + 16) + inbox + 24;
+}
+
+static int choose_stages(const survey *s, const configuration *c, const pc_tiling *tiling) {
+    /* The system keeps 1 KiB of each block's share. */
+    const int budget = (s->product.offer->target->shared_bytes + 1024) / c->blocks - 1024;
+    int stages = 16;
+    if (c->schedule == SINGLE && s->steps->hi < (int64_t)stages * c->split)
+        stages = (int)(s->steps->hi + c->split - 1) / c->split;
+    while (shared_bytes(c, tiling, stages) > budget)
+        stages--;
+    return stages;
+}
+
+static int choose_width(const survey *s, const configuration *c) {
+    int width = pc_store_width(&s->product, c->paired ? c->columns / 2 : c->columns);
+    while (s->b.possible && width > 2 &&
+           (pc_divisor(s->product.columns) % (4 * width) || pc_divisor(s->b.first_line) % (4 * width)))
+        width /= 2;
+    return width;
+}
+
+/* False if the configuration cannot serve, or another is sure to be better. */
+static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *tiling) {
+    *tiling = (pc_tiling){.rows = c->rows,
+                          .columns = c->columns,
+                          .width = choose_width(s, c),
+                          .a = s->windows || s->a.possible ? PC_TENSOR_MAP : PC_VECTORS_ALONG_DEPTH,
+                          .b = s->b.possible ? PC_TENSOR_MAP : PC_VECTORS_ALONG_DEPTH};
+    const int spare = consumer_registers(c, tiling) - accumulators(c) - 32;
+    tiling->fetch_ahead = pc_fetch_ahead(&s->product, tiling->width, consumer_rows(c) / 32, spare < 72 ? spare : 72);
+    tiling->stages = choose_stages(s, c, tiling);
+    if (c->split > 1 && (tiling->width < 4 || s->steps->lo < 2 * c->split))
+        return false;
+    if ((c->paired && gathers(tiling)) || (tiling->width == 1 && accumulators(c) > 64))
+        return false;
+    /* wgmma truncates float32 operands, and only the copy engine rounds them first. */
+    if (s->product.dtype == PRECAST_FLOAT32 && gathers(tiling))
+        return false;
+    return c->columns == 16 || s->product.columns->hi > c->columns / 2;
+}
+
+/* ---- Tactics ---- */
+
+static double larger(double a, double b) {
+    return a > b ? a : b;
+}
+
+static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling *tiling) {
+    const pc_product *product = &s->product;
+    const double cycles_a_microsecond = 1700, area = c->rows * c->columns;
+    const double loads = (c->rows + (c->paired ? 0.5 : 1) * c->columns) * (gathers(tiling) ? 3.2 : 2.4);
+    const double step = larger(area / 32 * 1.1, loads);
+    const double epilogue = area / c->split * (product->epilogue_instructions + 24.0 / tiling->width) / 100;
+
+    const pc_expr tiles = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
+    const pc_expr rounds = pc_ceil_divi(tiles, product->offer->target->multiprocessors / cluster(c));
+    const pc_expr loop = pc_affine(pc_ceil_divi(s->steps, c->split), step, 0);
+    const pc_expr round =
+        c->schedule == TOGETHER ? pc_affine(loop, 1, epilogue) : pc_max(loop, pc_like(loop, epilogue));
+    const pc_expr cycles = pc_affine(pc_mul(pc_cast(PC_F64, rounds), round), 1, c->schedule == TOGETHER ? 0 : epilogue);
+    const pc_expr time = pc_affine(cycles, 1 / cycles_a_microsecond, 0), memory = pc_memory_time(product);
+    return pc_add(pc_max(time, memory), pc_affine(pc_min(time, memory), 0.1, c->split > 1 ? 2.2 : 1.7));
+}
+
+static const char *suffix(const pc_product *product, const configuration *c) {
+    if (c->split > 1)
+        return pc_format(product->offer->plan->arena, ".split%d", c->split);
+    return pc_format(product->offer->plan->arena, "%s%s",
+                     c->schedule == SINGLE     ? ""
+                     : c->schedule == TOGETHER ? ".together"
+                                               : ".alternate",
+                     c->paired ? ".paired" : "");
+}
+
+static void write_tactic(const survey *s, const configuration *c, const pc_tiling *tiling) {
+    const pc_product *product = &s->product;
+    pc_writer *w = pc_writer_create(product->offer, false);
+    pc_write_define(w, "CONSUMERS", consumers(c));
+    pc_write_define(w, "ALTERNATE", c->schedule == ALTERNATE);
+    pc_write_define(w, "PAIRED", c->paired);
+    pc_write_define(w, "SPLIT", c->split);
+    pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(c, tiling));
+    pc_write_define(w, "A_MAPPED_WINDOWS", s->windows);
+    pc_write_define(w, "B_CONSTANT", product->b.tensor->storage == PC_CONSTANT);
+    pc_write_product(w, product, tiling);
+    pc_write_dim(w, "steps", s->steps);
+    if (s->windows)
+        write_windows(w, product, c->rows);
+    if (s->a.possible)
+        write_mapped_rows(w, s, c->rows);
+    if (s->b.possible)
+        write_mapped_columns(w, s, c->paired ? c->columns / 2 : c->columns, tiling->width);
+
+    pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.wgmma.%dx%d%s", c->rows, c->columns, suffix(product, c));
+    tactic->guard = s->guard;
+    tactic->estimate = estimate(s, c, tiling);
+    pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, true);
+    if (c->schedule != SINGLE)
+        clusters = pc_min(clusters, pc_int(product->pool, product->offer->target->multiprocessors / cluster(c)));
+    pc_launch *launch = pc_writer_finish(w, tactic, "gemm_hopper.cu", threads(c, tiling), c->blocks);
+    launch->grid[0] = pc_muli(clusters, cluster(c));
+    launch->cluster[0] = cluster(c);
+    launch->shared_bytes = shared_bytes(c, tiling, tiling->stages);
+}
+
+/* The producer finds its operands before it waits for the previous kernel, so no tensor may say where they are. */
+static bool is_loadable(const pc_product *product, const pc_operand *operand, pc_expr *guard) {
+    return !(operand->start->flags & PC_HAS_TENSOR) &&
+           pc_gather_loader(product, operand, guard) == PC_VECTORS_ALONG_DEPTH;
+}
+
+static bool make_survey(const pc_product *product, survey *s) {
+    *s = (survey){.product = *product, .steps = pc_ceil_divi(product->depth, tile_depth(product))};
+    s->guard =
+        pc_and(pc_fits_32_bits(product->offer, product->offer->step), pc_lt(pc_int(product->pool, 0), product->depth));
+    if (!is_loadable(product, &product->a, &s->guard) || !is_loadable(product, &product->b, &s->guard))
+        return false;
+    s->b = map_matrix(product, &product->b);
+    if (!product->rank)
+        s->a = map_matrix(product, &product->a);
+    s->windows = product->rank && windows_are_mappable(product);
+    if (s->windows) {
+        fold_kernel_rows(&s->product);
+        const pc_expr taps = pc_mul(s->product.axes[0].kernel, s->product.axes[1].kernel);
+        const pc_expr steps = pc_mul(taps, pc_ceil_divi(s->product.channels, tile_depth(product)));
+        /* With few channels the copy engine would bring mostly zeros. */
+        s->windows = 2 * steps->value.i <= 3 * s->steps->value.i;
+        if (s->windows)
+            s->steps = steps;
+        else
+            s->product = *product;
+    }
+    return !pc_is_int(s->guard, 0);
+}
+
+void pc_offer_gemm_hopper(const pc_product *product) {
+    survey s;
+    if (!make_survey(product, &s))
+        return;
+    for (size_t i = 0; i < sizeof configurations / sizeof *configurations; i++) {
+        pc_tiling tiling;
+        if (choose_tiling(&s, &configurations[i], &tiling))
+            write_tactic(&s, &configurations[i], &tiling);
+    }
+}
