@@ -14,7 +14,7 @@ struct precast_engine {
     pc_stats stats;
     pc_monitor *monitor;      /* NULL with no ranges to check or record */
     struct pc_device *device; /* NULL on the CPU */
-    struct pc_loaded *loaded; /* the program, ready to run */
+    struct pc_runner *runner; /* the program, ready to run */
 };
 
 /* precast_engine_free gives the reference back. */

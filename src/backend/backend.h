@@ -73,7 +73,7 @@ struct pc_device {
     size_t page_bytes;                   /* of `map`; 0 if the device cannot reserve addresses */
     double bytes_per_second, half_flops; /* peaks, the second for dense fp16 products: for floors */
 
-    /* Memory, aligned to 256 bytes. `release` accepts NULL. Work that uses the memory must have ended. */
+    /* Memory, on a GPU aligned to 256 bytes. `release` accepts NULL. Work that uses the memory must have ended. */
     pc_status (*allocate)(pc_device *device, pc_memory_kind kind, size_t size, void **address);
     void (*release)(pc_device *device, pc_memory_kind kind, void *address);
     /* A range of addresses with nothing behind it, and pages for a part of it. Sizes are multiples of

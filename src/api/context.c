@@ -1,0 +1,124 @@
+/* The public functions of contexts: they check their arguments, and src/run does the work. */
+#include "run/context.h"
+#include "api/engine.h"
+
+static pc_status check_idle(const precast_context *context) {
+    if (!context)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the context is NULL");
+    if (context->busy)
+        return pc_error(PRECAST_INVALID_ARGUMENT,
+                        "the context is in a run, so a hook or a custom operator cannot use it");
+    return NULL;
+}
+
+static pc_status check_index(size_t index, int count, const char *role) {
+    if (index < (size_t)count)
+        return NULL;
+    return pc_error(PRECAST_INVALID_ARGUMENT, "there is no %s %zu: the model has %d", role, index, count);
+}
+
+precast_status *precast_context_create(precast_engine *engine, precast_context **context) {
+    *context = NULL;
+    if (!engine)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the engine is NULL");
+    PC_TRY(pc_context_create(engine->runner, context));
+    (*context)->engine = pc_engine_retain(engine);
+    return NULL;
+}
+
+void precast_context_free(precast_context *context) {
+    if (!context)
+        return;
+    precast_engine *engine = context->engine;
+    pc_context_free(context);
+    precast_engine_free(engine);
+}
+
+precast_status *precast_context_set_stream(precast_context *context, void *stream) {
+    PC_TRY(check_idle(context));
+    return pc_context_set_stream(context, stream);
+}
+
+precast_status *precast_set_input(precast_context *context, size_t index, const precast_tensor *tensor) {
+    PC_TRY(check_idle(context));
+    PC_TRY(check_index(index, context->input_count, "input"));
+    return pc_bind_input(context, (int)index, tensor);
+}
+
+precast_status *precast_set_input_value(precast_context *context, size_t index, precast_value *value) {
+    PC_TRY(check_idle(context));
+    PC_TRY(check_index(index, context->input_count, "input"));
+    return pc_bind_input_value(context, (int)index, value);
+}
+
+precast_status *precast_set_output(precast_context *context, size_t index, void *data, size_t capacity,
+                                   int32_t device) {
+    PC_TRY(check_idle(context));
+    PC_TRY(check_index(index, context->output_count, "output"));
+    return pc_bind_output(context, (int)index, data, capacity, device);
+}
+
+precast_status *precast_run(precast_context *context) {
+    PC_TRY(check_idle(context));
+    return pc_run_request(context, true);
+}
+
+precast_status *precast_enqueue(precast_context *context) {
+    PC_TRY(check_idle(context));
+    return pc_run_request(context, false);
+}
+
+precast_status *precast_wait(precast_context *context) {
+    PC_TRY(check_idle(context));
+    /* The caller's own graph may have replayed a run since. */
+    context->pending |= context->ever_captured;
+    return pc_context_wait(context);
+}
+
+void precast_cancel(precast_context *context) {
+    if (context)
+        atomic_store(&context->cancelled, true);
+}
+
+static pc_status check_result(const precast_context *context, size_t index) {
+    PC_TRY(check_idle(context));
+    PC_TRY(check_index(index, context->output_count, "output"));
+    return context->has_results ? NULL
+                                : pc_error(PRECAST_INVALID_ARGUMENT, "the context has no outputs until a run succeeds");
+}
+
+precast_status *precast_get_output(precast_context *context, size_t index, precast_tensor *tensor) {
+    PC_TRY(check_result(context, index));
+    const pc_datum *result = &context->outputs[index].result;
+    if (result->value && result->value->kind != PRECAST_TENSOR)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "output '%s' is no tensor; use precast_take_output",
+                        context->runner->program->outputs.items[index].name);
+    *tensor = result->tensor;
+    return NULL;
+}
+
+precast_status *precast_take_output(precast_context *context, size_t index, precast_value **value) {
+    *value = NULL;
+    PC_TRY(check_result(context, index));
+    return pc_take_output(context, (int)index, value);
+}
+
+precast_status *precast_prepare(precast_context *context, const precast_tensor *inputs) {
+    PC_TRY(check_idle(context));
+    if (!inputs && context->input_count)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the list of inputs is NULL");
+    return pc_prepare_request(context, inputs);
+}
+
+precast_status *precast_trim(precast_context *context) {
+    PC_TRY(check_idle(context));
+    return pc_context_trim(context);
+}
+
+precast_status *precast_set_hook(precast_context *context, precast_hook_point point, precast_hook_fn *hook, void *user,
+                                 const char *const *names, size_t name_count) {
+    PC_TRY(check_idle(context));
+    if (point != PRECAST_HOOK_INPUT && point != PRECAST_HOOK_OUTPUT)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "%d is no hook point", (int)point);
+    return pc_set_hook(context, point, hook, user, names, name_count);
+}

@@ -1,0 +1,87 @@
+/* A launch's arguments, and the parameter block, for a binding. */
+#include "backend/backend.h"
+
+/* Tensors and expressions are numbered apart, and an absent value has a number of its own. */
+static int64_t slot_key(const pc_arg *arg) {
+    if (arg->kind == PC_ARG_ADDRESS_SLOT)
+        return -2 - (int64_t)arg->tensor->id;
+    return arg->value ? arg->value->id : -1;
+}
+
+static bool is_slot(const pc_arg *arg) {
+    return arg->kind == PC_ARG_ADDRESS_SLOT || arg->kind == PC_ARG_VALUE_SLOT;
+}
+
+static void add_slot(pc_slots *slots, const pc_arg *arg) {
+    int64_t key = slot_key(arg);
+    if (pc_table_get(&slots->positions, &key, sizeof key))
+        return;
+    if (arg->kind == PC_ARG_ADDRESS_SLOT ? arg->tensor->storage == PC_LOCAL : !arg->value)
+        pc_fail(PRECAST_INTERNAL, "a slot of the block must hold a value, or a tensor that is not local");
+    pc_arena *arena = slots->positions.arena;
+    pc_table_put(&slots->positions, &key, sizeof key, pc_copy(arena, &slots->list.count, sizeof slots->list.count));
+    PC_PUSH(arena, slots->list,
+            arg->kind == PC_ARG_ADDRESS_SLOT ? (pc_slot){.tensor = arg->tensor} : (pc_slot){.value = arg->value});
+}
+
+void pc_slots_add(pc_slots *slots, const pc_tactic *tactic) {
+    for (int i = 0; i < tactic->launches.count; i++)
+        for (int j = 0; j < tactic->launches.items[i].args.count; j++)
+            if (is_slot(&tactic->launches.items[i].args.items[j]))
+                add_slot(slots, &tactic->launches.items[i].args.items[j]);
+}
+
+static pc_scalar evaluate(pc_expr x, const pc_scalar *symbols) {
+    if (!x)
+        return (pc_scalar){0};
+    return pc_is_const(x) ? x->value : pc_evaluate(x, symbols);
+}
+
+static pc_scalar address(const void *base, int64_t offset) {
+    return (pc_scalar){.i = (int64_t)(intptr_t)base + offset};
+}
+
+void pc_slots_fill(const pc_binding *binding, pc_scalar *values) {
+    for (int i = 0; i < binding->slots->list.count; i++) {
+        const pc_slot *slot = &binding->slots->list.items[i];
+        values[i] =
+            slot->tensor ? address(binding->tensors[slot->tensor->id], 0) : evaluate(slot->value, binding->symbols);
+    }
+}
+
+int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols) {
+    int64_t most = 0;
+    for (int i = 0; i < tactic->launches.count; i++)
+        for (int j = 0; j < tactic->launches.items[i].args.count; j++) {
+            const pc_arg *arg = &tactic->launches.items[i].args.items[j];
+            int64_t words = arg->kind == PC_ARG_COUNTERS ? evaluate(arg->value, symbols).i : 0;
+            most = PC_MAX(most, words);
+        }
+    return most;
+}
+
+pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding) {
+    if (is_slot(arg)) {
+        int64_t key = slot_key(arg);
+        const int *position = pc_table_get(&binding->slots->positions, &key, sizeof key);
+        return address(binding->block, *position * (int64_t)sizeof(pc_scalar));
+    }
+    switch (arg->kind) {
+    case PC_ARG_VALUE:
+        return evaluate(arg->value, binding->symbols);
+    case PC_ARG_COUNTERS:
+        return address(binding->counters, 0);
+    case PC_ARG_FAULT:
+        return address(binding->fault, 0);
+    default:
+        return address(arg->tensor ? binding->tensors[arg->tensor->id] : binding->workspace,
+                       evaluate(arg->value, binding->symbols).i);
+    }
+}
+
+bool pc_launch_is_empty(const pc_launch *launch, const pc_scalar *symbols) {
+    for (int axis = 0; axis < 3; axis++)
+        if (launch->grid[axis] && evaluate(launch->grid[axis], symbols).i <= 0)
+            return true;
+    return false;
+}

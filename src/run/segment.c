@@ -1,0 +1,224 @@
+/* Running a segment: on the CPU, by direct launches, or by replaying its graph. */
+#include "run/segment.h"
+
+#include "base/log.h"
+
+/* ---- Memory ---- */
+
+static pc_status find_variant(pc_pass *pass) {
+    precast_context *context = pass->context;
+    const pc_stage *stage = pass->stage;
+    pc_segment_state *state = &context->segments[stage->segment->index];
+    pc_update update = pc_formulas_update(&stage->formulas, context->frame->symbols, context->frame->registers);
+    if (update != PC_UNCHANGED)
+        state->variant = NULL;
+    if (update == PC_OVERFLOWED)
+        return pc_error(PRECAST_LIMIT, "the request makes a tensor of more than 2^63 elements");
+    if (!state->variant)
+        PC_TRY(pc_find_variant(context, stage, &state->variant));
+    pass->variant = state->variant;
+    pass->variant->last_used = ++context->variants.clock;
+    return NULL;
+}
+
+static bool takes_directly(const pc_output *output, pc_place place, size_t bytes) {
+    return output->data && output->place == place && bytes && bytes <= output->capacity && !output->overlaps_input &&
+           (uintptr_t)output->data % 16 == 0;
+}
+
+static pc_status place_lasting(precast_context *context, const pc_segment *segment) {
+    pc_frame *frame = context->frame;
+    for (int i = 0; i < segment->lasting.count; i++) {
+        const pc_product *product = &segment->lasting.items[i];
+        size_t bytes = 0;
+        if (__builtin_mul_overflow(frame->registers[product->elements].i, product->element_bytes, &bytes))
+            return pc_error(PRECAST_LIMIT, "the request makes a tensor of more than 2^64 bytes");
+        if (product->output >= 0 && takes_directly(&context->outputs[product->output], segment->place, bytes)) {
+            frame->addresses[product->id] = context->outputs[product->output].data;
+            continue;
+        }
+        PC_TRY(pc_acquire(context, (pc_heap)segment->place, bytes, &frame->buffers[product->id]));
+        frame->addresses[product->id] = frame->buffers[product->id]->data;
+    }
+    return NULL;
+}
+
+static void place_locals(const pc_pass *pass) {
+    const pc_segment *segment = pass->stage->segment;
+    for (int i = 0; i < segment->locals.count; i++)
+        pass->context->frame->addresses[segment->locals.items[i].id] = pass->arena + pass->variant->offsets[i];
+}
+
+/* ---- On the CPU ---- */
+
+pc_status pc_compute_task(const pc_pass *pass, int position) {
+    precast_context *context = pass->context;
+    const pc_frame *frame = context->frame;
+    bool mirrored = pass->stage->segment->place == PC_ON_DEVICE;
+    int32_t fault = 0;
+    pc_cpu_call call = {.tensors = mirrored ? frame->views : frame->addresses,
+                        .symbols = frame->symbols,
+                        .threads = context->runner->eval.threads,
+                        .scratch = &context->scratch,
+                        .fault = mirrored ? context->fault : &fault};
+    const pc_task *task = &pass->stage->tasks[position];
+    PC_TRY(pc_blame(context, task->step, pc_cpu_run(task->cpu, &call)));
+    return fault ? pc_index_error(context, fault) : NULL;
+}
+
+static pc_status compute(const pc_pass *pass) {
+    precast_context *context = pass->context;
+    const pc_segment *segment = pass->stage->segment;
+    place_locals(pass);
+    for (int i = 0; segment->place == PC_ON_DEVICE && i < segment->touched.count; i++) {
+        int id = segment->touched.items[i];
+        context->frame->views[id] = context->device->host_view(context->frame->addresses[id]);
+    }
+    for (int position = 0; position < pass->stage->task_count; position++) {
+        PC_TRY(pc_check_cancelled(context));
+        PC_TRY(pc_compute_task(pass, position));
+        if (context->hooked)
+            PC_TRY(pc_show_tasks(context, pass->stage, position, position));
+    }
+    return NULL;
+}
+
+/* ---- On a GPU ---- */
+
+static pc_status write_block(precast_context *context, const pc_segment *segment) {
+    const pc_frame *frame = context->frame;
+    pc_scalar *shadow = context->shadow + segment->first_slot;
+    int64_t difference = 0;
+    for (int i = 0; i < segment->sources.count; i++) {
+        int source = segment->sources.items[i];
+        int64_t value = source < 0 ? (int64_t)(intptr_t)frame->addresses[~source] : frame->registers[source].i;
+        difference |= value ^ shadow[i].i;
+        shadow[i].i = value;
+    }
+    pc_segment_state *state = &context->segments[segment->index];
+    /* A caller's graph writes the block whenever it is replayed, which the context never learns. */
+    if (!difference && state->block_written && !context->ever_captured)
+        return NULL;
+    pc_status status = context->device->write_block(
+        context->device, context->stream, context->block + segment->first_slot, shadow, segment->sources.count);
+    state->block_written = !status;
+    return status;
+}
+
+static pc_status launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel) {
+    precast_context *context = pass->context;
+    const pc_segment *segment = pass->stage->segment;
+    const pc_decision *decision = &pass->variant->decisions[position];
+    const pc_tactic *tactic = decision->choice->tactic;
+    pc_binding binding = {.tensors = context->frame->addresses,
+                          .symbols = context->frame->symbols,
+                          .slots = &segment->slots,
+                          .block = context->block + segment->first_slot,
+                          .workspace = pass->arena + decision->workspace,
+                          .counters = pass->variant->counters ? pass->variant->counters + decision->counters : NULL,
+                          .fault = context->fault};
+    for (int i = 0; i < tactic->launches.count; i++) {
+        const pc_launch *launch = &tactic->launches.items[i];
+        if (pc_launch_is_empty(launch, binding.symbols))
+            continue;
+        pc_status status = context->device->launch(context->device, stream, launch, decision->choice->code[i], &binding,
+                                                   *after_kernel);
+        if (status)
+            return pc_blame(context, pass->stage->tasks[position].step, pc_annotate(status, "%s", tactic->name));
+        *after_kernel = launch->kernel != NULL;
+    }
+    return NULL;
+}
+
+static pc_status launch_directly(const pc_pass *pass, bool watched) {
+    precast_context *context = pass->context;
+    place_locals(pass);
+    bool after_kernel = false;
+    for (int position = 0; position < pass->stage->task_count; position++) {
+        const pc_choice *choice = pass->variant->decisions[position].choice;
+        if (!choice)
+            continue;
+        context->pending |= !context->in_capture;
+        PC_TRY(launch_task(pass, position, context->stream, &after_kernel));
+        if (watched) {
+            PC_TRY(pc_show_tasks(context, pass->stage, position - choice->tactic->absorbs, position));
+            after_kernel = false;
+        }
+    }
+    pc_count(&context->runner->stats->launches_direct, pass->variant->launch_count);
+    return NULL;
+}
+
+typedef struct recorded_tasks {
+    const pc_pass *pass;
+    int count;
+} recorded_tasks;
+
+static pc_status launch_into_recording(void *user) {
+    const recorded_tasks *tasks = user;
+    const pc_pass *pass = tasks->pass;
+    bool after_kernel = false;
+    for (int position = 0; position < tasks->count; position++)
+        if (pass->variant->decisions[position].choice)
+            PC_TRY(launch_task(pass, position, pass->context->own_stream, &after_kernel));
+    return NULL;
+}
+
+pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recording **recording) {
+    pc_device *device = pass->context->device;
+    recorded_tasks tasks = {pass, count};
+    place_locals(pass);
+    return device->record(device, pass->context->own_stream, launch_into_recording, &tasks, recording);
+}
+
+static pc_status record(const pc_pass *pass) {
+    const pc_runner *runner = pass->context->runner;
+    pc_recording *recording = NULL;
+    PC_TRY(pc_record_tasks(pass, pass->stage->task_count, &recording));
+    pc_keep_recording(pass->context, pass->variant, recording);
+    pc_count(&runner->stats->graph_captures, 1);
+    pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
+           "captured a graph of %d launches for segment %d, with an arena of %zu bytes", pass->variant->launch_count,
+           pass->stage->tasks->step->segment, pass->variant->arena_bytes);
+    return NULL;
+}
+
+static bool wants_graph(const pc_pass *pass) {
+    const precast_options *options = pass->context->runner->options;
+    return options->graphs && options->max_graphs > 0 && !pass->stage->segment->direct && pass->variant->launch_count;
+}
+
+static pc_status launch(const pc_pass *pass) {
+    precast_context *context = pass->context;
+    pc_variant *variant = pass->variant;
+    bool watched = context->hooked && pc_is_watched(context, pass->stage);
+    context->pending |= !context->in_capture;
+    if (variant->launch_count)
+        PC_TRY(write_block(context, pass->stage->segment));
+    if (watched || context->in_capture || !wants_graph(pass))
+        return launch_directly(pass, watched);
+    if (!variant->recording)
+        PC_TRY(record(pass));
+    PC_TRY(context->device->replay(context->device, context->stream, variant->recording));
+    pc_count(&context->runner->stats->graph_replays, 1);
+    pc_count(&context->runner->stats->launches_replayed, variant->launch_count);
+    return NULL;
+}
+
+/* ---- Either ---- */
+
+pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
+    const pc_segment *segment = stage->segment;
+    pc_pass pass = {.context = context, .stage = stage};
+    PC_TRY(find_variant(&pass));
+    PC_TRY(place_lasting(context, segment));
+    PC_TRY(pc_acquire_arena(context, segment->place, pass.variant->arena_bytes, &pass.arena));
+    return segment->launches ? launch(&pass) : compute(&pass);
+}
+
+pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage) {
+    pc_pass pass = {.context = context, .stage = stage};
+    PC_TRY(find_variant(&pass));
+    PC_TRY(pc_acquire_arena(context, stage->segment->place, pass.variant->arena_bytes, &pass.arena));
+    return wants_graph(&pass) && !pass.variant->recording ? record(&pass) : NULL;
+}

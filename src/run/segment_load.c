@@ -1,0 +1,224 @@
+/* Loading a segment: its tensors' lifetimes, its code, its slots and the key of its graphs. */
+#include "base/log.h"
+#include "run/runner.h"
+
+typedef struct segment_loader {
+    pc_loader *loader;
+    pc_arena *arena;
+    pc_plan *plan;
+    pc_stage *stage;
+    pc_segment *segment;
+    pc_formula_writer writer;
+    pc_table touched, keyed; /* by the ids of tensors and of expressions */
+    pc_table exact;          /* by the ids of expressions: its answer for `is_exact` */
+} segment_loader;
+
+/* ---- The key ---- */
+
+/* Whether a value can change inside a bucket. */
+static bool is_exact(segment_loader *s, pc_expr x) {
+    static const bool answers[] = {false, true};
+    if (x->op == PC_SYMBOL)
+        return true;
+    if (x->op == PC_BUCKET || !(x->flags & PC_HAS_SYMBOL))
+        return false;
+    const bool *known = pc_table_get(&s->exact, &x->id, sizeof x->id);
+    if (known)
+        return *known;
+    bool exact = false;
+    for (int i = 0; i < x->count && !exact; i++)
+        exact = is_exact(s, x->args[i]);
+    pc_table_put(&s->exact, &x->id, sizeof x->id, &answers[exact]);
+    return exact;
+}
+
+/* A function of buckets is keyed by the buckets, of which a segment has few; anything else by itself. */
+static void add_to_key(segment_loader *s, pc_expr x) {
+    if (!(x->flags & PC_HAS_SYMBOL) || pc_table_get(&s->keyed, &x->id, sizeof x->id))
+        return;
+    pc_table_put(&s->keyed, &x->id, sizeof x->id, x);
+    if (x->op == PC_BUCKET || is_exact(s, x)) {
+        PC_PUSH(s->arena, s->segment->key, pc_formulas_add(&s->writer, x));
+        return;
+    }
+    for (int i = 0; i < x->count; i++)
+        add_to_key(s, x->args[i]);
+}
+
+/* A tactic's exact sizes count only where it may run, so that they do not split other buckets. */
+static void add_under_guard(segment_loader *s, pc_expr x, pc_expr guard) {
+    if (x)
+        add_to_key(s, is_exact(s, x) ? pc_select(guard, x, pc_like(x, 0)) : x);
+}
+
+static void add_tactic_to_key(segment_loader *s, const pc_tactic *tactic) {
+    pc_expr guard = tactic->guard;
+    add_to_key(s, guard);
+    add_under_guard(s, tactic->workspace, guard);
+    for (int i = 0; i < tactic->launches.count; i++) {
+        const pc_launch *launch = &tactic->launches.items[i];
+        for (int axis = 0; axis < 3; axis++)
+            add_under_guard(s, launch->grid[axis], guard);
+        for (int j = 0; j < launch->args.count; j++) {
+            const pc_arg *arg = &launch->args.items[j];
+            if (arg->kind != PC_ARG_VALUE_SLOT)
+                add_under_guard(s, arg->value, guard);
+            for (int axis = 0; arg->kind == PC_ARG_TENSOR_MAP && axis < arg->map->rank; axis++) {
+                add_under_guard(s, arg->map->sizes[axis], guard);
+                add_under_guard(s, axis ? arg->map->strides[axis] : NULL, guard);
+            }
+        }
+    }
+}
+
+/* ---- Tensors ---- */
+
+static void touch(segment_loader *s, const pc_tensor *tensor) {
+    if (pc_table_get(&s->touched, &tensor->id, sizeof tensor->id))
+        return;
+    if (tensor->place != s->segment->place || tensor->storage == PC_BOXED)
+        pc_fail(PRECAST_INTERNAL, "a kernel uses tensor %d, which is not in its place", tensor->id);
+    pc_table_put(&s->touched, &tensor->id, sizeof tensor->id, tensor);
+    PC_PUSH(s->arena, s->segment->touched, tensor->id);
+}
+
+static void add_product(segment_loader *s, const pc_tensor *tensor, int position) {
+    pc_segment *segment = s->segment;
+    pc_expr elements = pc_shape_elements(s->plan->pool, &tensor->shape);
+    if (tensor->storage == PC_LOCAL) {
+        elements = pc_capacity(elements);
+        add_to_key(s, elements);
+    }
+    pc_product product = {.id = tensor->id,
+                          .elements = pc_formulas_add_size(&s->writer, elements),
+                          .element_bytes = (int)precast_dtype_size(tensor->dtype),
+                          .first = position,
+                          .last = position,
+                          .output = s->loader->outputs[tensor->id]};
+    if (tensor->storage == PC_LOCAL) {
+        s->loader->locals[tensor->id] = segment->locals.count;
+        PC_PUSH(s->arena, segment->locals, product);
+    } else {
+        PC_PUSH(s->arena, segment->lasting, product);
+    }
+}
+
+static void add_read(segment_loader *s, const pc_tensor *tensor, int position) {
+    if (tensor->storage != PC_LOCAL)
+        return;
+    int local = s->loader->locals[tensor->id];
+    if (local < 0 || local >= s->segment->locals.count || s->segment->locals.items[local].id != tensor->id)
+        pc_fail(PRECAST_INTERNAL, "a kernel reads tensor %d, which is local to another segment", tensor->id);
+    s->segment->locals.items[local].last = position;
+}
+
+static void find_lifetimes(segment_loader *s) {
+    for (int position = 0; position < s->stage->task_count; position++) {
+        const pc_tensors *reads = pc_task_reads(s->loader, &s->stage->tasks[position]);
+        const pc_tensors *writes = pc_task_writes(s->loader, &s->stage->tasks[position]);
+        for (int i = 0; i < writes->count; i++) {
+            touch(s, writes->items[i]);
+            add_product(s, writes->items[i], position);
+        }
+        for (int i = 0; i < reads->count; i++) {
+            touch(s, reads->items[i]);
+            add_read(s, reads->items[i], position);
+        }
+    }
+}
+
+/* ---- Tactics ---- */
+
+/* NULL for a library call that cannot be made here. */
+static const pc_code *load_code(segment_loader *s, const pc_launch *launch) {
+    pc_runner *runner = s->loader->runner;
+    pc_device *device = runner->device;
+    if (!launch->kernel) {
+        PC_PUSH(s->arena, runner->library_calls, NULL);
+        pc_code **call = &runner->library_calls.items[runner->library_calls.count - 1];
+        pc_check(device->plan_library(device, launch, call));
+        return *call;
+    }
+    pc_code **kernel = &runner->kernels[launch->kernel->index];
+    if (!*kernel)
+        pc_check(device->load_kernel(device, launch->kernel, kernel));
+    return *kernel;
+}
+
+/* Whether a tactic would leave unwritten a tensor that is to stay visible. */
+static bool hides_pinned(const segment_loader *s, const pc_tactic *tactic, int position) {
+    for (int absorbed = position - tactic->absorbs; absorbed < position; absorbed++) {
+        const pc_tensors *writes = pc_task_writes(s->loader, &s->stage->tasks[absorbed]);
+        for (int i = 0; i < writes->count; i++) {
+            int local = s->loader->locals[writes->items[i]->id];
+            if (writes->items[i]->pinned && local >= 0 && s->segment->locals.items[local].last <= position)
+                return true;
+        }
+    }
+    return false;
+}
+
+static void add_choice(segment_loader *s, const pc_tactic *tactic, int position) {
+    if (tactic->absorbs < 0 || tactic->absorbs > position)
+        pc_fail(PRECAST_INTERNAL, "the tactic %s absorbs steps of another segment", tactic->name);
+    if (hides_pinned(s, tactic, position))
+        return;
+    pc_choice choice = {tactic, PC_ARRAY(s->arena, const pc_code *, tactic->launches.count)};
+    for (int i = 0; i < tactic->launches.count; i++) {
+        choice.code[i] = load_code(s, &tactic->launches.items[i]);
+        if (!choice.code[i]) {
+            pc_log(s->loader->runner->options->log_level, PRECAST_LOG_VERBOSE,
+                   "the tactic %s is not available here; its step uses the next", tactic->name);
+            return;
+        }
+    }
+    PC_PUSH(s->arena, s->stage->tasks[position].choices, choice);
+    pc_slots_add(&s->segment->slots, tactic);
+    add_tactic_to_key(s, tactic);
+}
+
+static void load_tactics(segment_loader *s) {
+    pc_segment *segment = s->segment;
+    for (int position = 0; position < s->stage->task_count; position++) {
+        const pc_step *step = s->stage->tasks[position].step;
+        segment->direct |= step->direct;
+        for (int i = 0; i < step->tactics.count; i++)
+            add_choice(s, step->tactics.items[i], position);
+    }
+    for (int i = 0; i < segment->slots.list.count; i++) {
+        const pc_slot *slot = &segment->slots.list.items[i];
+        PC_PUSH(s->arena, segment->sources,
+                slot->tensor ? ~slot->tensor->id : pc_formulas_add(&s->writer, slot->value));
+    }
+    segment->first_slot = s->loader->runner->slot_count;
+    s->loader->runner->slot_count += segment->slots.list.count;
+}
+
+void pc_load_segment(pc_loader *loader, pc_stage *stage) {
+    pc_runner *runner = loader->runner;
+    pc_segment *segment = PC_NEW(&runner->arena, pc_segment);
+    stage->segment = segment;
+    segment->index = runner->segment_count++;
+    segment->place = stage->tasks->step->place;
+    if (segment->place == PC_ON_DEVICE && !runner->device)
+        pc_fail(PRECAST_DAMAGED, "a plan for the CPU has a step on a device");
+    segment->launches = segment->place == PC_ON_DEVICE && !runner->device->host_view;
+    segment->slots.positions.arena = &runner->arena;
+    segment_loader s = {
+        .loader = loader,
+        .arena = &runner->arena,
+        .plan = loader->routine->plan,
+        .stage = stage,
+        .segment = segment,
+        .writer = pc_formulas_begin(&runner->arena, loader->scratch, &loader->routine->registers, &stage->formulas),
+        .touched = {.arena = loader->scratch},
+        .keyed = {.arena = loader->scratch},
+        .exact = {.arena = loader->scratch}};
+    find_lifetimes(&s);
+    if (segment->launches) {
+        load_tactics(&s);
+        return;
+    }
+    for (int i = 0; i < stage->task_count; i++)
+        stage->tasks[i].cpu = pc_cpu_prepare(s.plan, stage->tasks[i].step, true);
+}
