@@ -10,6 +10,19 @@ const pc_operator *pc_find_operator(const char *domain, const char *name);
 const pc_operator *pc_operator_at(int index);
 
 /* Each array ends with an entry whose name is NULL. */
+extern const pc_operator pc_binary_operators[];
 extern const pc_operator pc_control_operators[];
+extern const pc_operator pc_conv_operators[];
+extern const pc_operator pc_gather_operators[];
+extern const pc_operator pc_matmul_operators[];
+extern const pc_operator pc_movement_operators[];
+extern const pc_operator pc_norm_operators[];
+extern const pc_operator pc_pool_operators[];
+extern const pc_operator pc_reduce_operators[];
+extern const pc_operator pc_resize_operators[];
+extern const pc_operator pc_sample_operators[];
+extern const pc_operator pc_select_operators[];
+extern const pc_operator pc_shape_operators[];
+extern const pc_operator pc_unary_operators[];
 
 #endif

@@ -1,0 +1,178 @@
+/* Operators that join the elements of tensors that broadcast together. */
+#include "ops/common.h"
+
+typedef struct operands {
+    pc_shape shape;
+    precast_dtype dtype;
+    pc_expr a, b;
+} operands;
+
+static pc_expr element(pc_lower *l, const pc_tensor *x, const pc_shape *shape) {
+    pc_index index = pc_vars(shape);
+    return pc_read_broadcast(l, x, shape, index.at);
+}
+
+static operands read_pair(pc_lower *l, const pc_tensor *a, const pc_tensor *b) {
+    operands x = {.shape = pc_broadcast(l, &a->shape, &b->shape), .dtype = a->dtype};
+    x.a = element(l, a, &x.shape);
+    x.b = element(l, b, &x.shape);
+    return x;
+}
+
+static pc_tensor *number_input(pc_lower *l, int index) {
+    pc_tensor *x = pc_numeric_input(l, index);
+    if (x->dtype == PRECAST_BOOL)
+        pc_invalid(l, "input %d is bool, but must hold numbers", index);
+    return x;
+}
+
+static pc_tensor *bool_input(pc_lower *l, int index) {
+    pc_tensor *x = pc_input(l, index);
+    if (x->dtype != PRECAST_BOOL)
+        pc_invalid(l, "input %d is %s, but must be bool", index, precast_dtype_name(x->dtype));
+    return x;
+}
+
+/* The first input, and a second of its type. */
+static operands pair_with(pc_lower *l, const pc_tensor *a) {
+    return read_pair(l, a, pc_input_like(l, 1, a));
+}
+
+static void give(pc_lower *l, const operands *x, pc_expr value) {
+    pc_output(l, 0, pc_emit_map(l, value->type == PC_BOOL ? PRECAST_BOOL : x->dtype, &x->shape, value));
+}
+
+/* ---- Arithmetic ---- */
+
+static pc_expr quotient(const operands *x) {
+    if (x->dtype == PRECAST_UINT64)
+        return pc_binary(PC_UDIV, x->a, x->b);
+    return pc_is_float(x->dtype) ? pc_div(x->a, x->b) : pc_truncated_div(x->a, x->b);
+}
+
+static void lower_arithmetic(pc_lower *l) {
+    operands x = pair_with(l, number_input(l, 0));
+    pc_op op = (pc_op)l->variant;
+    give(l, &x, op == PC_DIV ? quotient(&x) : op == PC_SUB ? pc_sub(x.a, x.b) : pc_binary(op, x.a, x.b));
+}
+
+/* The remainder with the divisor's sign, from fmod's. */
+static pc_expr floored_remainder(pc_expr a, pc_expr b) {
+    pc_expr rest = pc_mod(a, b), zero = pc_like(a, 0);
+    pc_expr opposed = pc_binary(PC_XOR, pc_lt(rest, zero), pc_lt(b, zero));
+    pc_expr signed_zero = pc_select(pc_lt(b, zero), pc_like(a, -0.0), zero);
+    return pc_select(pc_eq(rest, zero), signed_zero, pc_select(opposed, pc_add(rest, b), rest));
+}
+
+static void lower_mod(pc_lower *l) {
+    operands x = pair_with(l, number_input(l, 0));
+    bool truncates = pc_attr_int(l, "fmod", 0) != 0;
+    if (pc_is_float(x.dtype))
+        give(l, &x, truncates ? pc_mod(x.a, x.b) : floored_remainder(x.a, x.b));
+    else if (truncates || x.dtype == PRECAST_UINT64)
+        give(l, &x, pc_sub(x.a, pc_mul(quotient(&x), x.b)));
+    else
+        give(l, &x, pc_mod(x.a, x.b));
+}
+
+static void lower_pow(pc_lower *l) {
+    pc_tensor *exponent = number_input(l, 1);
+    operands x = read_pair(l, number_input(l, 0), exponent);
+    if (!pc_is_float(x.dtype) && !pc_is_float(exponent->dtype)) {
+        give(l, &x, pc_is_int(x.b, 2) ? pc_mul(x.a, x.a) : pc_binary(PC_POW, x.a, x.b));
+        return;
+    }
+    precast_dtype inner = pc_is_float(x.dtype) ? x.dtype : PRECAST_FLOAT64;
+    pc_expr a = pc_convert(x.a, x.dtype, inner), b = pc_convert(x.b, exponent->dtype, inner);
+    give(l, &x, pc_convert(pc_is_const(b) ? pc_power(a, b->value.f) : pc_binary(PC_POW, a, b), inner, x.dtype));
+}
+
+/* The variant joins the inputs; PC_DIV stands for their mean. */
+static void lower_variadic(pc_lower *l) {
+    pc_op op = l->variant == PC_DIV ? PC_ADD : (pc_op)l->variant;
+    pc_tensor *first = number_input(l, 0);
+    int count = pc_input_count(l);
+    operands x = {.shape = first->shape, .dtype = first->dtype};
+    for (int i = 1; i < count; i++)
+        x.shape = pc_broadcast(l, &x.shape, &pc_input_like(l, i, first)->shape);
+    precast_dtype order = op == PC_ADD ? PRECAST_INT64 : x.dtype;
+    pc_expr value = pc_ordered(order, element(l, first, &x.shape));
+    for (int i = 1; i < count; i++)
+        value = pc_binary(op, value, pc_ordered(order, element(l, pc_input(l, i), &x.shape)));
+    give(l, &x, l->variant == PC_DIV ? pc_div(value, pc_like(value, count)) : pc_ordered(order, value));
+}
+
+/* ---- Comparisons and bits ---- */
+
+static void lower_equal(pc_lower *l) {
+    operands x = pair_with(l, pc_numeric_input(l, 0));
+    give(l, &x, x.dtype == PRECAST_BOOL ? pc_not(pc_binary(PC_XOR, x.a, x.b)) : pc_eq(x.a, x.b));
+}
+
+enum { SWAPPED = 1, OR_EQUAL = 2 };
+
+static void lower_compare(pc_lower *l) {
+    operands x = pair_with(l, number_input(l, 0));
+    pc_expr low = pc_ordered(x.dtype, l->variant & SWAPPED ? x.b : x.a);
+    pc_expr high = pc_ordered(x.dtype, l->variant & SWAPPED ? x.a : x.b);
+    give(l, &x, l->variant & OR_EQUAL ? pc_le(low, high) : pc_lt(low, high));
+}
+
+static void lower_logical(pc_lower *l) {
+    operands x = pair_with(l, bool_input(l, 0));
+    give(l, &x, pc_binary((pc_op)l->variant, x.a, x.b));
+}
+
+static void lower_bitwise(pc_lower *l) {
+    operands x = pair_with(l, pc_integer_input(l, 0));
+    give(l, &x, pc_binary((pc_op)l->variant, x.a, x.b));
+}
+
+static void lower_bit_shift(pc_lower *l) {
+    operands x = pair_with(l, pc_integer_input(l, 0));
+    if (!pc_attr(l, "direction", PC_ATTRIBUTE_STRINGS))
+        pc_invalid(l, "the attribute 'direction' is missing");
+    if (PC_CHOICE(l, "direction", "LEFT", "RIGHT") == 0) {
+        give(l, &x, pc_binary(PC_SHL, x.a, x.b));
+        return;
+    }
+    /* Shifting the complement of a negative number brings in copies of its sign. */
+    pc_expr zero = pc_int(l->pool, 0);
+    pc_expr sign = pc_is_unsigned(x.dtype) ? zero : pc_select(pc_lt(x.a, zero), pc_int(l->pool, -1), zero);
+    give(l, &x, pc_binary(PC_XOR, pc_binary(PC_SHR, pc_binary(PC_XOR, x.a, sign), x.b), sign));
+}
+
+static void lower_where(pc_lower *l) {
+    pc_tensor *condition = bool_input(l, 0), *a = pc_numeric_input(l, 1), *b = pc_input_like(l, 2, a);
+    pc_shape shape = pc_broadcast(l, &a->shape, &b->shape);
+    shape = pc_broadcast(l, &shape, &condition->shape);
+    pc_expr test = element(l, condition, &shape), then = element(l, a, &shape), otherwise = element(l, b, &shape);
+    pc_output(l, 0, pc_emit_map(l, a->dtype, &shape, pc_select(test, then, otherwise)));
+}
+
+const pc_operator pc_binary_operators[] = {
+    {"Add", lower_arithmetic, PC_ADD},
+    {"And", lower_logical, PC_AND},
+    {"BitShift", lower_bit_shift},
+    {"BitwiseAnd", lower_bitwise, PC_AND},
+    {"BitwiseOr", lower_bitwise, PC_OR},
+    {"BitwiseXor", lower_bitwise, PC_XOR},
+    {"Div", lower_arithmetic, PC_DIV, NULL, "An integer divided by 0 gives 0."},
+    {"Equal", lower_equal},
+    {"Greater", lower_compare, SWAPPED},
+    {"GreaterOrEqual", lower_compare, SWAPPED | OR_EQUAL},
+    {"Less", lower_compare},
+    {"LessOrEqual", lower_compare, OR_EQUAL},
+    {"Max", lower_variadic, PC_MAXIMUM},
+    {"Mean", lower_variadic, PC_DIV},
+    {"Min", lower_variadic, PC_MINIMUM},
+    {"Mod", lower_mod},
+    {"Mul", lower_arithmetic, PC_MUL},
+    {"Or", lower_logical, PC_OR},
+    {"Pow", lower_pow},
+    {"Sub", lower_arithmetic, PC_SUB},
+    {"Sum", lower_variadic, PC_ADD},
+    {"Where", lower_where},
+    {"Xor", lower_logical, PC_XOR},
+    {0},
+};
