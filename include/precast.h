@@ -342,6 +342,44 @@ PRECAST_CHECKED precast_status *precast_prepare(precast_context *context, const 
 /* Gives back the context's working memory and graphs. */
 PRECAST_CHECKED precast_status *precast_trim(precast_context *context);
 
+/* ---- Profiles -------------------------------------------------------------------------------- */
+
+/* Runs the bound request as precast_run does, and times its steps by running their kernels again. On a
+ * GPU a step's time is what it adds to the replay of its segment's graph. `*json`, for precast_free, is
+ * {"device", "microseconds", "steps": [...]}, with the steps in the order in which they first ran; see
+ * docs/running.md. */
+PRECAST_CHECKED precast_status *precast_profile(precast_context *context, char **json);
+
+/* ---- Device memory and streams --------------------------------------------------------------- */
+
+/* For clients that have no CUDA of their own. A device lasts as long as the process, and any thread
+ * may use it. */
+typedef struct precast_device precast_device;
+
+/* `name` is "cuda" or "cuda:N". */
+PRECAST_CHECKED precast_status *precast_device_open(const char *name, precast_device **device);
+/* NULL for an engine on the CPU. */
+PRECAST_API precast_device *precast_device_of(const precast_engine *engine);
+PRECAST_API int32_t precast_device_ordinal(const precast_device *device);
+PRECAST_API const char *precast_device_name(const precast_device *device);
+
+/* A tensor on the device, with the type, the shape and a copy of the elements of `tensor`, which is on
+ * the host or on that device. With `data` NULL the elements are zero. It waits for the copy. */
+PRECAST_CHECKED precast_status *precast_device_create_tensor(precast_device *device, const precast_tensor *tensor,
+                                                             precast_value **value);
+/* Copies `size` bytes. Each side is on PRECAST_HOST or on the device's ordinal. The copy is enqueued on
+ * `stream`; with NULL it goes on the default stream and is waited for. */
+PRECAST_CHECKED precast_status *precast_device_copy(precast_device *device, void *to, int32_t to_device,
+                                                    const void *from, int32_t from_device, size_t size, void *stream);
+
+/* A CUstream that does not wait for the default stream. */
+PRECAST_CHECKED precast_status *precast_stream_create(precast_device *device, void **stream);
+PRECAST_API void precast_stream_free(precast_device *device, void *stream);
+/* NULL is the default stream. */
+PRECAST_CHECKED precast_status *precast_stream_wait(precast_device *device, void *stream);
+/* The CUstream on which the context runs; NULL on the CPU. */
+PRECAST_API void *precast_context_stream(const precast_context *context);
+
 /* ---- Hooks ----------------------------------------------------------------------------------- */
 
 typedef enum precast_hook_point { PRECAST_HOOK_INPUT = 0, PRECAST_HOOK_OUTPUT = 1 } precast_hook_point;

@@ -2,6 +2,7 @@
 #ifndef PC_ENGINE_RANGES_H
 #define PC_ENGINE_RANGES_H
 
+#include "engine/options.h"
 #include "engine/program.h"
 
 /* A shape, or the elements of a small integer tensor. */
@@ -19,15 +20,26 @@ typedef struct pc_span {
 /* The most elements of an integer input whose values are recorded. */
 #define PC_RANGE_VALUES 8
 
+/* How many runs had a size in the bucket (pc_bucket) that ends at `up_to`. */
+typedef struct pc_bin {
+    int64_t up_to, seen;
+} pc_bin;
+
+typedef PC_VEC(pc_bin) pc_histogram; /* ascending */
+
 typedef struct pc_tensor_range {
     const char *name; /* of an input, or of an inner tensor in a file from another tool */
     pc_span shape, values;
+    pc_histogram axes[PRECAST_MAX_RANK]; /* empty unless it was recorded */
+    const char *place;                   /* where it was read, for messages; may be NULL */
+    bool repeated;                       /* shape text gave it more than once */
 } pc_tensor_range;
 
 /* A size that the data decides, by the name of its symbol. */
 typedef struct pc_count_range {
     const char *name;
     int64_t min, opt, max;
+    pc_histogram histogram;
 } pc_count_range;
 
 typedef struct pc_request_input {
@@ -48,15 +60,24 @@ typedef struct pc_ranges {
     PC_VEC(pc_tensor_range) tensors;
     PC_VEC(pc_count_range) counts;
     PC_VEC(pc_request) requests; /* the most frequent first */
+    pc_table tensor_index, count_index;
 } pc_ranges;
 
 /* NULL if there is none. */
 pc_tensor_range *pc_ranges_tensor(const pc_ranges *ranges, const char *name);
 pc_count_range *pc_ranges_count(const pc_ranges *ranges, const char *name);
 
-/* Adds `from` to `into`, which then shares its strings. Raises if a tensor has two ranks. */
-void pc_ranges_merge(pc_arena *arena, pc_ranges *into, const pc_ranges *from);
-/* Whether `outer` has a range around each of those in `inner`. */
+/* These widen `ranges`, which then shares their strings. They raise if a tensor has two ranks. */
+pc_tensor_range *pc_ranges_add_tensor(pc_arena *arena, pc_ranges *ranges, const pc_tensor_range *tensor);
+void pc_ranges_add_count(pc_arena *arena, pc_ranges *ranges, const pc_count_range *count);
+/* It also keeps only the most frequent requests, and sets each opt from them. */
+void pc_ranges_merge(pc_arena *arena, pc_ranges *ranges, const pc_ranges *other);
+void pc_histogram_add(pc_arena *arena, pc_histogram *histogram, int64_t size, int64_t seen);
+
+bool pc_numbers_equal(const pc_numbers *a, const pc_numbers *b);
+bool pc_span_holds(const pc_span *span, const pc_numbers *numbers);
+/* Whether an engine tuned for `outer` is as good as one for `inner`: each range lies inside, and each
+ * opt that was typed is the same. Either may be NULL. */
 bool pc_ranges_cover(const pc_ranges *outer, const pc_ranges *inner);
 
 /* ---- For a build ---- */
@@ -85,6 +106,11 @@ bool pc_ranges_of_symbol(const pc_ranges *ranges, const pc_plan *plan, int symbo
  * `inputs` has an entry for each input of the model, with the type PRECAST_UNDEFINED for one that is
  * unbound or no tensor. Only small integer tensors on the host have their data read. */
 typedef struct pc_monitor pc_monitor;
+
+/* Raises, as when the file for `record_ranges` cannot be written. The monitor lives as long as the
+ * arena, and borrows the rest. NULL if there is nothing to watch. `ranges` may be NULL. */
+pc_monitor *pc_monitor_create(pc_arena *arena, const pc_program *program, const pc_ranges *ranges,
+                              const precast_options *options, pc_stats *stats);
 
 /* Before a run. Adds to `runs_out_of_range`, and fails under out_of_range=refuse. */
 PC_MUST_USE pc_status pc_monitor_admit(pc_monitor *monitor, const precast_tensor *inputs);

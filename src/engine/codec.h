@@ -1,0 +1,27 @@
+/* A program to and from the three sections of an engine file that hold it. Both directions raise. */
+#ifndef PC_ENGINE_CODEC_H
+#define PC_ENGINE_CODEC_H
+
+#include "engine/program.h"
+
+/* Bytes that are not gathered in one place, so that weights are never copied. */
+typedef struct pc_pieces {
+    PC_VEC(pc_bytes) list;
+    size_t size;
+} pc_pieces;
+
+/* Borrows the bytes. */
+void pc_pieces_add(pc_arena *arena, pc_pieces *pieces, pc_bytes bytes);
+/* Adds zeros up to a multiple of `alignment`, which is at most 4096. */
+void pc_pieces_align(pc_arena *arena, pc_pieces *pieces, size_t alignment);
+
+/* Stores only what a plan's inputs, steps and results reach. The same program gives the same bytes. */
+void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structure, pc_pieces *kernels,
+                       pc_pieces *weights);
+
+/* The program borrows `weights` and copies the rest. With `copy_host_weights` it also copies the
+ * constants that stay on the host, so that nothing reads `weights` once the others are on the device. */
+pc_program *pc_program_decode(pc_arena *arena, pc_arena *scratch, pc_bytes structure, pc_bytes kernels,
+                              pc_bytes weights, bool copy_host_weights);
+
+#endif

@@ -1,0 +1,356 @@
+#include "engine/recorder.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/log.h"
+#include "base/threads.h"
+#include "engine/lock.h"
+#include "engine/range_text.h"
+
+/* Writing takes no more than this share of one core. */
+static const double WRITING_SHARE = 0.01;
+
+/* A key is a row of numbers. A request's is REQUEST and then, for each input, ABSENT or its shape and its
+ * values, each as a count and that many numbers. A count's is the plan, the symbol and the value. */
+enum { REQUEST = -1, ABSENT = -1, COUNT_KEY = 3, KEY_PER_INPUT = 2 + PRECAST_MAX_RANK + PC_RANGE_VALUES };
+
+typedef struct sighting {
+    const int64_t *key;
+    int64_t seen;
+} sighting;
+
+/* What has been seen since the last write. */
+typedef struct tally {
+    pc_arena arena;
+    pc_table by_key;
+    PC_VEC(sighting *) sightings;
+} tally;
+
+struct pc_recorder {
+    const pc_program *program;
+    const char *path;
+    precast_ranges_format format;
+    int log_level;
+    pc_ints *counted; /* by plan: the symbols that every run defines */
+    pc_recorder *next;
+
+    pthread_mutex_t writing; /* taken before `mutex` */
+    bool warned;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    pthread_cond_t changed;
+    tally *pending; /* NULL if there is nothing to write */
+    int64_t *key;
+    bool has_thread, stopping;
+    pthread_t thread;
+};
+
+static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pc_recorder *registry;
+
+pc_numbers pc_shape_input_values(const precast_port *port, const precast_tensor *input) {
+    pc_numbers values = {0};
+    int64_t count = input->rank ? input->shape[0] : 1;
+    bool integers = input->dtype == PRECAST_INT32 || input->dtype == PRECAST_INT64;
+    bool fixed_size = port->rank == 0 || (port->rank == 1 && port->shape[0] >= 0);
+    if (!integers || !fixed_size || input->rank > 1 || count > PC_RANGE_VALUES || input->device != PRECAST_HOST ||
+        !input->data)
+        return values;
+    for (; values.count < count; values.count++)
+        values.items[values.count] = pc_load_scalar(input->dtype, input->data, values.count).i;
+    return values;
+}
+
+static void free_tally(tally *t) {
+    if (t)
+        pc_arena_free(&t->arena);
+    pc_free(t);
+}
+
+/* ---- Writing ---- */
+
+static const int64_t *unpack(const int64_t *key, pc_numbers *numbers) {
+    numbers->count = (int)*key++;
+    memcpy(numbers->items, key, (size_t)numbers->count * sizeof *key);
+    return key + numbers->count;
+}
+
+static void add_request(pc_arena *arena, const pc_ports *inputs, pc_ranges *ranges, const sighting *entry) {
+    pc_request request = {.seen = entry->seen};
+    const int64_t *key = entry->key + 1;
+    for (int i = 0; i < inputs->count; i++) {
+        if (*key == ABSENT) {
+            key++;
+            continue;
+        }
+        pc_request_input input = {inputs->items[i].name};
+        key = unpack(unpack(key, &input.shape), &input.values);
+        PC_PUSH(arena, request.inputs, input);
+        pc_tensor_range seen = {input.name,
+                                {true, input.shape, input.shape, input.shape},
+                                {input.values.count > 0, input.values, input.values, input.values}};
+        pc_tensor_range *range = pc_ranges_add_tensor(arena, ranges, &seen);
+        for (int axis = 0; axis < input.shape.count; axis++)
+            pc_histogram_add(arena, &range->axes[axis], input.shape.items[axis], entry->seen);
+    }
+    PC_PUSH(arena, ranges->requests, request);
+    ranges->runs += entry->seen;
+}
+
+static void add_count(pc_arena *arena, const pc_program *program, pc_ranges *ranges, const sighting *entry) {
+    const char *name = program->plans.items[entry->key[0]]->symbols.items[entry->key[1]].name;
+    int64_t value = entry->key[2];
+    pc_count_range count = {name, value, value, value, {&(pc_bin){value, entry->seen}, 1, 1}};
+    pc_ranges_add_count(arena, ranges, &count);
+}
+
+typedef struct writing {
+    const pc_recorder *recorder;
+    const tally *tally; /* may be NULL */
+} writing;
+
+static void merge_into_file(pc_arena *arena, void *user) {
+    const pc_recorder *recorder = ((writing *)user)->recorder;
+    const tally *t = ((writing *)user)->tally;
+    pc_ranges fresh = {0};
+    for (int i = 0; t && i < t->sightings.count; i++) {
+        if (t->sightings.items[i]->key[0] == REQUEST)
+            add_request(arena, &recorder->program->inputs, &fresh, t->sightings.items[i]);
+        else
+            add_count(arena, recorder->program, &fresh, t->sightings.items[i]);
+    }
+    pc_lock(arena, &(pc_lock_request){.path = recorder->path});
+    pc_ranges *ranges = pc_ranges_read(arena, recorder->path);
+    pc_ranges_merge(arena, ranges, &fresh);
+    pc_bytes text = pc_ranges_print(arena, ranges, recorder->format);
+    pc_check(pc_write_file(recorder->path, &text, 1, 0644, true));
+}
+
+static void flush(pc_recorder *recorder) {
+    pthread_mutex_lock(&recorder->writing);
+    pthread_mutex_lock(&recorder->mutex);
+    tally *t = recorder->pending;
+    recorder->pending = NULL;
+    pthread_mutex_unlock(&recorder->mutex);
+    pc_status status = t ? pc_with_arena(merge_into_file, &(writing){recorder, t}) : NULL;
+    bool warn = status && !recorder->warned;
+    recorder->warned |= warn;
+    free_tally(t);
+    pthread_mutex_unlock(&recorder->writing);
+    if (warn)
+        pc_log(recorder->log_level, PRECAST_LOG_WARNING, "record_ranges: %s", precast_status_message(status));
+    precast_status_free(status);
+}
+
+static void *write_while_running(void *user) {
+    pc_recorder *recorder = user;
+    pthread_mutex_lock(&recorder->mutex);
+    while (!recorder->stopping) {
+        if (!recorder->pending) {
+            pthread_cond_wait(&recorder->changed, &recorder->mutex);
+            continue;
+        }
+        pthread_mutex_unlock(&recorder->mutex);
+        double start = pc_seconds();
+        flush(recorder);
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec += 1 + (time_t)PC_MIN((pc_seconds() - start) / WRITING_SHARE, 9);
+        pthread_mutex_lock(&recorder->mutex);
+        while (!recorder->stopping && pthread_cond_timedwait(&recorder->changed, &recorder->mutex, &until) == 0) {
+        }
+    }
+    pthread_mutex_unlock(&recorder->mutex);
+    return NULL;
+}
+
+/* If the thread cannot start, the next run tries again, and the end writes what there is. */
+static void start_thread(pc_recorder *recorder) {
+    sigset_t all;
+    sigset_t old;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    recorder->has_thread = pthread_create(&recorder->thread, NULL, write_while_running, recorder) == 0;
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+}
+
+/* ---- Counting ---- */
+
+static void count_key(tally *t, const int64_t *key, size_t length) {
+    sighting *entry = pc_table_get(&t->by_key, key, length * sizeof *key);
+    if (!entry) {
+        entry = PC_NEW(&t->arena, sighting);
+        entry->key = pc_copy(&t->arena, key, length * sizeof *key);
+        PC_PUSH(&t->arena, t->sightings, entry);
+        entry->seen = 1;
+        pc_table_put(&t->by_key, key, length * sizeof *key, entry);
+    } else {
+        entry->seen++;
+    }
+}
+
+static int64_t *pack(int64_t *key, int count, const int64_t *numbers) {
+    *key++ = count;
+    for (int i = 0; i < count; i++)
+        *key++ = numbers[i];
+    return key;
+}
+
+typedef struct observation {
+    pc_recorder *recorder;
+    const precast_tensor *inputs;
+    const pc_plan *plan;
+    const pc_scalar *symbols;
+} observation;
+
+static void count_run(void *user) {
+    const observation *run = user;
+    pc_recorder *recorder = run->recorder;
+    const pc_program *program = recorder->program;
+    int64_t *end = recorder->key;
+    *end++ = REQUEST;
+    for (int i = 0; i < program->inputs.count; i++) {
+        const precast_tensor *input = &run->inputs[i];
+        if (input->dtype == PRECAST_UNDEFINED || program->inputs.items[i].rank < 0) {
+            *end++ = ABSENT;
+            continue;
+        }
+        pc_numbers values = pc_shape_input_values(&program->inputs.items[i], input);
+        end = pack(pack(end, input->rank, input->shape), values.count, values.items);
+    }
+    count_key(recorder->pending, recorder->key, (size_t)(end - recorder->key));
+    for (int plan = 0; plan < program->plans.count; plan++) {
+        for (int i = 0; program->plans.items[plan] == run->plan && i < recorder->counted[plan].count; i++) {
+            int symbol = recorder->counted[plan].items[i];
+            count_key(recorder->pending, (int64_t[]){plan, symbol, run->symbols[symbol].i}, COUNT_KEY);
+        }
+    }
+}
+
+/* Short of memory, a run goes unrecorded. */
+void pc_recorder_add(pc_recorder *recorder, const precast_tensor *inputs, const pc_plan *plan,
+                     const pc_scalar *symbols) {
+    pthread_mutex_lock(&recorder->mutex);
+    if (!recorder->pending) {
+        recorder->pending = pc_calloc(1, sizeof(tally));
+        pthread_cond_signal(&recorder->changed);
+    }
+    if (recorder->pending) {
+        recorder->pending->by_key.arena = &recorder->pending->arena;
+        precast_status_free(pc_catch(count_run, &(observation){recorder, inputs, plan, symbols}));
+    }
+    if (!recorder->has_thread)
+        start_thread(recorder);
+    pthread_mutex_unlock(&recorder->mutex);
+}
+
+/* ---- Forks and exits ---- */
+
+static void before_fork(void) {
+    pthread_mutex_lock(&registry_mutex);
+    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
+        pthread_mutex_lock(&recorder->writing);
+        pthread_mutex_lock(&recorder->mutex);
+    }
+}
+
+static void after_fork(void) {
+    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
+        pthread_mutex_unlock(&recorder->mutex);
+        pthread_mutex_unlock(&recorder->writing);
+    }
+    pthread_mutex_unlock(&registry_mutex);
+}
+
+/* The parent writes what was pending, and keeps its thread. */
+static void after_fork_in_child(void) {
+    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
+        free_tally(recorder->pending);
+        recorder->pending = NULL;
+        recorder->has_thread = false;
+        pthread_cond_init(&recorder->changed, NULL);
+    }
+    after_fork();
+}
+
+static void flush_all(void) {
+    pthread_mutex_lock(&registry_mutex);
+    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next)
+        flush(recorder);
+    pthread_mutex_unlock(&registry_mutex);
+}
+
+static void watch_process(void) {
+    pthread_atfork(before_fork, after_fork, after_fork_in_child);
+    (void)atexit(flush_all);
+}
+
+/* ---- Life ---- */
+
+static void destroy(void *resource) {
+    pc_recorder *recorder = resource;
+    pthread_mutex_lock(&recorder->mutex);
+    recorder->stopping = true;
+    pthread_cond_signal(&recorder->changed);
+    pthread_mutex_unlock(&recorder->mutex);
+    if (recorder->has_thread)
+        pthread_join(recorder->thread, NULL);
+    flush(recorder);
+    pthread_mutex_lock(&registry_mutex);
+    pc_recorder **link = &registry;
+    while (*link != recorder)
+        link = &(*link)->next;
+    *link = recorder->next;
+    pthread_mutex_unlock(&registry_mutex);
+    pthread_cond_destroy(&recorder->changed);
+}
+
+static pc_ints counted_symbols(pc_arena *arena, const pc_plan *plan) {
+    pc_ints counted = {0};
+    for (int i = 0; i < plan->main.steps.count; i++) {
+        const pc_exprs *symbols = &plan->main.steps.items[i]->symbols;
+        for (int j = 0; j < symbols->count; j++)
+            if (symbols->items[j]->type == PC_INT)
+                PC_PUSH(arena, counted, (int)symbols->items[j]->value.i);
+    }
+    return counted;
+}
+
+/* The process may change its folder later, and a rename must replace a link's target, not the link. */
+static const char *resolve(pc_arena *arena, const char *path) {
+    char *resolved = realpath(path, NULL);
+    if (!resolved)
+        return pc_format(arena, "%s", path);
+    pc_defer(arena, free, resolved);
+    return resolved;
+}
+
+pc_recorder *pc_recorder_create(pc_arena *arena, const pc_program *program, const char *path, int log_level) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pc_recorder *recorder = PC_NEW(arena, pc_recorder);
+    *recorder = (pc_recorder){.program = program,
+                              .path = resolve(arena, path),
+                              .format = pc_matches("*.pbtxt", path) ? PRECAST_RANGES_PADDLE : PRECAST_RANGES_JSON,
+                              .log_level = log_level,
+                              .counted = PC_ARRAY(arena, pc_ints, program->plans.count),
+                              .key = PC_ARRAY(arena, int64_t, 1 + (size_t)program->inputs.count * KEY_PER_INPUT),
+                              .writing = PTHREAD_MUTEX_INITIALIZER,
+                              .mutex = PTHREAD_MUTEX_INITIALIZER,
+                              .changed = PTHREAD_COND_INITIALIZER};
+    for (int i = 0; i < program->plans.count; i++)
+        recorder->counted[i] = counted_symbols(arena, program->plans.items[i]);
+    pc_check(pc_annotate(pc_with_arena(merge_into_file, &(writing){recorder}), "record_ranges"));
+    recorder->path = resolve(arena, path);
+
+    pthread_once(&once, watch_process);
+    pthread_mutex_lock(&registry_mutex);
+    recorder->next = registry;
+    registry = recorder;
+    pthread_mutex_unlock(&registry_mutex);
+    pc_defer(arena, destroy, recorder);
+    return recorder;
+}
