@@ -39,6 +39,10 @@ precast_status *precast_context_set_stream(precast_context *context, void *strea
     return pc_context_set_stream(context, stream);
 }
 
+void *precast_context_stream(const precast_context *context) {
+    return context->stream;
+}
+
 precast_status *precast_set_input(precast_context *context, size_t index, const precast_tensor *tensor) {
     PC_TRY(check_idle(context));
     PC_TRY(check_index(index, context->input_count, "input"));
@@ -66,6 +70,12 @@ precast_status *precast_run(precast_context *context) {
 precast_status *precast_enqueue(precast_context *context) {
     PC_TRY(check_idle(context));
     return pc_run_request(context, false);
+}
+
+precast_status *precast_profile(precast_context *context, char **json) {
+    *json = NULL;
+    PC_TRY(check_idle(context));
+    return pc_profile_request(context, json);
 }
 
 precast_status *precast_wait(precast_context *context) {

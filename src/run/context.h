@@ -252,6 +252,10 @@ void pc_keep_recording(precast_context *context, pc_variant *variant, pc_recordi
 void pc_drop_variants(precast_context *context);
 void pc_drop_counters(precast_context *context);
 
+/* profile.c */
+PC_MUST_USE pc_status pc_profile_request(precast_context *context, char **json);
+void pc_profile_stage(precast_context *context, const pc_stage *stage, double microseconds);
+
 /* hooks.c */
 PC_MUST_USE pc_status pc_set_hook(precast_context *context, precast_hook_point point, precast_hook_fn *hook, void *user,
                                   const char *const *names, size_t name_count);

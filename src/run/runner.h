@@ -27,6 +27,7 @@ typedef struct pc_task {
     const pc_step *step;
     int index; /* among all tasks of the runner */
     PC_VEC(pc_sight) sights;
+    pc_ints touched; /* a kernel step: the ids of the tensors that it reads or writes */
     union {
         const pc_cpu_kernel *cpu;  /* a kernel step on the CPU or the mirror */
         PC_VEC(pc_choice) choices; /* a kernel step on a GPU */
@@ -51,8 +52,8 @@ typedef struct pc_segment {
     bool launches; /* its tasks have tactics, not CPU kernels */
     bool direct;   /* never recorded */
     PC_VEC(pc_product) locals, lasting;
-    pc_ints touched; /* the ids of all tensors that it reads or writes */
-    pc_ints key;     /* registers whose values fix its tactics, grids and offsets */
+
+    pc_ints key; /* registers whose values fix its tactics, grids and offsets */
     pc_slots slots;
     pc_ints sources; /* by slot: a register, or the complement of a tensor's id */
     int first_slot;  /* in a context's block */

@@ -62,18 +62,17 @@ pc_status pc_compute_task(const pc_pass *pass, int position) {
                         .scratch = &context->scratch,
                         .fault = mirrored ? context->fault : &fault};
     const pc_task *task = &pass->stage->tasks[position];
+    for (int i = 0; mirrored && i < task->touched.count; i++) {
+        int id = task->touched.items[i];
+        frame->views[id] = context->device->host_view(frame->addresses[id]);
+    }
     PC_TRY(pc_blame(context, task->step, pc_cpu_run(task->cpu, &call)));
     return fault ? pc_index_error(context, fault) : NULL;
 }
 
 static pc_status compute(const pc_pass *pass) {
     precast_context *context = pass->context;
-    const pc_segment *segment = pass->stage->segment;
     place_locals(pass);
-    for (int i = 0; segment->place == PC_ON_DEVICE && i < segment->touched.count; i++) {
-        int id = segment->touched.items[i];
-        context->frame->views[id] = context->device->host_view(context->frame->addresses[id]);
-    }
     for (int position = 0; position < pass->stage->task_count; position++) {
         PC_TRY(pc_check_cancelled(context));
         PC_TRY(pc_compute_task(pass, position));
@@ -213,7 +212,8 @@ pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
     PC_TRY(find_variant(&pass));
     PC_TRY(place_lasting(context, segment));
     PC_TRY(pc_acquire_arena(context, segment->place, pass.variant->arena_bytes, &pass.arena));
-    return segment->launches ? launch(&pass) : compute(&pass);
+    PC_TRY(segment->launches ? launch(&pass) : compute(&pass));
+    return context->profiler ? pc_profile_segment(&pass) : NULL;
 }
 
 pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage) {

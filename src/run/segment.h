@@ -16,4 +16,7 @@ PC_MUST_USE pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recordi
 /* Runs one task on the CPU. The segment must have started. */
 PC_MUST_USE pc_status pc_compute_task(const pc_pass *pass, int position);
 
+/* Times a segment that has just run. */
+PC_MUST_USE pc_status pc_profile_segment(const pc_pass *pass);
+
 #endif

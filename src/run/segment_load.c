@@ -9,8 +9,8 @@ typedef struct segment_loader {
     pc_stage *stage;
     pc_segment *segment;
     pc_formula_writer writer;
-    pc_table touched, keyed; /* by the ids of tensors and of expressions */
-    pc_table exact;          /* by the ids of expressions: its answer for `is_exact` */
+    pc_table keyed; /* by the ids of expressions */
+    pc_table exact; /* by the ids of expressions: its answer for `is_exact` */
 } segment_loader;
 
 /* ---- The key ---- */
@@ -73,13 +73,10 @@ static void add_tactic_to_key(segment_loader *s, const pc_tactic *tactic) {
 
 /* ---- Tensors ---- */
 
-static void touch(segment_loader *s, const pc_tensor *tensor) {
-    if (pc_table_get(&s->touched, &tensor->id, sizeof tensor->id))
-        return;
+static void touch(segment_loader *s, const pc_tensor *tensor, int position) {
     if (tensor->place != s->segment->place || tensor->storage == PC_BOXED)
         pc_fail(PRECAST_INTERNAL, "a kernel uses tensor %d, which is not in its place", tensor->id);
-    pc_table_put(&s->touched, &tensor->id, sizeof tensor->id, tensor);
-    PC_PUSH(s->arena, s->segment->touched, tensor->id);
+    PC_PUSH(s->arena, s->stage->tasks[position].touched, tensor->id);
 }
 
 static void add_product(segment_loader *s, const pc_tensor *tensor, int position) {
@@ -117,11 +114,11 @@ static void find_lifetimes(segment_loader *s) {
         const pc_tensors *reads = pc_task_reads(s->loader, &s->stage->tasks[position]);
         const pc_tensors *writes = pc_task_writes(s->loader, &s->stage->tasks[position]);
         for (int i = 0; i < writes->count; i++) {
-            touch(s, writes->items[i]);
+            touch(s, writes->items[i], position);
             add_product(s, writes->items[i], position);
         }
         for (int i = 0; i < reads->count; i++) {
-            touch(s, reads->items[i]);
+            touch(s, reads->items[i], position);
             add_read(s, reads->items[i], position);
         }
     }
@@ -211,7 +208,7 @@ void pc_load_segment(pc_loader *loader, pc_stage *stage) {
         .stage = stage,
         .segment = segment,
         .writer = pc_formulas_begin(&runner->arena, loader->scratch, &loader->routine->registers, &stage->formulas),
-        .touched = {.arena = loader->scratch},
+
         .keyed = {.arena = loader->scratch},
         .exact = {.arena = loader->scratch}};
     find_lifetimes(&s);

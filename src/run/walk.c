@@ -161,14 +161,23 @@ static pc_status run_directed(precast_context *context, const pc_stage *stage) {
     }
 }
 
+static pc_status run_timed(precast_context *context, const pc_stage *stage) {
+    if (!context->profiler || stage->bodies[0] || stage->kind == PC_STEP_REQUIRE)
+        return run_directed(context, stage);
+    double start = pc_seconds();
+    PC_TRY(run_directed(context, stage));
+    PC_TRY(pc_context_wait(context));
+    pc_profile_stage(context, stage, 1e6 * (pc_seconds() - start));
+    return NULL;
+}
+
 static pc_status run_stage(precast_context *context, const pc_stage *stage) {
     if (stage->kind == PC_STEP_MAP)
         return pc_run_segment(context, stage);
-    if (!context->hooked)
-        return run_directed(context, stage);
-    PC_TRY(pc_show_stage(context, stage, PRECAST_HOOK_INPUT));
-    PC_TRY(run_directed(context, stage));
-    return pc_show_stage(context, stage, PRECAST_HOOK_OUTPUT);
+    if (context->hooked)
+        PC_TRY(pc_show_stage(context, stage, PRECAST_HOOK_INPUT));
+    PC_TRY(run_timed(context, stage));
+    return context->hooked ? pc_show_stage(context, stage, PRECAST_HOOK_OUTPUT) : NULL;
 }
 
 pc_status pc_run_body(precast_context *context, const pc_body *body) {
