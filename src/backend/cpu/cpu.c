@@ -12,16 +12,21 @@ static pc_cpu_kernel *plain_kernel(const pc_isa *isa, pc_plan *plan, const pc_st
     return kernel;
 }
 
+static pc_cpu_kernel *or_as_map(pc_cpu_kernel *kernel, const pc_isa *isa, pc_plan *plan, const pc_step *step) {
+    return kernel ? kernel : pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
+}
+
 pc_cpu_kernel *pc_cpu_prepare_for(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused) {
-    (void)reused;
     switch (step->kind) {
     case PC_STEP_MAP:
     case PC_STEP_SCATTER:
         return pc_prepare_map(isa, plan, step);
     case PC_STEP_MATMUL:
+        return or_as_map(pc_prepare_matmul(isa, plan, step, reused), isa, plan, step);
     case PC_STEP_CONV:
+        return or_as_map(pc_prepare_conv(isa, plan, step, reused), isa, plan, step);
     case PC_STEP_ATTENTION:
-        return pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
+        return or_as_map(pc_prepare_attention(isa, plan, step), isa, plan, step);
     case PC_STEP_SCAN:
         return plain_kernel(isa, plan, step, pc_run_scan);
     case PC_STEP_SORT:
@@ -56,8 +61,8 @@ const char *pc_cpu_library_version(void) {
     return NULL;
 }
 
-int pc_cpu_thread_count(const pc_cpu_call *call) {
-    return call->threads ? pc_threads_count(call->threads) : 1;
+int pc_cpu_useful_threads(const pc_cpu_call *call, double operations) {
+    return (int)PC_MAX(1, PC_MIN(operations / TASK_OPERATIONS, pc_threads_count(call->threads)));
 }
 
 static pc_status reserve(pc_cpu_scratch *scratch, size_t size) {
@@ -96,7 +101,7 @@ static void run_task(void *user, int64_t task, int worker) {
 pc_status pc_cpu_share(const pc_cpu_call *call, const pc_cpu_work *work) {
     if (work->count <= 0)
         return NULL;
-    int workers = pc_cpu_thread_count(call);
+    int workers = pc_threads_count(call->threads);
     int64_t most = workers == 1 ? 1 : PC_MIN(work->count, (int64_t)workers * TASKS_PER_THREAD);
     double worthwhile = work->operations / TASK_OPERATIONS;
     sharing shared = {.work = work, .pitch = FLAG_SIZE + pc_cache_lines(work->memory)};

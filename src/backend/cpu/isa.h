@@ -33,6 +33,7 @@ typedef struct pc_element_loops {
     pc_select_loop *select[PC_CLASS_COUNT];
     pc_unary_loop *splat[PC_CLASS_COUNT];
     pc_unary_loop *decode[PC_DTYPE_COUNT], *encode[PC_DTYPE_COUNT];
+    pc_unary_loop *widen[PC_DTYPE_COUNT]; /* to float, for the types that products take */
 } pc_element_loops;
 
 /* A product is summed in *patches* of PC_PATCH_ROWS rows by one panel of columns. */

@@ -16,6 +16,10 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_isa *isa, pc_plan *plan, const pc_ste
 
 /* These raise. The first takes scatters too. */
 pc_cpu_kernel *pc_prepare_map(const pc_isa *isa, pc_plan *plan, const pc_step *step);
+/* These give NULL for a step that must run as a map, such as one in float64. */
+pc_cpu_kernel *pc_prepare_matmul(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused);
+pc_cpu_kernel *pc_prepare_conv(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused);
+pc_cpu_kernel *pc_prepare_attention(const pc_isa *isa, pc_plan *plan, const pc_step *step);
 
 PC_MUST_USE pc_status pc_run_scan(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_sort(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
@@ -46,7 +50,8 @@ typedef struct pc_cpu_work {
     const void *user;
 } pc_cpu_work;
 
-int pc_cpu_thread_count(const pc_cpu_call *call);
+/* How many of the call's threads this much work would use. */
+int pc_cpu_useful_threads(const pc_cpu_call *call, double operations);
 PC_MUST_USE pc_status pc_cpu_share(const pc_cpu_call *call, const pc_cpu_work *work);
 
 #endif

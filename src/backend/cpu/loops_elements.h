@@ -153,6 +153,10 @@ UNARY(decode_i16, stored_i16, int64_t, x)
 UNARY(decode_u32, stored_u32, int64_t, x)
 UNARY(decode_i32, stored_i32, int64_t, x)
 UNARY(decode_bf16, stored_u16, float, float_of((uint32_t)x << 16))
+UNARY(widen_u8, uint8_t, float, x)
+UNARY(widen_i8, int8_t, float, x)
+UNARY(widen_i16, stored_i16, float, x)
+UNARY(widen_i32, stored_i32, float, x)
 UNARY(encode_8, int64_t, uint8_t, x)
 UNARY(encode_16, int64_t, stored_u16, x)
 UNARY(encode_32, int64_t, stored_u32, x)
@@ -262,6 +266,8 @@ static const pc_element_loops element_loops = {
     .encode = {[PRECAST_UINT8] = encode_8, [PRECAST_INT8] = encode_8, [PRECAST_UINT16] = encode_16,
                [PRECAST_INT16] = encode_16, [PRECAST_UINT32] = encode_32, [PRECAST_INT32] = encode_32,
                [PRECAST_FLOAT16] = encode_f16, [PRECAST_BFLOAT16] = encode_bf16},
+    .widen = {[PRECAST_FLOAT16] = decode_f16, [PRECAST_BFLOAT16] = decode_bf16, [PRECAST_UINT8] = widen_u8,
+              [PRECAST_INT8] = widen_i8, [PRECAST_INT16] = widen_i16, [PRECAST_INT32] = widen_i32},
 };
 // clang-format on
 

@@ -1,0 +1,230 @@
+/* Conv steps: a product whose left operand is gathered from the image a block at a time, or for one
+ * channel a group, sums along the channels. */
+#include <string.h>
+
+#include "backend/cpu/product.h"
+
+/* Every convolution is treated as one over three axes; the first ones may have the size 1. */
+enum { Z, Y, X, AXES };
+
+typedef struct conv_run {
+    pc_product product;
+    const char *image, *weights;
+    precast_dtype dtype;
+    int64_t size; /* of an element */
+    int64_t input[AXES], output[AXES], kernel[AXES], strides[AXES], dilations[AXES], pads[AXES];
+    int64_t channels, group_channels; /* of the input */
+} conv_run;
+
+/* Where an output pixel's window starts. */
+typedef struct window {
+    int64_t at[AXES];
+    int64_t offset; /* of that pixel in the input, in elements; it may lie outside */
+} window;
+
+static int64_t pixel_offset(const conv_run *run, int64_t image, const int64_t *at) {
+    int64_t offset = image;
+    for (int axis = 0; axis < AXES; axis++)
+        offset = pc_advance(at[axis], offset, run->input[axis]);
+    return pc_advance(0, offset, run->channels);
+}
+
+static void find_windows(const conv_run *run, int64_t first_row, int rows, window *windows) {
+    int64_t pixel[AXES], image = first_row;
+    for (int axis = X; axis >= Z; axis--) {
+        pixel[axis] = image % run->output[axis];
+        image /= run->output[axis];
+    }
+    for (int row = 0; row < rows; row++) {
+        for (int axis = 0; axis < AXES; axis++)
+            windows[row].at[axis] = pixel[axis] * run->strides[axis] - run->pads[axis];
+        windows[row].offset = pixel_offset(run, image, windows[row].at);
+        int axis = X;
+        for (; axis >= Z && ++pixel[axis] == run->output[axis]; axis--)
+            pixel[axis] = 0;
+        image += axis < Z;
+    }
+}
+
+/* A tap's place within any window. */
+static window find_tap(const conv_run *run, int64_t index) {
+    window tap;
+    for (int axis = X; axis >= Z; axis--) {
+        tap.at[axis] = index % run->kernel[axis] * run->dilations[axis];
+        index /= run->kernel[axis];
+    }
+    tap.offset = pixel_offset(run, 0, tap.at);
+    return tap;
+}
+
+static bool is_inside(const conv_run *run, const window *start, const window *tap, int axis) {
+    return (uint64_t)(start->at[axis] + tap->at[axis]) < (uint64_t)run->input[axis];
+}
+
+static bool sees_pixel(const conv_run *run, const window *start, const window *tap) {
+    return is_inside(run, start, tap, X) && is_inside(run, start, tap, Y) && is_inside(run, start, tap, Z);
+}
+
+static const char *element(const conv_run *run, const window *start, const window *tap, int64_t channel) {
+    return run->image + (pc_advance(start->offset, 1, tap->offset) + channel) * run->size;
+}
+
+/* ---- As a product ---- */
+
+typedef struct patches {
+    const conv_run *run;
+    int64_t first_channel;
+    window windows[PC_BLOCK_ROWS];
+} patches;
+
+/* Reads elements [from, to) of a *line*: `taps` neighbouring taps, which are contiguous in the image. */
+static void read_line(const pc_isa *isa, const patches *source, const window *start, const window *tap, int64_t taps,
+                      int64_t from, int64_t to, float *out) {
+    const conv_run *run = source->run;
+    int64_t x = start->at[X] + tap->at[X];
+    int64_t low = PC_MAX(from, PC_MIN(PC_MAX(-x, 0), taps) * run->group_channels);
+    int64_t high = PC_MIN(to, PC_MIN(PC_MAX(run->input[X] - x, 0), taps) * run->group_channels);
+    if (!is_inside(run, start, tap, Y) || !is_inside(run, start, tap, Z))
+        high = low;
+    if (high - low < to - from)
+        memset(out, 0, (size_t)(to - from) * sizeof *out);
+    if (low < high)
+        pc_widen(isa, run->dtype, (int)(high - low), out + (low - from),
+                 element(run, start, tap, source->first_channel + low));
+}
+
+static void read_patches(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out) {
+    const patches *source = left;
+    const conv_run *run = source->run;
+    int64_t taps = run->dilations[X] == 1 && run->group_channels == run->channels ? run->kernel[X] : 1;
+    int64_t length = taps * run->group_channels;
+    for (int64_t done = 0; done < count;) {
+        window tap = find_tap(run, (first + done) / length * taps);
+        int64_t from = (first + done) % length, to = PC_MIN(length, from + count - done);
+        for (ptrdiff_t row = 0; row < rows; row++)
+            read_line(isa, source, &source->windows[row], &tap, taps, from, to, out + row * PC_LEFT_PITCH + done);
+        done += to - from;
+    }
+}
+
+static pc_matrix group_weights(const pc_product *product, int64_t group) {
+    const conv_run *run = (const conv_run *)product;
+    pc_matrix weights = {run->weights, run->dtype, {1, product->depth}};
+    return product->depth ? pc_matrix_from(weights, 0, group * product->columns) : weights;
+}
+
+static void multiply_patches(const pc_product *product, pc_product_block *block) {
+    patches source;
+    source.run = (const conv_run *)product;
+    source.first_channel = block->batch * source.run->group_channels;
+    pc_multiplication job = block->multiplication;
+    find_windows(source.run, block->first_row, job.rows, source.windows);
+    job.read_left = read_patches;
+    job.left = &source;
+    pc_multiply(&job, block->memory);
+}
+
+/* ---- Depthwise ---- */
+
+/* The taps whose weights fit a thread's panel buffer, as rows of a block's width. */
+#define DEPTHWISE_TAPS (PC_PASS_DEPTH * PC_WIDEST_PANEL / PC_BLOCK_COLUMNS)
+
+/* Adds taps [first, first + count) to a block. */
+static void add_taps(const conv_run *run, const pc_product_block *block, const window *windows, int64_t first,
+                     int count) {
+    const pc_multiplication *job = &block->multiplication;
+    pc_multiply_memory *memory = block->memory;
+    window taps[DEPTHWISE_TAPS];
+    for (int t = 0; t < count; t++)
+        taps[t] = find_tap(run, first + t);
+    pc_widen_matrix(job->isa, pc_matrix_from(job->right, first, job->first_column), count, job->columns, memory->right,
+                    job->pitch);
+
+    const window near = {0}, far = find_tap(run, job->depth - 1);
+    for (int row = 0; row < job->rows; row++) {
+        const float *pixels[DEPTHWISE_TAPS], *weights[DEPTHWISE_TAPS];
+        const window *start = &windows[row];
+        bool interior = sees_pixel(run, start, &near) && sees_pixel(run, start, &far);
+        ptrdiff_t used = 0;
+        for (int t = 0; t < count; t++) {
+            if (!interior && !sees_pixel(run, start, &taps[t]))
+                continue;
+            const char *stored = element(run, start, &taps[t], job->first_column);
+            pixels[used] = (const float *)stored;
+            if (run->dtype != PRECAST_FLOAT32) {
+                float *widened = memory->left + used * PC_LEFT_PITCH;
+                pc_widen(job->isa, run->dtype, job->columns, widened, stored);
+                pixels[used] = widened;
+            }
+            weights[used++] = memory->right + t * job->pitch;
+        }
+        job->isa->products->depthwise(job->columns, (int)used, pixels, weights, job->sums + row * job->pitch,
+                                      first > 0);
+    }
+}
+
+static void sum_depthwise(const pc_product *product, pc_product_block *block) {
+    const conv_run *run = (const conv_run *)product;
+    window windows[PC_BLOCK_ROWS];
+    find_windows(run, block->first_row, block->multiplication.rows, windows);
+    for (int64_t first = 0; first < product->depth; first += DEPTHWISE_TAPS)
+        add_taps(run, block, windows, first, (int)PC_MIN(DEPTHWISE_TAPS, product->depth - first));
+}
+
+/* ---- The step ---- */
+
+static bool is_depthwise(const pc_step *step) {
+    const pc_tensor *weights = step->inputs.items[1];
+    const pc_expr *dims = weights->shape.dims;
+    return step->conv.groups > 1 && pc_is_float(weights->dtype) && pc_is_int(dims[0], step->conv.groups) &&
+           pc_is_int(dims[step->conv.rank + 1], 1);
+}
+
+static void measure(const pc_step *step, const pc_cpu_call *call, conv_run *run) {
+    const pc_conv *conv = &step->conv;
+    const pc_expr *input = step->inputs.items[0]->shape.dims, *kernel = step->inputs.items[1]->shape.dims;
+    for (int axis = 0; axis < AXES; axis++) {
+        int given = axis - (AXES - conv->rank);
+        run->input[axis] = given < 0 ? 1 : pc_cpu_dim(call, input[given + 1]);
+        run->kernel[axis] = given < 0 ? 1 : pc_cpu_dim(call, kernel[given + 1]);
+        run->output[axis] = given < 0 ? 1 : pc_cpu_dim(call, conv->output[given]);
+        run->pads[axis] = given < 0 ? 0 : pc_cpu_dim(call, conv->pads[given]);
+        run->strides[axis] = given < 0 ? 1 : conv->strides[given];
+        run->dilations[axis] = given < 0 ? 1 : conv->dilations[given];
+    }
+    run->channels = pc_cpu_dim(call, input[conv->rank + 1]);
+    run->group_channels = pc_cpu_dim(call, kernel[conv->rank + 1]);
+}
+
+static pc_status run_conv(const pc_cpu_kernel *base, const pc_cpu_call *call) {
+    const pc_step *step = base->step;
+    const pc_tensor *image = step->inputs.items[0], *weights = step->inputs.items[1];
+    conv_run run = {.image = call->tensors[image->id],
+                    .weights = call->tensors[weights->id],
+                    .dtype = image->dtype,
+                    .size = (int64_t)precast_dtype_size(image->dtype)};
+    measure(step, call, &run);
+    int64_t depth = run.kernel[Z] * run.kernel[Y] * run.kernel[X] * run.group_channels;
+    bool depthwise = is_depthwise(step) && depth;
+    int64_t groups = depthwise ? 1 : step->conv.groups;
+    run.product = (pc_product){.kernel = (const pc_product_kernel *)base,
+                               .call = call,
+                               .batches = groups,
+                               .rows = pc_cpu_dim(call, step->domain.dims[PC_VAR_ROW]),
+                               .columns = pc_cpu_dim(call, step->domain.dims[PC_VAR_COLUMN]) / groups,
+                               .depth = depth,
+                               .grouped = true,
+                               .right = group_weights,
+                               .compute = depthwise ? sum_depthwise : multiply_patches};
+    return pc_product_run(&run.product);
+}
+
+pc_cpu_kernel *pc_prepare_conv(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused) {
+    const pc_tensor *image = step->inputs.items[0], *weights = step->inputs.items[1];
+    if (image->dtype != weights->dtype || !pc_can_widen(isa, image->dtype))
+        return NULL;
+    pc_product_kernel *kernel = PC_NEW(plan->arena, pc_product_kernel);
+    kernel->base = (pc_cpu_kernel){run_conv, isa, pc_step_clone(plan, step)};
+    pc_product_init(kernel, plan, image, weights, reused && weights->storage == PC_CONSTANT && !is_depthwise(step));
+    return &kernel->base;
+}

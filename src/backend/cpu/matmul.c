@@ -1,0 +1,54 @@
+/* Matmul steps. */
+#include "backend/cpu/operand.h"
+#include "backend/cpu/product.h"
+
+typedef struct matmul_kernel {
+    pc_product_kernel product;
+    pc_cpu_operand a, b;
+} matmul_kernel;
+
+static pc_matrix right_matrix(const pc_product *product, int64_t batch) {
+    return pc_operand_matrix(&((const matmul_kernel *)product->kernel)->b, product->call, &batch);
+}
+
+static void compute_block(const pc_product *product, pc_product_block *block) {
+    const matmul_kernel *kernel = (const matmul_kernel *)product->kernel;
+    pc_matrix left = pc_operand_matrix(&kernel->a, product->call, &block->batch);
+    if (product->depth)
+        left = pc_matrix_from(left, block->first_row, 0);
+    pc_multiplication job = block->multiplication;
+    job.read_left = pc_read_left_matrix;
+    job.left = &left;
+    pc_multiply(&job, block->memory);
+}
+
+static pc_status run_matmul(const pc_cpu_kernel *base, const pc_cpu_call *call) {
+    const pc_expr *dims = base->step->domain.dims;
+    pc_product product = {.kernel = (const pc_product_kernel *)base,
+                          .call = call,
+                          .batches = pc_cpu_dim(call, dims[PC_VAR_BATCH]),
+                          .rows = pc_cpu_dim(call, dims[PC_VAR_ROW]),
+                          .columns = pc_cpu_dim(call, dims[PC_VAR_COLUMN]),
+                          .depth = pc_cpu_dim(call, base->step->matmul.depth),
+                          .right = right_matrix,
+                          .compute = compute_block};
+    return pc_product_run(&product);
+}
+
+static bool is_fixed(const pc_cpu_operand *b, const pc_step *step) {
+    return b->tensor->storage == PC_CONSTANT && pc_is_const(b->base) && pc_is_const(b->row_stride) &&
+           pc_is_const(b->column_stride) && pc_is_const(step->matmul.depth) &&
+           pc_is_const(step->domain.dims[PC_VAR_COLUMN]);
+}
+
+pc_cpu_kernel *pc_prepare_matmul(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused) {
+    pc_cpu_operand a, b;
+    if (!pc_find_operand(isa, plan, step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH, &a) ||
+        !pc_find_operand(isa, plan, step->matmul.b, PC_VAR_DEPTH, PC_VAR_COLUMN, &b) ||
+        ((a.base->vars | b.base->vars) & ~PC_VAR_BIT(PC_VAR_BATCH)))
+        return NULL;
+    matmul_kernel *kernel = PC_NEW(plan->arena, matmul_kernel);
+    *kernel = (matmul_kernel){{{run_matmul, isa, pc_step_clone(plan, step)}}, a, b};
+    pc_product_init(&kernel->product, plan, a.tensor, b.tensor, reused && is_fixed(&b, step));
+    return &kernel->product.base;
+}

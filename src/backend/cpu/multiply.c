@@ -1,0 +1,182 @@
+#include "backend/cpu/multiply.h"
+
+#include <string.h>
+
+#include "backend/cpu/kernel.h"
+
+bool pc_can_widen(const pc_isa *isa, precast_dtype dtype) {
+    return dtype == PRECAST_FLOAT32 || isa->elements->widen[dtype];
+}
+
+void pc_widen(const pc_isa *isa, precast_dtype dtype, int count, float *out, const void *stored) {
+    if (dtype == PRECAST_FLOAT32)
+        memcpy(out, stored, (size_t)count * sizeof *out);
+    else
+        isa->elements->widen[dtype](count, out, stored);
+}
+
+void pc_widen_matrix(const pc_isa *isa, pc_matrix from, int rows, int columns, float *out, int64_t pitch) {
+    if (from.dtype == PRECAST_FLOAT32) {
+        pc_copy_matrix(sizeof *out, rows, columns, out, (pc_strides){pitch, 1}, from.data, from.strides);
+        return;
+    }
+    size_t size = precast_dtype_size(from.dtype);
+    for (int row = 0; row < rows; row++) {
+        int32_t gathered[PC_PASS_DEPTH];
+        const void *line = from.data + row * from.strides.row * (int64_t)size;
+        if (from.strides.column != 1) {
+            pc_copy_line(size, columns, gathered, 1, line, from.strides.column);
+            line = gathered;
+        }
+        pc_widen(isa, from.dtype, columns, out + row * pitch, line);
+    }
+}
+
+void pc_read_left_matrix(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out) {
+    pc_widen_matrix(isa, pc_matrix_from(*(const pc_matrix *)left, 0, first), rows, count, out, PC_LEFT_PITCH);
+}
+
+/* ---- Packing ---- */
+
+int64_t pc_packed_elements(const pc_isa *isa, int64_t depth, int64_t columns) {
+    return depth * pc_pieces(columns, isa->products->panel) * isa->products->panel;
+}
+
+static int pass_depth(int64_t depth, int64_t first) {
+    return (int)PC_MIN(PC_PASS_DEPTH, depth - first);
+}
+
+/* Of the panel that starts at `column`, in the pass that starts at `first`. */
+static int64_t packed_offset(const pc_isa *isa, int64_t depth, int64_t columns, int64_t first, int64_t column) {
+    return pc_packed_elements(isa, first, columns) + column * pass_depth(depth, first);
+}
+
+void pc_pack_panel(const pc_isa *isa, pc_matrix from, int64_t depth, int64_t columns, int64_t panel, void *packed) {
+    size_t size = precast_dtype_size(from.dtype);
+    int width = isa->products->panel;
+    int64_t column = panel * width;
+    int present = (int)PC_MIN(width, columns - column);
+    for (int64_t first = 0; first < depth; first += PC_PASS_DEPTH) {
+        int count = pass_depth(depth, first);
+        char *to = (char *)packed + (size_t)packed_offset(isa, depth, columns, first, column) * size;
+        if (present < width)
+            memset(to, 0, (size_t)count * (size_t)width * size);
+        pc_copy_matrix(size, count, present, to, (pc_strides){width, 1}, pc_matrix_from(from, first, column).data,
+                       from.strides);
+    }
+}
+
+/* ---- Multiplying ---- */
+
+static const char *packed_panel(const pc_multiplication *job, int64_t first, int64_t column) {
+    int64_t offset = packed_offset(job->isa, job->depth, job->packed_columns, first, job->first_column + column);
+    return job->right.data + (size_t)offset * precast_dtype_size(job->right.dtype);
+}
+
+/* The panel that this thread will probably want after the one at (first, column). */
+static const char *next_packed_panel(const pc_multiplication *job, int64_t first, int column) {
+    int64_t next = column + job->isa->products->panel;
+    if (next < job->columns)
+        return packed_panel(job, first, next);
+    if (first + PC_PASS_DEPTH < job->depth)
+        return packed_panel(job, first + PC_PASS_DEPTH, 0);
+    return job->first_column + next < job->packed_columns ? packed_panel(job, 0, next) : job->right.data;
+}
+
+/* Points the patch at a panel of floats, which it makes in `buffer` if the operand has none. */
+static void find_panel(const pc_multiplication *job, int64_t first, int column, float *buffer, pc_patch *patch) {
+    int width = job->isa->products->panel, present = PC_MIN(width, job->columns - column);
+    bool is_float = job->right.dtype == PRECAST_FLOAT32;
+    patch->right = buffer;
+    patch->right_pitch = width;
+    if (job->packed_columns) {
+        const char *panel = packed_panel(job, first, column);
+        if (is_float)
+            patch->right = (const float *)panel;
+        else
+            pc_widen(job->isa, job->right.dtype, patch->depth * width, buffer, panel);
+        return;
+    }
+    pc_matrix panel = pc_matrix_from(job->right, first, job->first_column + column);
+    if (is_float && present == width && panel.strides.column == 1 && job->rows <= 2 * PC_PATCH_ROWS) {
+        patch->right = (const float *)panel.data;
+        patch->right_pitch = panel.strides.row;
+        return;
+    }
+    if (present < width)
+        memset(buffer, 0, (size_t)patch->depth * (size_t)width * sizeof *buffer);
+    pc_widen_matrix(job->isa, panel, patch->depth, present, buffer, width);
+}
+
+/* A patch of one or two rows has too few sums to keep the multipliers busy, so the last two share. */
+static int patch_rows(int remaining) {
+    if (remaining > PC_PATCH_ROWS && remaining < PC_PATCH_ROWS + 4)
+        return (remaining + 1) / 2;
+    return PC_MIN(remaining, PC_PATCH_ROWS);
+}
+
+static void multiply_pass(const pc_multiplication *job, int64_t first, bool accumulate, pc_multiply_memory *memory) {
+    const pc_product_loops *loops = job->isa->products;
+    pc_patch patch = {.depth = pass_depth(job->depth, first), .sums_pitch = job->pitch, .accumulate = accumulate};
+    /* A patch prefetches one byte an element of the next panel, so the first few fetch all of it. */
+    int64_t share = (int64_t)patch.depth * loops->panel;
+    int shares = job->packed_columns ? (int)precast_dtype_size(job->right.dtype) : 0;
+    for (int column = 0; column < job->columns; column += loops->panel) {
+        find_panel(job, first, column, memory->right, &patch);
+        const char *next = shares ? next_packed_panel(job, first, column) : NULL;
+        for (int row = 0, index = 0, rows; row < job->rows; row += rows, index++) {
+            rows = patch_rows(job->rows - row);
+            patch.left = memory->left + (ptrdiff_t)row * PC_LEFT_PITCH;
+            patch.sums = job->sums + row * job->pitch + column;
+            patch.ahead = index < shares ? next + index * share : (const char *)patch.right;
+            loops->patch[rows](&patch);
+        }
+    }
+}
+
+/* For a thin product whose right operand is contiguous in depth. */
+static void dot_pass(const pc_multiplication *job, int64_t first, pc_multiply_memory *memory) {
+    int depth = pass_depth(job->depth, first);
+    for (int column = 0; column < job->columns; column += PC_WIDEST_PANEL) {
+        int count = PC_MIN(PC_WIDEST_PANEL, job->columns - column);
+        pc_matrix part = pc_matrix_from(job->right, first, job->first_column + column);
+        const float *lines = (const float *)part.data;
+        int64_t pitch = part.strides.column;
+        if (part.dtype != PRECAST_FLOAT32) {
+            part.strides = (pc_strides){part.strides.column, 1};
+            pc_widen_matrix(job->isa, part, count, depth, memory->right, depth);
+            lines = memory->right;
+            pitch = depth;
+        }
+        for (ptrdiff_t row = 0; row < job->rows; row++)
+            job->isa->products->dots(count, depth, memory->left + row * PC_LEFT_PITCH, lines, pitch,
+                                     job->sums + row * job->pitch + column);
+    }
+}
+
+static void add_to_totals(const pc_multiplication *job) {
+    for (int row = 0; row < job->rows; row++)
+        for (int64_t i = row * job->pitch; i < row * job->pitch + job->columns; i++)
+            job->totals[i] += (int32_t)job->sums[i];
+}
+
+void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory) {
+    size_t elements = (size_t)(job->rows * job->pitch);
+    bool by_dots = job->thin && !job->packed_columns && job->right.strides.row == 1 && job->right.strides.column != 1;
+    if (job->totals)
+        memset(job->totals, 0, elements * sizeof *job->totals);
+    if (!job->depth && !job->accumulate)
+        memset(job->sums, 0, elements * sizeof *job->sums);
+    for (int64_t first = 0; first < job->depth; first += PC_PASS_DEPTH) {
+        bool accumulate = !job->totals && (job->accumulate || first);
+        job->read_left(job->isa, job->left, job->rows, first, pass_depth(job->depth, first), memory->left);
+        if (by_dots && !accumulate)
+            memset(job->sums, 0, elements * sizeof *job->sums);
+        if (by_dots)
+            dot_pass(job, first, memory);
+        else
+            multiply_pass(job, first, accumulate, memory);
+        if (job->totals)
+            add_to_totals(job);
+    }
+}

@@ -1,0 +1,75 @@
+/* One block of a matrix product on one thread, with sums in float32. */
+#ifndef PC_BACKEND_CPU_MULTIPLY_H
+#define PC_BACKEND_CPU_MULTIPLY_H
+
+#include "backend/cpu/isa.h"
+#include "backend/cpu/strided.h"
+
+/* A block's left operand and sums stay in the second-level cache, and one panel in the first. */
+#define PC_BLOCK_ROWS 144
+#define PC_BLOCK_COLUMNS 256
+#define PC_WIDEST_PANEL 64
+
+typedef struct pc_matrix {
+    const char *data;
+    precast_dtype dtype;
+    pc_strides strides;
+} pc_matrix;
+
+/* The part of a matrix from this element on. */
+static inline pc_matrix pc_matrix_from(pc_matrix matrix, int64_t row, int64_t column) {
+    matrix.data +=
+        (row * matrix.strides.row + column * matrix.strides.column) * (int64_t)precast_dtype_size(matrix.dtype);
+    return matrix;
+}
+
+typedef struct pc_multiply_memory {
+    float left[PC_BLOCK_ROWS * PC_LEFT_PITCH];
+    float right[PC_PASS_DEPTH * PC_WIDEST_PANEL];
+} pc_multiply_memory;
+
+/* Whether elements of this type can be read as floats. */
+bool pc_can_widen(const pc_isa *isa, precast_dtype dtype);
+/* Converts consecutive elements to floats. */
+void pc_widen(const pc_isa *isa, precast_dtype dtype, int count, float *out, const void *stored);
+/* The same for a matrix of at most PC_PASS_DEPTH columns. */
+void pc_widen_matrix(const pc_isa *isa, pc_matrix from, int rows, int columns, float *out, int64_t pitch);
+
+/* A right operand [depth, columns] is *packed* as [pass][panel][depth of the pass][columns of a
+ * panel], in its own type and padded with zeros, so that a product reads it in order. */
+int64_t pc_packed_elements(const pc_isa *isa, int64_t depth, int64_t columns);
+void pc_pack_panel(const pc_isa *isa, pc_matrix from, int64_t depth, int64_t columns, int64_t panel, void *packed);
+
+/* Fills out[row * PC_LEFT_PITCH + k] with element (row, first + k) of the left operand, for k < count. */
+typedef void pc_left_reader(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out);
+/* For a `left` that is a pc_matrix. */
+pc_left_reader pc_read_left_matrix;
+
+typedef struct pc_multiplication {
+    const pc_isa *isa;
+    int rows, columns; /* at most PC_BLOCK_ROWS rows */
+    int64_t depth;
+    pc_left_reader *read_left;
+    const void *left;
+
+    pc_matrix right;        /* whole; its strides do not count if it is packed */
+    int64_t first_column;   /* of this block; for a packed operand a multiple of the panel */
+    int64_t packed_columns; /* of the whole operand, or 0 if it is not packed */
+    /* The whole product has so few rows that rearranging the right operand would not pay. This may
+     * change the order of sums, so it must not depend on how the product is cut into blocks. */
+    bool thin;
+
+    float *sums;
+    int64_t pitch; /* at least `columns`, rounded up to whole panels */
+    bool accumulate;
+    /* For integers: gets the result, with the same pitch. Each pass must be exact in float32. */
+    int64_t *totals;
+} pc_multiplication;
+
+static inline bool pc_is_thin(int64_t rows) {
+    return rows <= 3;
+}
+
+void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory);
+
+#endif

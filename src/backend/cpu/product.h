@@ -1,0 +1,49 @@
+/* What matmul and conv steps share: cutting the result into blocks, sharing those among threads,
+ * keeping packed weights, and running the stores on each block while it is in the cache. */
+#ifndef PC_BACKEND_CPU_PRODUCT_H
+#define PC_BACKEND_CPU_PRODUCT_H
+
+#include <stdatomic.h>
+
+#include "backend/cpu/kernel.h"
+#include "backend/cpu/multiply.h"
+#include "backend/cpu/tile.h"
+
+typedef struct pc_product_kernel {
+    pc_cpu_kernel base;
+    const pc_tile_program *stores;
+    const pc_tensor *left, *right;
+    /* Where the packed right operand is kept, or NULL if it is not to be. The first run packs it,
+     * so a plan that never runs costs no memory. */
+    _Atomic(void *) *packed;
+    /* For integers: the step as a map, for values too large to be exact as floats; and the greatest
+     * magnitude in the right operand, or -1 if that is not constant. */
+    const pc_cpu_kernel *exact;
+    float right_bound;
+} pc_product_kernel;
+
+/* Raises. With `packs`, the right operand is the same matrix in every run. */
+void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *left, const pc_tensor *right,
+                     bool packs);
+
+typedef struct pc_product pc_product;
+
+typedef struct pc_product_block {
+    int64_t batch, first_row;
+    pc_multiplication multiplication; /* all set but the left operand */
+    pc_multiply_memory *memory;
+} pc_product_block;
+
+/* One run's sizes and operands. */
+struct pc_product {
+    const pc_product_kernel *kernel;
+    const pc_cpu_call *call;
+    int64_t batches, rows, columns, depth;
+    bool grouped; /* batches are the groups of a convolution: their columns lie side by side */
+    pc_matrix (*right)(const pc_product *product, int64_t batch);
+    void (*compute)(const pc_product *product, pc_product_block *block);
+};
+
+PC_MUST_USE pc_status pc_product_run(const pc_product *product);
+
+#endif
