@@ -22,7 +22,7 @@ pc_plan *pc_lower_model(pc_arena *arena, const pc_model *model, const pc_eval_se
  * tensors that it writes into constants; raises. */
 void pc_fold_step(pc_plan *plan, const pc_step *step, pc_threads *threads);
 
-/* Sees each value as it is computed, in nested graphs too. A status other than NULL ends the run. */
+/* Sees each value as it is computed, inside If and Loop too. A status other than NULL ends the run. */
 typedef pc_status pc_eval_watch_fn(void *user, const pc_node *node, const char *name, precast_value *value);
 
 /* Evaluates a model on host values, one for each input and output of its graph. The outputs are the

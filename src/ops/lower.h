@@ -17,6 +17,7 @@ typedef struct pc_lower {
     int opset;
     intptr_t variant; /* from the table entry, for functions that serve several operators */
     struct pc_lowering *state;
+    const struct pc_item **inputs, **outputs; /* ops/lowering.h; NULL where omitted */
 } pc_lower;
 
 /* The node is not valid ONNX; it is valid but beyond Precast. */
@@ -86,6 +87,7 @@ pc_tensor *pc_emit_map(pc_lower *l, precast_dtype dtype, const pc_shape *shape, 
 /* Maps that only move elements. A reshape's caller has made sure that the sizes agree. */
 pc_tensor *pc_emit_reshape(pc_lower *l, pc_tensor *x, const pc_shape *shape);
 pc_tensor *pc_emit_transpose(pc_lower *l, pc_tensor *x, const int *permutation);
+pc_tensor *pc_move_axis(pc_lower *l, pc_tensor *x, int from, int to);
 
 /* [batch..., rows, depth] times [batch..., depth, columns], of one dtype, with batches broadcast. */
 pc_tensor *pc_emit_matmul(pc_lower *l, precast_dtype dtype, pc_tensor *a, pc_tensor *b);

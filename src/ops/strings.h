@@ -1,0 +1,17 @@
+/* Shared by the operators on strings. */
+#ifndef PC_OPS_STRINGS_H
+#define PC_OPS_STRINGS_H
+
+#include <locale.h>
+
+#include "ops/lowering.h"
+
+/* A tensor's number of elements, and the elements; too early unless they are known now. */
+int64_t pc_static_size(pc_lower *l, const pc_tensor *tensor);
+const void *pc_known_data(pc_lower *l, pc_tensor *tensor);
+/* Orders two precast_string by their bytes. */
+int pc_compare_strings(const void *first, const void *second);
+/* A locale for the arena's life, or 0 if the system has none of that name. */
+locale_t pc_open_locale(pc_lower *l, const char *name);
+
+#endif
