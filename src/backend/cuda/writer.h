@@ -2,7 +2,7 @@
  *
  * A kernel is a body in kernels/, written by hand, and a `struct Step` that is generated for it:
  *
- *     #include "prelude.cuh"
+ *     #include "formulas.cuh"                 // and through it prelude.cuh
  *     #define TILE_M 128                      // pc_write_define
  *     typedef int index_t;                    // or long long
  *     struct Step { ... };                    // the members declared through this file
@@ -25,7 +25,17 @@ pc_tactic *pc_new_tactic(pc_offer *offer, const char *format, ...) PC_PRINTF(2, 
 /* Whether every tensor and domain of the step, at its capacity, can be indexed with 32 bits. */
 pc_expr pc_fits_32_bits(pc_offer *offer, const pc_step *step);
 
-/* Starts a kernel. Without `wide`, index_t has 32 bits and the tactic's guard must make sure of that. */
+/* Calls `add` for tactics with 32-bit indices, which take `guard`; then, unless the last of those is general,
+ * for wide ones. */
+void pc_offer_in_both_widths(pc_offer *offer, const pc_step *step,
+                             void (*add)(pc_offer *offer, const pc_step *step, pc_expr guard, bool wide));
+/* Adds `bytes` to the tactic's workspace, and gives the argument that points to them. */
+pc_arg pc_reserve(pc_tactic *tactic, pc_expr bytes);
+/* The argument that points to a tensor. */
+pc_arg pc_tensor_arg(pc_tensor *tensor);
+
+/* Starts a kernel. Without `wide`, index_t has 32 bits and the tactic's guard must hold pc_fits_32_bits,
+ * to which pc_writer_finish adds whatever else the generated code takes to fit. */
 pc_writer *pc_writer_create(pc_offer *offer, bool wide);
 
 void pc_write_define(pc_writer *w, const char *name, int64_t value);
@@ -65,6 +75,11 @@ void pc_write_stores(pc_writer *w, const pc_signature *signature, const pc_store
  *
  *     Step::name_inputs in = s.name_fetch(vars...);    // every load that does not depend on `acc`
  *     s.name_finish(vars..., in, the remaining parameters);
+ *
+ * The first half splits again, around the wait for the previous kernel:
+ *
+ *     s.name_fetch_early(vars..., in);                 // from constants and inputs
+ *     s.name_fetch_late(vars..., in);
  */
 
 /* Ends the kernel, whose `body` is a file in kernels/, and adds its launch to the tactic. The caller
@@ -81,5 +96,12 @@ void pc_offer_matvec(pc_offer *offer);    /* matmul with few rows */
 void pc_offer_attention(pc_offer *offer); /* flash attention */
 void pc_offer_decode(pc_offer *offer);    /* attention with few queries */
 void pc_offer_library(pc_offer *offer);   /* cuBLASLt and cuDNN */
+/* `step` is the offer's, or its definition as a map. With `general_only` it adds just one tactic. */
+void pc_offer_map(pc_offer *offer, const pc_step *step, bool general_only);
+void pc_offer_scatter(pc_offer *offer);
+void pc_offer_scan(pc_offer *offer);
+void pc_offer_sort(pc_offer *offer);
+void pc_offer_compact(pc_offer *offer);
+void pc_offer_nms(pc_offer *offer);
 
 #endif

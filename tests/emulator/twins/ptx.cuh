@@ -70,6 +70,11 @@ inline float maximum(float a, float b) {
     return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b;
 }
 
+template <typename T> inline T unfused_product(T a, T b) {
+    volatile T product = a * b;
+    return product;
+}
+
 inline float flush_subnormal(float x) {
     return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0.0f, x) : x;
 }

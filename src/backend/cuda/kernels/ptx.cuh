@@ -109,6 +109,15 @@ __device__ __forceinline__ float maximum(float a, float b) {
     return greatest;
 }
 
+// Products that are rounded by themselves, never fused with a sum.
+__device__ __forceinline__ float unfused_product(float a, float b) {
+    return __fmul_rn(a, b);
+}
+
+__device__ __forceinline__ double unfused_product(double a, double b) {
+    return __dmul_rn(a, b);
+}
+
 // One instruction each, good to about 2 ulp. Subnormal arguments and results count as zero.
 __device__ __forceinline__ float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,0 +1,75 @@
+// The operations of generated code that C++ has no operator for, with the results of pc_apply.
+#pragma once
+
+#include "prelude.cuh"
+
+INLINE i64 wrapping_sum(i64 a, i64 b) {
+    return Add::join(a, b);
+}
+
+INLINE i64 wrapping_product(i64 a, i64 b) {
+    return Multiply::join(a, b);
+}
+
+template <typename T> INLINE T negated(T x) {
+    return (T)(0 - (u64)x);
+}
+
+template <typename T> INLINE T floor_quotient(T a, T b) {
+    if (b == 0 || b == -1)
+        return b ? negated(a) : 0;
+    const T quotient = a / b;
+    return quotient - (quotient * b != a && (a < 0) != (b < 0));
+}
+
+template <typename T> INLINE T floor_remainder(T a, T b) {
+    return b ? (T)((u64)a - (u64)floor_quotient(a, b) * (u64)b) : 0;
+}
+
+// n / d for n, d >= 0, where `inverse` is (2^63 - 1) / d. It is the top of a product with 2^63 / d rounded up, which
+// is off by less than n / 2^63 and so never reaches the next integer.
+INLINE int quotient_by_inverse(int n, i64 inverse) {
+    const u64 multiplier = (u64)inverse + 1, doubled = 2 * (u32)n;
+    return (int)((doubled * (u32)(multiplier >> 32) + (doubled * (u32)multiplier >> 32)) >> 32);
+}
+
+INLINE i64 unsigned_quotient(i64 a, i64 b) {
+    return b ? (i64)((u64)a / (u64)b) : 0;
+}
+
+INLINE i64 integer_power(i64 base, i64 exponent) {
+    if (exponent < 0)
+        return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    i64 power = 1;
+    for (; exponent; exponent >>= 1, base = wrapping_product(base, base))
+        power = exponent & 1 ? wrapping_product(power, base) : power;
+    return power;
+}
+
+INLINE i64 shifted_left(i64 x, i64 count) {
+    return (u64)count < 64 ? (i64)((u64)x << count) : 0;
+}
+
+INLINE i64 shifted_right(i64 x, i64 count) {
+    return (u64)count < 64 ? (i64)((u64)x >> count) : 0;
+}
+
+template <typename T> INLINE i64 truncated(T x) {
+    constexpr i64 GREATEST = 0x7fffffffffffffffll;
+    return x >= (T)0x1p63 ? GREATEST : x > (T)-0x1p63 ? (i64)x : x == x ? -GREATEST - 1 : 0;
+}
+
+template <typename T> INLINE i64 bits_of(ClassOf<T> value) {
+    return (i64)reinterpret<Unsigned<sizeof(T)>>(narrow<T>(value));
+}
+
+template <typename T> INLINE ClassOf<T> from_bits(i64 bits) {
+    return widen(reinterpret<T>((Unsigned<sizeof(T)>)bits));
+}
+
+// The flag is in host memory, where a plain store is all that every system allows.
+template <typename T> INLINE T checked(bool guard, T index, T size, int *fault, int blame) {
+    if (guard && (index < 0 || index >= size))
+        *(volatile int *)fault = blame;
+    return index < 0 || size <= 0 ? 0 : minimum(index, (T)(size - 1));
+}

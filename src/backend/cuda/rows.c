@@ -1,0 +1,286 @@
+/* Maps whose reductions a team of threads shares: norms, softmax, sums and global pooling.
+ *
+ * A row that fits the team's registers is unrolled. Its passes then name the same loads, which code.h
+ * makes once. A longer row is a loop for each pass, which finds the row in the cache. A thread past the
+ * end of a row repeats the last vector and drops the result, so that no load needs a guard. */
+#include "backend/cuda/map.h"
+
+#define WARP 32
+#define BLOCK_OF_SMALL_TEAMS 128
+#define MOST_HELD 32 /* elements of a row in one thread's registers */
+#define MOST_JOINED 16
+
+typedef struct team {
+    pc_code *code;
+    pc_writer *w;
+    pc_expr member;
+    int members;
+    bool in_vectors;
+    int joined_bytes;
+} team;
+
+static pc_map map_of_reduction(const pc_reduction *r) {
+    pc_pool *pool = r->body->pool;
+    pc_map map = {.pool = pool, .axes = r->axes};
+    PC_PUSH(pc_pool_arena(pool), map.stores,
+            (pc_store){.value = r->body, .offset = pc_int(pool, 0), .guard = pc_bool(pool, true)});
+    return map;
+}
+
+static int innermost_width(const pc_writer *w, const pc_map *map) {
+    if (!map->axes.count)
+        return 1;
+    pc_expr var = map->axes.vars[map->axes.count - 1];
+    return pc_width_dividing(pc_natural_width(w, map, var), pc_extent(var));
+}
+
+/* ---- A team's work ---- */
+
+/* How a team covers some axes. */
+typedef struct sweep {
+    const pc_axes *axes;
+    int width;
+    pc_expr vectors, trips;
+    bool unrolled;
+} sweep;
+
+static sweep plan_sweep(const team *t, const pc_map *map) {
+    sweep s = {.axes = &map->axes, .width = t->in_vectors ? innermost_width(t->w, map) : 1};
+    s.vectors = pc_divi(pc_axes_size(map->pool, s.axes), s.width);
+    s.trips = pc_ceil_divi(s.vectors, t->members);
+    s.unrolled = pc_is_const(s.trips) && s.trips->value.i <= PC_MIN(MOST_HELD / s.width, t->in_vectors ? 8 : 4);
+    return s;
+}
+
+/* The thread's first point on a trip, and whether that is its own. */
+static pc_point point_on_trip(const team *t, const sweep *s, pc_expr trip, pc_expr *inside) {
+    pc_expr position = pc_add(pc_muli(trip, t->members), t->member);
+    *inside = pc_lt(position, s->vectors);
+    pc_expr last = pc_max(pc_addi(s->vectors, -1), pc_int(trip->pool, 0));
+    return (pc_point){s->axes, pc_is_int(*inside, 1) ? position : pc_min(position, last), s->width, 0};
+}
+
+/* Joins in a tree, which is shorter than a chain. */
+static pc_expr join_lanes(const pc_reduction *r, pc_point point, int lanes) {
+    if (lanes == 1)
+        return pc_at_point(&point, r->body);
+    pc_expr low = join_lanes(r, point, lanes / 2);
+    point.lane += lanes / 2;
+    return pc_binary(r->op, low, join_lanes(r, point, lanes / 2));
+}
+
+static pc_expr share_on_trip(const team *t, const pc_reduction *r, const sweep *s, pc_expr trip, pc_expr identity) {
+    pc_expr inside;
+    pc_point point = point_on_trip(t, s, trip, &inside);
+    return pc_select(inside, join_lanes(r, point, s->width), identity);
+}
+
+/* One thread's share of a reduction. */
+static pc_expr share_of(const team *t, pc_expr x) {
+    pc_reduction r = pc_open_reduction(x);
+    pc_map map = map_of_reduction(&r);
+    sweep s = plan_sweep(t, &map);
+    pc_expr identity = pc_const(x->pool, x->type, pc_reduce_identity(r.op, x->type));
+    if (!s.unrolled) {
+        pc_expr trip = pc_var(PC_VAR_FOURTH, s.trips), counter = pc_reduce_var(s.trips);
+        pc_expr body = share_on_trip(t, &r, &s, trip, identity);
+        return pc_reduce(r.op, counter, pc_substitute_var(body, PC_VAR_FOURTH, counter));
+    }
+    pc_expr share = identity;
+    for (int64_t trip = 0; trip < s.trips->value.i; trip++) {
+        pc_expr part = share_on_trip(t, &r, &s, pc_int(x->pool, trip), identity);
+        share = trip ? pc_binary(r.op, share, part) : part;
+    }
+    return share;
+}
+
+static bool holds_any(pc_expr x, pc_exprs nodes) {
+    pc_exprs inside = pc_collect((pc_exprs){.items = &x, .count = 1}, PC_REDUCE);
+    for (int i = 0; i < inside.count; i++)
+        for (int j = 0; j < nodes.count; j++)
+            if (inside.items[i] == nodes.items[j])
+                return true;
+    return false;
+}
+
+/* Shares the innermost reductions that one exchange can finish; false if none is left. */
+static bool share_next(team *t, pc_map *map, uint64_t own_vars) {
+    pc_exprs all = pc_collect(pc_map_roots(map), PC_REDUCE), shareable = {0};
+    pc_expr chosen[MOST_JOINED], values[MOST_JOINED];
+    int count = 0;
+    for (int i = 0; i < all.count && count < MOST_JOINED; i++) {
+        pc_expr x = all.items[i];
+        if ((x->vars & own_vars) || !pc_is_shareable(x))
+            continue;
+        if ((!count || (x->value.i == chosen[0]->value.i && x->type == chosen[0]->type)) && !holds_any(x, shareable))
+            chosen[count++] = x;
+        PC_PUSH(t->w->arena, shareable, x);
+    }
+    if (!count)
+        return false;
+    for (int i = 0; i < count; i++)
+        values[i] = share_of(t, chosen[i]);
+    pc_code_join(t->code, (pc_op)chosen[0]->value.i, values, count);
+    for (int i = 0; i < count; i++)
+        pc_map_replace(map, chosen[i], values[i]);
+    t->joined_bytes = PC_MAX(t->joined_bytes, count * (chosen[0]->type == PC_F32 ? 4 : 8));
+    return true;
+}
+
+static void add_trip_stores(const team *t, const pc_map *map, const sweep *s, pc_expr trip, pc_stores *stores) {
+    pc_expr inside;
+    pc_point point = point_on_trip(t, s, trip, &inside);
+    for (int i = 0; i < map->stores.count; i++) {
+        for (point.lane = 0; point.lane < s->width; point.lane++) {
+            pc_store store = pc_store_rewritten(&map->stores.items[i], pc_at_point, &point);
+            store.guard = pc_and(store.guard, inside);
+            PC_PUSH(t->w->arena, *stores, store);
+        }
+    }
+}
+
+int pc_write_team_work(pc_code *code, pc_writer *w, pc_map map, int members, bool in_vectors) {
+    team t = {code, w, pc_var(PC_VAR_INNER, pc_int(w->pool, members)), members, in_vectors};
+    uint64_t own_vars = 0;
+    for (int i = 0; i < map.axes.count; i++)
+        own_vars |= map.axes.vars[i]->vars;
+    while (share_next(&t, &map, own_vars))
+        continue;
+    pc_merge_map_axes(&map, &map.axes);
+
+    sweep s = plan_sweep(&t, &map);
+    pc_expr trip = pc_var(PC_VAR_FOURTH, s.trips);
+    pc_stores stores = {0};
+    for (int64_t i = 0; i < (s.unrolled ? s.trips->value.i : 1); i++)
+        add_trip_stores(&t, &map, &s, s.unrolled ? pc_int(w->pool, i) : trip, &stores);
+    pc_code_expect(code, NULL, 0, stores.items, stores.count);
+    pc_code_fetch(code, true, NULL);
+    pc_code_line(code, "wait_for_previous();");
+    pc_code_fetch(code, false, NULL);
+    if (!s.unrolled) {
+        pc_code_open_loop(code, trip);
+        pc_code_expect(code, NULL, 0, stores.items, stores.count);
+        pc_code_fetch(code, false, NULL);
+    }
+    pc_code_store(code, stores.items, stores.count);
+    if (!s.unrolled)
+        pc_code_close_loop(code);
+    return t.joined_bytes;
+}
+
+/* ---- The kernel ---- */
+
+bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout) {
+    pc_exprs all = pc_collect(pc_map_roots(map), PC_REDUCE);
+    pc_expr widest = NULL; /* the reduction that most points share */
+    for (int i = 0; i < all.count; i++)
+        if (pc_is_shareable(all.items[i]) &&
+            (!widest || __builtin_popcountll(all.items[i]->vars) < __builtin_popcountll(widest->vars)))
+            widest = all.items[i];
+    if (!widest)
+        return false;
+    pc_reduction r = pc_open_reduction(widest);
+    pc_map inside = map_of_reduction(&r);
+    pc_axes rows = pc_axes_among(&map->axes, widest->vars, true), rest = pc_axes_among(&map->axes, widest->vars, false);
+    pc_exprs loads = pc_collect(pc_map_roots(&inside), PC_LOAD);
+    /* The rows' axes join the vote last, and so win a tie: a window over neighbours is a column too. */
+    pc_axes both = {1, {r.axes.vars[r.axes.count - 1]}};
+    for (int i = 0; i < rows.count; i++)
+        both.vars[both.count++] = rows.vars[i];
+    pc_expr contiguous = pc_contiguous_axis(&both, loads);
+    bool columns = contiguous && contiguous != both.vars[0] && pc_extent(contiguous)->hi >= 4;
+    *layout = (pc_row_layout){
+        .row_vars = widest->vars,
+        .columns = columns,
+        .column_axis = columns ? contiguous : NULL,
+        .rows = pc_axes_size(map->pool, &rows),
+        .length = pc_max(pc_axes_size(map->pool, &r.axes), pc_axes_size(map->pool, &rest)),
+        .width = columns ? pc_width_dividing(pc_natural_width(w, &inside, contiguous), pc_extent(contiguous))
+                         : innermost_width(w, &inside)};
+    return true;
+}
+
+static int power_of_two_from(int64_t least, int most) {
+    int power = 1;
+    while (power < least && power < most)
+        power *= 2;
+    return power;
+}
+
+/* Teams side by side in the columns layout: enough to fill a few sectors with each load. */
+static int teams_abreast(const pc_row_layout *layout) {
+    return layout->width >= 4 ? 8 : 16;
+}
+
+void pc_team_sizes(const pc_row_layout *layout, int sizes[2]) {
+    bool known = pc_is_const(layout->length);
+    int64_t length = known ? layout->length->value.i : PC_MAX_DIM;
+    sizes[1] = 0;
+    if (layout->columns) {
+        int abreast = teams_abreast(layout);
+        sizes[0] = PC_MAX(power_of_two_from(length / 4, 256 / abreast), WARP / abreast);
+        if (length > 16 * (int64_t)sizes[0])
+            sizes[1] = (layout->width >= 4 ? 512 : 1024) / abreast;
+    } else if (known) {
+        int64_t vectors = length / layout->width, held = PC_MIN(MOST_HELD / layout->width, 8);
+        int fewest = power_of_two_from((vectors + held - 1) / held, 1024);
+        sizes[0] = PC_MAX(fewest, power_of_two_from(vectors, WARP));
+        /* With few rows the time is one row's, which more threads shorten. */
+        if (vectors > 2 * (int64_t)sizes[0] && sizes[0] < 512 && layout->rows->lo < 2048)
+            sizes[1] = (int)PC_MIN((vectors + WARP - 1) / WARP * WARP, 256);
+        sizes[1] = sizes[1] > sizes[0] ? sizes[1] : 0;
+    } else {
+        sizes[0] = 256;
+        sizes[1] = WARP;
+    }
+}
+
+/* The stores of one team: of its row or, in the columns layout, of a vector of rows. */
+static pc_map team_map(const pc_map *original, const pc_row_layout *layout, int row_width, pc_expr teams) {
+    pc_map map = *original;
+    pc_axes rows = pc_axes_among(&map.axes, layout->row_vars, true);
+    pc_make_innermost(&rows, layout->column_axis);
+    pc_merge_map_axes(&map, &rows);
+    pc_map result = {.pool = map.pool, .axes = pc_axes_among(&map.axes, layout->row_vars, false)};
+    pc_expr active = pc_lt(pc_int(map.pool, 0), pc_var(PC_VAR_THIRD, pc_int(map.pool, 2)));
+    pc_point point = {&rows, pc_var(PC_VAR_OUTER, teams), row_width, 0};
+    for (int i = 0; i < map.stores.count; i++) {
+        for (point.lane = 0; point.lane < row_width; point.lane++) {
+            pc_store store = pc_store_rewritten(&map.stores.items[i], pc_at_point, &point);
+            store.guard = pc_and(store.guard, active);
+            PC_PUSH(pc_pool_arena(map.pool), result.stores, store);
+        }
+    }
+    return result;
+}
+
+void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, int members) {
+    pc_writer *w = pc_map_writer(t, map);
+    int row_width = layout->columns ? layout->width : 1;
+    int per_block = layout->columns ? teams_abreast(layout) : members <= WARP ? BLOCK_OF_SMALL_TEAMS / members : 1;
+    int stride = layout->columns ? per_block : 1, threads = members * per_block;
+    pc_expr teams = pc_divi(layout->rows, row_width);
+
+    pc_code *code = pc_code_create(w);
+    pc_code_bind(code, PC_VAR_OUTER, "row");
+    pc_code_bind(code, PC_VAR_INNER, "member");
+    pc_code_bind(code, PC_VAR_THIRD, "active");
+    int joined = pc_write_team_work(code, w, team_map(map, layout, row_width, teams), members, !layout->columns);
+    pc_print(&w->functions, "\n    template <typename Team>");
+    pc_code_end_function(code, "void work(index_t row, int member, bool active, Team &team)");
+
+    int exchange_bytes = members * stride > WARP ? joined * stride * (threads / WARP) : 0;
+    pc_write_define(w, "MEMBERS", members);
+    pc_write_define(w, "TEAMS", per_block);
+    pc_write_define(w, "STRIDE", stride);
+    pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
+    pc_write_dim(w, "rows", teams);
+    pc_launch *launch = pc_writer_finish(w, t->tactic, "rows.cu", threads, 0);
+    launch->grid[0] = pc_ceil_divi(pc_capacity(layout->rows), (int64_t)per_block * row_width);
+    launch->shared_bytes = 2 * exchange_bytes;
+
+    int passes = 1 + pc_collect(pc_map_roots(map), PC_REDUCE).count;
+    pc_expr trips = pc_ceil_divi(layout->length, (int64_t)members * (layout->columns ? 1 : layout->width));
+    pc_add_cost(t->offer, t->tactic, pc_map_bytes(w, map), pc_muli(teams, members),
+                pc_muli(pc_addi(trips, exchange_bytes ? 3 : 1), passes));
+}
