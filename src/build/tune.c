@@ -1,0 +1,128 @@
+/* Turns the winners of a family's contests into each member's list of guarded tactics. */
+#include "build/tune.h"
+
+/* A winner keeps the next size unless a rival is faster by this factor: fewer kernels, fewer graphs. */
+static const double WORTH_A_CHANGE = 1.015;
+
+/* "Up to this size, take this tactic." */
+typedef struct rule {
+    int tactic;
+    pc_expr limit;
+    bool tuned;
+} rule;
+
+typedef PC_VEC(rule) rules;
+
+static bool was_timed(const pc_contest *contest) {
+    for (int i = 0; i < contest->entrants.count; i++)
+        if (contest->entrants.items[i].time > 0)
+            return true;
+    return false;
+}
+
+static int winner_of(const pc_family *family, const pc_contest *contest, int incumbent) {
+    bool timed = was_timed(contest);
+    int winner = contest->entrants.items[0].tactic;
+    double least = 0;
+    for (int i = 0; i < contest->entrants.count; i++) {
+        const pc_entrant *entrant = &contest->entrants.items[i];
+        if (timed ? entrant->time == 0 : !family->listed[entrant->tactic])
+            continue;
+        double cost = (timed ? entrant->time : entrant->estimate) + entrant->charge;
+        cost /= entrant->tactic == incumbent ? WORTH_A_CHANGE : 1;
+        if (least == 0 || cost < least) {
+            least = cost;
+            winner = entrant->tactic;
+        }
+    }
+    return winner;
+}
+
+/* For the sizes of a bucket at which the winner's guard fails, such as those that are not aligned. */
+static int understudy_of(const pc_family *family, const pc_contest *contest) {
+    for (int i = 0; i < contest->entrants.count; i++) {
+        int tactic = contest->entrants.items[i].tactic;
+        if (!pc_guard_is_exact(pc_family_tactics(family)->items[tactic]->guard))
+            return tactic;
+    }
+    return -1;
+}
+
+/* A contest takes the sizes up to its own; the last of a row, and the last row, take all above. */
+static pc_expr limit_of(const pc_family *family, int index) {
+    const pc_contest *contest = &family->contests.items[index], *last = &family->contests.items[family->contests.count - 1];
+    pc_pool *pool = family->size.length->pool;
+    pc_expr limit = pc_bool(pool, true);
+    if (contest->length < last->length)
+        limit = pc_le(family->size.length, pc_int(pool, contest->length));
+    if (contest < last && contest[1].length == contest->length)
+        limit = pc_and(limit, pc_le(family->size.work, pc_int(pool, contest->work)));
+    return limit;
+}
+
+static void add_rule(pc_arena *arena, rules *list, rule next, bool widens) {
+    rule *last = list->count ? &list->items[list->count - 1] : NULL;
+    if (!last || last->tactic != next.tactic) {
+        PC_PUSH(arena, *list, next);
+        return;
+    }
+    last->limit = widens ? next.limit : pc_or(last->limit, next.limit);
+    last->tuned |= next.tuned;
+}
+
+static rules make_rules(const pc_tuner *t, const pc_family *family) {
+    pc_arena *arena = t->plan->arena;
+    const pc_tactics *tactics = pc_family_tactics(family);
+    pc_expr always = pc_bool(t->plan->pool, true);
+    rules list = {0};
+    int winner = -1;
+    bool any_preferred = false, one_row = pc_is_const(family->size.work);
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_contest *contest = &family->contests.items[i];
+        winner = winner_of(family, contest, winner);
+        any_preferred |= pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[winner]->name);
+        add_rule(arena, &list, (rule){winner, limit_of(family, i), was_timed(contest)}, one_row);
+        int understudy = pc_guard_is_exact(tactics->items[winner]->guard) ? understudy_of(family, contest) : -1;
+        if (understudy >= 0)
+            add_rule(arena, &list, (rule){understudy, limit_of(family, i), false}, one_row);
+    }
+    /* No size of the ladder has suited the preferred tactics, or any at all: try them as offered. */
+    rules first = {0};
+    for (int i = 0; i < tactics->count - 1 && !any_preferred; i++)
+        if (pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[i]->name) || (!list.count && !i))
+            PC_PUSH(arena, first, {i, always, false});
+    for (int i = 0; i < list.count; i++)
+        PC_PUSH(arena, first, list.items[i]);
+    add_rule(arena, &first, (rule){tactics->count - 1, always, false}, true);
+    return first;
+}
+
+static void apply_rules(pc_arena *arena, const pc_member *member, const rules *list) {
+    for (int i = 0; i < list->count; i++) {
+        pc_tactic *tactic = pc_copy(arena, member->offer.tactics.items[list->items[i].tactic], sizeof *tactic);
+        tactic->guard = pc_and(list->items[i].limit, tactic->guard);
+        tactic->tuned = list->items[i].tuned;
+        if (!pc_is_int(tactic->guard, false))
+            PC_PUSH(arena, member->step->tactics, tactic);
+        if (pc_is_int(tactic->guard, true))
+            return;
+    }
+}
+
+void pc_decide(pc_tuner *t) {
+    for (int i = 0; i < t->families.count; i++) {
+        const pc_family *family = t->families.items[i];
+        rules list = make_rules(t, family);
+        for (int j = 0; j < family->members.count; j++)
+            apply_rules(t->plan->arena, family->members.items[j], &list);
+    }
+}
+
+void pc_choose_tactics(pc_builder *b, pc_plan *plan, bool hot) {
+    pc_tuner t = {.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
+    pc_survey(&t);
+    pc_shortlist(&t);
+    if (hot)
+        pc_measure(&t);
+    pc_decide(&t);
+}

@@ -1,0 +1,71 @@
+/* The choice of tactics, in four stages:
+ *
+ *   survey     steps that are offered the same tactics form a family, compared at a few sizes
+ *   shortlist  estimates pick the tactics that are worth a compile, within the budget
+ *   measure    those are timed, unless their timings are stored
+ *   decide     the winners become each step's list of guarded tactics
+ *
+ * No stage reads the clock to decide anything, so the same timings give the same engine. */
+#ifndef PC_BUILD_TUNE_H
+#define PC_BUILD_TUNE_H
+
+#include "build/builder.h"
+#include "build/ladder.h"
+
+/* One step and what it was offered. */
+typedef struct pc_member {
+    pc_step *step;
+    pc_offer offer;
+    struct pc_family *family;
+    const struct pc_member *previous; /* the step before it in its block, if that is a member too */
+} pc_member;
+
+/* A tactic at one size. */
+typedef struct pc_entrant {
+    int tactic; /* its position in the offer */
+    /* Microseconds. A tactic is charged for the steps that a rival absorbs and it does not. */
+    double estimate, charge;
+    double time; /* 0 if it was not timed */
+} pc_entrant;
+
+/* A family at one size. */
+typedef struct pc_contest {
+    const pc_rung *rung;
+    int64_t length, work;        /* as in pc_step_size */
+    PC_VEC(pc_entrant) entrants; /* those whose guards hold, the best estimate first */
+    /* The library's call for this size if it won, by its position among those offered; otherwise -1. */
+    int library;
+} pc_contest;
+
+typedef struct pc_family {
+    PC_VEC(pc_member *) members;
+    pc_step_size size;
+    PC_VEC(pc_contest) contests; /* by length, then work */
+    bool *listed;                /* by position in the offer: on the shortlist */
+} pc_family;
+
+typedef struct pc_tuner {
+    pc_builder *builder;
+    pc_plan *plan;
+    bool hot;
+    pc_ladder ladder;
+    PC_VEC(pc_family *) families;
+} pc_tuner;
+
+static inline const pc_tactics *pc_family_tactics(const pc_family *family) {
+    return &family->members.items[0]->offer.tactics;
+}
+
+static inline double pc_entrant_estimate(const pc_entrant *entrant) {
+    return entrant->estimate + entrant->charge;
+}
+
+/* Whether a guard can differ between two requests in one bucket. */
+bool pc_guard_is_exact(pc_expr guard);
+
+void pc_survey(pc_tuner *t);
+void pc_shortlist(pc_tuner *t);
+void pc_measure(pc_tuner *t);
+void pc_decide(pc_tuner *t);
+
+#endif
