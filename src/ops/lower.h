@@ -75,6 +75,9 @@ bool pc_assume(pc_lower *l, pc_expr condition);
 /* A host integer that was required to be a valid size, in a form whose bounds show it. */
 pc_expr pc_as_dim(pc_lower *l, pc_expr value, const char *what);
 
+/* Whether `dim` is known to be 0 whenever `other` is. */
+bool pc_empty_with(pc_lower *l, pc_expr dim, pc_expr other);
+
 /* NumPy's broadcast of two shapes. */
 pc_shape pc_broadcast(pc_lower *l, const pc_shape *a, const pc_shape *b);
 /* The tensor's element at `index` of a `shape` to which it broadcasts. */

@@ -242,6 +242,11 @@ static void note_broadcast(pc_lower *l, pc_expr result, pc_expr a, pc_expr b) {
     PC_PUSH(l->arena, l->state->scope->broadcasts, entry);
 }
 
+bool pc_empty_with(pc_lower *l, pc_expr dim, pc_expr other) {
+    pc_expr zero = pc_int(l->pool, 0), a = pc_simplest(l->state, dim), b = pc_simplest(l->state, other);
+    return a == b || covers(l, a, b) || pc_replace(dim, other, zero) == zero;
+}
+
 static pc_expr broadcast_dims(pc_lower *l, pc_expr first, pc_expr second) {
     pc_expr one = pc_int(l->pool, 1), a = pc_simplest(l->state, first), b = pc_simplest(l->state, second);
     if (first == second || b == one)
@@ -263,6 +268,8 @@ static pc_expr broadcast_dims(pc_lower *l, pc_expr first, pc_expr second) {
         return low;
     }
     pc_expr result = may_be_one(high) ? pc_select(pc_eq(low, one), high, low) : high;
+    if (may_be_one(high) && pc_replace(high, low, one) == one)
+        result = low; /* as with a length and a slice of that length */
     note_broadcast(l, result, a, b);
     return result;
 }

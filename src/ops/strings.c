@@ -25,6 +25,21 @@ int pc_compare_strings(const void *first, const void *second) {
     return order ? order : (a->size > b->size) - (a->size < b->size);
 }
 
+uint32_t pc_next_code_point(precast_string *text) {
+    const unsigned char *bytes = (const unsigned char *)text->data;
+    size_t size = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : bytes[0] >= 0xc0 ? 2 : 1;
+    uint32_t code = bytes[0] & (0xffU >> (size + 1));
+    for (size_t i = 1; i < size; i++) {
+        if (i == text->size || (bytes[i] & 0xc0) != 0x80)
+            size = 1;
+        else
+            code = code << 6 | (bytes[i] & 0x3fU);
+    }
+    text->data += size;
+    text->size -= size;
+    return size == 1 ? bytes[0] : code;
+}
+
 static bool is_listed(pc_lower *l, const char *operators) {
     return !*l->node->domain && strstr(operators, pc_format(l->arena, " %s ", l->node->op_type));
 }

@@ -13,6 +13,7 @@ const pc_operator *pc_operator_at(int index);
 extern const pc_operator pc_binary_operators[];
 extern const pc_operator pc_control_operators[];
 extern const pc_operator pc_sequence_operators[];
+extern const pc_operator pc_text_operators[];
 extern const pc_operator pc_conv_operators[];
 extern const pc_operator pc_gather_operators[];
 extern const pc_operator pc_matmul_operators[];
