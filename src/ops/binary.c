@@ -19,13 +19,6 @@ static operands read_pair(pc_lower *l, const pc_tensor *a, const pc_tensor *b) {
     return x;
 }
 
-static pc_tensor *number_input(pc_lower *l, int index) {
-    pc_tensor *x = pc_numeric_input(l, index);
-    if (x->dtype == PRECAST_BOOL)
-        pc_invalid(l, "input %d is bool, but must hold numbers", index);
-    return x;
-}
-
 static pc_tensor *bool_input(pc_lower *l, int index) {
     pc_tensor *x = pc_input(l, index);
     if (x->dtype != PRECAST_BOOL)
@@ -51,7 +44,7 @@ static pc_expr quotient(const operands *x) {
 }
 
 static void lower_arithmetic(pc_lower *l) {
-    operands x = pair_with(l, number_input(l, 0));
+    operands x = pair_with(l, pc_number_input(l, 0));
     pc_op op = (pc_op)l->variant;
     give(l, &x, op == PC_DIV ? quotient(&x) : op == PC_SUB ? pc_sub(x.a, x.b) : pc_binary(op, x.a, x.b));
 }
@@ -65,7 +58,7 @@ static pc_expr floored_remainder(pc_expr a, pc_expr b) {
 }
 
 static void lower_mod(pc_lower *l) {
-    operands x = pair_with(l, number_input(l, 0));
+    operands x = pair_with(l, pc_number_input(l, 0));
     bool truncates = pc_attr_int(l, "fmod", 0) != 0;
     if (pc_is_float(x.dtype))
         give(l, &x, truncates ? pc_mod(x.a, x.b) : floored_remainder(x.a, x.b));
@@ -76,8 +69,8 @@ static void lower_mod(pc_lower *l) {
 }
 
 static void lower_pow(pc_lower *l) {
-    pc_tensor *exponent = number_input(l, 1);
-    operands x = read_pair(l, number_input(l, 0), exponent);
+    pc_tensor *exponent = pc_number_input(l, 1);
+    operands x = read_pair(l, pc_number_input(l, 0), exponent);
     if (!pc_is_float(x.dtype) && !pc_is_float(exponent->dtype)) {
         give(l, &x, pc_is_int(x.b, 2) ? pc_mul(x.a, x.a) : pc_binary(PC_POW, x.a, x.b));
         return;
@@ -90,7 +83,7 @@ static void lower_pow(pc_lower *l) {
 /* The variant joins the inputs; PC_DIV stands for their mean. */
 static void lower_variadic(pc_lower *l) {
     pc_op op = l->variant == PC_DIV ? PC_ADD : (pc_op)l->variant;
-    pc_tensor *first = number_input(l, 0);
+    pc_tensor *first = pc_number_input(l, 0);
     int count = pc_input_count(l);
     operands x = {.shape = first->shape, .dtype = first->dtype};
     for (int i = 1; i < count; i++)
@@ -112,7 +105,7 @@ static void lower_equal(pc_lower *l) {
 enum { SWAPPED = 1, OR_EQUAL = 2 };
 
 static void lower_compare(pc_lower *l) {
-    operands x = pair_with(l, number_input(l, 0));
+    operands x = pair_with(l, pc_number_input(l, 0));
     pc_expr low = pc_ordered(x.dtype, l->variant & SWAPPED ? x.b : x.a);
     pc_expr high = pc_ordered(x.dtype, l->variant & SWAPPED ? x.a : x.b);
     give(l, &x, l->variant & OR_EQUAL ? pc_le(low, high) : pc_lt(low, high));

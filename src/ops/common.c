@@ -12,8 +12,16 @@ static pc_tensor *typed_input(pc_lower *l, int index, bool (*accepts)(precast_dt
     return x;
 }
 
+static bool is_number(precast_dtype dtype) {
+    return pc_is_float(dtype) || pc_is_integer(dtype);
+}
+
 static bool is_numeric(precast_dtype dtype) {
-    return dtype == PRECAST_BOOL || pc_is_float(dtype) || pc_is_integer(dtype);
+    return dtype == PRECAST_BOOL || is_number(dtype);
+}
+
+pc_tensor *pc_number_input(pc_lower *l, int index) {
+    return typed_input(l, index, is_number, "of an integer or floating type");
 }
 
 pc_tensor *pc_numeric_input(pc_lower *l, int index) {

@@ -10,8 +10,9 @@
 
 /* ---- Inputs and attributes ---- */
 
-/* An input that is not text; one that is a floating type; one that is an integer type. */
+/* Inputs that must be: anything but text; integers or floats; floats; integers. */
 pc_tensor *pc_numeric_input(pc_lower *l, int index);
+pc_tensor *pc_number_input(pc_lower *l, int index);
 pc_tensor *pc_float_input(pc_lower *l, int index);
 pc_tensor *pc_integer_input(pc_lower *l, int index);
 /* An input with the dtype of `model`. */
@@ -126,8 +127,6 @@ pc_tensor *pc_emit_swap(pc_lower *l, pc_tensor *x, int first, int second);
 pc_tensor *pc_emit_softmax(pc_lower *l, pc_tensor *x, unsigned mask, bool logarithm);
 /* NumPy's matmul, which takes vectors too. */
 pc_tensor *pc_emit_product(pc_lower *l, precast_dtype dtype, pc_tensor *a, pc_tensor *b);
-/* The convolution that the node's attributes describe, with no bias. */
-pc_tensor *pc_emit_node_conv(pc_lower *l, precast_dtype dtype, pc_tensor *x, pc_tensor *w);
 
 /* The statistics of a norm over the masked axes, as seen from `index`. Without `centred` the mean is 0. */
 typedef struct pc_moments {

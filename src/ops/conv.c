@@ -10,8 +10,8 @@ static pc_window window_for(pc_lower *l, pc_tensor *x, pc_tensor *w) {
 }
 
 /* The definition as a map, for more spatial axes than the convolution step has. */
-static pc_tensor *emit_direct_conv(pc_lower *l, precast_dtype dtype, pc_tensor *x, pc_tensor *w,
-                                   const pc_window *window, pc_expr filters_per_group) {
+static pc_tensor *emit_direct_conv(pc_lower *l, pc_tensor *x, pc_tensor *w, const pc_window *window,
+                                   pc_expr filters_per_group) {
     pc_shape shape = pc_image_shape(x->shape.dims[0], w->shape.dims[0], window->rank, window->output);
     pc_index from = pc_vars(&shape), tap = PC_INDEX(from.at[1]);
     pc_expr k = pc_sweep(l, &w->shape, pc_axis_range(1, w->shape.rank).mask, &tap), inside = pc_bool(l->pool, true);
@@ -20,10 +20,12 @@ static pc_tensor *emit_direct_conv(pc_lower *l, precast_dtype dtype, pc_tensor *
         from.at[axis] = pc_window_tap(window, axis - 2, from.at[axis], tap.at[axis]);
         inside = pc_and(inside, pc_within(from.at[axis], x->shape.dims[axis]));
     }
-    return pc_emit_map(l, dtype, &shape, pc_reduce(PC_ADD, k, pc_mul(pc_at_if(l, x, from, inside), pc_at(l, w, tap))));
+    return pc_emit_map(l, x->dtype, &shape,
+                       pc_reduce(PC_ADD, k, pc_mul(pc_at_if(l, x, from, inside), pc_at(l, w, tap))));
 }
 
-pc_tensor *pc_emit_node_conv(pc_lower *l, precast_dtype dtype, pc_tensor *x, pc_tensor *w) {
+static pc_tensor *emit_unbiased_conv(pc_lower *l) {
+    pc_tensor *x = pc_float_input(l, 0), *w = pc_input_like(l, 1, x);
     pc_window window = window_for(l, x, w);
     pc_conv conv = {.rank = window.rank, .groups = pc_attr_count(l, "group", 1)};
     pc_expr channels = pc_muli(w->shape.dims[1], conv.groups);
@@ -32,14 +34,14 @@ pc_tensor *pc_emit_node_conv(pc_lower *l, precast_dtype dtype, pc_tensor *x, pc_
     pc_expr filters = pc_split_dim(l, w->shape.dims[0], pc_int(l->pool, conv.groups), "the number of filters");
     pc_slide(l, &window, x->shape.dims + 2, false);
     if (window.rank > PC_COUNT(conv.strides))
-        return emit_direct_conv(l, dtype, x, w, &window, filters);
+        return emit_direct_conv(l, x, w, &window, filters);
     for (int axis = 0; axis < window.rank; axis++) {
         conv.strides[axis] = window.strides[axis];
         conv.dilations[axis] = window.dilations[axis];
         conv.pads[axis] = window.before[axis];
         conv.output[axis] = window.output[axis];
     }
-    return pc_emit_conv(l, dtype, x, w, &conv);
+    return pc_emit_conv(l, x->dtype, x, w, &conv);
 }
 
 /* `value`, an element of a result with this shape, plus its channel's bias if the input is there. */
@@ -51,14 +53,14 @@ static pc_expr biased(pc_lower *l, pc_expr value, const pc_shape *shape, int inp
 }
 
 static void lower_conv(pc_lower *l) {
-    pc_tensor *x = pc_float_input(l, 0), *y = pc_emit_node_conv(l, x->dtype, x, pc_input_like(l, 1, x));
+    pc_tensor *y = emit_unbiased_conv(l);
     if (pc_optional_input(l, 2))
         y = pc_emit_map(l, y->dtype, &y->shape, biased(l, pc_at(l, y, pc_vars(&y->shape)), &y->shape, 2));
     pc_output(l, 0, y);
 }
 
 static void lower_fused_conv(pc_lower *l) {
-    pc_tensor *x = pc_float_input(l, 0), *y = pc_emit_node_conv(l, x->dtype, x, pc_input_like(l, 1, x));
+    pc_tensor *y = emit_unbiased_conv(l);
     pc_index index = pc_vars(&y->shape);
     pc_expr value = biased(l, pc_at(l, y, index), &y->shape, 2);
     if (pc_optional_input(l, 3))

@@ -24,15 +24,8 @@ pc_tensor *pc_emit_product(pc_lower *l, precast_dtype dtype, pc_tensor *a, pc_te
     return column ? without_axis(l, y, y->shape.rank - 1) : y;
 }
 
-static pc_tensor *factor_input(pc_lower *l) {
-    pc_tensor *a = pc_numeric_input(l, 0);
-    if (a->dtype == PRECAST_BOOL)
-        pc_invalid(l, "input 0 is bool, but must hold numbers");
-    return a;
-}
-
 static void lower_matmul(pc_lower *l) {
-    pc_tensor *a = factor_input(l);
+    pc_tensor *a = pc_number_input(l, 0);
     pc_output(l, 0, pc_emit_product(l, a->dtype, a, pc_input_like(l, 1, a)));
 }
 
@@ -48,7 +41,7 @@ static pc_expr times(pc_expr x, float factor) {
 }
 
 static void lower_gemm(pc_lower *l) {
-    pc_tensor *a = factor_input(l), *b = pc_with_rank(l, pc_input_like(l, 1, a), 2, 2, "the second factor");
+    pc_tensor *a = pc_number_input(l, 0), *b = pc_with_rank(l, pc_input_like(l, 1, a), 2, 2, "the second factor");
     a = transposed_if(l, a, "transA");
     pc_tensor *y = pc_emit_product(l, a->dtype, a, transposed_if(l, b, "transB"));
     pc_index index = pc_vars(&y->shape);
@@ -86,8 +79,70 @@ static void lower_fused_matmul(pc_lower *l) {
     pc_output(l, 0, pc_emit_map(l, y->dtype, &y->shape, value));
 }
 
+static void lower_grouped_matmul(pc_lower *l) {
+    pc_tensor *x = pc_with_rank(l, pc_number_input(l, 0), 2, 2, "the input");
+    pc_tensor *w = transposed_if(l, pc_with_rank(l, pc_input_like(l, 1, x), 3, 3, "the weights"), "transB");
+    pc_tensor *choices = pc_with_rank(l, pc_integer_input(l, 2), 2, 2, "the group indices");
+    pc_expr rows = pc_require_equal(l, x->shape.dims[0], choices->shape.dims[0], "the numbers of rows");
+    pc_shape shape = PC_SHAPE(rows, choices->shape.dims[1], w->shape.dims[2]);
+    pc_index i = pc_vars(&shape);
+    pc_expr group = pc_position(l, pc_at(l, choices, i), w->shape.dims[0], &shape, false);
+    pc_expr k = pc_reduce_var(pc_require_equal(l, x->shape.dims[1], w->shape.dims[1], "the inner sizes"));
+    pc_expr value =
+        pc_reduce(PC_ADD, k, pc_mul(pc_at(l, x, PC_INDEX(i.at[0], k)), pc_at(l, w, PC_INDEX(group, k, i.at[2]))));
+    if (pc_optional_input(l, 3)) {
+        pc_tensor *bias =
+            pc_with_shape(l, pc_input_like(l, 3, x), PC_SHAPE(w->shape.dims[0], shape.dims[2]), "the bias");
+        value = pc_add(value, pc_at(l, bias, PC_INDEX(group, i.at[2])));
+    }
+    pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, value));
+}
+
+/* ---- Determinants ---- */
+
+/* The size of a candidate for the pivot of a column; -1 for the rows that are done. */
+static pc_expr pivot_size(pc_lower *l, const pc_tensor *m, pc_expr matrix, pc_expr row, pc_expr column) {
+    pc_expr size = pc_unary(PC_ABS, pc_at(l, m, PC_INDEX(matrix, row, column)));
+    return pc_select(pc_lt(row, column), pc_like(size, -1), size);
+}
+
+/* One column of Gaussian elimination. The state is [matrices, n, n] and the product of the pivots so far. */
+static void eliminate_column(pc_lower *l, void *user, pc_expr column, pc_tensor **state, pc_tensor **stacked) {
+    (void)user;
+    (void)stacked;
+    pc_tensor *m = state[0], *product = state[1];
+    pc_index i = pc_vars(&m->shape);
+    pc_expr k = pc_reduce_var(m->shape.dims[1]);
+    pc_expr largest = pc_reduce(PC_MAXIMUM, k, pivot_size(l, m, i.at[0], k, column));
+    k = pc_reduce_var(m->shape.dims[1]);
+    pc_expr best = pc_reduce(PC_MAXIMUM, k, pc_select(pc_eq(pivot_size(l, m, i.at[0], k, column), largest), k, column));
+    best = pc_at(l, pc_emit_map(l, PRECAST_INT64, &product->shape, best), i);
+
+    pc_expr pivot = pc_at(l, m, PC_INDEX(i.at[0], best, column)), zero = pc_like(pivot, 0);
+    pc_expr row = pc_select(pc_eq(i.at[1], best), column, i.at[1]);
+    pc_expr factor = pc_select(pc_eq(pivot, zero), zero, pc_div(pc_at(l, m, PC_INDEX(i.at[0], row, column)), pivot));
+    pc_expr removed = pc_mul(factor, pc_at(l, m, PC_INDEX(i.at[0], best, i.at[2])));
+    state[0] = pc_emit_map(l, m->dtype, &m->shape, pc_sub(pc_at(l, m, PC_INDEX(i.at[0], row, i.at[2])), removed));
+    pc_expr signed_pivot = pc_select(pc_eq(best, column), pivot, pc_neg(pivot));
+    state[1] = pc_emit_map(l, m->dtype, &product->shape, pc_mul(pc_at(l, product, i), signed_pivot));
+}
+
+static void lower_det(pc_lower *l) {
+    pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 2, PRECAST_MAX_RANK, "the input");
+    pc_shape shape = x->shape;
+    shape.rank -= 2;
+    pc_expr n = pc_require_equal(l, shape.dims[shape.rank], shape.dims[shape.rank + 1], "the sides of the matrix");
+    pc_expr count = pc_shape_elements(l->pool, &shape);
+    pc_tensor *state[2] = {pc_emit_reshape(l, pc_emit_cast(l, x, PRECAST_FLOAT64), &PC_SHAPE(count, n, n))};
+    state[1] = pc_emit_fill(l, PRECAST_FLOAT64, PC_SHAPE(count), 1);
+    pc_emit_loop(l, n, state, 2, NULL, 0, eliminate_column, NULL);
+    pc_output(l, 0, pc_emit_reshape(l, pc_emit_cast(l, state[1], x->dtype), &shape));
+}
+
 const pc_operator pc_matmul_operators[] = {
+    {"Det", lower_det},
     {"Gemm", lower_gemm},
+    {"GroupedMatMul", lower_grouped_matmul, 0, NULL, "Does not use tensor cores."},
     {"MatMul", lower_matmul},
     {"FusedGemm", lower_gemm, 0, PC_MICROSOFT},
     {"FusedMatMul", lower_fused_matmul, 0, PC_MICROSOFT},

@@ -194,9 +194,7 @@ static pc_expr earlier(pc_lower *l, const pc_tensor *x, int axis, pc_expr distan
 }
 
 static void lower_cumulative(pc_lower *l) {
-    pc_tensor *x = pc_numeric_input(l, 0);
-    if (x->dtype == PRECAST_BOOL)
-        pc_invalid(l, "input 0 is bool, but must hold numbers");
+    pc_tensor *x = pc_number_input(l, 0);
     pc_axes axes;
     if (!pc_given_axes(l, 1, x->shape.rank, &axes) || axes.count != 1)
         pc_invalid(l, "there must be one axis");

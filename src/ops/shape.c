@@ -27,7 +27,7 @@ static void lower_size(pc_lower *l) {
 /* A requested size with Reshape's rule for 0 applied. `copied` is what a 0 stands for, or NULL for itself. */
 static pc_expr requested_size(pc_lower *l, pc_expr size, pc_expr copied) {
     pc_expr zero = pc_int(l->pool, 0);
-    if (size->lo > 0 || size == copied || (!copied && size->lo == 0))
+    if (size->lo > 0 || size == copied || (size->lo == 0 && (!copied || pc_empty_with(l, copied, size))))
         return size;
     if (!pc_is_const(size) && pc_assume(l, pc_lt(zero, size)))
         return pc_as_dim(l, size, "a size in the shape");
@@ -144,9 +144,7 @@ static void lower_constant_of_shape(pc_lower *l) {
 }
 
 static void lower_range(pc_lower *l) {
-    pc_tensor *first = pc_numeric_input(l, 0);
-    if (first->dtype == PRECAST_BOOL)
-        pc_invalid(l, "input 0 is bool, but must hold numbers");
+    pc_tensor *first = pc_number_input(l, 0);
     pc_expr start = pc_host_value(l, first);
     pc_expr limit = pc_host_value(l, pc_input_like(l, 1, first));
     pc_expr delta = pc_host_value(l, pc_input_like(l, 2, first));

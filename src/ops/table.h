@@ -10,21 +10,29 @@ const pc_operator *pc_find_operator(const char *domain, const char *name);
 const pc_operator *pc_operator_at(int index);
 
 /* Each array ends with an entry whose name is NULL. */
+extern const pc_operator pc_attention_operators[];
 extern const pc_operator pc_binary_operators[];
 extern const pc_operator pc_control_operators[];
-extern const pc_operator pc_sequence_operators[];
-extern const pc_operator pc_text_operators[];
 extern const pc_operator pc_conv_operators[];
+extern const pc_operator pc_einsum_operators[];
 extern const pc_operator pc_gather_operators[];
+extern const pc_operator pc_loss_operators[];
 extern const pc_operator pc_matmul_operators[];
 extern const pc_operator pc_movement_operators[];
 extern const pc_operator pc_norm_operators[];
+extern const pc_operator pc_packed_operators[];
 extern const pc_operator pc_pool_operators[];
+extern const pc_operator pc_quantize_operators[];
+extern const pc_operator pc_random_operators[];
+extern const pc_operator pc_recurrent_operators[];
 extern const pc_operator pc_reduce_operators[];
 extern const pc_operator pc_resize_operators[];
 extern const pc_operator pc_sample_operators[];
 extern const pc_operator pc_select_operators[];
+extern const pc_operator pc_sequence_operators[];
 extern const pc_operator pc_shape_operators[];
+extern const pc_operator pc_signal_operators[];
+extern const pc_operator pc_text_operators[];
 extern const pc_operator pc_unary_operators[];
 
 #endif

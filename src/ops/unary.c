@@ -12,10 +12,7 @@ static pc_expr float_element(pc_lower *l) {
 }
 
 static pc_expr number_element(pc_lower *l) {
-    pc_tensor *x = pc_numeric_input(l, 0);
-    if (x->dtype == PRECAST_BOOL)
-        pc_invalid(l, "input 0 is bool, but must hold numbers");
-    return element(l, x);
+    return element(l, pc_number_input(l, 0));
 }
 
 static void give_as(pc_lower *l, precast_dtype dtype, pc_expr value) {
