@@ -1,0 +1,20 @@
+# Stand-ins for the CUDA driver and NVRTC: with this folder on LD_LIBRARY_PATH, the GPU tests run on the CPU.
+if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  return()
+endif()
+
+add_library(emulated_driver SHARED driver.c fibers.c memory.c modules.c streams.c)
+set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+target_compile_definitions(emulated_driver PRIVATE EMULATOR_SOURCE="${CMAKE_CURRENT_SOURCE_DIR}"
+                                                   EMULATOR_BINARY="${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(emulated_driver PRIVATE ${XXHASH} Threads::Threads ${CMAKE_DL_LIBS} -Wl,--no-as-needed m)
+
+add_library(emulated_compiler SHARED nvrtc.c)
+set_target_properties(emulated_compiler PROPERTIES OUTPUT_NAME nvrtc SOVERSION 13)
+
+foreach(library emulated_driver emulated_compiler)
+  target_include_directories(${library} SYSTEM PRIVATE ${CUDA_INCLUDE} ${PRECAST_CUDA_INCLUDE})
+  # Sanitizers cannot follow the fibers' stacks.
+  target_compile_options(${library} PRIVATE -O2 -fno-sanitize=all)
+endforeach()
+add_custom_target(emulator DEPENDS emulated_driver emulated_compiler)

@@ -1,0 +1,51 @@
+/* A stand-in for the CUDA driver that runs kernels' sources on the CPU; see docs/testing.md. */
+#ifndef PC_EMULATOR_EMULATOR_H
+#define PC_EMULATOR_EMULATOR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include "machine.h"
+
+/* An image from the stand-in compiler is a list of terminated strings: this mark, the architecture, the
+ * source, then each header's name and text, and an empty string. */
+#define IMAGE_MARK "precast emulated kernel"
+
+typedef void entry_fn(void **arguments);
+
+/* A module has one kernel, which is compiled when it is first launched. */
+struct CUfunc_st {
+    char *image;
+    size_t image_size;
+    char name[128];
+    int shared_limit;
+    entry_fn *entry;
+    const unsigned *sizes; /* of its parameters, ending with 0 */
+};
+
+/* Sets `entry` and `sizes`; false, with the compiler's words on standard error, if it cannot. */
+bool compile_function(CUfunction function);
+
+typedef struct grid {
+    const char *name;
+    entry_fn *entry;
+    void **arguments;
+    emulator_index blocks, threads, cluster;
+    unsigned shared_bytes;
+} grid;
+
+/* Runs every block; false after a fault. One grid runs at a time. */
+bool run_grid(const grid *launch);
+
+/* The architecture that PRECAST_EMULATOR_ARCH names, or 90, and a block's most shared memory there. */
+int architecture(void);
+int shared_limit(void);
+
+/* The error that every call gives once a kernel has faulted. */
+extern _Atomic CUresult sticky_error;
+
+#endif
