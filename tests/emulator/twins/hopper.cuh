@@ -1,0 +1,241 @@
+// kernels/hopper.cuh in plain C++. The copy engine works at once and wgmma as late as it may, so that a buffer which
+// is released too early shows.
+#pragma once
+
+#include "mma.cuh"
+#include "swizzle.cuh"
+
+// ---- Barriers in shared memory ----
+
+struct Barrier {
+    int bytes;
+    u32 arrivals : 15, pending : 15, parity : 1, uninitialised : 1;
+};
+
+inline Barrier &barrier_at(u32 address) {
+    Barrier &barrier = *(Barrier *)emulator_shared_pointer(address, 8);
+    if (address % 8 || barrier.uninitialised)
+        emulator_fail("a barrier is misaligned or was never initialised");
+    return barrier;
+}
+
+inline void update_barrier(u32 address, u32 arrivals, int bytes) {
+    Barrier &barrier = barrier_at(address);
+    if (arrivals > barrier.pending)
+        emulator_fail("too many arrivals at a barrier");
+    barrier.pending -= arrivals;
+    barrier.bytes += bytes;
+    if (!barrier.pending && !barrier.bytes) {
+        barrier.pending = barrier.arrivals;
+        barrier.parity ^= 1;
+    }
+}
+
+inline void barrier_init(u32 barrier, int arrivals) {
+    *(Barrier *)emulator_shared_pointer(barrier, 8) = {0, (u32)arrivals, (u32)arrivals};
+}
+
+inline void barrier_init_fence() {}
+
+inline void barrier_arrive(u32 barrier) {
+    update_barrier(barrier, 1, 0);
+}
+
+inline void barrier_arrive_expecting(u32 barrier, int bytes) {
+    update_barrier(barrier, 1, bytes);
+}
+
+inline void barrier_arrive_after_copies(u32 barrier) {
+    in_flight().copies.finish_all_but(-1);
+    barrier_arrive(barrier);
+}
+
+inline void barrier_wait(u32 barrier, u32 parity) {
+    while (barrier_at(barrier).parity == parity)
+        emulator_yield();
+}
+
+// ---- Warps ----
+
+inline void named_barrier_sync(int id, int threads) {
+    emulator_barrier(id, threads, true, 0);
+}
+
+inline void named_barrier_arrive(int id, int threads) {
+    emulator_barrier(id, threads, false, 0);
+}
+
+inline bool elect_one() {
+    __syncwarp();
+    return emulator_lane() == 0;
+}
+
+template <int COUNT> inline void lower_registers() {}
+
+template <int COUNT> inline void raise_registers() {}
+
+// ---- Clusters ----
+
+inline void cluster_arrive() {
+    emulator_cluster_arrive();
+}
+
+inline void cluster_wait() {
+    emulator_cluster_wait();
+}
+
+inline u32 cluster_address(u32 address, u32 rank) {
+    return emulator_cluster_address(address, rank);
+}
+
+inline void cluster_barrier_arrive(u32 barrier) {
+    barrier_arrive(barrier);
+}
+
+inline void cluster_send(u32 to, const float *values, u32 barrier) {
+    *(float4 *)emulator_shared_pointer(to, 16) = {values[0], values[1], values[2], values[3]};
+    update_barrier(barrier, 0, -16);
+}
+
+// ---- The copy engine ----
+
+inline void async_proxy_fence() {}
+
+inline void prefetch_tensor_map(const TensorMap *) {}
+
+// Swizzling depends on the address alone: its bits from 7 on flip those from 4 on.
+inline u8 *swizzled_pointer(u32 address, u32 swizzle_bytes, u32 bytes) {
+    return emulator_shared_pointer(address ^ (swizzle_bytes ? address >> 3 & (swizzle_bytes - 16) : 0), bytes);
+}
+
+// Copies the box's innermost axis from `at` on, and returns its bytes.
+inline u32 copy_box_row(u32 to, const emulator_tensor_map &map, const int (&at)[5]) {
+    const u8 *from = map.base;
+    bool inside = true;
+    for (int axis = 1; axis < map.rank; axis++) {
+        inside &= (u64)at[axis] < map.sizes[axis];
+        from += at[axis] * map.strides[axis];
+    }
+    for (int i = 0; i < map.box[0]; i++) {
+        u32 bits = 0;
+        const bool exists = inside && (u64)(at[0] + i) < map.sizes[0];
+        if (map.element_bytes == 2) {
+            *(u16 *)swizzled_pointer(to + 2 * i, map.swizzle_bytes, 2) = exists ? ((const u16 *)from)[at[0] + i] : 0;
+            continue;
+        }
+        if (exists)
+            bits = ((const u32 *)from)[at[0] + i];
+        *(u32 *)swizzled_pointer(to + 4 * i, map.swizzle_bytes, 4) = map.rounds_to_tf32 ? round_to_tf32(bits) : bits;
+    }
+    return map.box[0] * map.element_bytes;
+}
+
+inline const emulator_tensor_map &checked_map(const TensorMap *opaque, int rank, bool im2col, u32 to, int x) {
+    const emulator_tensor_map &map = *(const emulator_tensor_map *)opaque;
+    if (map.rank != rank || map.im2col != im2col || (map.element_bytes != 2 && map.element_bytes != 4))
+        emulator_fail("a tensor map does not suit its instruction");
+    if (to % 128 || x * map.element_bytes % 16)
+        emulator_fail("a box is misaligned");
+    return map;
+}
+
+template <typename... Coordinates>
+inline void tensor_load(u32 to, const TensorMap *opaque, u32 barrier, Coordinates... coordinates) {
+    const int corner[5] = {(int)coordinates...};
+    const emulator_tensor_map &map = checked_map(opaque, sizeof...(coordinates), false, to, corner[0]);
+    int at[5] = {(int)coordinates...}, bytes = 0;
+    for (int axis = 1; axis < map.rank;) {
+        bytes += copy_box_row(to + bytes, map, at);
+        for (axis = 1; axis < map.rank && (at[axis] += map.steps[axis]) >= corner[axis] + map.box[axis]; axis++)
+            at[axis] = corner[axis];
+    }
+    update_barrier(barrier, 0, -bytes);
+}
+
+inline void tensor_multicast(u32 to, const TensorMap *map, u32 barrier, u16 blocks, int x, int y, int z, int w, int v) {
+    for (u32 rank = 0; blocks >> rank; rank++) {
+        if (blocks >> rank & 1)
+            tensor_load(cluster_address(to, rank), map, cluster_address(barrier, rank), x, y, z, w, v);
+    }
+}
+
+inline void tensor_prefetch(const TensorMap *map, int x, int, int, int, int) {
+    checked_map(map, 5, false, 0, x);
+}
+
+inline void tensor_load_windows(u32 to, const TensorMap *opaque, u32 barrier, int channel, int x, int y, int image,
+                                u16 dx, u16 dy) {
+    const emulator_tensor_map &map = checked_map(opaque, 4, true, to, channel);
+    const int right = (int)map.sizes[1] + map.upper[0], bottom = (int)map.sizes[2] + map.upper[1];
+    if (x < map.lower[0] || x >= right || y < map.lower[1] || y >= bottom)
+        emulator_fail("the first window is outside the map's corners");
+    int bytes = 0;
+    for (int pixel = 0; pixel < map.box[1]; pixel++) {
+        bytes += copy_box_row(to + bytes, map, {channel, x + dx, y + dy, image});
+        if ((x += map.steps[1]) >= right)
+            x = map.lower[0], y += map.steps[2];
+        if (y >= bottom)
+            y = map.lower[1], image++;
+    }
+    update_barrier(barrier, 0, -bytes);
+}
+
+// ---- Warpgroup products ----
+
+inline void wgmma_fence() {}
+
+inline void wgmma_commit() {
+    in_flight().products.committed++;
+}
+
+template <int PENDING> inline void wgmma_wait() {
+    in_flight().products.finish_all_but(PENDING);
+    __syncwarp();
+}
+
+template <int COUNT> inline void wgmma_settle(float (&)[COUNT]) {}
+
+// The 32 bytes of depth of one row or column.
+template <bool TRANSPOSED> inline void read_line(u64 descriptor, u32 line, u32 (&words)[8]) {
+    const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
+    const u32 stride = (descriptor >> 32 & 0x3fff) * 16;
+    if (descriptor >> 62 != 1)
+        emulator_fail("wgmma is emulated for the 128-byte swizzle only");
+    if constexpr (TRANSPOSED) {
+        const u32 column = start + line / 64 * leading + line % 64 * 2;
+        for (u32 k = 0; k < 16; k++)
+            ((u16 *)words)[k] = *(const u16 *)swizzled_pointer(column + k / 8 * stride + k % 8 * 128, 128, 2);
+    } else {
+        const u32 row = start + line / 8 * stride + line % 8 * 128;
+        __builtin_memcpy(words, swizzled_pointer(row, 128, 16), 16);
+        __builtin_memcpy(words + 4, swizzled_pointer(row + 16, 128, 16), 16);
+    }
+}
+
+template <typename T, bool TRANSPOSED, int COUNT> inline void multiply_lane(const Product &started) {
+    Product product = started;
+    for (int half = 0; product.a_descriptor && half < 2; half++) {
+        const int row = emulator_current->index % 128 / 32 * 16 + half * 8 + emulator_lane() / 4;
+        read_line<false>(product.a_descriptor, row, product.a[half]);
+    }
+    for (int n = 0; n < COUNT / 2; n++) {
+        u32 column[8];
+        read_line<TRANSPOSED>(product.b_descriptor, n / 2 * 8 + emulator_lane() % 4 * 2 + n % 2, column);
+        for (int half = 0; half < 2; half++) {
+            float &sum = product.d[n / 2 * 4 + half * 2 + n % 2];
+            sum = (product.accumulate ? sum : 0) + dot<T>(product.a[half], column);
+        }
+    }
+}
+
+template <typename T, bool TRANSPOSED = false, int COUNT>
+inline void wgmma(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
+    in_flight().products.add({multiply_lane<T, TRANSPOSED, COUNT>, d, a, b, {}, accumulate});
+}
+
+template <typename T, bool TRANSPOSED = false, int COUNT>
+inline void wgmma(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
+    Product product = {multiply_lane<T, TRANSPOSED, COUNT>, d, 0, b, {}, accumulate};
+    collect_rows(exchange(Operands{{a[0], a[1], a[2], a[3]}}), product.a);
+    in_flight().products.add(product);
+}
