@@ -156,6 +156,32 @@ PRECAST_API const precast_tensor *precast_value_tensor(const precast_value *valu
 PRECAST_API size_t precast_value_count(const precast_value *value);
 PRECAST_API precast_value *precast_value_item(const precast_value *value, size_t index);
 
+/* ---- Tensor files ---------------------------------------------------------------------------- */
+
+/* A list of named host tensors, as a file holds them. */
+typedef struct precast_tensors precast_tensors;
+
+/* Starts empty. */
+PRECAST_CHECKED precast_status *precast_tensors_create(precast_tensors **tensors);
+PRECAST_API void precast_tensors_free(precast_tensors *tensors);
+/* Retains `value`, which is a host tensor. */
+PRECAST_CHECKED precast_status *precast_tensors_add(precast_tensors *tensors, const char *name, precast_value *value);
+/* Adds the tensors of a NumPy .npy or .npz file or an ONNX .pb tensor, told apart by content. One that
+ * has no name gets "". A failure adds none. */
+PRECAST_CHECKED precast_status *precast_tensors_add_file(precast_tensors *tensors, const char *path);
+/* Writes the format that the path ends in, whole or not at all; .npy and .pb hold one tensor. In
+ * NumPy's formats, the types that it lacks become float32, int8 or uint8. */
+PRECAST_CHECKED precast_status *precast_tensors_save(const precast_tensors *tensors, const char *path);
+PRECAST_API size_t precast_tensors_count(const precast_tensors *tensors);
+/* NULL past the end. */
+PRECAST_API const char *precast_tensors_name(const precast_tensors *tensors, size_t index);
+PRECAST_API precast_value *precast_tensors_value(const precast_tensors *tensors, size_t index);
+
+/* Copies a numeric host tensor into another type. Floats round; a number that an integer type or bool
+ * cannot hold exactly is an error. */
+PRECAST_CHECKED precast_status *precast_value_convert(const precast_tensor *tensor, precast_dtype dtype,
+                                                      precast_value **value);
+
 /* ---- Options --------------------------------------------------------------------------------- */
 
 typedef struct precast_options precast_options;
@@ -349,6 +375,23 @@ PRECAST_CHECKED precast_status *precast_trim(precast_context *context);
  * {"device", "microseconds", "steps": [...]}, with the steps in the order in which they first ran; see
  * docs/running.md. */
 PRECAST_CHECKED precast_status *precast_profile(precast_context *context, char **json);
+
+/* ---- Explanations ---------------------------------------------------------------------------- */
+
+typedef enum precast_explain_format {
+    PRECAST_EXPLAIN_TEXT = 0,
+    PRECAST_EXPLAIN_JSON = 1,
+    PRECAST_EXPLAIN_HTML = 2
+} precast_explain_format;
+
+/* Describes placements, fusions, segments with their causes, tactics and memory; see docs/explain.md.
+ * `profile` is NULL, or what precast_profile gave, to add each step's time. `*text` is for precast_free. */
+PRECAST_CHECKED precast_status *precast_explain(const precast_engine *engine, const char *profile,
+                                                precast_explain_format format, char **text);
+/* The same for an engine file, without loading it. It also says whether the file would load here, and
+ * why not. */
+PRECAST_CHECKED precast_status *precast_explain_file(const char *path, const precast_options *options,
+                                                     precast_explain_format format, char **text);
 
 /* ---- Device memory and streams --------------------------------------------------------------- */
 

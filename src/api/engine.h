@@ -2,6 +2,7 @@
 #ifndef PC_API_ENGINE_H
 #define PC_API_ENGINE_H
 
+#include "base/threads.h"
 #include "engine/options.h"
 #include "engine/ranges.h"
 
@@ -10,7 +11,9 @@ struct precast_engine {
     pc_arena arena;           /* holds the program and the file's bytes */
     precast_options *options; /* its own copy, with the run options in force */
     pc_bytes file;            /* the engine file that it was loaded from */
+    const char *manifest;     /* that file's */
     pc_program *program;
+    pc_threads *threads;
     pc_stats stats;
     pc_monitor *monitor;      /* NULL with no ranges to check or record */
     struct pc_device *device; /* NULL on the CPU */
@@ -19,5 +22,9 @@ struct precast_engine {
 
 /* precast_engine_free gives the reference back. */
 precast_engine *pc_engine_retain(precast_engine *engine);
+
+/* As precast_engine_open, for a model that is already imported. The engine keeps nothing of it. */
+PC_MUST_USE pc_status pc_engine_open_model(const pc_model *model, const precast_options *options,
+                                           precast_engine **engine);
 
 #endif

@@ -1,0 +1,105 @@
+/* What this machine has of all that Precast can use. */
+#include "backend/backend.h"
+#include "backend/compiler.h"
+#include "backend/cpu/cpu.h"
+#include "backend/cuda/driver.h"
+#include "engine/cache.h"
+
+typedef struct examination {
+    const precast_options *options;
+    char **json;
+    pc_arena *arena;
+    json_t *checks;
+} examination;
+
+/* With `advice` NULL the thing was found. */
+static void report(const examination *e, const char *name, const char *detail, const char *advice) {
+    json_t *check =
+        pc_json(e->arena, "{sssbsO}", "name", name, "found", !advice, "detail", pc_json_text(e->arena, detail));
+    if (advice)
+        pc_json_set(check, "advice", pc_json_text(e->arena, advice));
+    pc_json_append(e->checks, check);
+}
+
+static void check_gpu(const examination *e, int ordinal) {
+    const char *name = pc_format(e->arena, "cuda:%d", ordinal);
+    pc_device *gpu = NULL;
+    pc_target target;
+    pc_status status = pc_gpu_open(ordinal, &gpu);
+    if (status) {
+        report(e, name, pc_keep_message(e->arena, status), "see whether nvidia-smi shows it as free to use");
+        return;
+    }
+    status = pc_target_find(gpu->target, false, &target);
+    report(e, name,
+           pc_format(e->arena, "%s, %s, %.1f GiB, driver for CUDA %d.%d", gpu->name, gpu->target,
+                     (double)gpu->memory_bytes / (1 << 30), gpu->driver_version / 1000,
+                     gpu->driver_version % 1000 / 10),
+           status ? pc_keep_message(e->arena, status) : NULL);
+}
+
+static void check_gpus(const examination *e) {
+    int count = 0;
+    pc_status status = pc_gpu_count(&count);
+    if (status || !count)
+        report(e, "GPU", status ? pc_keep_message(e->arena, status) : "the driver sees no GPU",
+               "install NVIDIA's driver, and start a container with --gpus all; until then models run on the CPU");
+    for (int i = 0; !status && i < count; i++)
+        check_gpu(e, i);
+}
+
+static void check_libraries(const examination *e) {
+    const char *version = NULL;
+    pc_status status = pc_compiler_version(&version);
+    report(e, "NVRTC", status ? pc_keep_message(e->arena, status) : version,
+           status ? "pip install nvidia-cuda-nvrtc, or set CUDA_HOME; only a build for a GPU needs it" : NULL);
+    bool cublas = pc_nvidia_open(PC_CUBLASLT);
+    report(e, "cuBLASLt", cublas ? "its products are timed against Precast's own" : "not found",
+           cublas ? NULL : "optional: pip install nvidia-cublas, or set CUDA_HOME");
+    bool cudnn = pc_nvidia_open(PC_CUDNN);
+    report(e, "cuDNN", cudnn ? "its convolutions are timed against Precast's own" : "not found",
+           cudnn ? NULL : "optional: pip install nvidia-cudnn-cu13");
+}
+
+static void check_cpu(const examination *e) {
+    report(e, "CPU", pc_format(e->arena, "%d cores, %s", pc_core_count(), pc_cpu_instruction_set()), NULL);
+    const char *version = pc_cpu_library_version();
+    report(e, "oneDNN", version ? version : "not found",
+           version ? NULL : "optional, for faster products and convolutions on the CPU: apt install libdnnl-dev");
+}
+
+static void free_options(void *options) {
+    precast_options_free(options);
+}
+
+static void check_cache(const examination *e) {
+    precast_options *options = NULL;
+    pc_check(precast_options_copy(e->options, &options));
+    pc_defer(e->arena, free_options, options);
+    const pc_cache *cache = pc_cache_open(e->arena, options, false);
+    if (!cache->root) {
+        report(e, "cache", cache->problem, "without a cache, every start builds again");
+        return;
+    }
+    int engines = pc_cache_list(e->arena, cache, PC_CACHE_ENGINES, "*.precast").count;
+    report(e, "cache",
+           pc_format(e->arena, "%s, %d engine%s%s%s", cache->root, engines, engines == 1 ? "" : "s",
+                     cache->problem ? "; " : "", cache->problem ? cache->problem : ""),
+           NULL);
+}
+
+static void examine(pc_arena *arena, void *user) {
+    examination *e = user;
+    e->arena = arena;
+    e->checks = pc_json(arena, "[]");
+    check_gpus(e);
+    check_libraries(e);
+    check_cpu(e);
+    check_cache(e);
+    *e->json = pc_json_export(arena, pc_json(arena, "{sssO}", "version", PRECAST_VERSION, "checks", e->checks));
+}
+
+precast_status *precast_doctor(const precast_options *options, char **json) {
+    *json = NULL;
+    return pc_with_arena(examine, &(examination){options, json});
+}

@@ -1,0 +1,142 @@
+/* The public functions of an engine that is open. */
+#include "api/engine.h"
+
+#include <string.h>
+
+#include "api/order.h"
+#include "engine/range_text.h"
+#include "run/run.h"
+
+const char *precast_version(void) {
+    return PRECAST_VERSION;
+}
+
+precast_engine *pc_engine_retain(precast_engine *engine) {
+    atomic_fetch_add(&engine->references, 1);
+    return engine;
+}
+
+void precast_engine_free(precast_engine *engine) {
+    if (!engine || atomic_fetch_sub(&engine->references, 1) != 1)
+        return;
+    pc_runner_free(engine->runner);
+    pc_arena_free(&engine->arena);
+    pc_threads_free(engine->threads);
+    precast_options_free(engine->options);
+    pc_free(engine);
+}
+
+size_t precast_engine_input_count(const precast_engine *engine) {
+    return (size_t)engine->program->inputs.count;
+}
+
+size_t precast_engine_output_count(const precast_engine *engine) {
+    return (size_t)engine->program->outputs.count;
+}
+
+const precast_port *precast_engine_input(const precast_engine *engine, size_t index) {
+    return index < precast_engine_input_count(engine) ? &engine->program->inputs.items[index] : NULL;
+}
+
+const precast_port *precast_engine_output(const precast_engine *engine, size_t index) {
+    return index < precast_engine_output_count(engine) ? &engine->program->outputs.items[index] : NULL;
+}
+
+int32_t precast_engine_device(const precast_engine *engine) {
+    return engine->device ? engine->device->ordinal : PRECAST_HOST;
+}
+
+const char *precast_engine_manifest(const precast_engine *engine) {
+    return engine->manifest;
+}
+
+/* ---- Counters ---- */
+
+#define COUNTER(name)                                                                                                  \
+    { #name, offsetof(pc_stats, name) }
+
+/* clang-format off */
+static const struct counter {
+    const char *name;
+    size_t offset;
+} counters[] = {
+    COUNTER(builds), COUNTER(cache_hits), COUNTER(cache_misses), COUNTER(kernels_compiled), COUNTER(tactics_timed),
+    COUNTER(runs), COUNTER(runs_out_of_range), COUNTER(graph_captures), COUNTER(graph_replays),
+    COUNTER(graph_evictions), COUNTER(launches_direct), COUNTER(launches_replayed), COUNTER(host_waits),
+    COUNTER(weight_bytes), COUNTER(working_bytes), COUNTER(live_graphs),
+};
+/* clang-format on */
+
+_Static_assert(PC_COUNT(counters) == sizeof(pc_stats) / sizeof(atomic_llong), "every counter has a name");
+
+const char *precast_counter_name(size_t index) {
+    return index < (size_t)PC_COUNT(counters) ? counters[index].name : NULL;
+}
+
+int64_t precast_engine_counter(const precast_engine *engine, const char *name) {
+    for (int i = 0; name && i < PC_COUNT(counters); i++)
+        if (strcmp(counters[i].name, name) == 0)
+            return atomic_load((const atomic_llong *)((const char *)&engine->stats + counters[i].offset));
+    return -1;
+}
+
+/* ---- The rest ---- */
+
+typedef struct query {
+    const precast_engine *engine;
+    const char *text;
+    char **json;
+    precast_tensor *inputs;
+} query;
+
+static void describe(pc_arena *arena, void *user) {
+    const query *job = user;
+    const pc_metadata *metadata = &job->engine->program->metadata;
+    json_t *properties = pc_json(arena, "{}");
+    for (int i = 0; i < metadata->properties.count; i++)
+        pc_json_set(properties, json_string_value(pc_json_text(arena, metadata->properties.items[i].key)),
+                    pc_json_text(arena, metadata->properties.items[i].value));
+    json_t *object = pc_json(arena, "{sIsO}", "version", (json_int_t)metadata->version, "properties", properties);
+    pc_json_set(object, "producer", pc_json_text(arena, metadata->producer));
+    pc_json_set(object, "domain", pc_json_text(arena, metadata->domain));
+    pc_json_set(object, "description", pc_json_text(arena, metadata->description));
+    pc_json_set(object, "graph_name", pc_json_text(arena, metadata->graph_name));
+    pc_json_set(object, "graph_description", pc_json_text(arena, metadata->graph_description));
+    *job->json = pc_json_export(arena, object);
+}
+
+precast_status *precast_engine_metadata(const precast_engine *engine, char **json) {
+    *json = NULL;
+    return pc_with_arena(describe, &(query){engine, .json = json});
+}
+
+static void save(pc_arena *arena, void *user) {
+    const query *job = user;
+    if (!job->text)
+        pc_fail(PRECAST_INVALID_ARGUMENT, "the path is NULL");
+    pc_check_engine_name(job->text);
+    pc_engine_file_verify(arena, job->engine->file, job->engine->threads);
+    pc_check(pc_write_file(job->text, &job->engine->file, 1, 0644, true));
+}
+
+precast_status *precast_engine_save(const precast_engine *engine, const char *path) {
+    return pc_with_arena(save, &(query){engine, path});
+}
+
+static void parse_shapes(pc_arena *arena, void *user) {
+    const query *job = user;
+    const pc_ports *ports = &job->engine->program->inputs;
+    const pc_ranges *ranges = pc_ranges_from_shapes(arena, job->text, ports);
+    for (int i = 0; i < ports->count; i++) {
+        const pc_tensor_range *range = pc_ranges_tensor(ranges, ports->items[i].name);
+        if (!range)
+            continue;
+        job->inputs[i].dtype = ports->items[i].dtype;
+        job->inputs[i].rank = range->shape.opt.count;
+        memcpy(job->inputs[i].shape, range->shape.opt.items, sizeof job->inputs[i].shape);
+    }
+}
+
+precast_status *precast_parse_shapes(const precast_engine *engine, const char *text, precast_tensor *inputs) {
+    return pc_with_arena(parse_shapes, &(query){engine, text, .inputs = inputs});
+}

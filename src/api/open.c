@@ -1,0 +1,290 @@
+/* The public functions that open, build and inspect engines. */
+#include <string.h>
+#include <sys/mman.h>
+
+#include "api/engine.h"
+#include "api/order.h"
+#include "base/log.h"
+#include "engine/range_text.h"
+#include "run/run.h"
+
+/* An engine with its options and threads, and no program yet. */
+static pc_status create_engine(const precast_options *options, precast_engine **result) {
+    precast_engine *engine = pc_calloc(1, sizeof *engine);
+    if (!engine)
+        return pc_out_of_memory();
+    atomic_init(&engine->references, 1);
+    *result = engine;
+    PC_TRY(precast_options_copy(options, &engine->options));
+    return pc_threads_create(engine->options->threads, &engine->threads);
+}
+
+typedef struct opening {
+    precast_engine *engine;
+    pc_source source;
+    bool from_memory, is_engine; /* what `source.bytes` are, if there is no path */
+    const char *output;
+    char **json;
+    pc_delivery delivery;
+} opening;
+
+static pc_order order_for(pc_arena *arena, const opening *job, bool must_run) {
+    precast_engine *engine = job->engine;
+    pc_order order = {arena, engine->options, engine->threads, &engine->stats, job->source, must_run};
+    pc_order_prepare(&order, true);
+    return order;
+}
+
+/* ---- Engine files ---- */
+
+static void check_custom_ops(pc_arena *arena, const precast_options *options, const json_t *manifest) {
+    const char *needed = NULL;
+    json_t *version = NULL;
+    json_object_foreach(json_object_get(manifest, "custom_ops"), needed, version) {
+        const precast_custom_op *found = NULL;
+        for (int i = 0; i < options->custom_ops.count; i++) {
+            const precast_custom_op *op = &options->custom_ops.items[i];
+            found = strcmp(pc_format(arena, "%s::%s", op->domain, op->name), needed) == 0 ? op : found;
+        }
+        if (!found)
+            pc_fail(PRECAST_UNSUPPORTED, "the engine needs the custom operator %s; see the plugins option", needed);
+        if (json_is_string(version) && strcmp(found->version, json_string_value(version)) != 0)
+            pc_fail(PRECAST_UNSUPPORTED, "the engine needs version '%s' of the custom operator %s, not '%s'",
+                    json_string_value(version), needed, found->version);
+    }
+}
+
+static void warn_of_idle_options(pc_arena *arena, const precast_options *options, const json_t *manifest) {
+    const json_t *built = json_object_get(json_object_get(manifest, "key"), "options");
+    for (size_t i = 0; precast_option(i); i++) {
+        const precast_option_info *info = precast_option(i);
+        if (info->kind != PRECAST_OPTION_BUILD || !options->texts[i] || strcmp(info->name, "device") == 0 ||
+            strcmp(info->name, "plugins") == 0)
+            continue;
+        const char *then = json_object_get(built, info->name) ? pc_json_string(built, info->name) : info->default_value;
+        then = strcmp(info->name, "target") == 0 ? pc_json_string(manifest, "target") : then;
+        if (strcmp(then, pc_option_canonical(arena, options, i)) != 0)
+            pc_log(options->log_level, PRECAST_LOG_WARNING,
+                   "option %s=%s has no effect on an engine file, which was built with '%s'", info->name,
+                   options->texts[i], then);
+    }
+}
+
+static const pc_ranges *ranges_for_program(pc_arena *arena, const precast_options *options, const pc_program *program) {
+    pc_table inner = {.arena = arena};
+    const pc_plan *plan = program->plans.items[0];
+    for (int i = 0; i < plan->nodes.count; i++)
+        for (int j = 0; j < plan->nodes.items[i].outputs.count; j++)
+            pc_table_put_text(&inner, plan->nodes.items[i].outputs.items[j], plan);
+    return pc_ranges_from_options(arena, options, &program->inputs, &inner);
+}
+
+typedef struct file_reading {
+    pc_arena *scratch;
+    opening *job;
+} file_reading;
+
+/* Someone may overwrite a named file in place, as `cp` does, so a running engine must not need its pages.
+ * The cache's entries are only ever replaced by a rename. */
+static void read_engine_file(void *user) {
+    pc_arena *scratch = ((file_reading *)user)->scratch;
+    opening *job = ((file_reading *)user)->job;
+    precast_engine *engine = job->engine;
+    pc_unpack(&engine->arena, scratch, &job->delivery, engine->threads, job->delivery.mapped);
+    const pc_program *program = job->delivery.program;
+    check_custom_ops(scratch, engine->options, job->delivery.manifest);
+    pc_check(pc_device_for(engine->options, program->target, program->ptx, &engine->device));
+}
+
+static const pc_ranges *open_engine_file(pc_arena *scratch, opening *job) {
+    precast_engine *engine = job->engine;
+    const char *path = job->source.path;
+    pc_pieces bytes = {0};
+    pc_pieces_add(scratch, &bytes, job->source.bytes);
+    job->delivery = (pc_delivery){path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes),
+                                  path != NULL};
+    pc_check(pc_annotate(pc_catch(read_engine_file, &(file_reading){scratch, job}), "%s", path ? path : "the engine"));
+    warn_of_idle_options(scratch, engine->options, job->delivery.manifest);
+    return ranges_for_program(scratch, engine->options, job->delivery.program);
+}
+
+/* ---- Models ---- */
+
+static const char *copy_text(pc_arena *arena, const char *text) {
+    return pc_copy_text(arena, text, strlen(text));
+}
+
+/* Metadata is no part of the key, so a cached engine may hold another copy's. */
+static pc_metadata copy_metadata(pc_arena *arena, const pc_metadata *from) {
+    pc_metadata copy = {copy_text(arena, from->producer),          copy_text(arena, from->domain),
+                        copy_text(arena, from->description),       copy_text(arena, from->graph_name),
+                        copy_text(arena, from->graph_description), from->version};
+    for (int i = 0; i < from->properties.count; i++)
+        PC_PUSH(arena, copy.properties,
+                (pc_property){copy_text(arena, from->properties.items[i].key),
+                              copy_text(arena, from->properties.items[i].value)});
+    return copy;
+}
+
+static const pc_ranges *open_model(pc_arena *scratch, opening *job) {
+    precast_engine *engine = job->engine;
+    pc_order order = order_for(scratch, job, true);
+    job->delivery = pc_order_fulfil(&order, &engine->arena, false);
+    job->delivery.program->metadata = copy_metadata(&engine->arena, &order.model->metadata);
+    engine->device = order.destination.device;
+    return order.ranges;
+}
+
+/* ---- Opening ---- */
+
+static void load_program(pc_arena *scratch, void *user) {
+    opening *job = user;
+    precast_engine *engine = job->engine;
+    if (!job->from_memory) {
+        job->source.bytes = pc_map_model_or_engine(scratch, job->source.path);
+        job->is_engine = pc_is_engine_file(job->source.bytes);
+    }
+    const pc_ranges *ranges = job->is_engine ? open_engine_file(scratch, job) : open_model(scratch, job);
+    ranges = ranges ? ranges : pc_manifest_ranges(scratch, job->delivery.manifest);
+    if (!ranges && engine->options->refuse_out_of_range)
+        pc_log(engine->options->log_level, PRECAST_LOG_WARNING, "out_of_range=refuse has no effect without ranges");
+    engine->file = job->delivery.file;
+    engine->program = job->delivery.program;
+    engine->manifest = copy_text(&engine->arena, (const char *)pc_json_print(scratch, job->delivery.manifest).data);
+    engine->monitor = pc_monitor_create(&engine->arena, engine->program, ranges, engine->options, &engine->stats);
+}
+
+/* The model and its build are freed before the device's memory is taken. */
+static pc_status open_engine(opening *job, const precast_options *options) {
+    PC_TRY(create_engine(options, &job->engine));
+    PC_TRY(pc_with_arena(load_program, job));
+    precast_engine *engine = job->engine;
+    pc_runner_setup setup = {engine->program, engine->options, engine->device,
+                             engine->threads, &engine->stats,  engine->monitor};
+    PC_TRY(pc_runner_create(&setup, &engine->runner));
+    /* What is still needed comes back from the file on demand. */
+    if (job->delivery.mapped && (engine->device || job->is_engine))
+        madvise((void *)engine->file.data, engine->file.size, MADV_DONTNEED);
+    return NULL;
+}
+
+static pc_status finish_opening(opening job, const precast_options *options, precast_engine **engine) {
+    if (!engine)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the place for the engine is NULL");
+    *engine = NULL;
+    if (job.source.bytes.size && !job.source.bytes.data)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the bytes are NULL");
+    pc_status status = open_engine(&job, options);
+    if (status)
+        precast_engine_free(job.engine);
+    else
+        *engine = job.engine;
+    return status;
+}
+
+precast_status *precast_engine_open(const char *path, const precast_options *options, precast_engine **engine) {
+    return finish_opening((opening){.source.path = path}, options, engine);
+}
+
+precast_status *precast_engine_open_memory(const void *bytes, size_t size, const precast_options *options,
+                                           precast_engine **engine) {
+    return finish_opening((opening){.source.bytes = {bytes, size}, .from_memory = true}, options, engine);
+}
+
+precast_status *precast_engine_load_memory(const void *bytes, size_t size, const precast_options *options,
+                                           precast_engine **engine) {
+    return finish_opening((opening){.source.bytes = {bytes, size}, .from_memory = true, .is_engine = true}, options,
+                          engine);
+}
+
+pc_status pc_engine_open_model(const pc_model *model, const precast_options *options, precast_engine **engine) {
+    return finish_opening((opening){.source.model = model, .from_memory = true}, options, engine);
+}
+
+/* ---- Without loading ---- */
+
+/* The engine lends its options, threads and arena, and never gets a runner. */
+static pc_status without_loading(void (*body)(pc_arena *arena, void *user), opening job,
+                                 const precast_options *options) {
+    pc_status status = create_engine(options, &job.engine);
+    if (!status)
+        status = pc_with_arena(body, &job);
+    precast_engine_free(job.engine);
+    return status;
+}
+
+static void report_untuned(const pc_order *order, const json_t *manifest) {
+    enum { NAMED = 5 };
+    const json_t *steps = json_object_get(manifest, "untuned_steps");
+    if (pc_manifest_is_tuned(manifest) || order->options->tuning_seconds <= 0)
+        return;
+    pc_text names = {.arena = order->arena};
+    for (size_t i = 0; i < PC_MIN(json_array_size(steps), (size_t)NAMED); i++)
+        pc_print(&names, "%s%s", i ? ", " : "", json_string_value(json_array_get(steps, i)));
+    pc_log(order->options->log_level, PRECAST_LOG_WARNING,
+           "%zu steps are untuned, since there is no %s GPU here and no timing for them: %s%s", json_array_size(steps),
+           order->destination.target, pc_text_string(&names),
+           json_array_size(steps) > NAMED ? ", and more that the manifest lists" : "");
+}
+
+/* A file to ship is built afresh, so that its bytes do not depend on which engines the cache holds. */
+static void build_only(pc_arena *arena, void *user) {
+    opening *job = user;
+    if (job->output)
+        pc_check_engine_name(job->output);
+    job->source.bytes = pc_map_model_or_engine(arena, job->source.path);
+    pc_order order = order_for(arena, job, false);
+    pc_pieces file = {0};
+    json_t *manifest = NULL;
+    if (job->output && order.options->cache_mode != PC_CACHE_FROZEN) {
+        file = pc_order_build(&order, &manifest);
+    } else {
+        pc_delivery delivery = pc_order_fulfil(&order, &job->engine->arena, true);
+        pc_pieces_add(arena, &file, delivery.file);
+        manifest = delivery.manifest;
+    }
+    if (job->output)
+        pc_check(pc_write_file(job->output, file.list.items, file.list.count, 0644, true));
+    if (job->output && order.cache->writable)
+        pc_cache_prune(arena, order.cache, NULL);
+    report_untuned(&order, manifest);
+}
+
+precast_status *precast_build(const char *path, const precast_options *options, const char *output) {
+    return without_loading(build_only, (opening){.source.path = path, .output = output}, options);
+}
+
+static void inspect(pc_arena *arena, void *user) {
+    opening *job = user;
+    job->delivery.file = pc_map_model_or_engine(arena, job->source.path);
+    if (!pc_is_engine_file(job->delivery.file))
+        pc_fail(PRECAST_INVALID_ARGUMENT, "%s is not an engine file", job->source.path);
+    pc_status status = pc_catch(read_engine_file, &(file_reading){arena, job});
+    json_t *report = job->delivery.manifest;
+    if (!report)
+        pc_raise(pc_annotate(status, "%s", job->source.path));
+    const char *reason = status ? pc_keep_message(arena, status) : NULL;
+    pc_json_set(report, "loads", json_boolean(!reason));
+    if (reason)
+        pc_json_set(report, "reason", pc_json_text(arena, reason));
+    *job->json = pc_json_export(arena, report);
+}
+
+precast_status *precast_inspect(const char *path, const precast_options *options, char **json) {
+    *json = NULL;
+    return without_loading(inspect, (opening){.source.path = path, .json = json}, options);
+}
+
+static void why(pc_arena *arena, void *user) {
+    opening *job = user;
+    precast_engine *engine = job->engine;
+    job->source.bytes = pc_map_model_or_engine(arena, job->source.path);
+    pc_order order = {arena, engine->options, engine->threads, &engine->stats, job->source};
+    pc_order_prepare(&order, false);
+    *job->json = pc_json_export(arena, pc_order_forecast(&order));
+}
+
+precast_status *precast_cache_why(const char *path, const precast_options *options, char **json) {
+    *json = NULL;
+    return without_loading(why, (opening){.source.path = path, .json = json}, options);
+}
