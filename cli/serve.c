@@ -1,0 +1,46 @@
+/* precast serve: hands over to the Python package. */
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli.h"
+
+/* In a virtual environment the interpreter lies beside this program. */
+static char *find_python(void) {
+    const char *chosen = getenv("PRECAST_PYTHON");
+    if (chosen && *chosen)
+        return cli_format("%s", chosen);
+    char own[PATH_MAX] = "";
+    if (readlink("/proc/self/exe", own, sizeof own - 1) > 0) {
+        char *beside = cli_format("%s/python3", dirname(own));
+        if (access(beside, X_OK) == 0)
+            return beside;
+        free(beside);
+    }
+    return cli_format("python3");
+}
+
+static int serve(const cli_arguments *arguments) {
+    const char **words = (const char **)cli_allocate((size_t)arguments->operand_count + 4, sizeof(char *));
+    words[0] = find_python();
+    words[1] = "-m";
+    words[2] = "precast.serve";
+    for (int i = 0; i < arguments->operand_count; i++)
+        words[3 + i] = arguments->operands[i];
+    execvp(words[0], (char *const *)words);
+    cli_fail(CLI_FAILED, "cannot start %s: %s; serving needs Python with precast[serve], which PRECAST_PYTHON may name",
+             words[0], strerror(errno));
+}
+
+const cli_command cli_serve = {"serve",
+                               "MODEL",
+                               "Serves a model over HTTP, on Ray Serve.",
+                               0,
+                               INT_MAX,
+                               NULL,
+                               serve,
+                               "The Python package does the work; 'precast serve --help' lists its flags.",
+                               true};
