@@ -1,0 +1,4 @@
+if(PRECAST_TESTS)
+  add_library(timer MODULE timer.c)
+  target_link_libraries(timer PRIVATE precast)
+endif()
