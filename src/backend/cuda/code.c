@@ -324,17 +324,13 @@ static void issue(pc_code *code, run *r) {
     }
 }
 
-static bool is_settled(const pc_tensor *tensor) {
-    return tensor->storage == PC_CONSTANT || tensor->storage == PC_INPUT;
-}
-
 static bool reads_only_settled(pc_code *code, pc_expr x) {
     if (!(x->flags & PC_HAS_TENSOR))
         return true;
     const bool *known = pc_table_get(&code->late, &x->id, sizeof x->id);
     if (known)
         return !*known;
-    bool settled = x->op != PC_LOAD || is_settled(pc_writer_tensor(code->w, x));
+    bool settled = x->op != PC_LOAD || pc_is_settled(pc_writer_tensor(code->w, x));
     for (int i = 0; i < x->count && settled; i++)
         settled = reads_only_settled(code, x->args[i]);
     pc_table_put(&code->late, &x->id, sizeof x->id, pc_copy(code->arena, &(bool){!settled}, sizeof(bool)));
@@ -346,7 +342,7 @@ static bool can_fetch(pc_code *code, const run *r, bool early) {
     unsigned flags = r->guard->flags | r->base->flags;
     if (flags & (PC_HAS_ACC | PC_HAS_REDUCE))
         return false;
-    return !early || (is_settled(r->tensor) && !(flags & PC_HAS_CHECK) && reads_only_settled(code, r->guard) &&
+    return !early || (pc_is_settled(r->tensor) && !(flags & PC_HAS_CHECK) && reads_only_settled(code, r->guard) &&
                       reads_only_settled(code, r->base));
 }
 

@@ -35,6 +35,11 @@ pc_tensor *pc_scratch_tensor(pc_arena *arena, int number, precast_dtype dtype);
 void pc_writer_lend(pc_writer *w, pc_tensor *scratch, const char *pointer);
 const pc_tensor *pc_writer_tensor(const pc_writer *w, pc_expr load);
 
+/* Whether no kernel writes the tensor, so that it may be read before the wait. */
+static inline bool pc_is_settled(const pc_tensor *tensor) {
+    return tensor->storage == PC_CONSTANT || tensor->storage == PC_INPUT;
+}
+
 /* Each gives a member, which it adds on first need. */
 const char *pc_tensor_member(pc_writer *w, const pc_tensor *tensor);
 const char *pc_host_member(pc_writer *w, pc_expr host);
@@ -43,6 +48,7 @@ const char *pc_blame_member(pc_writer *w, int64_t node);
 
 /* Whether an integer is held in an `int`. Asking may add to the assumptions. */
 bool pc_held_in_32_bits(pc_writer *w, pc_expr x);
+void pc_assume_not_negative(pc_writer *w, pc_expr host);
 /* The host condition under which the code written so far is right. */
 pc_expr pc_assumptions(const pc_writer *w);
 

@@ -29,11 +29,7 @@ pc_status pc_target_find(const char *name, bool ptx, pc_target *target) {
                     name);
 }
 
-#pragma weak pc_offer_gemm
-#pragma weak pc_offer_matvec
 #pragma weak pc_offer_attention
-#pragma weak pc_offer_decode
-#pragma weak pc_offer_library
 #define IF_PRESENT(family) (family ? family(offer) : (void)0)
 
 static void offer_families(pc_offer *offer) {
@@ -44,13 +40,11 @@ static void offer_families(pc_offer *offer) {
     case PC_STEP_MATMUL:
     case PC_STEP_CONV:
         if (offer->step->kind == PC_STEP_MATMUL)
-            IF_PRESENT(pc_offer_matvec);
-        if (offer->libraries)
-            IF_PRESENT(pc_offer_library);
-        IF_PRESENT(pc_offer_gemm);
+            pc_offer_matvec(offer);
+        pc_offer_gemm(offer);
         break;
     case PC_STEP_ATTENTION:
-        IF_PRESENT(pc_offer_decode);
+        pc_offer_decode(offer);
         IF_PRESENT(pc_offer_attention);
         break;
     case PC_STEP_SCATTER:
@@ -74,9 +68,6 @@ static void offer_families(pc_offer *offer) {
 }
 
 static bool is_general(const pc_tactic *tactic) {
-    for (int i = 0; i < tactic->launches.count; i++)
-        if (!tactic->launches.items[i].kernel)
-            return false;
     return pc_is_int(tactic->guard, 1) && !tactic->absorbs;
 }
 

@@ -78,7 +78,7 @@ static const char *divide_by_host(const formula *f) {
     pc_expr dividend = f->x->args[0], divisor = f->x->args[1];
     if (dividend->lo < 0 || (divisor->lo < 0 && w->wide) || !pc_held_in_32_bits(w, dividend))
         return NULL;
-    w->assumed = pc_and(w->assumed, pc_le(pc_int(w->pool, 0), divisor));
+    pc_assume_not_negative(w, divisor);
     const char *n = arg(f, 0), *inverse = pc_host_member(w, pc_div(pc_int(w->pool, INT64_MAX), divisor));
     const char *quotient = pc_format(w->arena, "quotient_by_inverse(%s, %s)", n, inverse);
     if (f->x->op == PC_DIV)

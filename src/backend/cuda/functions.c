@@ -10,6 +10,7 @@ typedef struct function {
     int width;
     const char *parameters, *arguments; /* the variables, each followed by a comma */
     pc_expr acc;                        /* as the caller's expressions hold it; may be NULL */
+    pc_expr given[2];                   /* what stands for those of the signature */
     int lane;                           /* the one being rewritten */
 } function;
 
@@ -40,6 +41,8 @@ static function start_function(pc_writer *w, const pc_signature *signature, int 
                      in_vectors ? pc_format(w->arena, "(index_t)((Unsigned<sizeof(index_t)>)x%d / %d)", id, f.width)
                                 : pc_format(w->arena, "x%d", id));
     }
+    for (int i = 0; i < signature->given_count; i++)
+        f.given[i] = pc_code_given(f.code, signature->given[i]->type, pc_format(w->arena, "given%d", i));
     f.parameters = pc_text_string(&parameters);
     f.arguments = pc_text_string(&arguments);
     return f;
@@ -60,9 +63,9 @@ void pc_write_index(pc_writer *w, const pc_signature *signature, pc_expr index) 
 /* The variable `along` comes to count vectors, so that the simplifier sees what the lanes share. */
 static pc_expr lane_rule(void *user, pc_expr x) {
     function *f = user;
-    if (x->op == PC_ACC) {
+    if (x->op == PC_ACC && !x->value.i) {
         f->acc = x;
-        return pc_make(x->pool, PC_ACC, x->type, (pc_scalar){.i = f->lane + 1}, NULL, 0);
+        return pc_make(x->pool, PC_ACC, x->type, (pc_scalar){.i = f->signature->given_count + f->lane + 1}, NULL, 0);
     }
     if (x->op != PC_VAR || x->value.i != f->signature->along || f->width == 1)
         return x;
@@ -71,6 +74,8 @@ static pc_expr lane_rule(void *user, pc_expr x) {
 
 static pc_expr in_lane(void *user, pc_expr x) {
     function *f = user;
+    for (int i = 0; i < f->signature->given_count; i++)
+        x = pc_replace(x, f->signature->given[i], f->given[i]);
     return pc_rewrite(x, PC_HAS_ACC, f->width > 1 ? PC_VAR_BIT(f->signature->along) : 0, lane_rule, f);
 }
 
@@ -83,13 +88,25 @@ static pc_class accumulator_class(const function *f) {
     return step->kind == PC_STEP_MATMUL ? step->matmul.a->type : PC_F32;
 }
 
-/* Defines the accumulators in the order in which lane_rule numbers them, and gives their parameter. */
-static const char *take_accumulators(function *f, bool with_acc) {
-    if (!f->acc && !with_acc)
-        return "";
-    for (int lane = 0; lane < f->width; lane++)
-        pc_code_given(f->code, accumulator_class(f), pc_format(f->w->arena, "acc[%d]", lane));
-    return pc_format(f->w->arena, ", const %s (&acc)[%d]", pc_class_type(accumulator_class(f)), f->width);
+/* What the second half takes after `in`, each with a comma before it. */
+typedef struct extras {
+    pc_text parameters, arguments;
+} extras;
+
+/* Defines the accumulators in the order in which lane_rule numbers them. */
+static extras take_extras(function *f, bool with_acc) {
+    extras e = {{.arena = f->w->arena}, {.arena = f->w->arena}};
+    if (f->acc || with_acc) {
+        for (int lane = 0; lane < f->width; lane++)
+            pc_code_given(f->code, accumulator_class(f), pc_format(f->w->arena, "acc[%d]", lane));
+        pc_print(&e.parameters, ", const %s (&acc)[%d]", pc_class_type(accumulator_class(f)), f->width);
+        pc_print(&e.arguments, ", acc");
+    }
+    for (int i = 0; i < f->signature->given_count; i++) {
+        pc_print(&e.parameters, ", %s given%d", pc_class_type(f->given[i]->type), i);
+        pc_print(&e.arguments, ", given%d", i);
+    }
+    return e;
 }
 
 static void write_fetch(function *f) {
@@ -109,8 +126,9 @@ static void write_fetch(function *f) {
     pc_code_end_function(f->code, "%s_inputs %s_fetch(%.*s)", name, name, trimmed(f->parameters), f->parameters);
 }
 
-/* Ends the second half, and adds the function that does both. Each of `rest` starts with a comma. */
-static void write_finish(function *f, const char *rest_parameters, const char *rest_arguments) {
+/* Ends the second half, and adds the function that does both. */
+static void write_finish(function *f, const extras *e) {
+    const char *rest_parameters = pc_text_string(&e->parameters), *rest_arguments = pc_text_string(&e->arguments);
     const char *name = f->signature->name;
     pc_code_end_function(f->code, "void %s_finish(%sconst %s_inputs &in%s)", name, f->parameters, name,
                          rest_parameters);
@@ -125,13 +143,14 @@ void pc_write_values(pc_writer *w, const pc_signature *signature, pc_expr value,
     pc_expr *values = PC_ARRAY(w->arena, pc_expr, f.width);
     for (f.lane = 0; f.lane < f.width; f.lane++)
         values[f.lane] = in_lane(&f, value);
-    const char *acc = take_accumulators(&f, with_acc);
+    extras e = take_extras(&f, with_acc);
     pc_code_expect(f.code, values, f.width, NULL, 0);
     write_fetch(&f);
     for (int lane = 0; lane < f.width; lane++)
         pc_code_line(f.code, "out[%d] = %s;", lane, pc_code_value(f.code, values[lane]));
-    write_finish(&f, pc_format(w->arena, "%s, %s (&out)[%d]", acc, pc_class_type(value->type), f.width),
-                 acc[0] ? ", acc, out" : ", out");
+    pc_print(&e.parameters, ", %s (&out)[%d]", pc_class_type(value->type), f.width);
+    pc_print(&e.arguments, ", out");
+    write_finish(&f, &e);
 }
 
 void pc_write_stores(pc_writer *w, const pc_signature *signature, const pc_store *stores, int count, bool with_acc) {
@@ -140,9 +159,9 @@ void pc_write_stores(pc_writer *w, const pc_signature *signature, const pc_store
     for (int i = 0; i < count; i++)
         for (f.lane = 0; f.lane < f.width; f.lane++)
             PC_PUSH(w->arena, all, pc_store_rewritten(&stores[i], in_lane, &f));
-    const char *acc = take_accumulators(&f, with_acc);
+    extras e = take_extras(&f, with_acc);
     pc_code_expect(f.code, NULL, 0, all.items, all.count);
     write_fetch(&f);
     pc_code_store(f.code, all.items, all.count);
-    write_finish(&f, acc, acc[0] ? ", acc" : "");
+    write_finish(&f, &e);
 }

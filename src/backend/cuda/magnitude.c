@@ -71,13 +71,22 @@ static const pc_magnitude *of_quotient(pc_writer *w, pc_expr x) {
     return join(w, PC_ADD, join(w, PC_MUL, dividend, number(w, 1 / (double)x->args[1]->lo)), number(w, 1));
 }
 
+static pc_expr negated(pc_expr x) {
+    return pc_neg(pc_max(x, pc_int(x->pool, -INT64_MAX)));
+}
+
+/* Guards are over capacities, so that each holds for a whole bucket or not at all. */
+static const pc_magnitude *of_host(pc_writer *w, pc_expr x) {
+    return one_term(w, pc_cast(PC_F64, pc_unary(PC_BUCKET, x->lo >= 0 ? x : pc_max(x, negated(x)))), 1);
+}
+
 static const pc_magnitude *derive(pc_writer *w, pc_expr x) {
-    if (bounded(x) || pc_is_const(x))
+    if (pc_is_const(x) || (bounded(x) && (!(x->flags & PC_HAS_SYMBOL) || x->op == PC_LOAD)))
         return number(w, fmax(-(double)x->lo, (double)x->hi));
-    bool plain =
+    bool opens =
         x->op == PC_ADD || x->op == PC_MUL || x->op == PC_MAXIMUM || (x->op == PC_DIV && pc_is_const(x->args[1]));
-    if (pc_is_host(x) && !plain)
-        return one_term(w, x->lo >= 0 ? pc_cast(PC_F64, x) : pc_unary(PC_ABS, pc_cast(PC_F64, x)), 1);
+    if (pc_is_host(x) && !opens)
+        return of_host(w, x);
     switch (x->op) {
     case PC_VAR:
     case PC_ABS:
@@ -95,7 +104,7 @@ static const pc_magnitude *derive(pc_writer *w, pc_expr x) {
     case PC_SELECT:
         return of_last_two(w, PC_MAXIMUM, x);
     default:
-        return NULL;
+        return bounded(x) ? number(w, fmax(-(double)x->lo, (double)x->hi)) : NULL;
     }
 }
 
@@ -130,6 +139,11 @@ bool pc_held_in_32_bits(pc_writer *w, pc_expr x) {
         return false;
     w->largest = all;
     return true;
+}
+
+void pc_assume_not_negative(pc_writer *w, pc_expr host) {
+    if (host->lo < 0)
+        w->assumed = pc_and(w->assumed, pc_lt(pc_unary(PC_BUCKET, negated(host)), pc_int(w->pool, 1)));
 }
 
 pc_expr pc_assumptions(const pc_writer *w) {

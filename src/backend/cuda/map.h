@@ -110,6 +110,8 @@ void pc_add_cost(pc_offer *offer, pc_tactic *tactic, pc_expr bytes, pc_expr thre
 /* The bytes that a map moves to or from memory. */
 pc_expr pc_map_bytes(const pc_writer *w, const pc_map *map);
 
+/* The map with its axes merged, and innermost the one along which it stores. */
+pc_map pc_in_store_order(const pc_map *map);
 /* points.c: a thread for each point, or vector of points. Reductions are serial. */
 void pc_launch_points(pc_map_tactic *t, const pc_map *map);
 /* The part of a map's values to pass through shared memory so that both its loads and its stores are
@@ -134,8 +136,8 @@ bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout);
 void pc_team_sizes(const pc_row_layout *layout, int sizes[2]);
 void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, int members);
 
-/* Writes the statements with which a team makes a map's stores, waiting for the previous kernel on the
- * way. Reductions that use none of the map's axes are shared. PC_VAR_INNER must be bound to the thread's
+/* Writes the statements with which a team makes a map's stores, calling `wait()` for the previous kernel on
+ * the way. Reductions that use none of the map's axes are shared. PC_VAR_INNER must be bound to the thread's
  * place among the `members`. Returns the most bytes that a thread joins at once. */
 int pc_write_team_work(pc_code *code, pc_writer *w, pc_map map, int members, bool in_vectors);
 

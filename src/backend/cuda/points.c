@@ -4,8 +4,7 @@
 #define THREADS 256
 #define TILE 64
 
-/* The map with its axes merged, and innermost the one along which it stores. */
-static pc_map in_store_order(const pc_map *original) {
+pc_map pc_in_store_order(const pc_map *original) {
     pc_map map = *original;
     pc_expr along = NULL;
     for (int i = 0; i < map.axes.count && map.stores.count; i++)
@@ -57,7 +56,7 @@ static void write_quotient(pc_writer *w, const char *name, pc_expr count, pc_exp
 }
 
 void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
-    pc_map map = in_store_order(original);
+    pc_map map = pc_in_store_order(original);
     pc_writer *w = pc_map_writer(t, &map);
     pc_pool *pool = map.pool;
     pc_expr inner = map.axes.count ? map.axes.vars[map.axes.count - 1] : NULL;
@@ -110,7 +109,7 @@ static bool fills_a_tile_side(pc_expr var) {
 }
 
 static transposition find_transposition(const pc_map *original) {
-    transposition found = {.map = in_store_order(original)};
+    transposition found = {.map = pc_in_store_order(original)};
     const pc_map *map = &found.map;
     if (map->axes.count < 2 || !map->stores.count)
         return found;

@@ -155,7 +155,7 @@ int pc_write_team_work(pc_code *code, pc_writer *w, pc_map map, int members, boo
         add_trip_stores(&t, &map, &s, s.unrolled ? pc_int(w->pool, i) : trip, &stores);
     pc_code_expect(code, NULL, 0, stores.items, stores.count);
     pc_code_fetch(code, true, NULL);
-    pc_code_line(code, "wait_for_previous();");
+    pc_code_line(code, "wait();");
     pc_code_fetch(code, false, NULL);
     if (!s.unrolled) {
         pc_code_open_loop(code, trip);
@@ -266,8 +266,8 @@ void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *la
     pc_code_bind(code, PC_VAR_INNER, "member");
     pc_code_bind(code, PC_VAR_THIRD, "active");
     int joined = pc_write_team_work(code, w, team_map(map, layout, row_width, teams), members, !layout->columns);
-    pc_print(&w->functions, "\n    template <typename Team>");
-    pc_code_end_function(code, "void work(index_t row, int member, bool active, Team &team)");
+    pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
+    pc_code_end_function(code, "void work(index_t row, int member, bool active, Team &team, Wait wait)");
 
     int exchange_bytes = members * stride > WARP ? joined * stride * (threads / WARP) : 0;
     pc_write_define(w, "MEMBERS", members);

@@ -58,6 +58,9 @@ typedef struct pc_signature {
     int vars[PC_STEP_VARS];
     int var_count;
     int along, width;
+    /* Subexpressions that the caller computes: each becomes a parameter of its class, after `acc`. */
+    pc_expr given[2];
+    int given_count;
 } pc_signature;
 
 /* In what follows C is the class's type: bool, long long, float or double. `acc` is a parameter only

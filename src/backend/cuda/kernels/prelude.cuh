@@ -166,7 +166,9 @@ struct f8e8m0 {
     }
 };
 
-template <typename T, bool STRUCT = __is_class(T)> struct Storage {
+template <typename T> constexpr bool is_struct = __is_class(T);
+
+template <typename T, bool STRUCT = is_struct<T>> struct Storage {
     typedef choose<is_same<T, f32> || is_same<T, f64>, T, i64> Class;
 };
 template <typename T> struct Storage<T, true> { typedef typename T::Class Class; };
@@ -175,14 +177,14 @@ template <typename T> using ClassOf = typename Storage<T>::Class;
 template <typename T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 
 template <typename T> INLINE ClassOf<T> widen(T stored) {
-    if constexpr (__is_class(T))
+    if constexpr (is_struct<T>)
         return stored.widen();
     else
         return (ClassOf<T>)stored;
 }
 
 template <typename T> INLINE T narrow(ClassOf<T> value) {
-    if constexpr (__is_class(T))
+    if constexpr (is_struct<T>)
         return T::narrow(value);
     else
         return (T)value;

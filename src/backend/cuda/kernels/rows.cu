@@ -13,5 +13,5 @@ __device__ __forceinline__ void run(const Step &s) {
         return;
     }
     Team<MEMBERS, STRIDE, EXCHANGE_BYTES> team = {shared_memory()};
-    s.work(minimum<index_t>(row, s.rows - 1), member, row < s.rows, team);
+    s.work(minimum<index_t>(row, s.rows - 1), member, row < s.rows, team, [] { wait_for_previous(); });
 }

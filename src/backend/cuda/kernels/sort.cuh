@@ -3,41 +3,41 @@
 #pragma once
 
 #if LONG_ENTRIES
-struct alignas(16) Entry {
+struct alignas(16) Ranked {
     u64 key, place;
-    static INLINE Entry of(u64 key, u64 position) {
+    static INLINE Ranked of(u64 key, u64 position) {
         return {key, position};
     }
     INLINE i64 position() const {
         return (i64)place;
     }
-    INLINE bool operator<(Entry other) const {
+    INLINE bool operator<(Ranked other) const {
         return key < other.key || (key == other.key && place < other.place);
     }
 };
 #else
-struct Entry {
+struct Ranked {
     u64 bits;
-    static INLINE Entry of(u64 key, u64 position) {
+    static INLINE Ranked of(u64 key, u64 position) {
         return {key << 32 | (u32)position};
     }
     INLINE i64 position() const {
         return (u32)bits;
     }
-    INLINE bool operator<(Entry other) const {
+    INLINE bool operator<(Ranked other) const {
         return bits < other.bits;
     }
 };
 #endif
 
-INLINE Entry greatest_entry() {
-    return Entry::of(~0ull, ~0ull);
+INLINE Ranked greatest_entry() {
+    return Ranked::of(~0ull, ~0ull);
 }
 
 // Writes the entry that has come `rank`-th in the run from `start` of a row.
-INLINE void put_entry(const Step &s, index_t row, index_t start, index_t rank, Entry entry) {
+INLINE void put_entry(const Step &s, index_t row, index_t start, index_t rank, Ranked entry) {
     if (s.last)
         s.positions[row * s.kept + rank] = entry.position();
     else
-        ((Entry *)s.output)[row * s.length + start + rank] = entry;
+        ((Ranked *)s.output)[row * s.length + start + rank] = entry;
 }

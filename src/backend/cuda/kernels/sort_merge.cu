@@ -6,7 +6,7 @@
 constexpr int WARPS = THREADS / WARP, SEARCHES = FAN_IN / WARPS;
 
 struct Group {
-    const Entry *entries;
+    const Ranked *entries;
     index_t length, run, kept;
 
     INLINE index_t count_in(int member) const {
@@ -15,7 +15,7 @@ struct Group {
 };
 
 // Whether `kept` entries are sure to come before `entry`: so they do if each full run has its share of them.
-INLINE bool is_beyond_reach(const Group &group, Entry entry) {
+INLINE bool is_beyond_reach(const Group &group, Ranked entry) {
     const int full = (int)minimum<index_t>(group.length / group.run, FAN_IN);
     const index_t share = full ? ceil_div<index_t>(group.kept, full) : 0;
     if (!full || share > group.run)
@@ -26,7 +26,7 @@ INLINE bool is_beyond_reach(const Group &group, Entry entry) {
     return __ballot_sync(ALL_LANES, beyond) == ALL_LANES;
 }
 
-INLINE index_t count_smaller(const Group &group, Entry entry, int warp) {
+INLINE index_t count_smaller(const Group &group, Ranked entry, int warp) {
     index_t smaller[SEARCHES] = {}, counts[SEARCHES], total = 0, step = 1;
 #pragma unroll
     for (int i = 0; i < SEARCHES; i++)
@@ -34,7 +34,7 @@ INLINE index_t count_smaller(const Group &group, Entry entry, int warp) {
     while (step <= counts[0] / 2)
         step *= 2;
     for (; step; step /= 2) {
-        Entry probes[SEARCHES];
+        Ranked probes[SEARCHES];
 #pragma unroll
         for (int i = 0; i < SEARCHES; i++)
             probes[i] = smaller[i] + step <= counts[i]
@@ -60,13 +60,13 @@ __device__ __forceinline__ void run(const Step &s) {
     wait_for_previous();
     if (row >= s.rows)
         return;
-    const Group group = {(const Entry *)s.input + row * s.length + start, s.length - start, s.run, s.kept};
+    const Group group = {(const Ranked *)s.input + row * s.length + start, s.length - start, s.run, s.kept};
     const index_t count = group.count_in(own % FAN_IN);
-    const Entry *mine = group.entries + own % FAN_IN * s.run;
+    const Ranked *mine = group.entries + own % FAN_IN * s.run;
     if (first >= count || is_beyond_reach(group, mine[first]))
         return;
 
-    const Entry entry = mine[minimum<index_t>(first + lane, count - 1)];
+    const Ranked entry = mine[minimum<index_t>(first + lane, count - 1)];
     index_t *shares = (index_t *)shared_memory();
     shares[threadIdx.x] = count_smaller(group, entry, warp);
     __syncthreads();

@@ -18,7 +18,7 @@ template <typename T> INLINE u64 key_of(T element) {
 
 __device__ __forceinline__ void run(const Step &s) {
     let_next_start();
-    Entry *entries = (Entry *)shared_memory();
+    Ranked *entries = (Ranked *)shared_memory();
     const index_t runs = maximum<index_t>(ceil_div<index_t>(s.length, RUN), 1);
     const index_t row = blockIdx.x / runs, start = blockIdx.x % runs * RUN;
     const int thread = threadIdx.x, count = (int)minimum<index_t>(s.length - start, RUN);
@@ -27,7 +27,7 @@ __device__ __forceinline__ void run(const Step &s) {
         return;
 #pragma unroll
     for (int i = thread; i < RUN; i += RUN / 2)
-        entries[i] = i < count ? Entry::of(key_of(s.values[row * s.length + start + i]), start + i) : greatest_entry();
+        entries[i] = i < count ? Ranked::of(key_of(s.values[row * s.length + start + i]), start + i) : greatest_entry();
     __syncthreads();
 
     // Each round sorts stretches of `size`, all ascending. Pairs up to a warp's width apart stay inside one warp.
@@ -35,7 +35,7 @@ __device__ __forceinline__ void run(const Step &s) {
         for (int distance = size / 2; distance > 0; distance /= 2) {
             const int low = 2 * thread - (thread & (distance - 1));
             const int high = 2 * distance == size ? low ^ (size - 1) : low + distance;
-            const Entry a = entries[low], b = entries[high];
+            const Ranked a = entries[low], b = entries[high];
             if (b < a) {
                 entries[low] = b;
                 entries[high] = a;

@@ -1,0 +1,231 @@
+/* Products of a few rows with constant weights, whose time goes to waiting: for the weights, and for the kernel
+ * before. So the weights are fetched ahead of that wait, and the map that makes the rows joins the kernel. */
+#include "backend/cuda/absorb.h"
+
+#define WARP 32
+#define TILE_COLUMNS 8
+#define STEP_BYTES 64 /* of one column, that a warp takes at a time */
+#define MOST_HELD 12  /* 16-byte vectors of weights in a thread */
+#define MOST_WARPS 8
+#define MOST_STAGED_BYTES (40 << 10)
+#define MOST_PREFETCHED_BYTES (8 << 20)
+#define PREFETCH_REACH 6 /* how many steps ahead to look for the next weights */
+
+typedef struct matvec {
+    pc_offer *offer;
+    pc_pool *pool;
+    pc_tensor *a, *weights;
+    int64_t depth, columns, element_bytes;
+    pc_expr lines;        /* batch * rows */
+    pc_expr line;         /* PC_VAR_OUTER, over those */
+    pc_expr a_offset;     /* of a line's first element */
+    pc_expr first_weight; /* the offset of a column's */
+    int warps, steps, rounds, tiles;
+} matvec;
+
+/* `x` for a line in place of a batch and a row. */
+static pc_expr in_lines(void *user, pc_expr x) {
+    const matvec *m = user;
+    pc_expr rows = m->offer->step->domain.dims[PC_VAR_ROW];
+    bool single = pc_is_int(m->offer->step->domain.dims[PC_VAR_BATCH], 1);
+    return pc_substitute(x, (pc_expr[]){pc_div(m->line, rows), single ? m->line : pc_mod(m->line, rows)}, 2);
+}
+
+/* Splits an offset into the depth and a start that is aligned for vectors. */
+static bool runs_along_depth(const matvec *m, pc_expr operand, pc_expr *start) {
+    pc_expr stride;
+    return operand->op == PC_LOAD && pc_linear(operand->args[1], PC_VAR_DEPTH, &stride, start) &&
+           pc_is_int(stride, 1) && pc_divisor(*start) % (16 / m->element_bytes) == 0;
+}
+
+static bool describe(pc_offer *offer, matvec *m) {
+    const pc_step *step = offer->step;
+    const pc_matmul *product = &step->matmul;
+    pc_expr columns = step->domain.dims[PC_VAR_COLUMN];
+    if (product->a->op != PC_LOAD || product->b->op != PC_LOAD || !pc_is_const(product->depth) || !pc_is_const(columns))
+        return false;
+    *m = (matvec){.offer = offer,
+                  .pool = offer->plan->pool,
+                  .a = pc_tensor_of(offer->plan, product->a),
+                  .weights = pc_tensor_of(offer->plan, product->b),
+                  .depth = product->depth->value.i,
+                  .columns = columns->value.i,
+                  .lines = pc_mul(step->domain.dims[PC_VAR_BATCH], step->domain.dims[PC_VAR_ROW])};
+    m->element_bytes = (int64_t)precast_dtype_size(m->a->dtype);
+    m->line = pc_var(PC_VAR_OUTER, m->lines);
+    if (!(pc_is_half(m->a->dtype) || m->a->dtype == PRECAST_FLOAT32) || !pc_is_settled(m->weights) || !m->depth ||
+        !m->columns || m->depth * m->element_bytes % 16 || pc_uses_var(product->b, PC_VAR_BATCH) ||
+        !runs_along_depth(m, product->a, &m->a_offset) || !runs_along_depth(m, product->b, &m->first_weight))
+        return false;
+    m->a_offset = in_lines(m, m->a_offset);
+    return true;
+}
+
+/* Warps share out the depth, and a block takes enough tiles for one wave to cover the columns if registers allow. */
+static void divide_work(matvec *m) {
+    int64_t steps = (m->depth * m->element_bytes + STEP_BYTES - 1) / STEP_BYTES;
+    int64_t tiles = (m->columns + TILE_COLUMNS - 1) / TILE_COLUMNS, multiprocessors = m->offer->target->multiprocessors;
+    int64_t each = (steps + MOST_WARPS - 1) / MOST_WARPS;
+    m->warps = (int)((steps + each - 1) / each);
+    m->rounds = (int)((each + MOST_HELD - 1) / MOST_HELD);
+    m->steps = (int)((each + m->rounds - 1) / m->rounds);
+    m->tiles = (int)PC_MIN((tiles + multiprocessors - 1) / multiprocessors, PC_MIN(MOST_HELD / m->steps, 4));
+}
+
+/* ---- The map before ---- */
+
+/* The map before, as stores over one line's depth, if it makes exactly the lines and is cheap enough for every block
+ * to repeat. Their tensors stay as they are. */
+static bool find_prologue(const matvec *m, pc_map *prologue) {
+    const pc_step *step = m->offer->step, *map = pc_absorbable(m->offer, 1);
+    const pc_store *made = map ? pc_store_to(map, m->a) : NULL;
+    pc_expr depth = pc_int(m->pool, m->depth), start = pc_mul(m->line, depth);
+    if (!made || m->a_offset != start || pc_shape_elements(m->pool, &m->a->shape) != pc_mul(m->lines, depth))
+        return false;
+    pc_axes axes = pc_axes_of_store(m->pool, map, made);
+    pc_expr along = pc_var(PC_VAR_DEPTH, depth), stand_in = pc_var(PC_VAR_FOURTH, depth);
+    pc_point point = {&axes, pc_add(start, stand_in), 1, 0};
+    pc_expr renamed[PC_STEP_VARS] = {[PC_VAR_FOURTH] = along};
+    *prologue = (pc_map){.pool = m->pool, .axes = {1, {along}}};
+    for (int i = 0; i < map->stores.count; i++) {
+        pc_store store = pc_store_rewritten(&map->stores.items[i], pc_at_point, &point);
+        for (int j = 0; j < step->stores.count; j++) {
+            const pc_store *own = &step->stores.items[j];
+            if (pc_reads(own->value, store.tensor) || pc_reads(own->offset, store.tensor) ||
+                pc_reads(own->guard, store.tensor))
+                return false;
+        }
+        PC_PUSH(m->offer->plan->arena, prologue->stores, pc_store_substituted(&store, renamed, PC_STEP_VARS));
+    }
+    pc_exprs roots = pc_map_roots(prologue), reductions = pc_collect(roots, PC_REDUCE);
+    for (int i = 0; i < reductions.count; i++) {
+        pc_expr x = reductions.items[i];
+        if (pc_uses_var(x, PC_VAR_DEPTH) || !pc_is_shareable(x) || pc_extent(x->args[0])->hi > m->depth)
+            return false;
+    }
+    return pc_collect(roots, PC_LOAD).count <= 12;
+}
+
+/* Lines in shared memory are this many elements apart, so that two of them are in different banks. */
+static int64_t staged_pitch(const matvec *m) {
+    return ((m->depth * m->element_bytes + 127) / 128 * 128 + STEP_BYTES) / m->element_bytes;
+}
+
+/* Adds `stage`, with which the block puts the lines in shared memory. What other steps need of the map, the first
+ * block stores. Returns the bytes that a thread joins. */
+static int write_prologue(const matvec *m, pc_writer *w, const pc_map *prologue, int lines) {
+    pc_tensor *staged = pc_scratch_tensor(w->arena, 0, m->a->dtype);
+    pc_writer_lend(w, staged, "staged");
+    pc_expr first_block = pc_lt(pc_int(m->pool, 0), pc_var(PC_VAR_THIRD, pc_int(m->pool, 2)));
+    pc_expr last = pc_max(pc_addi(m->lines, -1), pc_int(m->pool, 0));
+    pc_map all = {.pool = m->pool, .axes = prologue->axes};
+    for (int line = 0; line < lines; line++) {
+        pc_expr number = pc_int(m->pool, line), values[PC_STEP_VARS] = {[PC_VAR_OUTER] = pc_min(number, last)};
+        for (int i = 0; i < prologue->stores.count; i++) {
+            pc_store store = pc_store_substituted(&prologue->stores.items[i], values, PC_STEP_VARS);
+            if (store.tensor == m->a)
+                PC_PUSH(w->arena, all.stores,
+                        (pc_store){.tensor = staged,
+                                   .offset = pc_addi(prologue->axes.vars[0], line * staged_pitch(m)),
+                                   .value = store.value,
+                                   .guard = store.guard});
+            store.guard = line ? pc_and(first_block, pc_lt(number, m->lines)) : first_block;
+            if (pc_is_still_needed(m->offer, 1, store.tensor))
+                PC_PUSH(w->arena, all.stores, store);
+        }
+    }
+    bool approximate = w->approximate;
+    w->approximate = pc_is_half(m->a->dtype) && prologue->stores.count == 1;
+    pc_code *code = pc_code_create(w);
+    pc_code_bind(code, PC_VAR_INNER, "member");
+    pc_code_bind(code, PC_VAR_THIRD, "first_block");
+    int joined = pc_write_team_work(code, w, all, m->warps * WARP, true);
+    pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
+    pc_code_end_function(code, "void stage(Element *staged, int member, bool first_block, Team &team, Wait wait)");
+    w->approximate = approximate;
+    return joined;
+}
+
+/* ---- Tactics ---- */
+
+/* The weights of the next product are on their way to L2 while this one runs. */
+static void write_prefetch(const matvec *m, pc_writer *w, int64_t blocks) {
+    const pc_offer *offer = m->offer;
+    pc_tensor *next = NULL;
+    for (int i = offer->position + 1; i < offer->block->steps.count && i <= offer->position + PREFETCH_REACH && !next;
+         i++) {
+        const pc_step *step = offer->block->steps.items[i];
+        if (step->kind == PC_STEP_MATMUL && step->segment == offer->step->segment && step->matmul.b->op == PC_LOAD &&
+            pc_tensor_of(offer->plan, step->matmul.b)->storage == PC_CONSTANT)
+            next = pc_tensor_of(offer->plan, step->matmul.b);
+    }
+    int64_t bytes =
+        next ? pc_shape_elements(m->pool, &next->shape)->value.i * (int64_t)precast_dtype_size(next->dtype) : 0;
+    int64_t share = PC_MIN(bytes, MOST_PREFETCHED_BYTES) / (blocks * m->warps) / 16 * 16;
+    pc_write_arg(w, "const char *", "next_weights", pc_tensor_arg(next ? next : m->weights));
+    pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(m->pool, share)});
+}
+
+static void write_operands(const matvec *m, pc_writer *w, bool staged) {
+    const pc_step *step = m->offer->step;
+    pc_write_pointer(w, "weights", m->weights);
+    pc_write_index(w, &(pc_signature){"first_weight", {PC_VAR_COLUMN}, 1}, m->first_weight);
+    if (!staged) {
+        pc_write_pointer(w, "a", m->a);
+        pc_write_index(w, &(pc_signature){"line_offset", {PC_VAR_OUTER}, 1}, m->a_offset);
+    }
+    pc_stores stores = {0};
+    for (int i = 0; i < step->stores.count; i++)
+        PC_PUSH(w->arena, stores, pc_store_rewritten(&step->stores.items[i], in_lines, (void *)m));
+    pc_write_stores(w, &(pc_signature){"store", {PC_VAR_OUTER, PC_VAR_COLUMN}, 2}, stores.items, stores.count, true);
+}
+
+static void add_tactic(const matvec *m, int lines, const pc_map *prologue) {
+    pc_offer *offer = m->offer;
+    int64_t staged_bytes = prologue ? lines * staged_pitch(m) * m->element_bytes : 0;
+    if (m->lines->lo > lines || staged_bytes > MOST_STAGED_BYTES)
+        return;
+    pc_tactic *tactic = pc_new_tactic(offer, "matvec.%s.%d", prologue ? "staged" : "direct", lines);
+    tactic->absorbs = prologue != NULL;
+    tactic->guard =
+        pc_and(pc_le(pc_capacity(m->lines), pc_int(m->pool, lines)), pc_all_fit_32_bits(offer, tactic->absorbs));
+
+    int64_t block_columns = (int64_t)m->tiles * TILE_COLUMNS, blocks = (m->columns + block_columns - 1) / block_columns;
+    pc_writer *w = pc_writer_create(offer, false);
+    pc_write_type(w, "Element", m->a->dtype);
+    int exchange_bytes = prologue ? (write_prologue(m, w, prologue, lines) * m->warps + 15) / 16 * 16 : 0;
+    pc_write_define(w, "LINES", lines);
+    pc_write_define(w, "DEPTH", m->depth);
+    pc_write_define(w, "COLUMNS", m->columns);
+    pc_write_define(w, "WARPS", m->warps);
+    pc_write_define(w, "STEPS", m->steps);
+    pc_write_define(w, "ROUNDS", m->rounds);
+    pc_write_define(w, "TILES", m->tiles);
+    pc_write_define(w, "PITCH", prologue ? staged_pitch(m) : 0);
+    pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
+    pc_write_dim(w, "lines", lines == 1 ? pc_int(m->pool, 1) : m->lines);
+    write_operands(m, w, prologue != NULL);
+    write_prefetch(m, w, blocks);
+    pc_launch *launch = pc_writer_finish(w, tactic, "matvec.cu", m->warps * WARP, 0);
+    launch->grid[0] = pc_muli(pc_min(pc_capacity(m->lines), pc_int(m->pool, 1)), blocks);
+    launch->shared_bytes =
+        (int)(staged_bytes + 2 * (int64_t)exchange_bytes + (int64_t)m->warps * lines * block_columns * 4);
+    pc_add_cost(offer, tactic, pc_int(m->pool, m->depth * m->columns * m->element_bytes), pc_int(m->pool, 0),
+                pc_int(m->pool, prologue ? 2 * lines : 0));
+}
+
+void pc_offer_matvec(pc_offer *offer) {
+    matvec m;
+    pc_map prologue;
+    if (!describe(offer, &m))
+        return;
+    divide_work(&m);
+    if (find_prologue(&m, &prologue)) {
+        add_tactic(&m, 1, &prologue);
+        if (m.lines->hi > 1)
+            add_tactic(&m, (int)PC_MIN(m.lines->hi, 4), &prologue);
+    }
+    add_tactic(&m, 1, NULL);
+    if (m.lines->hi > 1)
+        add_tactic(&m, (int)PC_MIN(m.lines->hi, pc_is_half(m.a->dtype) ? 8 : 4), NULL);
+}
