@@ -3,6 +3,7 @@
 #include "build/passes/pass.h"
 
 typedef struct numbering {
+    pc_plan *plan;
     int *tensors, *symbols; /* by old number: first whether it is used, then its new number */
 } numbering;
 
@@ -32,8 +33,10 @@ static void use_step(pc_pass *pass, pc_step *step, void *user) {
         pc_each_symbol(exprs.items[i], use_symbol, n);
     for (int i = 0; i < step->symbols.count; i++)
         pc_each_symbol(step->symbols.items[i], use_symbol, n);
-    if (step->kind == PC_STEP_LOOP)
+    if (step->kind == PC_STEP_LOOP) {
         use_tensors(n, &step->loop.parameters);
+        pc_each_symbol(step->loop.iteration, use_symbol, n);
+    }
 }
 
 static void use_results(pc_pass *pass, pc_block *block, void *user) {
@@ -45,9 +48,11 @@ static pc_expr renumber(void *user, pc_expr x) {
     const numbering *n = user;
     if (x->op == PC_SYMBOL)
         return pc_symbol(x->pool, n->symbols[x->value.i], x->type, x->lo, x->hi);
-    if (x->op == PC_LOAD)
-        return pc_make(x->pool, PC_LOAD, x->type, (pc_scalar){.i = n->tensors[x->value.i]}, x->args, x->count);
-    return x;
+    if (x->op != PC_LOAD)
+        return x;
+    pc_tensor opaque = *n->plan->tensors.items[n->tensors[x->value.i]];
+    opaque.storage = PC_LOCAL; /* an operand stays a load even where its value is known */
+    return pc_load(n->plan, &opaque, x->args[1], x->args[0]);
 }
 
 static pc_expr renumbered(numbering *n, pc_expr x) {
@@ -56,18 +61,17 @@ static pc_expr renumbered(numbering *n, pc_expr x) {
 
 static void renumber_step(pc_pass *pass, pc_step *step, void *user) {
     (void)pass;
-    /* Whether or not these are among the step's expressions, each is renumbered once. */
-    pc_exprs symbols = step->symbols;
-    step->symbols = (pc_exprs){0};
     pc_rewrite_step(step, PC_HAS_SYMBOL | PC_HAS_TENSOR, renumber, user);
-    for (int i = 0; i < symbols.count; i++)
-        symbols.items[i] = renumbered(user, symbols.items[i]);
-    step->symbols = symbols;
+    for (int i = 0; i < step->symbols.count; i++)
+        step->symbols.items[i] = renumbered(user, step->symbols.items[i]);
+    if (step->kind == PC_STEP_LOOP)
+        step->loop.iteration = renumbered(user, step->loop.iteration);
 }
 
 static void drop_unused(pc_pass *pass) {
     pc_plan *plan = pass->plan;
-    numbering n = {.tensors = PC_ARRAY(pass->arena, int, plan->tensors.count),
+    numbering n = {.plan = plan,
+                   .tensors = PC_ARRAY(pass->arena, int, plan->tensors.count),
                    .symbols = PC_ARRAY(pass->arena, int, plan->symbols.count)};
     use_tensors(&n, &plan->inputs);
     pc_each_symbol(plan->assumption, use_symbol, &n);
@@ -105,6 +109,10 @@ static void flatten(pc_pass *pass, pc_step *step, void *user) {
     pc_step_flatten(pass->plan, step);
 }
 
+void pc_flatten_steps(pc_pass *pass) {
+    pc_each_step(pass, flatten, NULL);
+}
+
 static bool stays_in_segment(const pc_usage *usage) {
     if (usage->result || !usage->writer || !pc_is_kernel(usage->writer))
         return false;
@@ -122,7 +130,6 @@ static void align_constant(pc_plan *plan, pc_tensor *tensor) {
 }
 
 void pc_finish_plan(pc_pass *pass) {
-    pc_each_step(pass, flatten, NULL);
     drop_unused(pass);
     pc_index_usage(pass);
     for (int i = 0; i < pass->plan->tensors.count; i++) {

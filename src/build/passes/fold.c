@@ -1,5 +1,5 @@
 /* Runs, at build time, the steps that read only constants. */
-#include "build/passes/pass.h"
+#include "build/passes/maps.h"
 #include "eval/eval.h"
 
 enum {
@@ -7,7 +7,6 @@ enum {
     /* Larger constants are told apart by their address, which the plans of one model have in common. */
     HASHED_BYTES = 1 << 16,
 };
-static const double MAX_OPERATIONS = 4e9;
 
 static size_t bytes_of(const pc_tensor *tensor) {
     return (size_t)pc_typical_elements(&tensor->shape) * precast_dtype_size(tensor->dtype);
@@ -143,7 +142,7 @@ static bool can_fold(pc_pass *pass, pc_step *step, bool small) {
     /* An early fold must not hide that a tensor is a fill, a range or a broadcast. */
     bool fits = small ? elements <= PC_MIN(SMALL_ELEMENTS, PC_MAX(source_elements, 1))
                       : pc_worth_folding(elements, source_elements);
-    return fits && !pc_symbols_used(pass, step).count && operations_in(pass, step) <= MAX_OPERATIONS;
+    return fits && !pc_symbols_used(pass, step).count && operations_in(pass, step) <= PC_MAX_FOLDED_OPERATIONS;
 }
 
 typedef struct attempt {
@@ -171,6 +170,8 @@ static void fold_block(pc_pass *pass, pc_block *block, void *user) {
     int kept = 0;
     for (int i = 0; i < block->steps.count; i++) {
         pc_step *step = block->steps.items[i];
+        for (int j = 0; j < step->stores.count; j++)
+            step->stores.items[j].value = pc_read_constants(pass, step->stores.items[j].value);
         if (!can_fold(pass, step, *small) || !try_fold(pass, step))
             block->steps.items[kept++] = step;
     }

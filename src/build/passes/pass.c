@@ -1,6 +1,7 @@
 #include "build/passes/pass.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* ---- Walking ---- */
 
@@ -35,9 +36,31 @@ void pc_each_step(pc_pass *pass, void (*visit)(pc_pass *pass, pc_step *step, voi
 pc_usage *pc_usage_of(pc_pass *pass, const pc_tensor *tensor) {
     while (pass->usage.count <= tensor->id)
         PC_PUSH(pass->arena, pass->usage, NULL);
-    if (!pass->usage.items[tensor->id])
+    if (!pass->usage.items[tensor->id]) {
         pass->usage.items[tensor->id] = PC_NEW(pass->arena, pc_usage);
+        pass->usage.items[tensor->id]->fixed = tensor->storage == PC_CONSTANT;
+    }
     return pass->usage.items[tensor->id];
+}
+
+static void note_symbols(void *user, pc_expr *slot) {
+    *(bool *)user |= *slot && (*slot)->flags & PC_HAS_SYMBOL;
+}
+
+static bool is_fixed(pc_pass *pass, pc_step *step, const pc_tensors *reads, const pc_tensors *writes) {
+    bool varies = !pc_is_kernel(step);
+    for (int i = 0; i < reads->count; i++)
+        varies |= !pc_usage_of(pass, reads->items[i])->fixed;
+    for (int i = 0; !varies && i < writes->count; i++)
+        varies |= writes->items[i]->pinned || !pc_shape_is_static(&writes->items[i]->shape);
+    if (!varies)
+        pc_step_exprs(step, note_symbols, &varies);
+    return !varies;
+}
+
+bool pc_is_fixed(pc_pass *pass, pc_step *step) {
+    pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step), writes = pc_step_writes(pass->arena, step);
+    return is_fixed(pass, step, &reads, &writes);
 }
 
 static void index_block(pc_pass *pass, pc_block *block, void *user) {
@@ -49,10 +72,13 @@ static void index_block(pc_pass *pass, pc_block *block, void *user) {
             pc_usage *usage = pc_usage_of(pass, reads.items[j]);
             PC_PUSH(pass->arena, usage->readers, step);
         }
+        bool fixed = is_fixed(pass, step, &reads, &writes);
         for (int j = 0; j < writes.count; j++) {
             pc_usage *usage = pc_usage_of(pass, writes.items[j]);
             usage->writer = step;
             usage->block = block;
+            usage->position = i;
+            usage->fixed = fixed;
         }
     }
     for (int i = 0; i < block->results.count; i++)
@@ -88,21 +114,16 @@ pc_exprs pc_find_all(pc_pass *pass, pc_expr x, pc_op op) {
 
 typedef struct slot_search {
     pc_arena *arena;
-    const pc_step *step;
     pc_exprs found;
 } slot_search;
 
 static void keep_slot(void *user, pc_expr *slot) {
     slot_search *s = user;
-    for (int i = 0; i < s->step->symbols.count; i++)
-        if (slot == &s->step->symbols.items[i])
-            return;
-    if (*slot)
-        PC_PUSH(s->arena, s->found, *slot);
+    PC_PUSH(s->arena, s->found, *slot);
 }
 
 pc_exprs pc_exprs_of(pc_pass *pass, pc_step *step) {
-    slot_search s = {.arena = pass->arena, .step = step};
+    slot_search s = {.arena = pass->arena};
     pc_step_exprs(step, keep_slot, &s);
     return s.found;
 }
@@ -163,6 +184,12 @@ void pc_each_symbol(pc_expr x, void (*visit)(void *user, int index), void *user)
 
 /* ---- Changing steps ---- */
 
+pc_expr pc_access(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *index, pc_expr guard) {
+    pc_tensor opaque = *tensor;
+    opaque.storage = PC_LOCAL;
+    return pc_read_if(pass->plan, &opaque, index, guard);
+}
+
 typedef struct rewriting {
     unsigned flags;
     pc_expr (*rule)(void *user, pc_expr x);
@@ -180,42 +207,69 @@ void pc_rewrite_step(pc_step *step, unsigned flags, pc_expr (*rule)(void *user, 
 }
 
 typedef struct redirection {
-    int from, to;
+    const pc_pass *pass;
+    const pc_tensor *from, *to;
 } redirection;
 
 static pc_expr redirect_read(void *user, pc_expr x) {
     const redirection *r = user;
-    if (x->op != PC_READ || x->value.i != r->from)
+    if (x->op != PC_READ || x->value.i != r->from->id)
         return x;
-    return pc_make(x->pool, PC_READ, x->type, (pc_scalar){.i = r->to}, x->args, x->count);
+    return pc_access(r->pass, r->to, x->args + 1, x->args[0]);
 }
 
-void pc_redirect_reads(pc_step *step, const pc_tensor *from, pc_tensor *to) {
-    pc_rewrite_step(step, PC_HAS_TENSOR, redirect_read, &(redirection){from->id, to->id});
+void pc_redirect_reads(pc_pass *pass, pc_step *step, const pc_tensor *from, pc_tensor *to) {
+    pc_rewrite_step(step, PC_HAS_TENSOR, redirect_read, &(redirection){pass, from, to});
     for (int i = 0; i < step->inputs.count; i++)
         if (step->inputs.items[i] == from)
             step->inputs.items[i] = to;
 }
 
-void pc_add_nodes(pc_pass *pass, pc_step *step, const pc_step *other) {
-    const pc_ints *a = &step->nodes, *b = &other->nodes;
-    if (!b->count)
+static int compare_ints(const void *a, const void *b) {
+    return *(const int *)a - *(const int *)b;
+}
+
+void pc_sort_nodes(pc_ints *nodes) {
+    if (nodes->count < 2)
         return;
-    pc_ints merged = {.capacity = a->count + b->count};
-    merged.items = PC_ARRAY(pass->plan->arena, int, merged.capacity);
-    for (int i = 0, j = 0; i < a->count || j < b->count;) {
-        bool first = j == b->count || (i < a->count && a->items[i] <= b->items[j]);
-        int node = first ? a->items[i++] : b->items[j++];
-        if (!merged.count || merged.items[merged.count - 1] != node)
-            merged.items[merged.count++] = node;
+    qsort(nodes->items, (size_t)nodes->count, sizeof *nodes->items, compare_ints);
+    int kept = 1;
+    for (int i = 1; i < nodes->count; i++)
+        if (nodes->items[i] != nodes->items[kept - 1])
+            nodes->items[kept++] = nodes->items[i];
+    nodes->count = kept;
+}
+
+void pc_add_nodes(pc_pass *pass, pc_step *step, const pc_step *other) {
+    for (int i = 0; i < other->nodes.count; i++)
+        PC_PUSH(pass->plan->arena, step->nodes, other->nodes.items[i]);
+    pc_sort_nodes(&step->nodes);
+}
+
+static void edit_block(pc_pass *pass, pc_block *block, void *user) {
+    pc_edit_fn *const *visit = user;
+    pc_steps steps = {0}, after = {0};
+    for (int i = 0; i < block->steps.count; i++) {
+        after.count = 0;
+        (*visit)(pass, block->steps.items[i], &steps, &after);
+        PC_PUSH(pass->arena, steps, block->steps.items[i]);
+        for (int j = 0; j < after.count; j++)
+            PC_PUSH(pass->arena, steps, after.items[j]);
     }
-    step->nodes = merged;
+    pc_set_steps(pass, block, &steps);
+}
+
+void pc_edit_steps(pc_pass *pass, pc_edit_fn *visit) {
+    pc_each_block(pass, edit_block, &visit);
 }
 
 void pc_set_steps(pc_pass *pass, pc_block *block, const pc_steps *steps) {
     block->steps.count = 0;
-    for (int i = 0; i < steps->count; i++)
-        PC_PUSH(pass->plan->arena, block->steps, steps->items[i]);
+    for (int i = 0; i < steps->count; i++) {
+        pc_step *step = steps->items[i];
+        if (step && (step->stores.count || !(step->kind == PC_STEP_MAP || pc_is_product(step))))
+            PC_PUSH(pass->plan->arena, block->steps, step);
+    }
 }
 
 /* ---- Questions ---- */
@@ -232,6 +286,12 @@ const char *pc_step_matches(const pc_pass *pass, const pc_step *step, const pc_s
         }
     }
     return NULL;
+}
+
+bool pc_may_fuse(const pc_pass *pass, const pc_step *a, const pc_step *b) {
+    const pc_strings *excluded = &pass->options->exclude_ops;
+    return !excluded->count || !pass->setup->has_device || !a->nodes.count || !b->nodes.count ||
+           !pc_step_matches(pass, a, excluded) == !pc_step_matches(pass, b, excluded);
 }
 
 enum { TYPICAL_SIZE = 64, TYPICAL_DEPTH = 8 };

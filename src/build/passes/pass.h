@@ -11,8 +11,10 @@ typedef PC_VEC(pc_step *) pc_steps;
 typedef struct pc_usage {
     pc_step *writer; /* NULL for inputs, constants and a loop's parameters */
     pc_block *block; /* the writer's */
+    int position;    /* the writer's, in its block */
     pc_steps readers;
     bool result; /* of some block */
+    bool fixed;  /* a constant, or made from constants alone */
 } pc_usage;
 
 /* One run of one pass. */
@@ -22,6 +24,7 @@ typedef struct pc_pass {
     pc_arena *arena; /* freed after the pass; whatever the plan keeps belongs in plan->arena */
     const pc_pass_setup *setup;
     const precast_options *options;
+    int *inlined_tensors;     /* how many tensors the plan had after the last inlining; it outlasts the pass */
     PC_VEC(pc_usage *) usage; /* by tensor id, as of pc_index_usage */
 } pc_pass;
 
@@ -41,7 +44,7 @@ bool pc_must_stay(pc_pass *pass, const pc_tensor *tensor);
 
 /* The distinct nodes under `x` with this operation, innermost first. */
 pc_exprs pc_find_all(pc_pass *pass, pc_expr x, pc_op op);
-/* The step's own expressions, but for the symbols that it defines. */
+/* Those that pc_step_exprs visits. */
 pc_exprs pc_exprs_of(pc_pass *pass, pc_step *step);
 /* The indices of the symbols that a step needs, for its tensors' shapes and its blocks too. */
 pc_ints pc_symbols_used(pc_pass *pass, pc_step *step);
@@ -50,22 +53,39 @@ void pc_each_symbol(pc_expr x, void (*visit)(void *user, int index), void *user)
 
 /* ---- Changing steps ---- */
 
+/* A PC_READ that stays one even if it is of a constant at a constant index, as an operand must. */
+pc_expr pc_access(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *index, pc_expr guard);
 /* Applies pc_rewrite to each of the step's own expressions. */
 void pc_rewrite_step(pc_step *step, unsigned flags, pc_expr (*rule)(void *user, pc_expr x), void *user);
 /* Makes the step, but not its blocks, read `to` wherever it read `from`, which has the same shape. */
-void pc_redirect_reads(pc_step *step, const pc_tensor *from, pc_tensor *to);
+void pc_redirect_reads(pc_pass *pass, pc_step *step, const pc_tensor *from, pc_tensor *to);
 /* Notes that `step` does the work of `other`'s nodes too. */
 void pc_add_nodes(pc_pass *pass, pc_step *step, const pc_step *other);
-/* Gives the block these steps. */
+/* Makes the list ascending, without repeats. */
+void pc_sort_nodes(pc_ints *nodes);
+/* Calls `visit` for each step, then puts whatever it added to `before` and `after` around the step. */
+typedef void pc_edit_fn(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after);
+void pc_edit_steps(pc_pass *pass, pc_edit_fn *visit);
+/* Gives the block these steps, but for NULLs and those left with nothing to store. */
 void pc_set_steps(pc_pass *pass, pc_block *block, const pc_steps *steps);
 
 /* ---- Questions ---- */
 
 /* The first of `patterns` that fits the step's label, or the type or name of one of its nodes; or NULL. */
 const char *pc_step_matches(const pc_pass *pass, const pc_step *step, const pc_strings *patterns);
+/* Matmul, conv and attention. */
+static inline bool pc_is_product(const pc_step *step) {
+    return step->kind == PC_STEP_MATMUL || step->kind == PC_STEP_CONV || step->kind == PC_STEP_ATTENTION;
+}
+
+/* Whether one step may do the work of both: `exclude_ops` names both or neither. */
+bool pc_may_fuse(const pc_pass *pass, const pc_step *a, const pc_step *b);
+/* Whether a step's results follow from constants alone, as of pc_index_usage. */
+bool pc_is_fixed(pc_pass *pass, pc_step *step);
 /* A dim's value if every symbol had a middling size. */
 double pc_typical(pc_expr dim);
 double pc_typical_elements(const pc_shape *shape);
+#define PC_MAX_FOLDED_OPERATIONS 4e9
 /* Whether a constant may be made of these many elements, from constants with `source_elements` in all. */
 bool pc_worth_folding(double elements, double source_elements);
 
@@ -73,12 +93,39 @@ bool pc_worth_folding(double elements, double source_elements);
 
 void pc_remove_dead(pc_pass *pass);
 void pc_fold_small_constants(pc_pass *pass);
+void pc_share_common(pc_pass *pass);
+void pc_bound_indices(pc_pass *pass);
+void pc_match_attention(pc_pass *pass);
+void pc_simplify_matmuls(pc_pass *pass);
+void pc_fuse_affine(pc_pass *pass);
+void pc_scale_weights(pc_pass *pass);
+void pc_compose_matmuls(pc_pass *pass);
+void pc_merge_matmuls(pc_pass *pass);
+void pc_fuse_epilogues(pc_pass *pass);
+void pc_rewrite_convs(pc_pass *pass);
+void pc_inline_maps(pc_pass *pass);
+void pc_invert_scatters(pc_pass *pass);
+void pc_rewrite_loops(pc_pass *pass);
+void pc_narrow_to_slices(pc_pass *pass);
+void pc_inline_again(pc_pass *pass);
+void pc_follow_layout(pc_pass *pass);
+void pc_remove_copies(pc_pass *pass);
+void pc_set_precision(pc_pass *pass);
+void pc_stride_operands(pc_pass *pass);
+void pc_add_stores(pc_pass *pass);
+void pc_lay_out_weights(pc_pass *pass);
+void pc_inline_constants(pc_pass *pass);
 void pc_fold_constants(pc_pass *pass);
+void pc_order_maps(pc_pass *pass);
+void pc_merge_maps(pc_pass *pass);
+void pc_label_steps(pc_pass *pass);
 void pc_place_steps(pc_pass *pass);
 void pc_prune_islands(pc_pass *pass);
 void pc_insert_copies(pc_pass *pass);
 void pc_schedule(pc_pass *pass);
 void pc_cut_segments(pc_pass *pass);
+void pc_flatten_steps(pc_pass *pass);
+void pc_collapse_axes(pc_pass *pass);
 void pc_finish_plan(pc_pass *pass);
 
 #endif

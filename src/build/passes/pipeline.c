@@ -19,12 +19,53 @@ static void pin_visible(pc_pass *pass) {
 static const stage stages[] = {
     {"pin", pin_visible},
     {"dead", pc_remove_dead},
+    {"fold", pc_fold_small_constants},
+    {"common", pc_share_common, true},
+    {"bounds", pc_bound_indices, true},
+    /* These find their patterns while each operator is still a step of its own. */
+    {"attention", pc_match_attention, true},
+    {"dead", pc_remove_dead},
+    {"matmuls", pc_simplify_matmuls, true},
+    {"epilogues", pc_fuse_affine, true},
+    {"scales", pc_scale_weights, true},
+    {"compose", pc_compose_matmuls, true},
+    {"dead", pc_remove_dead},
+    {"siblings", pc_merge_matmuls, true},
+    {"epilogues", pc_fuse_epilogues, true},
+    {"convs", pc_rewrite_convs, true},
+    {"dead", pc_remove_dead},
+    {"inline", pc_inline_maps, true},
+    /* These need to see through the maps, and make new ones. */
+    {"scatters", pc_invert_scatters, true},
+    {"loops", pc_rewrite_loops, true},
+    {"dead", pc_remove_dead},
+    {"slices", pc_narrow_to_slices, true},
+    {"inline", pc_inline_again, true},
+    {"common", pc_share_common, true},
+    /* The tensors that are left are kept in memory: these decide how. */
+    {"layout", pc_follow_layout, true},
+    {"copies", pc_remove_copies, true},
+    {"precision", pc_set_precision},
+    {"operands", pc_stride_operands, true},
+    {"dead", pc_remove_dead},
+    {"stores", pc_add_stores, true},
+    {"weights", pc_lay_out_weights, true},
+    {"dead", pc_remove_dead},
+    {"inline", pc_inline_constants, true},
+    {"common", pc_share_common, true},
     {"fold", pc_fold_constants},
+    {"order", pc_order_maps, true},
+    {"merge", pc_merge_maps, true},
+    {"dead", pc_remove_dead},
+    {"labels", pc_label_steps},
+    /* The steps are final: these decide where and when they run. */
     {"place", pc_place_steps},
     {"islands", pc_prune_islands, true},
-    {"copies", pc_insert_copies},
+    {"transfers", pc_insert_copies},
     {"schedule", pc_schedule, true},
     {"segments", pc_cut_segments},
+    {"flatten", pc_flatten_steps},
+    {"axes", pc_collapse_axes, true},
     {"finish", pc_finish_plan},
 };
 
@@ -32,20 +73,27 @@ typedef struct job {
     pc_plan *plan;
     const pc_pass_setup *setup;
     const stage *stage;
+    int inlined_tensors;
 } job;
 
 static void run_stage(pc_arena *arena, void *user) {
-    const job *j = user;
-    j->stage->run(&(pc_pass){
-        .plan = j->plan, .pool = j->plan->pool, .arena = arena, .setup = j->setup, .options = j->setup->options});
+    job *j = user;
+    j->stage->run(&(pc_pass){.plan = j->plan,
+                             .pool = j->plan->pool,
+                             .arena = arena,
+                             .setup = j->setup,
+                             .options = j->setup->options,
+                             .inlined_tensors = &j->inlined_tensors});
 }
 
 void pc_optimize(pc_plan *plan, const pc_pass_setup *setup) {
     plan->tf32 = setup->has_device && setup->options->precision != PC_FP32;
+    job j = {plan, setup};
     for (int i = 0; i < PC_COUNT(stages); i++) {
         if (stages[i].optional && pc_matches_any(&setup->options->disable_passes, stages[i].name))
             continue;
-        pc_check(pc_with_arena(run_stage, &(job){plan, setup, &stages[i]}));
+        j.stage = &stages[i];
+        pc_check(pc_with_arena(run_stage, &j));
         if (setup->after_pass)
             setup->after_pass(setup->user, stages[i].name, plan);
     }

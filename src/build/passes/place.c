@@ -25,7 +25,9 @@ static void place_step(pc_pass *pass, pc_step *step, void *user) {
     if (!pass->setup->has_device)
         put(step, PC_ON_HOST, "the engine is for the CPU");
     else if (step->kind == PC_STEP_LATE)
-        put(step, PC_ON_HOST, "a late node: its types, ranks or axes are known only in a run");
+        put(step, PC_ON_HOST,
+            pc_format(pass->plan->arena, "a late node: %s",
+                      step->place_reason ? step->place_reason : "it cannot be planned"));
     else if (step->kind == PC_STEP_CUSTOM && !can_launch(pass, &step->custom))
         put(step, PC_ON_HOST, "a custom operator with a host callback");
     else if (!pc_is_kernel(step) && step->kind != PC_STEP_CUSTOM)
@@ -231,7 +233,7 @@ static void bring_reads(copier *c, pc_step *step, pc_steps *steps, pc_ints *made
     for (int i = 0; i < reads.count; i++) {
         pc_tensor *local = bring(c, reads.items[i], step->place, steps, made);
         if (local != reads.items[i])
-            pc_redirect_reads(step, reads.items[i], local);
+            pc_redirect_reads(c->pass, step, reads.items[i], local);
     }
 }
 

@@ -33,11 +33,14 @@ static void link_task(pc_pass *pass, const scheduler *s, task *t) {
     pc_ints symbols = pc_symbols_used(pass, step);
     for (int i = 0; i < reads.count; i++)
         need(pass, t, s->by_tensor[reads.items[i]->id]);
+    int newest = -1;
     for (int i = 0; i < symbols.count; i++) {
         need(pass, t, s->by_symbol[symbols.items[i]]);
-        if (step->kind == PC_STEP_REQUIRE)
-            s->by_symbol[symbols.items[i]] = t;
+        newest = PC_MAX(newest, symbols.items[i]);
     }
+    /* A step that relies on a requirement uses all of its symbols, so the newest can stand for them. */
+    if (step->kind == PC_STEP_REQUIRE && newest >= 0)
+        s->by_symbol[newest] = t;
     for (int i = 0; i < writes.count; i++)
         s->by_tensor[writes.items[i]->id] = t;
     for (int i = 0; i < step->symbols.count; i++)

@@ -1,0 +1,195 @@
+/* Gives convolutions the forms that run fastest. The maps that this adds fuse with whatever makes the
+ * input, which for an image is the transposition to channels-last. */
+#include "build/passes/maps.h"
+
+enum {
+    CHANNEL_ALIGNMENT = 8, /* 16 bytes of 16-bit elements */
+    SMALL_PATCH = 32,      /* elements: writing such patches out costs less than padding their channels */
+};
+
+static int64_t round_up(int64_t size, int64_t multiple) {
+    return (size + multiple - 1) / multiple * multiple;
+}
+
+static int64_t channels_of(const pc_step *step) {
+    return step->inputs.items[1]->shape.dims[step->conv.rank + 1]->value.i;
+}
+
+static int64_t kernel_size(const pc_step *step, int axis) {
+    return step->inputs.items[1]->shape.dims[axis + 1]->value.i;
+}
+
+static int64_t taps_of(const pc_step *step) {
+    int64_t taps = 1;
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        taps *= kernel_size(step, axis);
+    return taps;
+}
+
+/* An element where `guard` holds and the index, past its first axis, is inside; 0 elsewhere. */
+static pc_expr read_padded(pc_pass *pass, const pc_tensor *tensor, const pc_index *index, pc_expr guard) {
+    for (int axis = 1; axis < tensor->shape.rank; axis++)
+        guard = pc_and(guard, pc_within(index->at[axis], tensor->shape.dims[axis]));
+    return pc_read_if(pass->plan, tensor, index->at, guard);
+}
+
+/* ---- As a matmul ---- */
+
+static bool is_pointwise(const pc_step *step) {
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        if (kernel_size(step, axis) != 1 || step->conv.strides[axis] != 1 || !pc_is_int(step->conv.pads[axis], 0) ||
+            step->conv.output[axis] != step->inputs.items[0]->shape.dims[axis + 1])
+            return false;
+    return true;
+}
+
+static bool has_disjoint_patches(const pc_step *step) {
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        if (step->conv.strides[axis] < kernel_size(step, axis))
+            return false;
+    return true;
+}
+
+static void become_matmul(pc_step *step, pc_expr a, pc_expr b, pc_expr depth) {
+    step->kind = PC_STEP_MATMUL;
+    step->label = "conv";
+    step->inputs.count = 0;
+    step->matmul = (pc_matmul){a, b, depth};
+}
+
+/* [images, output pixels..., depth] */
+static pc_shape patches_shape(const pc_step *step, pc_expr depth) {
+    pc_shape shape = {.rank = step->conv.rank + 2, .dims = {step->inputs.items[0]->shape.dims[0]}};
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        shape.dims[axis + 1] = step->conv.output[axis];
+    shape.dims[shape.rank - 1] = depth;
+    return shape;
+}
+
+/* Element (outer, depth) of a tensor whose last axis is the depth. */
+static pc_expr matrix_element(pc_pass *pass, const pc_tensor *tensor, int outer_var, pc_expr outer, pc_expr depth) {
+    pc_expr index[] = {pc_var(outer_var, outer), pc_var(PC_VAR_DEPTH, depth)};
+    return pc_element(pass, tensor, pc_reshape_index(pass->pool, &PC_SHAPE(outer, depth), index, &tensor->shape).at);
+}
+
+static bool multiply(pc_pass *pass, pc_step *step, const pc_tensor *patches, const pc_tensor *weights) {
+    pc_expr depth = patches->shape.dims[patches->shape.rank - 1];
+    pc_expr a = matrix_element(pass, patches, PC_VAR_ROW, step->domain.dims[PC_VAR_ROW], depth);
+    pc_expr b = matrix_element(pass, weights, PC_VAR_COLUMN, step->domain.dims[PC_VAR_COLUMN], depth);
+    if (!pc_fits_operand(pass, &(pc_operand){NULL, PC_VAR_ROW, PC_VAR_DEPTH}, a))
+        return false;
+    become_matmul(step, a, b, depth);
+    return true;
+}
+
+/* A patch's element `k` as (channel, taps...), which is the order of an image's own memory. */
+static pc_index split_patch(pc_pass *pass, const pc_step *step, pc_expr k) {
+    pc_shape patch = {.rank = step->conv.rank + 1, .dims = {pc_int(pass->pool, channels_of(step))}};
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        patch.dims[axis + 1] = pc_int(pass->pool, kernel_size(step, axis));
+    pc_index parts = {0};
+    pc_unravel(&patch, k, parts.at);
+    return parts;
+}
+
+static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
+    const pc_conv *conv = &step->conv;
+    const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
+    int64_t size = taps_of(step) * channels_of(step);
+    pc_expr depth = pc_int(pass->pool, round_up(size, CHANNEL_ALIGNMENT));
+    int last = conv->rank + 1;
+
+    pc_shape shape = patches_shape(step, depth);
+    pc_index at = pc_index_of_domain(&shape), parts = split_patch(pass, step, at.at[last]);
+    pc_expr inside = pc_lt(at.at[last], pc_int(pass->pool, size));
+    for (int axis = 0; axis < conv->rank; axis++) {
+        pc_expr start = pc_sub(pc_muli(at.at[axis + 1], conv->strides[axis]), conv->pads[axis]);
+        at.at[axis + 1] = pc_add(start, pc_muli(parts.at[axis + 1], conv->dilations[axis]));
+    }
+    at.at[last] = parts.at[0];
+    pc_tensor *patches = pc_new_map(pass, steps, x->dtype, &shape, read_padded(pass, x, &at, inside));
+
+    shape = PC_SHAPE(w->shape.dims[0], depth);
+    at = split_patch(pass, step, pc_var(1, depth));
+    at.at[last] = at.at[0];
+    at.at[0] = pc_var(0, shape.dims[0]);
+    inside = pc_lt(pc_var(1, depth), pc_int(pass->pool, size));
+    multiply(pass, step, patches, pc_new_map(pass, steps, w->dtype, &shape, read_padded(pass, w, &at, inside)));
+}
+
+/* ---- With aligned channels ---- */
+
+/* The tensor with `block` pixels of each spatial axis moved into the channels, and those padded.
+ * `shifts` is where its first pixel lies before the tensor's own; it may be NULL. */
+static pc_tensor *space_to_depth(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, int64_t block,
+                                 const pc_expr *shifts, pc_steps *steps) {
+    int last = shape->rank - 1;
+    pc_shape packed = {.rank = last};
+    for (int axis = 0; axis + 1 < last; axis++)
+        packed.dims[axis] = pc_int(pass->pool, block);
+    packed.dims[last - 1] = tensor->shape.dims[last];
+    pc_index at = pc_index_of_domain(shape), parts = {0};
+    pc_unravel(&packed, at.at[last], parts.at);
+    pc_expr inside = pc_lt(at.at[last], pc_shape_elements(pass->pool, &packed));
+    for (int axis = 1; axis < last; axis++) {
+        at.at[axis] = pc_add(pc_muli(at.at[axis], block), parts.at[axis - 1]);
+        at.at[axis] = shifts ? pc_sub(at.at[axis], shifts[axis - 1]) : at.at[axis];
+    }
+    at.at[last] = parts.at[last - 1];
+    return pc_new_map(pass, steps, tensor->dtype, shape, read_padded(pass, tensor, &at, inside));
+}
+
+/* 2 where every stride is, since a 7x7/2 over 3 channels is then a 4x4/1 over 12; otherwise 1. */
+static int64_t block_for(const pc_step *step) {
+    for (int axis = 0; axis < step->conv.rank; axis++)
+        if (step->conv.strides[axis] != 2 || step->conv.dilations[axis] != 1)
+            return 1;
+    return channels_of(step) < CHANNEL_ALIGNMENT ? 2 : 1;
+}
+
+/* The map also writes the zero border, so that each row of a window is one run of memory. */
+static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
+    pc_conv *conv = &step->conv;
+    const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
+    int64_t block = block_for(step), channels = channels_of(step);
+    pc_shape x_shape = x->shape, w_shape = w->shape;
+    for (int axis = 0; axis < conv->rank; axis++) {
+        int64_t taps = round_up(kernel_size(step, axis), block) / block;
+        conv->strides[axis] /= block;
+        channels *= block;
+        w_shape.dims[axis + 1] = pc_int(pass->pool, taps);
+        pc_expr span = pc_muli(pc_addi(conv->output[axis], -1), conv->strides[axis]);
+        span = pc_addi(span, (taps - 1) * conv->dilations[axis] + 1);
+        x_shape.dims[axis + 1] = pc_max(span, pc_int(pass->pool, 0));
+    }
+    x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] =
+        pc_int(pass->pool, round_up(channels, CHANNEL_ALIGNMENT));
+    step->inputs.items[1] = space_to_depth(pass, w, &w_shape, block, NULL, steps);
+    step->inputs.items[0] = space_to_depth(pass, x, &x_shape, block, conv->pads, steps);
+    for (int axis = 0; axis < conv->rank; axis++)
+        conv->pads[axis] = pc_int(pass->pool, 0);
+}
+
+static void rewrite(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
+    (void)after;
+    if (step->kind != PC_STEP_CONV || step->conv.groups != 1)
+        return;
+    const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
+    if (!pc_shape_is_static(&w->shape) || x->shape.dims[step->conv.rank + 1] != w->shape.dims[step->conv.rank + 1] ||
+        !channels_of(step) || !pc_is_float(x->dtype))
+        return;
+    bool aligned = channels_of(step) % CHANNEL_ALIGNMENT == 0, device = pass->setup->has_device;
+    if (is_pointwise(step) && multiply(pass, step, x, w))
+        return;
+    if (aligned)
+        return;
+    if (has_disjoint_patches(step) || (device && taps_of(step) * channels_of(step) <= SMALL_PATCH))
+        multiply_patches(pass, step, before);
+    else if (device)
+        align_channels(pass, step, before);
+}
+
+void pc_rewrite_convs(pc_pass *pass) {
+    pc_index_usage(pass);
+    pc_edit_steps(pass, rewrite);
+}

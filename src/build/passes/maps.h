@@ -1,0 +1,82 @@
+/* Seeing through maps, and making them. All of it works on unflattened steps. */
+#ifndef PC_BUILD_PASSES_MAPS_H
+#define PC_BUILD_PASSES_MAPS_H
+
+#include "build/passes/pass.h"
+
+typedef struct pc_index {
+    pc_expr at[PRECAST_MAX_RANK];
+} pc_index;
+
+pc_index pc_index_of_domain(const pc_shape *domain);
+/* A bit for each of its variables. */
+uint64_t pc_domain_mask(const pc_shape *domain);
+pc_index pc_index_of_read(pc_expr read);
+/* The index in `to` of the element that is at `index` in `from`, when one is a reshape of the other. */
+pc_index pc_reshape_index(pc_pool *pool, const pc_shape *from, const pc_expr *index, const pc_shape *to);
+pc_expr pc_offset_of(const pc_pass *pass, pc_expr read);
+
+/* An unguarded PC_READ, even of a constant. */
+pc_expr pc_element(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *index);
+/* Replaces reads of constants by their values, where the index is a constant or the values are regular. */
+pc_expr pc_read_constants(pc_pass *pass, pc_expr x);
+
+/* The store of a *plain* map, or NULL. Such a map has one tensor, whose shape is its domain, and its
+ * value defines each element. `step` may be NULL. */
+pc_store *pc_plain_store(const pc_step *step);
+/* A plain map whose value is an element at an index that no tensor decides. Its type may differ. */
+bool pc_is_view(const pc_step *step);
+/* `value` as a store to `tensor` would leave it. Between 16 and 32 bits a float keeps all it has. */
+pc_expr pc_as_stored(const pc_pass *pass, const pc_tensor *tensor, pc_expr value);
+/* What a read of the store's tensor gives, where the store's index is its domain's. */
+pc_expr pc_expand(pc_pass *pass, const pc_store *store, pc_expr read);
+/* `x` with each read of the store's tensor expanded. */
+pc_expr pc_expand_all(pc_pass *pass, const pc_store *store, pc_expr x);
+
+/* Where `read`, made at every point of `domain`, reaches each element of its tensor exactly once: finds
+ * the point that reaches the element at `index`. */
+bool pc_invert(pc_pass *pass, const pc_shape *domain, pc_expr read, const pc_expr *index, pc_index *point);
+/* Whether a step's one unguarded store writes its tensor in the order of its domain. */
+bool pc_stores_in_order(const pc_pass *pass, const pc_step *step);
+/* Substitutes in each of a step's expressions. */
+void pc_substitute_step(pc_step *step, const pc_expr *values, int count);
+
+/* Appends a plain map of no node to `steps`, and notes it as the tensor's writer. */
+pc_step *pc_add_map(pc_pass *pass, pc_steps *steps, pc_tensor *tensor, pc_expr value);
+/* The same for a new tensor. */
+pc_tensor *pc_new_map(pc_pass *pass, pc_steps *steps, precast_dtype dtype, const pc_shape *shape, pc_expr value);
+/* Stores `value` in a new tensor, with an axis for each of `vars`, and returns the read that gives it
+ * back. A variable whose extent is 1 is the constant 0. */
+pc_expr pc_materialize(pc_pass *pass, pc_steps *steps, precast_dtype dtype, pc_expr value, const pc_shape *vars);
+
+static inline pc_expr pc_column_var(const pc_step *step) {
+    return pc_var(PC_VAR_COLUMN, step->domain.dims[PC_VAR_COLUMN]);
+}
+
+static inline pc_expr pc_depth_var(const pc_step *matmul) {
+    return pc_var(PC_VAR_DEPTH, matmul->matmul.depth);
+}
+
+/* An operand of a matmul or attention step, with its matrix variables. */
+typedef struct pc_operand {
+    pc_expr *read;
+    int outer, inner; /* kernels are fastest where it is contiguous along `inner` */
+} pc_operand;
+
+/* Returns how many the step has. */
+int pc_operands(pc_step *step, pc_operand operands[3]);
+/* Whether `read` may be that operand. */
+bool pc_fits_operand(const pc_pass *pass, const pc_operand *operand, pc_expr read);
+/* Whether the step names the tensor by position, and so needs its very shape. */
+bool pc_names_input(const pc_step *step, const pc_tensor *tensor);
+/* That, or has it as an operand. */
+bool pc_needs_in_memory(pc_step *step, const pc_tensor *tensor);
+
+/* A matmul's or conv's weights if they are fixed, floating and the same for every batch, and the step has
+ * one store; otherwise NULL. */
+pc_tensor *pc_weights_of(pc_pass *pass, const pc_step *step);
+/* Splits a value into `scale * ACC + shift`, where these two use no variable but the column and read
+ * only fixed tensors. */
+bool pc_split_affine(pc_pass *pass, pc_expr value, pc_expr *scale, pc_expr *shift);
+
+#endif

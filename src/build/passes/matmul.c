@@ -1,0 +1,136 @@
+/* The shape of a matmul step, and what its operands read. */
+#include "build/passes/maps.h"
+
+enum {
+    SHALLOW_DEPTH = 4,
+    ALIGNMENT = 16, /* bytes: what a GPU's wide loads need */
+};
+
+/* ---- Simpler forms ---- */
+
+/* A product over two or three coordinates is no work for tensor cores. As a map it fuses, and keeps its
+ * precision. */
+static void unroll(pc_pass *pass, pc_step *step) {
+    pc_store *store = &step->stores.items[0];
+    pc_expr term = pc_mul(step->matmul.a, step->matmul.b), sum = pc_like(term, 0);
+    for (int64_t k = 0; k < step->matmul.depth->value.i; k++) {
+        pc_expr next = pc_substitute_var(term, PC_VAR_DEPTH, pc_int(pass->pool, k));
+        sum = k ? pc_add(sum, next) : next;
+    }
+    pc_index at = pc_index_of_domain(&store->tensor->shape);
+    pc_index point = pc_reshape_index(pass->pool, &store->tensor->shape, at.at, &step->domain);
+    store->value = pc_substitute(pc_replace(store->value, pc_acc(pass->pool, sum->type), sum), point.at, 3);
+    for (int axis = 0; axis < store->tensor->shape.rank; axis++)
+        store->index[axis] = at.at[axis];
+    step->kind = PC_STEP_MAP;
+    step->domain = store->tensor->shape;
+}
+
+/* Batches that share their right operand are just more rows. */
+static void stack_batches(pc_pass *pass, pc_step *step) {
+    pc_expr batches = step->domain.dims[PC_VAR_BATCH], rows = step->domain.dims[PC_VAR_ROW];
+    if (pc_is_int(batches, 1) || pc_uses_var(step->matmul.b, PC_VAR_BATCH))
+        return;
+    pc_expr row = pc_var(PC_VAR_ROW, pc_mul(batches, rows)), values[2];
+    pc_unravel(&PC_SHAPE(batches, rows), row, values);
+    pc_operand operands[3];
+    pc_operands(step, operands);
+    if (!pc_fits_operand(pass, &operands[0], pc_substitute(step->matmul.a, values, 2)))
+        return;
+    pc_substitute_step(step, values, 2);
+    step->domain.dims[PC_VAR_BATCH] = pc_int(pass->pool, 1);
+    step->domain.dims[PC_VAR_ROW] = pc_mul(batches, rows);
+}
+
+static void simplify(pc_pass *pass, pc_step *step, void *user) {
+    (void)user;
+    if (step->kind != PC_STEP_MATMUL)
+        return;
+    if (pc_is_const(step->matmul.depth) && step->matmul.depth->value.i <= SHALLOW_DEPTH &&
+        pc_stores_in_order(pass, step))
+        unroll(pass, step);
+    else
+        stack_batches(pass, step);
+}
+
+void pc_simplify_matmuls(pc_pass *pass) {
+    pc_each_step(pass, simplify, NULL);
+}
+
+/* ---- Views as strides ---- */
+
+/* Whether the read is contiguous along `var`, and if so whether each such run starts aligned. */
+static bool runs_along(const pc_pass *pass, pc_expr read, int var, bool *aligned) {
+    pc_expr stride, rest;
+    if (!pc_linear(pc_offset_of(pass, read), var, &stride, &rest) || !pc_is_int(stride, 1))
+        return false;
+    int64_t elements = ALIGNMENT / (int64_t)precast_dtype_size(pc_tensor_of(pass->plan, read)->dtype);
+    *aligned = pc_divisor(rest) % elements == 0;
+    return true;
+}
+
+/* Whether a kernel reads `through` as fast as it would the copy. */
+static bool is_as_fast(const pc_pass *pass, const pc_step *step, const pc_operand *operand, pc_expr through) {
+    bool either_way = step->kind == PC_STEP_MATMUL, aligned = false, copy_aligned = false;
+    if (!runs_along(pass, through, operand->inner, &aligned) &&
+        !(either_way && runs_along(pass, through, operand->outer, &aligned)))
+        return false;
+    if (!runs_along(pass, *operand->read, operand->inner, &copy_aligned))
+        runs_along(pass, *operand->read, operand->outer, &copy_aligned);
+    return aligned || !copy_aligned || !pass->setup->has_device;
+}
+
+static bool see_through_view(pc_pass *pass, pc_step *step, const pc_operand *operand) {
+    const pc_tensor *tensor = pc_tensor_of(pass->plan, *operand->read);
+    const pc_step *view = pc_usage_of(pass, tensor)->writer;
+    if (!pc_is_view(view) || tensor->pinned || !pc_may_fuse(pass, step, view))
+        return false;
+    pc_expr read = *operand->read,
+            through = pc_substitute(view->stores.items[0].value, read->args + 1, read->count - 1);
+    if (!pc_fits_operand(pass, operand, through) || pc_tensor_of(pass->plan, through)->dtype != tensor->dtype ||
+        !is_as_fast(pass, step, operand, through))
+        return false;
+    *operand->read = through;
+    pc_add_nodes(pass, step, view);
+    return true;
+}
+
+static void stride_operands(pc_pass *pass, pc_step *step, void *user) {
+    (void)user;
+    pc_operand operands[3];
+    int count = pc_operands(step, operands);
+    for (int i = 0; i < count; i++)
+        while (see_through_view(pass, step, &operands[i]))
+            continue;
+}
+
+void pc_stride_operands(pc_pass *pass) {
+    pc_index_usage(pass);
+    pc_each_step(pass, stride_operands, NULL);
+}
+
+/* ---- Weights ---- */
+
+static void lay_out(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
+    (void)after;
+    if (step->kind != PC_STEP_MATMUL || pc_is_fixed(pass, step))
+        return;
+    pc_expr b = step->matmul.b;
+    const pc_tensor *weights = pc_tensor_of(pass->plan, b);
+    pc_index at = pc_index_of_domain(&step->domain);
+    pc_shape axes = PC_SHAPE(at.at[PC_VAR_COLUMN], pc_depth_var(step));
+    if (pc_uses_var(b, PC_VAR_BATCH))
+        axes = PC_SHAPE(at.at[PC_VAR_BATCH], at.at[PC_VAR_COLUMN], pc_depth_var(step));
+    bool aligned;
+    if (pc_usage_of(pass, weights)->fixed && !(b->flags & PC_HAS_SYMBOL) &&
+        !runs_along(pass, b, PC_VAR_DEPTH, &aligned))
+        step->matmul.b = pc_materialize(pass, before, weights->dtype, b, &axes);
+}
+
+/* A device's kernels want each column's weights together. The CPU packs its own. */
+void pc_lay_out_weights(pc_pass *pass) {
+    if (!pass->setup->has_device)
+        return;
+    pc_index_usage(pass);
+    pc_edit_steps(pass, lay_out);
+}
