@@ -31,16 +31,21 @@ static bool is_read_by(const pc_offer *offer, const pc_step *reader, const pc_st
     return false;
 }
 
+static void note_costly(void *user, pc_expr x) {
+    *(bool *)user |= x->op == PC_REDUCE || x->op == PC_POW || (x->op >= PC_EXP && x->op <= PC_ATANH);
+}
+
 /* How many of the steps before are plain maps that lead to this one. */
 static int count_absorbable(const pc_offer *offer) {
     int count = 0;
     for (const pc_step *map; count < MOST_ABSORBED && (map = pc_absorbable(offer, count + 1)); count++) {
         pc_map work = pc_map_of(offer->plan->pool, map);
         pc_exprs roots = pc_map_roots(&work);
-        bool leads_here = false;
+        bool leads_here = false, costly = false;
+        pc_visit(roots.items, roots.count, note_costly, &costly);
         for (int later = 0; later <= count; later++)
             leads_here |= is_read_by(offer, offer->block->steps.items[offer->position - later], map);
-        if (!leads_here || pc_collect(roots, PC_REDUCE).count || pc_collect(roots, PC_LOAD).count > 12)
+        if (!leads_here || costly || pc_collect(roots, PC_LOAD).count > 12)
             break;
     }
     return count;

@@ -210,8 +210,9 @@ static void add_tactic(const matvec *m, int lines, const pc_map *prologue) {
     launch->grid[0] = pc_muli(pc_min(pc_capacity(m->lines), pc_int(m->pool, 1)), blocks);
     launch->shared_bytes =
         (int)(staged_bytes + 2 * (int64_t)exchange_bytes + (int64_t)m->warps * lines * block_columns * 4);
-    pc_add_cost(offer, tactic, pc_int(m->pool, m->depth * m->columns * m->element_bytes), pc_int(m->pool, 0),
-                pc_int(m->pool, prologue ? 2 * lines : 0));
+    /* Much of the weights' way from memory is behind them when the kernel's turn comes. */
+    double streaming = (double)(m->depth * m->columns * m->element_bytes) / (40000.0 * offer->target->multiprocessors);
+    tactic->estimate = pc_number(m->pool, PC_F64, (1 + streaming) * (prologue ? 1 + 0.2 * lines : 1 + 0.02 * lines));
 }
 
 void pc_offer_matvec(pc_offer *offer) {
