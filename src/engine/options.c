@@ -33,6 +33,7 @@ typedef struct option {
 
 #define FIELD(name) offsetof(precast_options, name)
 
+/* The order of the build options enters the cache key: add new ones after them. */
 /* clang-format off */
 static const option table[] = {
     {{"device", PRECAST_OPTION_BUILD, "auto|cuda|cuda:N|cpu", "auto",
@@ -93,6 +94,8 @@ static const option table[] = {
       "Replays CUDA graphs.", true}, SWITCH, FIELD(graphs)},
     {{"max_graphs", PRECAST_OPTION_RUN, "N", "512",
       "The most graphs that one context keeps."}, COUNT, FIELD(max_graphs)},
+    {{"branches", PRECAST_OPTION_RUN, "N", "4",
+      "The most independent kernels that a graph runs side by side; 1 keeps them in order."}, COUNT, FIELD(branches)},
     {{"memory_limit", PRECAST_OPTION_RUN, "BYTES", "0",
       "The most working memory of one context; 0 for no limit."}, BYTES, FIELD(memory_limit)},
     {{"threads", PRECAST_OPTION_RUN, "N", "0",
@@ -410,6 +413,8 @@ static void copy_values(void *user) {
     for (int i = 0; i < from->custom_ops.count; i++)
         append_op(&to->arena, to, &from->custom_ops.items[i]);
     to->plugin_op_count = from->plugin_op_count;
+    to->recorded = from->recorded;
+    to->skip_engine_cache = from->skip_engine_cache;
     to->device_ordinal = from->device_ordinal;
     precast_options_set_progress(to, from->progress, from->progress_user);
 }

@@ -48,12 +48,17 @@ struct precast_options {
     bool refuse_out_of_range;
     bool graphs;
     int max_graphs;       /* live in one context */
+    int branches;         /* the most that a graph runs side by side */
     int64_t memory_limit; /* bytes of one context's working memory; 0 for none */
     int threads;          /* 0 for one a core */
     int log_level;        /* a threshold for pc_log */
     const char *dump;     /* a folder for each stage's text, or NULL */
     precast_progress_fn *progress;
     void *progress_user;
+
+    /* For replay; no option sets them. */
+    const struct json_t *recorded; /* a borrowed manifest, whose ranges, budget and timings a build takes */
+    bool skip_engine_cache;        /* no engine is looked up or added; kernels and timings are */
 
     const char **texts; /* by the index of precast_option: what each was set to, or NULL */
 };

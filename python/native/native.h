@@ -1,0 +1,95 @@
+/* precast._native: the C API as Python objects, on the stable ABI. It is thin and private; the package's
+ * Python modules give it its shape. Every call that can take long releases the GIL. */
+#ifndef PRECAST_NATIVE_H
+#define PRECAST_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "precast.h"
+
+/* Every object starts so. `kept` holds the Python objects that its C side points to. */
+typedef struct keeper {
+    PyObject base;
+    PyObject *kept;
+} keeper;
+
+typedef struct options_object {
+    keeper head; /* a list of callbacks */
+    precast_options *options;
+} options_object;
+
+typedef struct engine_object {
+    keeper head; /* the options' callbacks */
+    precast_engine *engine;
+} engine_object;
+
+/* A precast_value, or else a view of memory that `kept` owns. */
+typedef struct value_object {
+    keeper head;
+    precast_value *value;
+    precast_tensor tensor;
+    bool read_only;
+} value_object;
+
+extern PyType_Spec options_spec, engine_spec, context_spec, value_spec, device_spec;
+extern PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type;
+
+#define HIDDEN_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+
+/* Zeroed. Takes over the reference to `kept`, which may be NULL. */
+void *keeper_new(PyTypeObject *type, PyObject *kept);
+int keeper_traverse(PyObject *self, visitproc visit, void *arg);
+/* The end of each type's dealloc, which starts with PyObject_GC_UnTrack. */
+void keeper_free(PyObject *self);
+
+/* ---- Errors ---- */
+
+/* Consumes a status. True for success; otherwise it is raised as an exception. */
+bool succeeded(precast_status *status);
+/* None, or NULL with the exception. */
+PyObject *none_or_raise(precast_status *status);
+/* The same for a call that gives a string to free. */
+PyObject *text_or_raise(precast_status *status, char *text);
+/* In a callback: takes the exception, to be raised again when the library's call returns. */
+precast_status *status_of_exception(void);
+
+/* ---- Conversions ---- */
+
+/* Bytes that are not UTF-8 survive a round trip. None for NULL. */
+PyObject *to_str(const char *text);
+PyObject *to_shape(int rank, const int64_t *sizes);
+/* Converters for "O&": a sequence of sizes into a precast_tensor, and an int or None into a pointer. */
+int convert_shape(PyObject *object, void *tensor);
+int convert_pointer(PyObject *object, void *pointer);
+/* False, with an exception, for a tensor that is impossible. */
+bool tensor_bytes(const precast_tensor *tensor, size_t *bytes);
+
+/* ---- Values ---- */
+
+/* Takes over the reference. */
+PyObject *value_wrap(precast_value *value);
+/* `owner` may be NULL. */
+PyObject *value_view(const precast_tensor *tensor, PyObject *owner);
+PyObject *value_copy(const precast_tensor *tensor);
+/* NULL, with an exception, for another kind of object. */
+value_object *as_value(PyObject *object);
+
+PyObject *value_from_array(PyObject *module, PyObject *args);
+PyObject *value_from_pointer(PyObject *module, PyObject *args);
+PyObject *value_from_strings(PyObject *module, PyObject *args);
+PyObject *value_from_items(PyObject *module, PyObject *items);
+PyObject *value_from_dlpack(PyObject *module, PyObject *capsule);
+PyObject *value_to_dlpack(PyObject *self, PyObject *unused);
+
+/* ---- The rest of the module's functions ---- */
+
+PyObject *options_create(PyObject *module, PyObject *unused);
+PyObject *engine_open(PyObject *module, PyObject *args);
+PyObject *engine_build(PyObject *module, PyObject *args);
+PyObject *context_create(PyObject *engine, PyObject *unused);
+PyObject *device_open(PyObject *module, PyObject *args);
+/* None for NULL. */
+PyObject *device_wrap(precast_device *device);
+
+#endif

@@ -1,0 +1,75 @@
+"""Precast runs ONNX models on NVIDIA GPUs and on CPUs. `import precast as ort` serves programs that were
+written for ONNX Runtime."""
+
+from . import _native
+from .binding import IOBinding
+from .custom import CustomOp, TensorType
+from .errors import (
+    BufferTooSmall,
+    CacheMiss,
+    CallbackError,
+    Cancelled,
+    Damaged,
+    DeviceFault,
+    Error,
+    FileError,
+    InvalidArgument,
+    InvalidModel,
+    LimitExceeded,
+    NoDevice,
+    OutOfMemory,
+    OutOfRange,
+    Unsupported,
+)
+from .log import set_default_logger_severity, set_default_logger_verbosity, set_log_callback
+from .options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+)
+from .session import InferenceSession, ModelMetadata, NodeArg, build
+from .values import OrtValue
+
+__version__: str = _native.version
+
+__all__ = [
+    "BufferTooSmall",
+    "CacheMiss",
+    "CallbackError",
+    "Cancelled",
+    "CustomOp",
+    "Damaged",
+    "DeviceFault",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "FileError",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InvalidArgument",
+    "InvalidModel",
+    "LimitExceeded",
+    "ModelMetadata",
+    "NoDevice",
+    "NodeArg",
+    "OrtValue",
+    "OutOfMemory",
+    "OutOfRange",
+    "RunOptions",
+    "SessionOptions",
+    "TensorType",
+    "Unsupported",
+    "build",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_log_callback",
+]

@@ -1,0 +1,146 @@
+"""IOBinding: runs on the caller's memory and stream, with no copy."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _convert, _native
+from ._convert import HOST, LEGACY_STREAM
+from ._native import Value
+from .errors import InvalidArgument
+from .values import OrtValue, to_value
+
+if TYPE_CHECKING:
+    from .session import InferenceSession
+
+
+class IOBinding:
+    """Inputs and outputs that stay bound from run to run. One thread uses it at a time.
+
+    Memory that is bound by its address must stay valid for each run; objects are kept alive.
+    """
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._pool = session._pool
+        self._bound_outputs: dict[int, None] = {}  # in the order of binding
+        self._has_stream = False
+        self._worker = self._pool.acquire()
+        self._context = self._worker.context
+        self.clear_binding_inputs()
+        self.clear_binding_outputs()
+
+    def __del__(self) -> None:
+        """The context goes back to the session with its graphs, so a binding for each request costs little."""
+        if not hasattr(self, "_context"):
+            return
+        try:
+            # The caller's stream may be gone, and a graph of theirs may still use the context's memory.
+            if self._has_stream:
+                return
+            self._context.wait()
+            self.clear_binding_inputs()
+            self.clear_binding_outputs()
+        except RuntimeError:
+            return
+        self._pool.release(self._worker)
+
+    @staticmethod
+    def _ordinal(device_type: str, device_id: int) -> int:
+        kind = device_type.lower()
+        if kind not in ("cpu", "cuda", "gpu", "mirror"):
+            raise InvalidArgument(f"the device type '{device_type}' is neither cpu nor cuda")
+        return HOST if kind == "cpu" else max(device_id or 0, 0)
+
+    def _bind_output(self, name: str, place: Value | int) -> None:
+        index = self._pool.find_output(name)
+        port = self._pool.outputs[index]
+        if isinstance(place, Value) and port.dtype and place.dtype != port.dtype:
+            given, made = _native.dtype_name(place.dtype), _native.dtype_name(port.dtype)
+            raise InvalidArgument(f"output '{name}' is bound to {given}, but the model gives {made}")
+        self._worker.places = None
+        self._context.set_output(index, place)
+        self._bound_outputs[index] = None
+
+    def bind_input(
+        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """Binds dense memory by its address. `element_type` is NumPy's or ONNX's number."""
+        value = _native.from_pointer(
+            _convert.dtype_code(element_type), shape, buffer_ptr, self._ordinal(device_type, device_id)
+        )
+        self._context.set_input(self._pool.find_input(name), value)
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """Binds an array. A contiguous one is read in place by each run."""
+        self.bind_ortvalue_input(name, arr_on_cpu)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        """Binds an OrtValue, an array, or any tensor that has `__dlpack__`."""
+        index = self._pool.find_input(name)
+        self._context.set_input(index, to_value(ortvalue, self._pool.inputs[index], self._context))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Has an output written at an address, with room for `shape`, or else to new memory on the device."""
+        ordinal = self._ordinal(device_type, device_id)
+        if buffer_ptr is None:
+            self._bind_output(name, ordinal)
+        elif element_type is None or shape is None:
+            raise InvalidArgument(f"output '{name}' has an address, so it needs `element_type` and `shape`")
+        else:
+            self._bind_output(name, _native.from_pointer(_convert.dtype_code(element_type), shape, buffer_ptr, ordinal))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
+        """Has an output written into an OrtValue, a contiguous array, or any tensor that has `__dlpack__`."""
+        if isinstance(ortvalue, OrtValue):
+            self._bind_output(name, ortvalue._value)
+        else:
+            self._bind_output(name, _convert.from_dlpack(ortvalue, self._context.stream()))
+
+    def clear_binding_inputs(self) -> None:
+        for index in range(len(self._pool.inputs)):
+            self._context.set_input(index, None)
+
+    def clear_binding_outputs(self) -> None:
+        self._pool.place_outputs(self._worker, ())
+        self._bound_outputs.clear()
+
+    def get_outputs(self) -> list[OrtValue]:
+        """The bound outputs of the last run, in the order of binding and with their true shapes."""
+        return [OrtValue(self._context.take(index), self._pool.device) for index in self._bound_outputs]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        self._context.wait()
+        arrays = [(value, value.numpy()) for value in self.get_outputs()]
+        return [
+            array.copy() if value.is_tensor() and value.device_name() == "cpu" else array for value, array in arrays
+        ]
+
+    def synchronize_inputs(self) -> None:
+        """Waits for the default stream, on which the inputs may be in the making."""
+        if self._pool.device:
+            self._pool.device.wait(None)
+
+    def synchronize_outputs(self) -> None:
+        """Waits for runs that were only enqueued, and reports an index that was out of range in them."""
+        self._context.wait()
+
+    def set_stream(self, stream: int | None) -> None:
+        """Runs on the caller's CUDA stream from now on: 0 is the default stream, and None the session's."""
+        if self._pool.device:
+            self._context.set_stream(self._pool.stream if stream is None else stream or LEGACY_STREAM)
+            self._has_stream = stream is not None
+
+    def profile(self) -> dict[str, Any]:
+        """Runs the bound request and gives the time of each step."""
+        result: dict[str, Any] = json.loads(self._context.profile())
+        return result

@@ -1,0 +1,220 @@
+"""ONNX Runtime's option objects and provider lists, and their meaning in Precast."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from . import _native
+from .custom import CustomOp
+from .errors import InvalidArgument
+
+CPU_PROVIDER = "CPUExecutionProvider"
+GPU_PROVIDERS = ("PrecastExecutionProvider", "TensorrtExecutionProvider", "CUDAExecutionProvider")
+LOG_LEVELS = ("verbose", "info", "warning", "error", "off")
+
+Path = str | os.PathLike[str]
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+Progress = Callable[[str, int, int], object]
+
+_OWN_OPTIONS = frozenset(row[0] for row in _native.option_table())
+_ENTRY_PREFIX = "precast."
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class SessionOptions:
+    """ONNX Runtime's. `intra_op_num_threads` and `log_severity_level` take effect, as do the entries named
+    "precast.OPTION"; the rest are kept and change nothing."""
+
+    def __init__(self) -> None:
+        self.intra_op_num_threads = 0
+        self.log_severity_level = -1
+        self.inter_op_num_threads = 0
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.graph_optimization_level = GraphOptimizationLevel.ORT_ENABLE_ALL
+        self.execution_mode = ExecutionMode.ORT_SEQUENTIAL
+        self.execution_order = ExecutionOrder.DEFAULT
+        self.enable_cpu_mem_arena = True
+        self.enable_mem_pattern = True
+        self.enable_mem_reuse = True
+        self.enable_profiling = False
+        self.profile_file_prefix = "onnxruntime_profile_"
+        self.optimized_model_filepath = ""
+        self.use_deterministic_compute = False
+        self.use_per_session_threads = True
+        self._entries: dict[str, str] = {}
+        self._plugins: list[str] = []
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgument(f"the session options have no entry '{key}'")
+        return self._entries[key]
+
+    def register_custom_ops_library(self, path: Path) -> None:
+        """Adds one of Precast's plugins."""
+        self._plugins.append(os.fspath(path))
+
+    def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
+        """Changes nothing: one engine runs every size."""
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, value: int) -> None:
+        """Changes nothing: one engine runs every size."""
+
+    def _settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        if self.intra_op_num_threads > 0:
+            settings["threads"] = self.intra_op_num_threads
+        if 0 <= self.log_severity_level < len(LOG_LEVELS):
+            settings["log_level"] = LOG_LEVELS[self.log_severity_level]
+        if self._plugins:
+            settings["plugins"] = self._plugins
+        own = {key: value for key, value in self._entries.items() if key.startswith(_ENTRY_PREFIX)}
+        return settings | {key.removeprefix(_ENTRY_PREFIX): value for key, value in own.items()}
+
+
+class RunOptions:
+    """Setting `terminate`, from any thread, cancels the runs that were given this object."""
+
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
+        self._entries: dict[str, str] = {}
+        self._terminate = False
+        self._waits = True
+        self._running: set[_native.Context] = set()
+
+    @property
+    def terminate(self) -> bool:
+        return self._terminate
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._terminate = value
+        for context in list(self._running) if value else ():
+            context.cancel()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """With "disable_synchronize_execution_providers" at "1", `run_with_iobinding` only enqueues."""
+        self._entries[key] = value
+        self._waits = self._entries.get("disable_synchronize_execution_providers") != "1"
+
+    def get_run_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgument(f"the run options have no entry '{key}'")
+        return self._entries[key]
+
+
+@cache
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def get_available_providers() -> list[str]:
+    """The GPU's names where NVIDIA's driver is installed, and the CPU's. It does not start the driver, so the
+    process may still fork."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0") not in ("", "-1")
+    return get_all_providers() if visible and _has_driver() else [CPU_PROVIDER]
+
+
+def get_all_providers() -> list[str]:
+    return [*GPU_PROVIDERS, CPU_PROVIDER]
+
+
+def get_device() -> str:
+    return "GPU" if len(get_available_providers()) > 1 else "CPU"
+
+
+def as_text(value: Any) -> str:
+    """An option's value as the C API takes it."""
+    if isinstance(value, bool):
+        return "1" if value else "0"
+    if isinstance(value, Mapping):
+        return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in value.items())
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return ",".join(map(as_text, value))
+    if isinstance(value, float):
+        return f"{value:f}"
+    return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
+
+
+def read_providers(
+    providers: Providers | str | None, provider_options: Sequence[Mapping[str, Any]] | None
+) -> dict[str, dict[str, str]]:
+    """The providers that Precast knows, in order, with their options."""
+    entries = [providers] if isinstance(providers, str) else list(providers or ())
+    if provider_options and len(provider_options) != len(entries):
+        raise InvalidArgument("`providers` and `provider_options` must have the same length")
+    result: dict[str, dict[str, str]] = {}
+    for index, entry in enumerate(entries):
+        name, given = (
+            (entry, provider_options[index] if provider_options else None) if isinstance(entry, str) else entry
+        )
+        if name in get_all_providers():
+            result.setdefault(name, {key: as_text(value) for key, value in (given or {}).items() if value is not None})
+        else:
+            warnings.warn(f"Precast has no provider {name}; it has {', '.join(get_all_providers())}", stacklevel=4)
+    return result
+
+
+def create_options(
+    settings: Mapping[str, Any], custom_ops: Iterable[CustomOp], progress: Progress | None
+) -> _native.Options:
+    options = _native.create_options()
+    # A device's name resets its number, so it goes first.
+    for name in sorted(settings, key=lambda name: name != "device"):
+        if settings[name] is not None:
+            options.set(name, as_text(settings[name]))
+    for op in custom_ops:
+        op._add_to(options)
+    if progress is not None:
+        options.set_progress(progress)
+    return options
+
+
+def settings_of_providers(providers: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """What a list of providers asks for. An earlier provider's option wins, and so comes later."""
+    settings: dict[str, str] = {}
+    if providers and next(iter(providers)) == CPU_PROVIDER:
+        settings["device"] = "cpu"
+        providers = {CPU_PROVIDER: providers[CPU_PROVIDER]}
+    elif providers and CPU_PROVIDER not in providers:
+        settings["device"] = "cuda"
+    for name in reversed(list(providers)):
+        for key, value in providers[name].items():
+            if name != CPU_PROVIDER or key in _OWN_OPTIONS:
+                settings.pop(key, None)
+                settings[key] = value
+    return settings

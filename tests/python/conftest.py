@@ -1,0 +1,69 @@
+"""Fixtures that all of the Python tests share."""
+
+import os
+from functools import cache
+
+import pytest
+
+import precast
+
+
+@cache
+def _why_no_gpu():
+    try:
+        precast.OrtValue.ortvalue_from_shape_and_type([1], "float32", "cuda")
+    except precast.NoDevice as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    """Tests and their child processes see none of the user's options, and share a cache of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, *_ in precast._native.option_table():
+            patch.delenv(f"PRECAST_{name.upper()}", raising=False)
+        patch.setenv("PRECAST_CACHE_DIR", os.environ.get("PRECAST_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PRECAST_TUNING_SECONDS", "0")
+        patch.setenv("PRECAST_THREADS", "1")
+        yield
+
+
+def _available(name):
+    if name == "cuda" and (reason := _why_no_gpu()):
+        pytest.skip(reason)
+    return name
+
+
+@pytest.fixture(params=["cpu", "mirror", "cuda"])
+def device(request):
+    """Each device in turn. The mirror is a second CPU with memory of its own."""
+    return _available(request.param)
+
+
+@pytest.fixture(params=["mirror", "cuda"])
+def accelerator(request):
+    """Each device that is not the host."""
+    return _available(request.param)
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request):
+    return _available(request.param)
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """An empty cache for one test, in which the first use of a model is a build."""
+    path = tmp_path / "cache"
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(path))
+    return path
+
+
+@pytest.fixture
+def log():
+    """The messages that the library logs during the test."""
+    messages = []
+    precast.set_log_callback(lambda severity, message: messages.append(message))
+    yield messages
+    precast.set_log_callback(None)
