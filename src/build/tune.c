@@ -4,6 +4,10 @@
 /* A winner keeps the next size unless a rival is faster by this factor: fewer kernels, fewer graphs. */
 static const double WORTH_A_CHANGE = 1.015;
 
+/* A library must win by this factor, since it makes an engine slower to load, and by the microseconds
+ * that the next kernel loses by not overlapping it. */
+static const double WORTH_A_LIBRARY = 1.04, LOST_OVERLAP = 1;
+
 /* "Up to this size, take this tactic." */
 typedef struct rule {
     int tactic;
@@ -50,7 +54,8 @@ static int understudy_of(const pc_family *family, const pc_contest *contest) {
 
 /* A contest takes the sizes up to its own; the last of a row, and the last row, take all above. */
 static pc_expr limit_of(const pc_family *family, int index) {
-    const pc_contest *contest = &family->contests.items[index], *last = &family->contests.items[family->contests.count - 1];
+    const pc_contest *contest = &family->contests.items[index],
+                     *last = &family->contests.items[family->contests.count - 1];
     pc_pool *pool = family->size.length->pool;
     pc_expr limit = pc_bool(pool, true);
     if (contest->length < last->length)
@@ -109,10 +114,45 @@ static void apply_rules(pc_arena *arena, const pc_member *member, const rules *l
     }
 }
 
+/* The library's call that beats the own kernels at this size, or is preferred; otherwise NULL. */
+static const pc_guest *winning_guest(const pc_tuner *t, const pc_contest *contest) {
+    double own = 0;
+    for (int i = 0; i < contest->entrants.count; i++) {
+        const pc_entrant *entrant = &contest->entrants.items[i];
+        if (entrant->time > 0 && (own == 0 || entrant->time + entrant->charge < own))
+            own = entrant->time + entrant->charge;
+    }
+    const pc_guest *best = NULL;
+    for (int i = 0; i < contest->guests.count; i++) {
+        const pc_guest *guest = &contest->guests.items[i];
+        bool wins = guest->time * WORTH_A_LIBRARY + LOST_OVERLAP < own ||
+                    pc_matches_any(&t->builder->options->prefer_tactics, guest->tactic->name);
+        if (guest->time > 0 && wins && (!best || guest->time < best->time))
+            best = guest;
+    }
+    return best;
+}
+
+/* These come first, and the own tactics remain behind them for where the library is missing. */
+static void apply_guests(const pc_tuner *t, const pc_family *family) {
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_guest *guest = winning_guest(t, &family->contests.items[i]);
+        for (int j = 0; guest && j < family->members.count; j++) {
+            pc_member *member = family->members.items[j];
+            pc_tactic *tactic = pc_library_tactic(&member->offer, guest->choice);
+            if (!tactic)
+                continue;
+            tactic->tuned = true;
+            PC_PUSH(t->plan->arena, member->step->tactics, tactic);
+        }
+    }
+}
+
 void pc_decide(pc_tuner *t) {
     for (int i = 0; i < t->families.count; i++) {
         const pc_family *family = t->families.items[i];
         rules list = make_rules(t, family);
+        apply_guests(t, family);
         for (int j = 0; j < family->members.count; j++)
             apply_rules(t->plan->arena, family->members.items[j], &list);
     }

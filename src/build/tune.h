@@ -9,6 +9,7 @@
 #ifndef PC_BUILD_TUNE_H
 #define PC_BUILD_TUNE_H
 
+#include "backend/libraries.h"
 #include "build/builder.h"
 #include "build/ladder.h"
 
@@ -28,13 +29,19 @@ typedef struct pc_entrant {
     double time; /* 0 if it was not timed */
 } pc_entrant;
 
+/* A library's call at one size. */
+typedef struct pc_guest {
+    const pc_library_choice *choice;
+    const pc_tactic *tactic; /* for the family's first member */
+    double time;
+} pc_guest;
+
 /* A family at one size. */
 typedef struct pc_contest {
     const pc_rung *rung;
     int64_t length, work;        /* as in pc_step_size */
     PC_VEC(pc_entrant) entrants; /* those whose guards hold, the best estimate first */
-    /* The library's call for this size if it won, by its position among those offered; otherwise -1. */
-    int library;
+    PC_VEC(pc_guest) guests;
 } pc_contest;
 
 typedef struct pc_family {

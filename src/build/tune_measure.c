@@ -7,13 +7,15 @@
 static const double WORTH_TIMING = 1.7;
 /* Weights above this size are taken not to stay in the device's cache from one run to the next. */
 static const int64_t CACHED_WEIGHT_BYTES = 24 << 20;
+/* In microseconds. A library cannot win below this: its kernels do not overlap their neighbours. */
+static const double SHORTEST_LIBRARY_CALL = 10;
 enum { MOST_TIMED = 12 };
 
 /* A trial that the store does not have. */
 typedef struct pending {
     const pc_member *member;
     pc_trial trial;
-    pc_entrant *entrant;
+    double estimate, *time;
 } pending;
 
 typedef struct measurement {
@@ -55,8 +57,8 @@ static bool is_safe(const pc_plan *plan, const pc_member *member, int absorbs, c
     return true;
 }
 
-static void set_time(pc_entrant *entrant, int64_t nanoseconds) {
-    entrant->time = nanoseconds == PC_UNTIMED ? 0 : 1e-3 * (double)PC_MAX(nanoseconds, 1);
+static double microseconds(int64_t nanoseconds) {
+    return nanoseconds == PC_UNTIMED ? 0 : 1e-3 * (double)PC_MAX(nanoseconds, 1);
 }
 
 static bool is_worth_timing(const pc_family *family, const pc_contest *contest, const pc_entrant *entrant) {
@@ -64,30 +66,61 @@ static bool is_worth_timing(const pc_family *family, const pc_contest *contest, 
            pc_entrant_estimate(entrant) <= WORTH_TIMING * pc_entrant_estimate(contest->entrants.items);
 }
 
+static bool can_time(const pc_builder *b) {
+    return b->setup->device && b->options->tuning_seconds > 0;
+}
+
+static void ask_for(measurement *m, pending next) {
+    const pc_builder *b = m->tuner->builder;
+    int64_t nanoseconds = 0;
+    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds))
+        *next.time = microseconds(nanoseconds);
+    else if (can_time(b))
+        PC_PUSH(b->arena, m->pending, next);
+}
+
+static void invite_guests(measurement *m, pc_member *member, pc_contest *contest) {
+    const pc_builder *b = m->tuner->builder;
+    const precast_options *options = b->options;
+    double estimate = contest->entrants.items[0].estimate;
+    if (options->own_tactics || (estimate < SHORTEST_LIBRARY_CALL && !options->prefer_tactics.count))
+        return;
+    pc_library_choices choices = pc_find_library_choices(&member->offer, b->setup->device, contest->rung->symbols);
+    for (int i = 0; i < choices.count; i++) {
+        const pc_tactic *tactic = pc_library_tactic(&member->offer, choices.items[i]);
+        if (pc_evaluate(tactic->guard, contest->rung->symbols).i &&
+            !pc_matches_any(&options->disable_tactics, tactic->name))
+            PC_PUSH(b->arena, contest->guests, {choices.items[i], tactic});
+    }
+    for (int i = 0; i < contest->guests.count; i++) {
+        pc_guest *guest = &contest->guests.items[i];
+        ask_for(m, (pending){member, trial_of(m, contest, guest->tactic), estimate, &guest->time});
+    }
+}
+
 /* Without a device, any stored time counts. With one, only those that it would have taken itself. */
 static void look_up(measurement *m, const pc_family *family, pc_contest *contest) {
-    const pc_builder *b = m->tuner->builder;
-    const pc_plan *plan = m->tuner->plan;
-    const pc_member *member = family->members.items[0];
-    bool can_time = b->setup->device && b->options->tuning_seconds > 0;
+    pc_member *member = family->members.items[0];
+    bool timing = can_time(m->tuner->builder);
     int rivals = 0, absorbs = 0;
     for (int i = 0; i < contest->entrants.count; i++) {
         rivals += is_worth_timing(family, contest, &contest->entrants.items[i]);
         absorbs = PC_MAX(absorbs, member->offer.tactics.items[contest->entrants.items[i].tactic]->absorbs);
     }
-    if (can_time && (rivals < 2 || contest->rung->weight == 0 || !is_safe(plan, member, absorbs, contest->rung->symbols)))
-        return;
+    if (timing) {
+        if (contest->rung->weight == 0 || !is_safe(m->tuner->plan, member, absorbs, contest->rung->symbols))
+            return;
+        invite_guests(m, member, contest);
+        if (rivals + contest->guests.count < 2)
+            return;
+    }
     for (int i = 0, taken = 0; i < contest->entrants.count && taken < MOST_TIMED; i++) {
         pc_entrant *entrant = &contest->entrants.items[i];
-        if (can_time && !is_worth_timing(family, contest, entrant))
+        if (timing && !is_worth_timing(family, contest, entrant))
             continue;
-        taken += can_time;
+        taken += timing;
         pc_trial trial = trial_of(m, contest, member->offer.tactics.items[entrant->tactic]);
-        int64_t nanoseconds = 0;
-        if (pc_timings_get(b->setup->timings, pc_trial_key(plan, &trial), &nanoseconds))
-            set_time(entrant, nanoseconds);
-        else if (can_time)
-            PC_PUSH(b->arena, m->pending, {member, trial, entrant});
+        ask_for(m, (pending){member, trial, entrant->estimate, &entrant->time});
     }
 }
 
@@ -112,7 +145,7 @@ static void log_time(const measurement *m, const pending *next) {
     pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us, estimated %.2f",
            pc_step_kind_name(step->kind), pc_text_string(&size),
            step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "", next->trial.tactic->name,
-           next->entrant->time, next->entrant->estimate);
+           *next->time, next->estimate);
 }
 
 static void time_one(measurement *m, pc_arena *arena, const pending *next) {
@@ -123,12 +156,13 @@ static void time_one(measurement *m, pc_arena *arena, const pending *next) {
         if (!m->timer)
             m->timer = pc_timer_create(arena, b->setup->device, m->tuner->plan);
         nanoseconds = PC_NEW(b->arena, int64_t);
-        *nanoseconds = pc_time_trial(m->timer, &next->trial, written_by(arena, next->member, next->trial.tactic->absorbs));
+        *nanoseconds =
+            pc_time_trial(m->timer, &next->trial, written_by(arena, next->member, next->trial.tactic->absorbs));
         pc_table_put(&m->known, &key, sizeof key, nanoseconds);
         pc_timings_put(b->setup->timings, key, *nanoseconds);
         b->setup->stats->tactics_timed++;
     }
-    set_time(next->entrant, *nanoseconds);
+    *next->time = microseconds(*nanoseconds);
     log_time(m, next);
 }
 
@@ -153,9 +187,12 @@ void pc_measure(pc_tuner *t) {
     if (!t->families.count)
         return;
     measurement m = {.tuner = t, .cold = weights_are_cold(t), .known.arena = b->arena};
-    for (int i = 0; i < t->families.count; i++)
-        for (int j = 0; j < t->families.items[i]->contests.count; j++)
+    for (int i = 0; i < t->families.count; i++) {
+        for (int j = 0; j < t->families.items[i]->contests.count; j++) {
+            pc_check_progress(b, "surveying", i, t->families.count);
             look_up(&m, t->families.items[i], &t->families.items[i]->contests.items[j]);
+        }
+    }
     if (!m.pending.count)
         return;
 

@@ -157,8 +157,7 @@ static void hold_contests(pc_tuner *t, pc_family *family) {
         const pc_rung *rung = &t->ladder.items[i];
         pc_contest contest = {.rung = rung,
                               .length = pc_evaluate(family->size.length, rung->symbols).i,
-                              .work = pc_evaluate(family->size.work, rung->symbols).i,
-                              .library = -1};
+                              .work = pc_evaluate(family->size.work, rung->symbols).i};
         int at = 0;
         while (at < family->contests.count && compare_contests(&family->contests.items[at], &contest))
             at++;

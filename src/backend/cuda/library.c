@@ -1,16 +1,56 @@
-#include "backend/cuda/library.h"
+/* Plans and makes the library calls that an engine stores. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "backend/cuda/adapter.h"
+
+struct pc_library_call {
+    const pc_adapter *adapter;
+    void *plan;
+};
+
+bool pc_load_functions(pc_nvidia_library library, const char *const *names, void **table, int count) {
+    void *handle = pc_nvidia_open(library);
+    for (int i = 0; handle && i < count; i++) {
+        table[i] = dlsym(handle, names[i]);
+        if (!table[i])
+            return false;
+    }
+    return handle != NULL;
+}
 
 pc_status pc_library_plan(pc_device *device, const pc_launch *launch, pc_library_call **call) {
-    (void)device, (void)launch;
+    const pc_adapter *adapter = strcmp(launch->library, pc_cudnn.name) ? &pc_cublaslt : &pc_cudnn;
+    pc_library_recipe recipe;
     *call = NULL;
+    if (strcmp(launch->library, adapter->name) != 0 || !adapter->plan || launch->call.size != sizeof recipe ||
+        launch->args.count != PC_LIBRARY_ARGS || device->ordinal >= PC_MOST_DEVICES)
+        return NULL;
+    memcpy(&recipe, launch->call.data, sizeof recipe);
+    void *plan = adapter->plan(device->ordinal, &recipe);
+    if (!plan)
+        return NULL;
+    *call = pc_malloc(sizeof **call);
+    if (!*call) {
+        adapter->free(plan);
+        return pc_out_of_memory();
+    }
+    **call = (pc_library_call){adapter, plan};
     return NULL;
 }
 
 pc_status pc_library_run(const pc_library_call *call, const pc_scalar *args, CUstream stream) {
-    (void)call, (void)args, (void)stream;
-    return pc_error(PRECAST_INTERNAL, "no library call was planned");
+    void *addresses[PC_LIBRARY_ARGS];
+    _Static_assert(sizeof *addresses == sizeof *args, "an address is 8 bytes");
+    memcpy(addresses, args, sizeof addresses);
+    int result = call->adapter->run(call->plan, addresses, stream);
+    return result ? pc_error(PRECAST_INTERNAL, "%s failed with status %d; tactics=own builds an engine without it",
+                             call->adapter->name, result)
+                  : NULL;
 }
 
 void pc_library_free(pc_library_call *call) {
+    if (call)
+        call->adapter->free(call->plan);
     pc_free(call);
 }
