@@ -16,6 +16,9 @@ static pc_status create_engine(const precast_options *options, precast_engine **
     atomic_init(&engine->references, 1);
     *result = engine;
     PC_TRY(precast_options_copy(options, &engine->options));
+    if (engine->options->recorded)
+        engine->options->tuning_seconds =
+            json_number_value(json_object_get(engine->options->recorded, "tuning_seconds"));
     return pc_threads_create(engine->options->threads, &engine->threads);
 }
 

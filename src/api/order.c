@@ -75,7 +75,9 @@ void pc_order_prepare(pc_order *order, bool create_cache) {
     pc_table inner = {.arena = order->arena};
     if (options->min_shapes || options->opt_shapes || options->max_shapes || options->ranges)
         pc_visit_names(order->model->graph, add_name, &inner);
-    order->ranges = pc_ranges_from_options(order->arena, options, &order->model->graph->inputs, &inner);
+    order->ranges = options->recorded
+                        ? pc_manifest_ranges(order->arena, options->recorded)
+                        : pc_ranges_from_options(order->arena, options, &order->model->graph->inputs, &inner);
     order->cache = pc_cache_open(order->arena, options, create_cache);
 }
 
@@ -114,6 +116,7 @@ pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
     pc_check(status);
     atomic_fetch_add(&order->stats->builds, 1);
     *manifest = pc_manifest_create(arena, job.program, order->options, order->key, order->ranges, to->can_time);
+    pc_json_set(*manifest, "timings", pc_timings_consulted(arena, job.setup.timings));
     pc_pieces file = pc_engine_file_write(arena, job.program, *manifest, order->threads);
     pc_log(order->options->log_level, PRECAST_LOG_INFO, "built %s for %s in %.2f s", model_name(order), to->target,
            pc_seconds() - start);
@@ -261,6 +264,12 @@ static bool do_for_cache(fulfilment *job, void (*action)(void *user)) {
     return false;
 }
 
+static pc_delivery deliver_from_memory(const pc_order *order, pc_arena *home, const pc_pieces *file) {
+    pc_delivery delivery = {pc_pieces_gather(home, file)};
+    pc_unpack(home, order->arena, &delivery, order->threads, false);
+    return delivery;
+}
+
 static void build_and_deliver(void *user) {
     fulfilment *job = user;
     const pc_order *order = job->attempt.order;
@@ -269,10 +278,8 @@ static void build_and_deliver(void *user) {
     if (!order->cache->writable && order->options->cache_mode != PC_CACHE_OFF)
         pc_cache_complain(order->cache, pc_error(PRECAST_IO, "%s", order->cache->problem));
     job->file = pc_order_build(order, &job->manifest);
-    if (job->locked && do_for_cache(job, keep))
-        return;
-    job->attempt.delivery = (pc_delivery){pc_pieces_gather(job->attempt.home, &job->file)};
-    pc_unpack(job->attempt.home, order->arena, &job->attempt.delivery, order->threads, false);
+    if (!job->locked || !do_for_cache(job, keep))
+        job->attempt.delivery = deliver_from_memory(order, job->attempt.home, &job->file);
 }
 
 /* Where a better engine cannot be built, as on a server with no compiler, the one at hand serves. */
@@ -313,6 +320,10 @@ static void fulfil(pc_arena *lock_arena, void *user) {
 
 pc_delivery pc_order_fulfil(const pc_order *order, pc_arena *home, bool must_keep) {
     fulfilment job = {{order, home}, must_keep};
+    if (order->options->skip_engine_cache) {
+        job.file = pc_order_build(order, &job.manifest);
+        return deliver_from_memory(order, home, &job.file);
+    }
     pc_check(pc_with_arena(fulfil, &job));
     return job.attempt.delivery;
 }

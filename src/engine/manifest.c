@@ -213,6 +213,7 @@ json_t *pc_manifest_create(pc_arena *arena, const pc_program *program, const pre
     pc_json_set(manifest, "libraries", keys_of(arena, s.libraries));
     pc_json_set(manifest, "kernels", pc_json(arena, "i", program->kernels.count));
     pc_json_set(manifest, "gpu_steps", pc_json(arena, "i", s.device_steps));
+    pc_json_set(manifest, "tuning_seconds", pc_json(arena, "f", s.device_steps ? options->tuning_seconds : 0));
     pc_json_set(manifest, "tuned", json_boolean(timed || !json_array_size(s.untuned)));
     pc_json_set(manifest, "untuned_steps", s.untuned);
     pc_json_set(manifest, "ranges", ranges ? pc_ranges_to_json(arena, ranges) : json_null());

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -146,10 +147,6 @@ static json_t *times_of(pc_arena *arena, json_t *timings, const char *name, cons
     return json_object_get(gpu, "nanoseconds");
 }
 
-static bool is_time(const json_t *value) {
-    return json_is_integer(value) && json_integer_value(value) >= 0;
-}
-
 typedef struct timings_merging {
     const pc_cache *cache;
     const json_t *timings;
@@ -162,7 +159,7 @@ static int64_t add_missing(json_t *times, json_t *others) {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach(others, key, value) {
-        if (is_time(value) && !is_time(json_object_get(times, key))) {
+        if (json_is_integer(value) && !json_is_integer(json_object_get(times, key))) {
             pc_json_set(times, key, value);
             added++;
         }
@@ -206,6 +203,8 @@ struct pc_timings {
     pc_arena *arena;
     pc_cache *cache;
     json_t *known;       /* times by key */
+    json_t *recorded;    /* those of a build that is being replayed, which come first; may be NULL */
+    json_t *consulted;   /* those that this build has used */
     json_t *fresh;       /* a file's worth of new ones */
     json_t *fresh_times; /* in it; NULL if nothing can be timed */
 };
@@ -229,7 +228,10 @@ pc_timings *pc_timings_open(pc_arena *arena, pc_cache *cache, const char *target
     if (status)
         pc_log(log_level, PRECAST_LOG_WARNING, "the stored timings are not used: %s", pc_keep_message(arena, status));
     pc_timings *timings = PC_NEW(arena, pc_timings);
-    *timings = (pc_timings){arena, cache, .fresh = no_timings(arena)};
+    *timings = (pc_timings){arena, cache, .consulted = pc_json(arena, "{}"), .fresh = no_timings(arena)};
+    const json_t *recorded = cache->options->recorded;
+    if (recorded && strcmp(pc_json_string(recorded, "target"), target) == 0)
+        timings->recorded = json_object_get(recorded, "timings");
     timings->known = gpu ? times_of(arena, all, gpu, target) : fullest_of_target(arena, all, target);
     timings->fresh_times = gpu ? times_of(arena, timings->fresh, gpu, target) : NULL;
     size_t total = 0;
@@ -242,9 +244,14 @@ pc_timings *pc_timings_open(pc_arena *arena, pc_cache *cache, const char *target
 }
 
 bool pc_timings_get(pc_timings *timings, pc_hash key, int64_t *nanoseconds) {
-    const json_t *value = timings ? json_object_get(timings->known, pc_hash_hex(key).digits) : NULL;
-    if (!is_time(value))
+    if (!timings)
         return false;
+    pc_hash_text name = pc_hash_hex(key);
+    json_t *value = json_object_get(timings->recorded, name.digits);
+    value = value ? value : json_object_get(timings->known, name.digits);
+    if (!json_is_integer(value))
+        return false;
+    pc_json_set(timings->consulted, name.digits, value);
     *nanoseconds = json_integer_value(value);
     return true;
 }
@@ -254,8 +261,26 @@ void pc_timings_put(pc_timings *timings, pc_hash key, int64_t nanoseconds) {
         return;
     json_t *value = pc_json(timings->arena, "I", (json_int_t)nanoseconds);
     pc_json_set(timings->known, pc_hash_hex(key).digits, value);
+    pc_json_set(timings->consulted, pc_hash_hex(key).digits, value);
     if (timings->fresh_times)
         pc_json_set(timings->fresh_times, pc_hash_hex(key).digits, value);
+}
+
+static int compare_keys(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+json_t *pc_timings_consulted(pc_arena *arena, const pc_timings *timings) {
+    json_t *sorted = pc_json(arena, "{}");
+    json_t *consulted = timings ? timings->consulted : sorted;
+    const char **keys = PC_ARRAY(arena, const char *, json_object_size(consulted));
+    size_t count = 0;
+    for (void *at = json_object_iter(consulted); at; at = json_object_iter_next(consulted, at))
+        keys[count++] = json_object_iter_key(at);
+    qsort((void *)keys, count, sizeof *keys, compare_keys);
+    for (size_t i = 0; i < count; i++)
+        pc_json_set(sorted, keys[i], json_object_get(consulted, keys[i]));
+    return sorted;
 }
 
 void pc_timings_flush(pc_timings *timings) {

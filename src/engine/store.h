@@ -28,9 +28,11 @@ typedef struct pc_timings pc_timings;
 
 /* Lives in the arena; raises for lack of memory. `gpu` is NULL for a target that is not here. */
 pc_timings *pc_timings_open(pc_arena *arena, struct pc_cache *cache, const char *target, const char *gpu);
+/* These two may raise for lack of memory. */
 bool pc_timings_get(pc_timings *timings, pc_hash key, int64_t *nanoseconds);
-/* May raise for lack of memory. */
 void pc_timings_put(pc_timings *timings, pc_hash key, int64_t nanoseconds);
+/* Those that were got or put, as an object that is sorted by key. */
+json_t *pc_timings_consulted(pc_arena *arena, const pc_timings *timings);
 /* Merges new timings into the cache's file. Whoever opened the store does so after a build, also a
  * failed or cancelled one; a long build does so now and then, so that a kill loses little. */
 void pc_timings_flush(pc_timings *timings);
