@@ -11,6 +11,11 @@ static pc_status write_outputs(precast_context *context, const pc_step *step, pc
     return NULL;
 }
 
+static pc_status notice_cancel(void *user, const pc_node *node, const char *name, precast_value *value) {
+    (void)node, (void)name, (void)value;
+    return pc_check_cancelled(user);
+}
+
 pc_status pc_run_late(precast_context *context, const pc_stage *stage) {
     const pc_step *step = stage->tasks->step;
     pc_datum *datums = &context->frame->datums[stage->first_datum];
@@ -20,7 +25,7 @@ pc_status pc_run_late(precast_context *context, const pc_stage *stage) {
         PC_TRY(pc_datum_box(context, &datums[i]));
         inputs[i] = datums[i].value;
     }
-    PC_TRY(pc_eval_model(stage->tasks->model, &context->runner->eval, inputs, outputs, NULL, NULL));
+    PC_TRY(pc_eval_model(stage->tasks->model, &context->runner->eval, inputs, outputs, notice_cancel, context));
     for (int i = 0; i < step->outputs.count; i++)
         datums[step->inputs.count + i] = pc_datum_of_value(outputs[i]);
     return write_outputs(context, step, datums);

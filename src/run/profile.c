@@ -246,7 +246,7 @@ static void report(pc_arena *arena, const pc_profiler *profiler) {
     }
     json_t *device = pc_json_text(arena, context->device ? context->device->name : "cpu");
     *profiler->json = pc_json_export(
-        arena, pc_json(arena, "{s:O, s:f, s:O}", "device", device, "microseconds", total, "steps", steps));
+        arena, pc_json(arena, "{s:O, s:i, s:f, s:O}", "device", device, "plan", (int)(context->frame - context->frames), "microseconds", total, "steps", steps));
 }
 
 static void profile(pc_arena *arena, void *user) {
