@@ -12,6 +12,7 @@ static void make_frame(precast_context *context, pc_frame *frame, const pc_routi
     if (context->device && context->device->host_view)
         frame->views = PC_ARRAY(arena, void *, tensors);
     frame->buffers = PC_ARRAY(arena, pc_buffer *, tensors);
+    frame->offers = PC_ARRAY(arena, size_t, tensors);
     frame->values = PC_ARRAY(arena, precast_value *, tensors);
     frame->datums = PC_ARRAY(arena, pc_datum, routine->datum_count);
     frame->routine = routine;
@@ -101,6 +102,8 @@ void pc_context_free(precast_context *context) {
         device->release(device, PC_MEMORY_DEVICE, context->block);
         device->release(device, PC_MEMORY_PINNED, context->mailbox);
         device->destroy_stream(device, context->own_stream);
+        for (int i = 0; i < PC_COUNT(context->side_streams) && context->side_streams[i]; i++)
+            device->destroy_stream(device, context->side_streams[i]);
     }
     pc_cpu_scratch_free(&context->scratch);
     for (int i = 0; i < PC_COUNT(context->hooks); i++)

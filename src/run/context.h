@@ -3,6 +3,7 @@
 #define PC_RUN_CONTEXT_H
 
 #include "ir/value.h"
+#include "run/lanes.h"
 #include "run/memory.h"
 #include "run/runner.h"
 
@@ -22,6 +23,7 @@ typedef struct pc_frame {
     void **addresses;
     void **views; /* the mirror's addresses as the CPU needs them */
     pc_buffer **buffers;
+    size_t *offers;         /* the bytes of a place in a stack that a loop has set aside for it */
     precast_value **values; /* of boxed tensors */
     pc_datum *datums;
 } pc_frame;
@@ -63,6 +65,7 @@ typedef struct pc_variant {
     int64_t *key;
     size_t *offsets;        /* by local */
     pc_decision *decisions; /* by task */
+    pc_job *jobs;           /* by task; NULL if its graph is a chain */
     size_t arena_bytes;
     uint32_t *counters;
     int launch_count;
@@ -113,8 +116,9 @@ struct precast_context {
 
     /* The device. */
     pc_stream *stream, *own_stream;
-    pc_scalar *block, *shadow; /* every segment's slots, on the device and as last written */
-    pc_scalar *mailbox;        /* pinned: the fault flag, then room for a stage's fetches */
+    pc_stream *side_streams[PC_LANES - 1]; /* for recording lanes; made on first need */
+    pc_scalar *block, *shadow;             /* every segment's slots, on the device and as last written */
+    pc_scalar *mailbox;                    /* pinned: the fault flag, then room for a stage's fetches */
     int32_t *fault;
     bool pending;    /* the stream may have work of ours */
     bool in_capture; /* the caller is recording this run */
@@ -226,7 +230,20 @@ PC_MUST_USE pc_status pc_datum_box(precast_context *context, pc_datum *datum);
  * among the tensor's dims, and checks its other dims. */
 PC_MUST_USE pc_status pc_datum_write(precast_context *context, const pc_step *step, const pc_tensor *tensor,
                                      pc_datum *datum);
-void pc_release_tensors(pc_frame *frame, const pc_ints *ids);
+static inline void pc_release_tensor(pc_frame *frame, int id) {
+    if (frame->buffers[id]) {
+        pc_buffer_release(frame->buffers[id]);
+        frame->buffers[id] = NULL;
+    } else if (frame->values[id]) {
+        precast_value_release(frame->values[id]);
+        frame->values[id] = NULL;
+    }
+}
+
+static inline void pc_release_tensors(pc_frame *frame, const pc_ints *ids) {
+    for (int i = ids->count; i-- > 0;)
+        pc_release_tensor(frame, ids->items[i]);
+}
 
 /* ---- Stages ---- */
 

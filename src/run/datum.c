@@ -112,16 +112,3 @@ pc_status pc_datum_write(precast_context *context, const pc_step *step, const pc
     datum->buffer = NULL;
     return NULL;
 }
-
-void pc_release_tensors(pc_frame *frame, const pc_ints *ids) {
-    for (int i = ids->count; i-- > 0;) {
-        int id = ids->items[i];
-        if (frame->buffers[id]) {
-            pc_buffer_release(frame->buffers[id]);
-            frame->buffers[id] = NULL;
-        } else if (frame->values[id]) {
-            precast_value_release(frame->values[id]);
-            frame->values[id] = NULL;
-        }
-    }
-}

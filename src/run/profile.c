@@ -1,9 +1,9 @@
 /* Timing a request step by step. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "engine/json.h"
 #include "run/segment.h"
+#include "run/work.h"
 
 #define CPU_SAMPLES 3
 #define MOST_SAMPLES 9
@@ -13,9 +13,8 @@ typedef struct entry {
     const pc_task *task;
     const pc_tactic *tactic;
     int calls, launches;
-    double once, total;  /* microseconds */
-    double flops, bytes; /* of its first call */
-    bool half;
+    double once, total; /* microseconds */
+    pc_work work;       /* of its first call */
 } entry;
 
 typedef struct pc_profiler {
@@ -133,58 +132,6 @@ static pc_status time_on_gpu(const pc_pass *pass) {
     return status;
 }
 
-/* ---- Floors ---- */
-
-static double size_of(const pc_frame *frame, pc_expr dim) {
-    return (double)pc_value_of(frame, dim).i;
-}
-
-static double elements_of(const pc_frame *frame, const pc_shape *shape, int from) {
-    double count = 1;
-    for (int i = from; i < shape->rank; i++)
-        count *= size_of(frame, shape->dims[i]);
-    return count;
-}
-
-static double flops_of(const pc_frame *frame, const pc_step *step) {
-    switch (step->kind) {
-    case PC_STEP_MATMUL:
-        return 2 * elements_of(frame, &step->domain, 0) * size_of(frame, step->matmul.depth);
-    case PC_STEP_CONV:
-        return 2 * elements_of(frame, &step->domain, 0) * elements_of(frame, &step->inputs.items[1]->shape, 1);
-    case PC_STEP_ATTENTION: {
-        const pc_expr *dims = step->domain.dims;
-        double scores = size_of(frame, dims[0]) * size_of(frame, dims[1]) * size_of(frame, dims[2]) *
-                        size_of(frame, step->attention.keys);
-        return 2 * scores * (size_of(frame, step->attention.features) + size_of(frame, dims[3]));
-    }
-    default:
-        return 0;
-    }
-}
-
-static bool reduces(const pc_step *step) {
-    for (int i = 0; i < step->stores.count; i++)
-        if (step->stores.items[i].value->flags & PC_HAS_REDUCE)
-            return true;
-    return step->kind != PC_STEP_MAP;
-}
-
-/* A step moves each of its tensors once, but a map reads no more of a table than it has points. */
-static void add_work(const pc_frame *frame, const pc_task *task, entry *found) {
-    const pc_step *step = task->step;
-    double most = reduces(step) ? INFINITY : elements_of(frame, &step->domain, 0);
-    found->flops += flops_of(frame, step);
-    for (int i = 0; i < task->touched.count; i++) {
-        const pc_tensor *tensor = frame->routine->plan->tensors.items[task->touched.items[i]];
-        double elements = elements_of(frame, &tensor->shape, 0);
-        bool is_table = tensor->storage == PC_CONSTANT && step->kind == PC_STEP_MAP;
-        double looked_up = is_table && tensor->shape.rank > 1 ? elements_of(frame, &step->domain, 0) : most;
-        found->bytes += PC_MIN(elements, looked_up) * (double)precast_dtype_size(tensor->dtype);
-        found->half |= pc_is_half(tensor->dtype);
-    }
-}
-
 pc_status pc_profile_segment(const pc_pass *pass) {
     precast_context *context = pass->context;
     const pc_stage *stage = pass->stage;
@@ -201,7 +148,7 @@ pc_status pc_profile_segment(const pc_pass *pass) {
             owner->total += owner->once;
         }
         if (first && owner)
-            add_work(context->frame, &stage->tasks[position], owner);
+            pc_add_work(&owner->work, context->frame, &stage->tasks[position]);
     }
     return pc_context_wait(context);
 }
@@ -209,12 +156,8 @@ pc_status pc_profile_segment(const pc_pass *pass) {
 /* ---- The report ---- */
 
 static json_t *floor_of(pc_arena *arena, const precast_context *context, const entry *found) {
-    const pc_device *device = context->device;
-    if (!found->tactic || device->half_flops <= 0 || device->bytes_per_second <= 0)
-        return json_null();
-    /* TF32 runs at half the rate of fp16. */
-    double computing = found->flops / device->half_flops * (found->half ? 1 : 2);
-    return pc_json(arena, "f", 1e6 * found->calls * PC_MAX(computing, found->bytes / device->bytes_per_second));
+    return found->tactic ? pc_json(arena, "f", found->calls * pc_floor_time(&found->work, context->device))
+                         : json_null();
 }
 
 static json_t *describe(pc_arena *arena, const precast_context *context, const entry *found) {
@@ -226,13 +169,14 @@ static json_t *describe(pc_arena *arena, const precast_context *context, const e
         node = plan->nodes.items[step->nodes.items[i]].name;
         pc_json_append(op_types, pc_json_text(arena, plan->nodes.items[step->nodes.items[i]].op_type));
     }
-    return pc_json(
-        arena, "{s:s, s:O, s:O, s:O, s:O, s:i, s:s, s:i, s:i, s:f, s:O, s:f, s:f}", "kind",
-        pc_step_kind_name(step->kind), "label", pc_json_text(arena, step->label), "tactic",
-        pc_json_text(arena, found->tactic ? found->tactic->name : NULL), "node", pc_json_text(arena, node), "op_types",
-        op_types, "segment", step->segment, "place", step->place == PC_ON_DEVICE ? "device" : "host", "calls",
-        found->calls, "launches", found->launches * found->calls, "microseconds", found->total, "floor_microseconds",
-        floor_of(arena, context, found), "flops", found->flops * found->calls, "bytes", found->bytes * found->calls);
+    return pc_json(arena, "{s:s, s:O, s:O, s:O, s:O, s:i, s:s, s:i, s:i, s:f, s:O, s:f, s:f}", "kind",
+                   pc_step_kind_name(step->kind), "label", pc_json_text(arena, step->label), "tactic",
+                   pc_json_text(arena, found->tactic ? found->tactic->name : NULL), "node", pc_json_text(arena, node),
+                   "op_types", op_types, "segment", step->segment, "place",
+                   step->place == PC_ON_DEVICE ? "device" : "host", "calls", found->calls, "launches",
+                   found->launches * found->calls, "microseconds", found->total, "floor_microseconds",
+                   floor_of(arena, context, found), "flops", found->work.flops * found->calls, "bytes",
+                   found->work.bytes * found->calls);
 }
 
 static void report(pc_arena *arena, const pc_profiler *profiler) {
@@ -245,8 +189,9 @@ static void report(pc_arena *arena, const pc_profiler *profiler) {
         total += found->total;
     }
     json_t *device = pc_json_text(arena, context->device ? context->device->name : "cpu");
-    *profiler->json = pc_json_export(
-        arena, pc_json(arena, "{s:O, s:i, s:f, s:O}", "device", device, "plan", (int)(context->frame - context->frames), "microseconds", total, "steps", steps));
+    *profiler->json =
+        pc_json_export(arena, pc_json(arena, "{s:O, s:i, s:f, s:O}", "device", device, "plan",
+                                      (int)(context->frame - context->frames), "microseconds", total, "steps", steps));
 }
 
 static void profile(pc_arena *arena, void *user) {

@@ -208,7 +208,7 @@ static pc_status execute(precast_context *context, bool wait) {
 static pc_status abandon(precast_context *context, pc_status failure) {
     pc_frame *frame = context->frame;
     for (int i = 0; i < frame->routine->plan->tensors.count; i++)
-        pc_release_tensors(frame, &(pc_ints){.items = &i, .count = 1});
+        pc_release_tensor(frame, i);
     for (int i = 0; i < frame->routine->datum_count; i++)
         pc_datum_release(&frame->datums[i]);
     pc_release_results(context);

@@ -177,6 +177,19 @@ static void find_last_uses(pc_loader *loader, pc_body *body, const pc_tensors *g
             add_releases(loader, body, pc_task_writes(loader, &body->stages.items[s].tasks[i]));
 }
 
+static void find_computed_results(pc_loader *loader, pc_body *body) {
+    const pc_tensors *results = &body->block->results;
+    mark_all(loader, results, false);
+    for (int s = 0; s < body->stages.count; s++) {
+        const pc_segment *segment = body->stages.items[s].segment;
+        for (int i = 0; segment && i < segment->lasting.count; i++)
+            loader->marks[segment->lasting.items[i].id] = true;
+    }
+    body->computed = PC_ARRAY(&loader->runner->arena, bool, results->count);
+    for (int i = 0; i < results->count; i++)
+        body->computed[i] = loader->marks[results->items[i]->id];
+}
+
 /* `given` are the tensors that the body gets at its start. */
 static void load_body(pc_loader *loader, pc_body *body, const pc_block *block, const pc_tensors *given) {
     body->block = block;
@@ -191,6 +204,7 @@ static void load_body(pc_loader *loader, pc_body *body, const pc_block *block, c
         PC_PUSH(&loader->runner->arena, body->stages, stage);
     }
     find_last_uses(loader, body, given);
+    find_computed_results(loader, body);
     pc_load_sights(loader, body);
 }
 

@@ -27,7 +27,9 @@ typedef struct pc_task {
     const pc_step *step;
     int index; /* among all tasks of the runner */
     PC_VEC(pc_sight) sights;
-    pc_ints touched; /* a kernel step: the ids of the tensors that it reads or writes */
+    /* A kernel step: the ids of the tensors that it reads or writes, the indices of those that are local,
+     * and the positions of the tasks of its segment whose results it reads. */
+    pc_ints touched, locals, needs;
     union {
         const pc_cpu_kernel *cpu;  /* a kernel step on the CPU or the mirror */
         PC_VEC(pc_choice) choices; /* a kernel step on a GPU */
@@ -51,6 +53,7 @@ typedef struct pc_segment {
     pc_place place;
     bool launches; /* its tasks have tactics, not CPU kernels */
     bool direct;   /* never recorded */
+    bool branches; /* enough of its tasks are independent to try them side by side */
     PC_VEC(pc_product) locals, lasting;
 
     pc_ints key; /* registers whose values fix its tactics, grids and offsets */
@@ -76,6 +79,7 @@ struct pc_body {
     const pc_block *block;
     PC_VEC(pc_stage) stages;
     pc_ints releases; /* its own tensors that are still held at its end */
+    bool *computed;   /* by result: one of its own segments writes it */
 };
 
 /* The registers of an input's or output's dims. */

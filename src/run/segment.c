@@ -37,13 +37,16 @@ static pc_status place_lasting(precast_context *context, const pc_segment *segme
             frame->addresses[product->id] = context->outputs[product->output].data;
             continue;
         }
+        if (frame->buffers[product->id] && frame->offers[product->id] == bytes)
+            continue;
+        pc_release_tensor(frame, product->id);
         PC_TRY(pc_acquire(context, (pc_heap)segment->place, bytes, &frame->buffers[product->id]));
         frame->addresses[product->id] = frame->buffers[product->id]->data;
     }
     return NULL;
 }
 
-static void place_locals(const pc_pass *pass) {
+void pc_place_locals(const pc_pass *pass) {
     const pc_segment *segment = pass->stage->segment;
     for (int i = 0; i < segment->locals.count; i++)
         pass->context->frame->addresses[segment->locals.items[i].id] = pass->arena + pass->variant->offsets[i];
@@ -72,7 +75,7 @@ pc_status pc_compute_task(const pc_pass *pass, int position) {
 
 static pc_status compute(const pc_pass *pass) {
     precast_context *context = pass->context;
-    place_locals(pass);
+    pc_place_locals(pass);
     for (int position = 0; position < pass->stage->task_count; position++) {
         PC_TRY(pc_check_cancelled(context));
         PC_TRY(pc_compute_task(pass, position));
@@ -104,7 +107,7 @@ static pc_status write_block(precast_context *context, const pc_segment *segment
     return status;
 }
 
-static pc_status launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel) {
+pc_status pc_launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel) {
     precast_context *context = pass->context;
     const pc_segment *segment = pass->stage->segment;
     const pc_decision *decision = &pass->variant->decisions[position];
@@ -131,14 +134,14 @@ static pc_status launch_task(const pc_pass *pass, int position, pc_stream *strea
 
 static pc_status launch_directly(const pc_pass *pass, bool watched) {
     precast_context *context = pass->context;
-    place_locals(pass);
+    pc_place_locals(pass);
     bool after_kernel = false;
     for (int position = 0; position < pass->stage->task_count; position++) {
         const pc_choice *choice = pass->variant->decisions[position].choice;
         if (!choice)
             continue;
         context->pending |= !context->in_capture;
-        PC_TRY(launch_task(pass, position, context->stream, &after_kernel));
+        PC_TRY(pc_launch_task(pass, position, context->stream, &after_kernel));
         if (watched) {
             PC_TRY(pc_show_tasks(context, pass->stage, position - choice->tactic->absorbs, position));
             after_kernel = false;
@@ -146,28 +149,6 @@ static pc_status launch_directly(const pc_pass *pass, bool watched) {
     }
     pc_count(&context->runner->stats->launches_direct, pass->variant->launch_count);
     return NULL;
-}
-
-typedef struct recorded_tasks {
-    const pc_pass *pass;
-    int count;
-} recorded_tasks;
-
-static pc_status launch_into_recording(void *user) {
-    const recorded_tasks *tasks = user;
-    const pc_pass *pass = tasks->pass;
-    bool after_kernel = false;
-    for (int position = 0; position < tasks->count; position++)
-        if (pass->variant->decisions[position].choice)
-            PC_TRY(launch_task(pass, position, pass->context->own_stream, &after_kernel));
-    return NULL;
-}
-
-pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recording **recording) {
-    pc_device *device = pass->context->device;
-    recorded_tasks tasks = {pass, count};
-    place_locals(pass);
-    return device->record(device, pass->context->own_stream, launch_into_recording, &tasks, recording);
 }
 
 static pc_status record(const pc_pass *pass) {

@@ -1,4 +1,4 @@
-/* A segment as it runs, for segment.c and for the profiler that runs it again in parts. */
+/* A segment as it runs, for the files that launch, record and profile it. */
 #ifndef PC_RUN_SEGMENT_H
 #define PC_RUN_SEGMENT_H
 
@@ -11,6 +11,9 @@ typedef struct pc_pass {
     char *arena;
 } pc_pass;
 
+void pc_place_locals(const pc_pass *pass);
+/* `after_kernel` is as for the device's `launch`, and is kept up to date. */
+PC_MUST_USE pc_status pc_launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel);
 /* Records the launches of the segment's first `count` tasks. */
 PC_MUST_USE pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recording **recording);
 /* Runs one task on the CPU. The segment must have started. */

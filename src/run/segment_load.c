@@ -9,8 +9,9 @@ typedef struct segment_loader {
     pc_stage *stage;
     pc_segment *segment;
     pc_formula_writer writer;
-    pc_table keyed; /* by the ids of expressions */
-    pc_table exact; /* by the ids of expressions: its answer for `is_exact` */
+    pc_table writers; /* by the ids of tensors: the task */
+    pc_table keyed;   /* by the ids of expressions */
+    pc_table exact;   /* by the ids of expressions: its answer for `is_exact` */
 } segment_loader;
 
 /* ---- The key ---- */
@@ -81,6 +82,8 @@ static void touch(segment_loader *s, const pc_tensor *tensor, int position) {
 
 static void add_product(segment_loader *s, const pc_tensor *tensor, int position) {
     pc_segment *segment = s->segment;
+    pc_task *task = &s->stage->tasks[position];
+    pc_table_put(&s->writers, &tensor->id, sizeof tensor->id, task);
     pc_expr elements = pc_shape_elements(s->plan->pool, &tensor->shape);
     if (tensor->storage == PC_LOCAL) {
         elements = pc_capacity(elements);
@@ -94,6 +97,7 @@ static void add_product(segment_loader *s, const pc_tensor *tensor, int position
                           .output = s->loader->outputs[tensor->id]};
     if (tensor->storage == PC_LOCAL) {
         s->loader->locals[tensor->id] = segment->locals.count;
+        PC_PUSH(s->arena, task->locals, segment->locals.count);
         PC_PUSH(s->arena, segment->locals, product);
     } else {
         PC_PUSH(s->arena, segment->lasting, product);
@@ -101,11 +105,16 @@ static void add_product(segment_loader *s, const pc_tensor *tensor, int position
 }
 
 static void add_read(segment_loader *s, const pc_tensor *tensor, int position) {
+    pc_task *task = &s->stage->tasks[position];
+    const pc_task *writer = pc_table_get(&s->writers, &tensor->id, sizeof tensor->id);
+    if (writer && writer != task)
+        PC_PUSH(s->arena, task->needs, (int)(writer - s->stage->tasks));
     if (tensor->storage != PC_LOCAL)
         return;
-    int local = s->loader->locals[tensor->id];
-    if (local < 0 || local >= s->segment->locals.count || s->segment->locals.items[local].id != tensor->id)
+    if (!writer)
         pc_fail(PRECAST_INTERNAL, "a kernel reads tensor %d, which is local to another segment", tensor->id);
+    int local = s->loader->locals[tensor->id];
+    PC_PUSH(s->arena, task->locals, local);
     s->segment->locals.items[local].last = position;
 }
 
@@ -122,6 +131,20 @@ static void find_lifetimes(segment_loader *s) {
             add_read(s, reads->items[i], position);
         }
     }
+}
+
+/* Whether the longest chain of tasks leaves out more than an eighth of them. */
+static bool has_branches(const segment_loader *s) {
+    int count = s->stage->task_count, longest = 0;
+    int *chains = PC_ARRAY(s->loader->scratch, int, count);
+    for (int position = 0; position < count; position++) {
+        const pc_ints *needs = &s->stage->tasks[position].needs;
+        for (int i = 0; i < needs->count; i++)
+            chains[position] = PC_MAX(chains[position], chains[needs->items[i]]);
+        chains[position]++;
+        longest = PC_MAX(longest, chains[position]);
+    }
+    return count - longest > count / 8;
 }
 
 /* ---- Tactics ---- */
@@ -209,11 +232,13 @@ void pc_load_segment(pc_loader *loader, pc_stage *stage) {
         .segment = segment,
         .writer = pc_formulas_begin(&runner->arena, loader->scratch, &loader->routine->registers, &stage->formulas),
 
+        .writers = {.arena = loader->scratch},
         .keyed = {.arena = loader->scratch},
         .exact = {.arena = loader->scratch}};
     find_lifetimes(&s);
     if (segment->launches) {
         load_tactics(&s);
+        segment->branches = runner->options->branches > 1 && !segment->direct && has_branches(&s);
         return;
     }
     for (int i = 0; i < stage->task_count; i++)

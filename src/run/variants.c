@@ -1,6 +1,5 @@
 /* A segment's variants: choosing tactics and offsets for a key, and keeping a bounded number of them. */
-#include "run/context.h"
-#include "run/layout.h"
+#include "run/work.h"
 
 #define FEWEST_VARIANTS 1024 /* that a context may keep; they are small without their graphs */
 #define FEWEST_COUNTERS 4096
@@ -19,6 +18,11 @@ static pc_variant *allocate_variant(const pc_stage *stage) {
         variant->decisions = (pc_decision *)(variant->offsets + locals);
     }
     return variant;
+}
+
+static void free_variant(pc_variant *variant) {
+    pc_free(variant->jobs);
+    pc_free(variant);
 }
 
 static const pc_choice *first_that_holds(const pc_frame *frame, const pc_task *task) {
@@ -75,13 +79,52 @@ static void list_extents(const pc_frame *frame, const pc_stage *stage, const pc_
     }
 }
 
+/* Leaves the variant a chain unless lanes promise a gain. */
+static pc_status choose_lanes(const precast_context *context, const pc_stage *stage, pc_variant *variant) {
+    pc_job *jobs = pc_calloc((size_t)stage->task_count, sizeof *jobs);
+    if (!jobs)
+        return pc_out_of_memory();
+    pc_work work = {0};
+    for (int position = 0; position < stage->task_count; position++) {
+        const pc_task *task = &stage->tasks[position];
+        pc_add_work(&work, context->frame, task);
+        jobs[position] = (pc_job){.absent = !variant->decisions[position].choice,
+                                  .work = pc_floor_time(&work, context->device),
+                                  .needs = task->needs.items,
+                                  .need_count = task->needs.count};
+        if (!jobs[position].absent)
+            work = (pc_work){0};
+    }
+    if (pc_deal_jobs(jobs, stage->task_count, context->runner->options->branches))
+        variant->jobs = jobs;
+    else
+        pc_free(jobs);
+    return NULL;
+}
+
+static pc_status lay_out_lanes(const pc_stage *stage, pc_variant *variant, pc_extent *extents, int count) {
+    pc_usage *usages = pc_calloc((size_t)count, sizeof *usages);
+    if (!usages)
+        return pc_out_of_memory();
+    for (int position = 0; position < stage->task_count; position++) {
+        const pc_ints *locals = &stage->tasks[position].locals;
+        for (int i = 0; i < locals->count; i++)
+            pc_add_use(&usages[locals->items[i]], variant->jobs, position);
+        pc_add_use(&usages[stage->segment->locals.count + position], variant->jobs, position);
+    }
+    pc_status status = pc_lay_out_lanes(extents, usages, count, &variant->arena_bytes);
+    pc_free(usages);
+    return status;
+}
+
 static pc_status choose_offsets(const pc_frame *frame, const pc_stage *stage, pc_variant *variant) {
     int locals = stage->segment->locals.count, count = locals + stage->task_count;
     pc_extent *extents = pc_calloc((size_t)count, sizeof *extents);
     if (!extents)
         return pc_out_of_memory();
     list_extents(frame, stage, variant, extents);
-    pc_status status = pc_lay_out(extents, count, &variant->arena_bytes);
+    pc_status status = variant->jobs ? lay_out_lanes(stage, variant, extents, count)
+                                     : pc_lay_out(extents, count, &variant->arena_bytes);
     /* A clamped index into an empty tensor reads its first element. */
     if (locals)
         variant->arena_bytes = PC_MAX(variant->arena_bytes, PC_ARENA_ALIGNMENT);
@@ -122,6 +165,8 @@ static pc_status fill_variant(precast_context *context, const pc_stage *stage, p
     size_t counters = 0;
     if (segment->launches)
         PC_TRY(choose_tactics(context, stage, variant, &counters));
+    if (segment->branches && context->runner->options->graphs)
+        PC_TRY(choose_lanes(context, stage, variant));
     PC_TRY(choose_offsets(context->frame, stage, variant));
     if (counters > all->counter_words)
         PC_TRY(add_counters(context, counters));
@@ -148,7 +193,7 @@ static void drop_variant(precast_context *context, pc_variant **link) {
     drop_recording(context, variant);
     *link = variant->next;
     context->variants.count--;
-    pc_free(variant);
+    free_variant(variant);
 }
 
 static pc_variant **least_recently_used(pc_variants *all, bool recorded) {
@@ -226,7 +271,7 @@ pc_status pc_find_variant(precast_context *context, const pc_stage *stage, pc_va
         return pc_out_of_memory();
     pc_status status = fill_variant(context, stage, made);
     if (status) {
-        pc_free(made);
+        free_variant(made);
         return status;
     }
     if (all->count >= PC_MAX(context->runner->options->max_graphs, FEWEST_VARIANTS + context->runner->segment_count))

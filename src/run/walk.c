@@ -3,6 +3,8 @@
 
 #include "run/context.h"
 
+#define MOST_AHEAD ((size_t)256 << 20) /* bytes that a stack takes for iterations to come */
+
 static pc_datum *datums_of(const precast_context *context, const pc_stage *stage) {
     return &context->frame->datums[stage->first_datum];
 }
@@ -63,24 +65,48 @@ static pc_status check_stackable(const pc_datum *stack, const pc_datum *item) {
                     pc_format_shape(all->rank - 1, all->shape + 1).text, pc_format_shape(one->rank, one->shape).text);
 }
 
-/* Appends in place. The room doubles when it runs out, so each element moves twice on average. */
-static pc_status push(precast_context *context, pc_datum *stack, pc_place place, const pc_datum *item) {
+/* Makes room for an item of `size` bytes, and for as many of the `expected` further ones as is safe.
+ * The room at least doubles, so each element moves at most twice on average. */
+static pc_status make_room(precast_context *context, pc_datum *stack, pc_place place, size_t size, int64_t expected) {
+    size_t used = pc_datum_bytes(stack);
+    if (stack->buffer && used + size <= stack->buffer->size)
+        return NULL;
+    size_t ahead = size ? PC_MIN((size_t)expected, MOST_AHEAD / size) * size : 0;
+    pc_buffer *old = stack->buffer, *larger = NULL;
+    PC_TRY(pc_acquire(context, (pc_heap)place, used + size + PC_MAX(used, ahead), &larger));
+    pc_status status = pc_transfer(context, larger->data, place, stack->tensor.data, place, used);
+    pc_buffer_release(old);
+    stack->buffer = larger;
+    stack->tensor.data = larger->data;
+    stack->tensor.device = pc_ordinal_of(context, place);
+    return status;
+}
+
+static pc_status push(precast_context *context, pc_datum *stack, pc_place place, const pc_datum *item,
+                      int64_t expected) {
     PC_TRY(stack->buffer ? check_stackable(stack, item) : start_stack(stack, item));
-    size_t used = pc_datum_bytes(stack), size = pc_datum_bytes(item);
-    if (!stack->buffer || used + size > stack->buffer->size) {
-        pc_buffer *old = stack->buffer, *larger = NULL;
-        PC_TRY(pc_acquire(context, (pc_heap)place, 2 * used + size, &larger));
-        pc_status status = pc_transfer(context, larger->data, place, stack->tensor.data, place, used);
-        pc_buffer_release(old);
-        stack->buffer = larger;
-        stack->tensor.data = larger->data;
-        stack->tensor.device = pc_ordinal_of(context, place);
-        PC_TRY(status);
-    }
+    size_t size = pc_datum_bytes(item);
+    PC_TRY(make_room(context, stack, place, size, expected));
+    char *top = (char *)stack->tensor.data + pc_datum_bytes(stack);
     stack->tensor.shape[0]++;
+    if (item->tensor.data == top)
+        return NULL;
     pc_place from = pc_place_of(&item->tensor);
-    PC_TRY(pc_transfer(context, (char *)stack->tensor.data + used, place, item->tensor.data, from, size));
+    PC_TRY(pc_transfer(context, top, place, item->tensor.data, from, size));
     return from == PC_ON_DEVICE && place == PC_ON_HOST ? pc_context_wait(context) : NULL;
+}
+
+/* Lets the next iteration's kernel write its result straight onto the stack. */
+static void offer_top(pc_frame *frame, const pc_datum *stack, const pc_tensor *result) {
+    if (!stack->buffer || frame->buffers[result->id] || pc_place_of(&stack->tensor) != result->place)
+        return;
+    size_t used = pc_datum_bytes(stack), size = used / (size_t)stack->tensor.shape[0];
+    if (!size || used % 16 || used + size > stack->buffer->size)
+        return;
+    stack->buffer->references++;
+    frame->buffers[result->id] = stack->buffer;
+    frame->addresses[result->id] = (char *)stack->tensor.data + used;
+    frame->offers[result->id] = size;
 }
 
 /* What a stacked output is after no iteration. */
@@ -98,13 +124,17 @@ static pc_status empty_stack(precast_context *context, const pc_step *step, cons
     return pc_datum_allocate(context, stack, (pc_heap)output->place);
 }
 
-/* The loop's datums are its outputs so far, and then one for a result on its way to a stack. */
-static pc_status iterate(precast_context *context, const pc_stage *stage, bool *again) {
+/* The loop's datums are its outputs so far, and then one for a result on its way to a stack.
+ * `expected` more iterations are sure to follow. */
+static pc_status iterate(precast_context *context, const pc_stage *stage, int64_t expected, bool *again) {
     const pc_step *step = stage->tasks->step;
     const pc_loop *loop = &step->loop;
     pc_datum *datums = datums_of(context, stage), *item = &datums[step->outputs.count];
     PC_TRY(pc_check_cancelled(context));
     PC_TRY(write_all(context, step, &loop->parameters, datums));
+    for (int i = loop->parameters.count; i < step->outputs.count; i++)
+        if (stage->bodies[0]->computed[i])
+            offer_top(context->frame, &datums[i], loop->body.results.items[i]);
     PC_TRY(pc_run_body(context, stage->bodies[0]));
     *again = pc_value_of(context->frame, loop->again).i;
     for (int i = 0; i < step->outputs.count; i++) {
@@ -113,7 +143,7 @@ static pc_status iterate(precast_context *context, const pc_stage *stage, bool *
             datums[i] = pc_datum_read(context, result);
         } else if (output) {
             *item = pc_datum_read(context, result);
-            PC_TRY(pc_blame(context, step, push(context, &datums[i], output->place, item)));
+            PC_TRY(pc_blame(context, step, push(context, &datums[i], output->place, item, expected)));
             pc_datum_release(item);
         }
     }
@@ -132,7 +162,7 @@ static pc_status run_loop(precast_context *context, const pc_stage *stage) {
     for (bool again = pc_value_of(frame, loop->enter).i; again && done < limit; done++) {
         if (loop->iteration && loop->iteration->op == PC_SYMBOL)
             frame->symbols[loop->iteration->value.i].i = done;
-        PC_TRY(iterate(context, stage, &again));
+        PC_TRY(iterate(context, stage, pc_is_int(loop->again, 1) ? limit - done - 1 : 0, &again));
     }
     for (int i = loop->parameters.count; !done && i < step->outputs.count; i++)
         if (step->outputs.items[i])

@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "run/formulas.h"
-#include "run/layout.h"
+#include "run/lanes.h"
 #include "run/memory.h"
 
 static uint64_t draw(uint64_t *state, uint64_t bound) {
@@ -85,6 +85,98 @@ static void absurd_sizes_are_an_error(void **state) {
         extents[i] = (pc_extent){0, 1, (size_t)1 << 60};
     size_t total = 0;
     expect_code(pc_lay_out(extents, PC_COUNT(extents), &total), PRECAST_OUT_OF_MEMORY);
+}
+
+/* ---- Lanes ---- */
+
+enum { JOBS = 60 };
+
+typedef struct job_graph {
+    pc_job jobs[JOBS];
+    int needs[JOBS][2];
+    uint64_t before[JOBS]; /* a bit for each job that the schedule ends before it starts */
+    uint64_t users[JOBS];  /* of the tensor that it writes */
+} job_graph;
+
+static int absorber(const job_graph *g, int position) {
+    while (g->jobs[position].absent)
+        position++;
+    return position;
+}
+
+static void draw_jobs(job_graph *g, uint64_t *seed) {
+    *g = (job_graph){0};
+    for (int i = 0; i < JOBS; i++) {
+        g->jobs[i] =
+            (pc_job){.absent = i < JOBS - 1 && !draw(seed, 8), .work = (double)draw(seed, 9), .needs = g->needs[i]};
+        for (int count = i ? (int)draw(seed, 3) : 0; count > 0; count--)
+            g->needs[i][g->jobs[i].need_count++] = i - 1 - (int)draw(seed, (uint64_t)PC_MIN(i, 9));
+    }
+}
+
+/* From the lanes and the waits alone, as a GPU would. */
+static void order_jobs(job_graph *g) {
+    int tails[PC_LANES] = {-1, -1, -1, -1};
+    for (int i = 0; i < JOBS; i++) {
+        const pc_job *job = &g->jobs[i];
+        for (int lane = 0; !job->absent && lane < PC_LANES; lane++) {
+            int earlier = lane == job->lane ? tails[lane] : job->waits[lane];
+            if (earlier < 0)
+                continue;
+            assert_true(lane == job->lane || g->jobs[earlier].awaited);
+            g->before[i] |= g->before[earlier] | (uint64_t)1 << earlier;
+        }
+        if (!job->absent)
+            tails[job->lane] = i;
+    }
+}
+
+static void lanes_keep_every_need_and_share_no_live_memory(void **state) {
+    (void)state;
+    uint64_t seed = 3;
+    int shared = 0;
+    for (int round = 0; round < 300; round++) {
+        job_graph g;
+        draw_jobs(&g, &seed);
+        (void)pc_deal_jobs(g.jobs, JOBS, PC_LANES);
+        order_jobs(&g);
+        pc_usage usages[JOBS] = {0};
+        pc_extent extents[JOBS];
+        for (int i = 0; i < JOBS; i++) {
+            int runs = absorber(&g, i);
+            extents[i] = (pc_extent){.size = 256 * (1 + draw(&seed, 4))};
+            for (int n = -1; n < g.jobs[i].need_count; n++) {
+                int tensor = n < 0 ? i : g.needs[i][n], writer = absorber(&g, tensor);
+                assert_true(writer == runs || g.before[runs] >> writer & 1);
+                pc_add_use(&usages[tensor], g.jobs, i);
+                g.users[tensor] |= (uint64_t)1 << runs;
+            }
+        }
+        size_t total = 0;
+        assert_null(pc_lay_out_lanes(extents, usages, JOBS, &total));
+        for (int i = 0; i < JOBS; i++)
+            for (int j = 0; j < i; j++)
+                if (extents[i].offset < extents[j].offset + extents[j].size &&
+                    extents[j].offset < extents[i].offset + extents[i].size) {
+                    assert_int_equal(g.users[j] & ~g.before[absorber(&g, i)], 0);
+                    shared++;
+                }
+    }
+    assert_true(shared > 1000);
+}
+
+static void only_independent_chains_go_side_by_side(void **state) {
+    (void)state;
+    for (int chains = 1; chains <= 2; chains++) {
+        job_graph g = {0};
+        for (int i = 0; i < JOBS; i++) {
+            g.needs[i][0] = i - 1;
+            g.jobs[i] = (pc_job){.work = 1, .needs = g.needs[i], .need_count = i % (JOBS / chains) != 0};
+        }
+        assert_int_equal(pc_deal_jobs(g.jobs, JOBS, PC_LANES), chains == 2);
+        for (int i = 0; i < JOBS; i++)
+            assert_int_equal(g.jobs[i].lane, i / (JOBS / chains));
+    }
 }
 
 /* ---- Formulas ---- */
@@ -199,6 +291,8 @@ int main(void) {
         cmocka_unit_test(live_extents_never_overlap),
         cmocka_unit_test(a_transformer_needs_no_more_than_its_peak),
         cmocka_unit_test(absurd_sizes_are_an_error),
+        cmocka_unit_test(lanes_keep_every_need_and_share_no_live_memory),
+        cmocka_unit_test(only_independent_chains_go_side_by_side),
         cmocka_unit_test(formulas_agree_with_plain_evaluation),
         cmocka_unit_test(a_size_that_overflows_is_reported_each_time),
         cmocka_unit_test(a_repeat_gets_the_same_addresses),

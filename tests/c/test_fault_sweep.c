@@ -1,0 +1,259 @@
+/* Fails the n-th allocation, write and device call of a build and of a run, for every n. Each must give
+ * an error or the right answer, leave nothing behind, and let the next attempt work. This file counts
+ * the device's resources; the host's are left to the leak sanitizer. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/fault.h"
+#include "sieve_model.h"
+
+/* ---- Counting what the device holds ---- */
+
+static pc_device real;
+static int held;
+
+static pc_status count(pc_status status) {
+    held += !status;
+    return status;
+}
+
+static pc_status counted_allocate(pc_device *device, pc_memory_kind kind, size_t size, void **address) {
+    return count(real.allocate(device, kind, size, address));
+}
+
+static void counted_release(pc_device *device, pc_memory_kind kind, void *address) {
+    held -= address != NULL;
+    real.release(device, kind, address);
+}
+
+static pc_status counted_map(pc_device *device, void *address, size_t size) {
+    return count(real.map(device, address, size));
+}
+
+static void counted_unmap(pc_device *device, void *address, size_t size) {
+    held--;
+    real.unmap(device, address, size);
+}
+
+static pc_status counted_create_stream(pc_device *device, pc_stream **stream) {
+    return count(real.create_stream(device, stream));
+}
+
+static void counted_destroy_stream(pc_device *device, pc_stream *stream) {
+    held -= stream != NULL;
+    real.destroy_stream(device, stream);
+}
+
+static pc_status counted_load_kernel(pc_device *device, const pc_kernel *kernel, pc_code **code) {
+    return count(real.load_kernel(device, kernel, code));
+}
+
+static void counted_unload(pc_device *device, pc_code *code) {
+    held -= code != NULL;
+    real.unload(device, code);
+}
+
+static pc_status counted_record(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                                pc_recording **recording) {
+    return count(real.record(device, stream, body, user, recording));
+}
+
+static void counted_destroy_recording(pc_device *device, pc_recording *recording) {
+    held -= recording != NULL;
+    real.destroy_recording(device, recording);
+}
+
+static void start_counting(pc_device *device) {
+    real = *device;
+    held = 0;
+    device->allocate = counted_allocate;
+    device->release = counted_release;
+    device->map = counted_map;
+    device->unmap = counted_unmap;
+    device->create_stream = counted_create_stream;
+    device->destroy_stream = counted_destroy_stream;
+    device->load_kernel = counted_load_kernel;
+    device->unload = counted_unload;
+    device->record = counted_record;
+    device->destroy_recording = counted_destroy_recording;
+}
+
+/* ---- The cache's folder ---- */
+
+static int remove_any(const char *path, const struct stat *info, int type, struct FTW *where) {
+    (void)info, (void)type;
+    return where->level ? remove(path) : 0;
+}
+
+static bool ends_with(const char *path, const char *end) {
+    return strlen(path) >= strlen(end) && !strcmp(path + strlen(path) - strlen(end), end);
+}
+
+static int remove_engine(const char *path, const struct stat *info, int type, struct FTW *where) {
+    (void)info, (void)where;
+    return type == FTW_F && ends_with(path, ".precast") ? remove(path) : 0;
+}
+
+static int find_partial(const char *path, const struct stat *info, int type, struct FTW *where) {
+    (void)info, (void)type, (void)where;
+    return ends_with(path, ".tmp");
+}
+
+static void walk(const char *folder, int (*visit)(const char *, const struct stat *, int, struct FTW *)) {
+    assert_int_equal(nftw(folder, visit, 8, FTW_DEPTH | FTW_PHYS), 0);
+}
+
+/* ---- The sweeps ---- */
+
+typedef struct fixture {
+    const char *device_name;
+    pc_device *device;
+    pc_arena arena;
+    pc_bytes model;
+    char cache[32];
+    sieve_request small, large;
+} fixture;
+
+static int set_up(void **state) {
+    fixture *f = calloc(1, sizeof *f);
+    if (!f)
+        return 1;
+    *f = (fixture){.device_name = *state, .cache = "/tmp/precast-sweep-XXXXXX"};
+    *state = f;
+    f->model = sieve_model(&f->arena);
+    uint64_t seed = 5;
+    sieve_make(&f->small, 9, &seed);
+    sieve_make(&f->large, 70, &seed);
+    if (!strcmp(f->device_name, "mirror"))
+        f->device = pc_mirror_open();
+    else if (!strcmp(f->device_name, "cuda") && sieve_has_gpu() && pc_gpu_open(0, &f->device))
+        return 1;
+    if (f->device)
+        start_counting(f->device);
+    return !mkdtemp(f->cache);
+}
+
+static int tear_down(void **state) {
+    fixture *f = *state;
+    if (f->device)
+        *f->device = real;
+    walk(f->cache, remove_any);
+    int failed = remove(f->cache);
+    pc_arena_free(&f->arena);
+    free(f);
+    return failed;
+}
+
+static void expect_success(pc_status status, int64_t n) {
+    if (status)
+        fail_msg("after fault %lld: %s", (long long)n, precast_status_message(status));
+}
+
+/* Returns whether the fault struck. */
+static bool end_attempt(pc_fault_kind kind, int64_t n, pc_status status) {
+    bool struck = !pc_fault_pending(kind);
+    pc_fault_arm(kind, 0);
+    precast_code expected = kind == PC_FAULT_WRITE ? PRECAST_IO : PRECAST_OUT_OF_MEMORY;
+    if (!struck || (status && precast_status_code(status) != expected))
+        expect_success(status, n);
+    precast_status_free(status);
+    return struck;
+}
+
+static pc_status open_and_run(fixture *f) {
+    precast_engine *engine = NULL;
+    precast_context *context = NULL;
+    pc_status status = sieve_open(f->model, f->device_name, f->cache, &engine);
+    if (!status)
+        status = precast_context_create(engine, &context);
+    if (!status)
+        status = sieve_run(context, &f->small);
+    precast_context_free(context);
+    precast_engine_free(engine);
+    return status;
+}
+
+/* Compiled kernels stay in the cache between attempts, or the sweep would take minutes. */
+static void sweep_build(fixture *f, pc_fault_kind kind) {
+    expect_success(open_and_run(f), 0);
+    int64_t n = 0;
+    for (bool struck = true; struck;) {
+        walk(f->cache, remove_engine);
+        pc_fault_arm(kind, ++n);
+        struck = end_attempt(kind, n, open_and_run(f));
+        walk(f->cache, find_partial);
+        expect_success(open_and_run(f), n);
+        assert_int_equal(held, 0);
+    }
+    assert_true(n > 1);
+}
+
+static pc_status run_both(precast_context *context, fixture *f) {
+    PC_TRY(sieve_run(context, &f->small));
+    return sieve_run(context, &f->large);
+}
+
+/* The next attempt is on the very context that failed. */
+static void sweep_run(fixture *f, pc_fault_kind kind) {
+    precast_engine *engine = NULL;
+    expect_success(sieve_open(f->model, f->device_name, f->cache, &engine), 0);
+    int64_t n = 0;
+    for (bool struck = true; struck;) {
+        precast_context *context = NULL;
+        expect_success(precast_context_create(engine, &context), n);
+        pc_fault_arm(kind, ++n);
+        struck = end_attempt(kind, n, run_both(context, f));
+        expect_success(run_both(context, f), n);
+        precast_context_free(context);
+        assert_int_equal(precast_engine_counter(engine, "working_bytes"), 0);
+    }
+    assert_true(n > 1);
+    precast_engine_free(engine);
+    assert_int_equal(held, 0);
+}
+
+static void a_repeat_allocates_nothing(fixture *f) {
+    precast_engine *engine = NULL;
+    precast_context *context = NULL;
+    expect_success(sieve_open(f->model, f->device_name, f->cache, &engine), 0);
+    expect_success(precast_context_create(engine, &context), 0);
+    expect_success(run_both(context, f), 0);
+    int before = held;
+    pc_fault_arm(PC_FAULT_ALLOCATION, 1);
+    expect_success(precast_run(context), 0);
+    assert_true(pc_fault_pending(PC_FAULT_ALLOCATION));
+    pc_fault_arm(PC_FAULT_ALLOCATION, 0);
+    assert_int_equal(held, before);
+    precast_context_free(context);
+    precast_engine_free(engine);
+}
+
+static void sweep(void **state) {
+    fixture *f = *state;
+    if (!f->device && strcmp(f->device_name, "cpu") != 0)
+        skip();
+    a_repeat_allocates_nothing(f);
+    sweep_run(f, PC_FAULT_ALLOCATION);
+    sweep_build(f, PC_FAULT_ALLOCATION);
+    sweep_build(f, PC_FAULT_WRITE);
+    if (f->device) {
+        sweep_run(f, PC_FAULT_DEVICE);
+        sweep_build(f, PC_FAULT_DEVICE);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        {"sweep_on_the_cpu", sweep, set_up, tear_down, "cpu"},
+        {"sweep_on_the_mirror", sweep, set_up, tear_down, "mirror"},
+        {"sweep_on_a_gpu", sweep, set_up, tear_down, "cuda"},
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
