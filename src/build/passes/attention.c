@@ -298,8 +298,10 @@ static void replace(const match *m, pc_steps *steps) {
     m->second->stores.count = 0;
 }
 
-static bool has_plain_operands(const pc_pass *pass, const pc_step *step) {
-    return is_float_element(pass, step->matmul.a) && is_float_element(pass, step->matmul.b);
+/* Layers with weights around a softmax are better off as products. */
+static bool has_plain_operands(pc_pass *pass, const pc_step *step) {
+    return is_float_element(pass, step->matmul.a) && is_float_element(pass, step->matmul.b) &&
+           !pc_usage_of(pass, pc_tensor_of(pass->plan, step->matmul.b))->fixed;
 }
 
 static void match_block(pc_pass *pass, pc_block *block, void *user) {

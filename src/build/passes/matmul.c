@@ -96,17 +96,25 @@ static bool see_through_view(pc_pass *pass, pc_step *step, const pc_operand *ope
 }
 
 static void stride_operands(pc_pass *pass, pc_step *step, void *user) {
-    (void)user;
+    const bool *fixed_only = user;
     pc_operand operands[3];
     int count = pc_operands(step, operands);
-    for (int i = 0; i < count; i++)
-        while (see_through_view(pass, step, &operands[i]))
-            continue;
+    for (int i = 0; i < count; i++) {
+        bool more = !*fixed_only || pc_usage_of(pass, pc_tensor_of(pass->plan, *operands[i].read))->fixed;
+        while (more)
+            more = see_through_view(pass, step, &operands[i]);
+    }
 }
 
 void pc_stride_operands(pc_pass *pass) {
     pc_index_usage(pass);
-    pc_each_step(pass, stride_operands, NULL);
+    pc_each_step(pass, stride_operands, &(bool){false});
+}
+
+/* Before precision is chosen, so that a weight which is also a table is converted once. */
+void pc_stride_weights(pc_pass *pass) {
+    pc_index_usage(pass);
+    pc_each_step(pass, stride_operands, &(bool){true});
 }
 
 /* ---- Weights ---- */

@@ -110,6 +110,7 @@ void pc_narrow_to_slices(pc_pass *pass);
 void pc_inline_again(pc_pass *pass);
 void pc_follow_layout(pc_pass *pass);
 void pc_remove_copies(pc_pass *pass);
+void pc_stride_weights(pc_pass *pass);
 void pc_set_precision(pc_pass *pass);
 void pc_stride_operands(pc_pass *pass);
 void pc_add_stores(pc_pass *pass);

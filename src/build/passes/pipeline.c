@@ -45,6 +45,7 @@ static const stage stages[] = {
     /* The tensors that are left are kept in memory: these decide how. */
     {"layout", pc_follow_layout, true},
     {"copies", pc_remove_copies, true},
+    {"operands", pc_stride_weights, true},
     {"precision", pc_set_precision},
     {"operands", pc_stride_operands, true},
     {"dead", pc_remove_dead},

@@ -1,0 +1,250 @@
+"""Seeded random graphs, made of the patterns that the passes rewrite and of whatever may lie between."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from graphs import Graph
+from onnx import TensorProto
+
+MAX_ELEMENTS = 20_000
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    shape: tuple  # an int, or for a dynamic size a string that equal sizes share
+
+    @property
+    def rank(self):
+        return len(self.shape)
+
+    def resized(self, name, axis, size):
+        return Value(name, (*self.shape[:axis], size, *self.shape[axis + 1 :]))
+
+
+def typical(size):
+    return size if isinstance(size, int) else 4 ** (size.count("n") + size.count("m"))
+
+
+def combine(a, operator, b):
+    if isinstance(a, int) and isinstance(b, int):
+        return a * b if operator == "*" else a + b
+    return f"({a}{operator}{b})"
+
+
+class RandomGraph:
+    """Each `op_` method makes a value from `x`, or gives None where it does not apply."""
+
+    def __init__(self, seed, length):
+        self.g = Graph(seed)
+        self.random = np.random.default_rng([seed, 1])
+        shape = self.pick([("n", "m", 16), ("n", 8, "m", 6), (2, 3, 8, "m"), ("n", 24), (2, 8, 4, 4), (1, "m", 8)])
+        self.values = [Value(self.g.input(name, shape), shape) for name in ("x", "y")]
+        operations = [getattr(self, name) for name in dir(self) if name.startswith("op_")]
+        operations += [self.op_binary, self.op_linear, self.op_conv, self.op_unary, self.op_transpose] * 2
+        while len(self.values) < length + 2:
+            x = self.values[-1] if self.chance(0.7) else self.pick(self.values)
+            made = self.pick(operations)(x)
+            if made and 0 < made.rank <= 5 and np.prod([typical(size) for size in made.shape]) <= MAX_ELEMENTS:
+                self.values.append(made)
+        outputs = [value.name for value in self.values[2:-1] if self.chance(0.12)]
+        self.model = self.g.model(self.values[-1].name, *outputs)
+
+    def feed(self):
+        return self.g.feed(n=self.pick([1, 2, 3, 5]), m=self.pick([1, 2, 4, 7]))
+
+    def pick(self, items):
+        return items[self.random.integers(len(items))]
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def axis(self, x):
+        return int(self.random.integers(x.rank))
+
+    def static_axis(self, x, least=2):
+        axes = [axis for axis, size in enumerate(x.shape) if isinstance(size, int) and size >= least]
+        return self.pick(axes) if axes else None
+
+    def alike(self, x):
+        return self.pick([value for value in self.values if value.shape == x.shape])
+
+    def sizes(self, x, start, end):
+        return self.g.Shape(x.name, start=start, end=end)
+
+    def op_unary(self, x):
+        op_type = self.pick(["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Sin", "Elu", "HardSwish", "Softplus"])
+        return Value(getattr(self.g, op_type)(x.name), x.shape)
+
+    def op_binary(self, x):
+        def fits(y):
+            return y.rank <= x.rank and all(b in (1, a) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+
+        y, op_type = self.pick([y for y in self.values if fits(y)]), self.pick(["Add", "Add", "Sub", "Mul", "Max"])
+        other = self.g.Tanh(y.name) if op_type == "Mul" else y.name
+        return Value(getattr(self.g, op_type)(*self.random.permutation([x.name, other]).tolist()), x.shape)
+
+    def op_constant(self, x):
+        axis = self.static_axis(x) if self.chance(0.7) else None
+        shape = () if axis is None else (x.shape[axis], *[1] * (x.rank - axis - 1))
+        constant = self.random.uniform(0.5, 1.5, shape)
+        return Value(getattr(self.g, self.pick(["Add", "Sub", "Mul", "Div"]))(x.name, constant), x.shape)
+
+    def op_where(self, x):
+        y = self.alike(x)
+        return Value(self.g.Where(self.g.Less(x.name, y.name), x.name, y.name), x.shape)
+
+    def op_wrapping_integers(self, _):
+        x, g = self.values[0], self.g
+        small = g.Cast(g.Cast(g.Mul(x.name, 64.0), to=TensorProto.INT32), to=TensorProto.INT8)
+        return Value(g.Mul(g.Cast(small, to=TensorProto.FLOAT), 1 / 64), x.shape)
+
+    def op_transpose(self, x):
+        order = self.random.permutation(x.rank).tolist()
+        return Value(self.g.Transpose(x.name, perm=order), tuple(x.shape[axis] for axis in order))
+
+    def op_join_axes(self, x):
+        axis = self.axis(x)
+        if axis + 1 < x.rank:
+            target = self.g.Concat(self.sizes(x, 0, axis), [-1], self.sizes(x, axis + 2, x.rank), axis=0)
+            size = combine(x.shape[axis], "*", x.shape[axis + 1])
+            return Value(self.g.Reshape(x.name, target), (*x.shape[:axis], size, *x.shape[axis + 2 :]))
+
+    def op_split_axis(self, x):
+        axis, factor = self.static_axis(x), self.pick([1, 2, 3, 4])
+        if axis is not None and x.shape[axis] % factor == 0:
+            parts = [factor, x.shape[axis] // factor]
+            target = self.g.Concat(self.sizes(x, 0, axis), parts, self.sizes(x, axis + 1, x.rank), axis=0)
+            return Value(self.g.Reshape(x.name, target), (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
+
+    def op_slice(self, x):
+        axis = self.static_axis(x)
+        if axis is not None:
+            size = x.shape[axis]
+            start, end, step = self.pick(
+                [(0, size // 2, 1), (size // 2, size, 1), (0, size, 2), (-1, -size - 1, -1), (1, 2, 1)]
+            )
+            return x.resized(
+                self.g.Slice(x.name, [start], [end], [axis], [step]), axis, len(range(size)[start:end:step])
+            )
+
+    def op_take_one(self, x):
+        axis = self.axis(x)
+        return Value(self.g.Gather(x.name, self.pick([0, -1]), axis=axis), x.shape[:axis] + x.shape[axis + 1 :])
+
+    def op_gather(self, x):
+        axis = self.static_axis(x)
+        if axis is not None:
+            return x.resized(self.g.Gather(x.name, self.random.integers(-2, x.shape[axis], 4), axis=axis), axis, 4)
+
+    def op_concat(self, x):
+        axis = self.axis(x)
+        return x.resized(self.g.Concat(x.name, self.alike(x).name, axis=axis), axis, combine(x.shape[axis], "*", 2))
+
+    def op_pad(self, x):
+        axis = self.axis(x)
+        return x.resized(
+            self.g.Pad(x.name, [1, 2], self.pick([0.0, 0.5]), [axis]), axis, combine(x.shape[axis], "+", 3)
+        )
+
+    def op_expand(self, x):
+        axis = self.axis(x)
+        wider = self.g.Expand(self.g.Unsqueeze(x.name, [axis]), [3] + [1] * (x.rank - axis))
+        return Value(wider, (*x.shape[:axis], 3, *x.shape[axis:]))
+
+    def op_reduce(self, x):
+        axis = self.axis(x)
+        return x.resized(getattr(self.g, self.pick(["ReduceMean", "ReduceMax", "ReduceL2"]))(x.name, [axis]), axis, 1)
+
+    def op_softmax(self, x):
+        return Value(getattr(self.g, self.pick(["Softmax", "LogSoftmax"]))(x.name, axis=self.axis(x)), x.shape)
+
+    def op_spelled_norm(self, x):
+        g, axes = self.g, [self.axis(x)]
+        centred = g.Sub(x.name, g.ReduceMean(x.name, axes)) if self.chance(0.5) else x.name
+        return Value(g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Mul(centred, centred), axes), 0.1))), x.shape)
+
+    def op_cumsum(self, x):
+        return Value(self.g.Mul(self.g.CumSum(x.name, self.axis(x)), 0.25), x.shape)
+
+    def op_top_k(self, x):
+        axis = self.static_axis(x)
+        if axis is not None:
+            return x.resized(self.g.TopK(x.name, [2], axis=axis, outputs=2)[0], axis, 2)
+
+    def op_scatter_rows(self, x):
+        if isinstance(x.shape[0], int):
+            rows = self.random.permutation(x.shape[0])[: max(x.shape[0] // 2, 1)]
+            updates = self.g.Slice(self.alike(x).name, [0], [len(rows)], [0])
+            return Value(self.g.ScatterND(x.name, rows[:, None], updates), x.shape)
+
+    def op_linear(self, x):
+        if isinstance(x.shape[-1], int):
+            size = self.pick([x.shape[-1], 3, 8, 16])
+            return x.resized(self.g.linear(x.name, x.shape[-1], size, self.chance(0.6)), x.rank - 1, size)
+
+    def op_linear_of_concat(self, x):
+        if isinstance(size := x.shape[-1], int):
+            sides = self.random.permutation([x.name, self.g.linear(self.alike(x).name, size, 8)]).tolist()
+            return Value(self.g.linear(self.g.Concat(*sides, axis=-1), size + 8, size), x.shape)
+
+    def swapped(self, x):
+        return self.g.Transpose(x.name, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+    def op_gram(self, x):
+        if x.rank >= 2:
+            product = self.g.MatMul(x.name, self.swapped(self.alike(x)))
+            return x.resized(self.g.Tanh(self.g.Mul(product, 0.1)), x.rank - 1, x.shape[-2])
+
+    def op_attention(self, x):
+        if x.rank >= 2:
+            g = self.g
+            q = g.Mul(x.name, 0.25) if self.chance(0.5) else g.Tanh(x.name)
+            scores = g.Div(g.MatMul(q, self.swapped(self.alike(x))), 2.0)
+            if self.chance(0.5):
+                scores = g.Add(scores, g.ReduceMean(self.swapped(x), [-2]))
+            weights = g.Softmax(scores, axis=self.pick([-1, -1, -1, -2]))
+            return Value(g.MatMul(weights, self.alike(x).name), x.shape)
+
+    def shrunk(self, name, x, channels, stride):
+        sizes = [-(-size // stride) if isinstance(size, int) else f"{size}/{stride}" for size in x.shape[2:]]
+        return Value(name, (x.shape[0], channels, *(x.shape[2:] if stride == 1 else sizes)))
+
+    def op_conv(self, x):
+        if x.rank == 4 and isinstance(inputs := x.shape[1], int):
+            group, stride = self.pick([1, 1, 1, inputs]), self.pick([1, 1, 2])
+            outputs = self.pick([inputs, 3, 8]) if group == 1 else inputs
+            y = self.g.conv(x.name, inputs, outputs, self.pick([1, 3, 5]), stride, group=group)
+            if self.chance(0.3):
+                y = self.g.BatchNormalization(y, *self.random.uniform(0.5, 1.5, (4, outputs)))
+            return self.shrunk(y, x, outputs, stride)
+
+    def op_pool(self, x):
+        if x.rank == 4:
+            stride, pool = self.pick([1, 2]), self.pick([self.g.MaxPool, self.g.AveragePool])
+            return self.shrunk(
+                pool(x.name, kernel_shape=[3, 3], pads=[1] * 4, strides=[stride] * 2), x, x.shape[1], stride
+            )
+
+    def op_resize(self, x):
+        if x.rank == 4:
+            y = self.g.Resize(x.name, "", [1.0, 1.0, 2.0, 1.0], mode=self.pick(["nearest", "linear"]))
+            return x.resized(y, 2, combine(x.shape[2], "*", 2))
+
+    def op_if(self, x):
+        then, otherwise = Graph(parent=self.g), Graph(parent=self.g)
+        first = then.Add(then.Relu(x.name), self.alike(x).name)
+        second = otherwise.Softmax(otherwise.Neg(x.name), axis=-1)
+        condition = self.g.Greater(self.g.Size(self.values[0].name), 100)
+        return Value(
+            self.g.If(condition, then_branch=then.graph([first]), else_branch=otherwise.graph([second])), x.shape
+        )
+
+    def op_loop(self, x):
+        body, tag, appends = Graph(parent=self.g), len(self.g.nodes), self.chance(0.5)
+        iteration, again = body.input(f"i{tag}", [], np.int64), body.input(f"again{tag}", [], bool)
+        state = body.input(f"state{tag}", None)
+        piece = body.Sin(body.Add(self.alike(x).name, body.Cast(iteration, to=TensorProto.FLOAT)))
+        result = body.Concat(state, piece, axis=0) if appends else body.Tanh(body.Add(state, piece))
+        y = self.g.Loop(2, True, x.name, body=body.graph([body.Identity(again), result]))
+        return x.resized(y, 0, combine(x.shape[0], "*", 3 if appends else 1))
