@@ -1,6 +1,7 @@
 /* Attention and rotary embeddings. Each attention is a product, a map of scores, a softmax and a product,
  * which is what exporters spell out too, so one pass fuses them all. */
 #include "ops/common.h"
+#include "ops/lowering.h"
 
 #include <math.h>
 
@@ -180,6 +181,31 @@ static void lower_attention(pc_lower *l) {
         give_scores(l, 3, &stages[shown], h.q->dtype);
     else if (pc_wants_output(l, 3))
         pc_output(l, 3, pc_emit_cast(l, weights, h.q->dtype));
+}
+
+/* ---- FlexAttention ---- */
+
+/* `x` after the graph in an attribute, if there is one. */
+static pc_tensor *modified(pc_lower *l, const char *attribute, pc_tensor *x) {
+    if (!pc_attr(l, attribute, PC_ATTRIBUTE_GRAPH))
+        return x;
+    const pc_graph *graph = pc_attr_graph(l, attribute, 1);
+    const pc_item *input = pc_tensor_item(l->arena, x), **outputs = pc_lower_graph(l->state, graph, &input);
+    if (graph->outputs.count != 1 || outputs[0]->kind != PC_ITEM_TENSOR || outputs[0]->tensor->dtype != x->dtype)
+        pc_invalid(l, "'%s' must give one tensor of the type that it takes", attribute);
+    return pc_with_shape(l, outputs[0]->tensor, x->shape, "a modifier's result");
+}
+
+static void lower_flex_attention(pc_lower *l) {
+    heads h = {.q = pc_with_rank(l, pc_float_input(l, 0), 4, 4, "the query")};
+    h.k = pc_with_rank(l, pc_input_like(l, 1, h.q), 4, 4, "the key");
+    h.v = pc_with_rank(l, pc_input_like(l, 2, h.q), 4, 4, "the value");
+    scores s = scaled_scores(l, &h);
+    precast_dtype dtype = pc_attr_dtype(l, "softmax_precision", s.dtype);
+    if (!pc_is_float(dtype))
+        pc_invalid(l, "'softmax_precision' must be a floating type");
+    pc_tensor *x = modified(l, "score_mod", pc_emit_map(l, dtype, &s.shape, pc_cast(pc_class_of(dtype), s.value)));
+    pc_output(l, 0, emit_mixture(l, &h, modified(l, "prob_mod", pc_emit_softmax(l, x, 1U << KEY, false))));
 }
 
 /* ---- Rotary embeddings ---- */
@@ -501,6 +527,7 @@ static void lower_group_query_attention(pc_lower *l) {
 const pc_operator pc_attention_operators[] = {
     {"Attention", lower_attention, 0, NULL, "The softmax is float32, or float64 for that type."},
     {"RotaryEmbedding", lower_rotary},
+    {"FlexAttention", lower_flex_attention, 0, "ai.onnx.preview"},
     {"Attention", lower_microsoft_attention, 0, PC_MICROSOFT, "No `do_rotary`, shared cache buffer or mask of rank 4."},
     {"GroupQueryAttention", lower_group_query_attention, 0, PC_MICROSOFT, "No quantised cache, norms or `qk_output`."},
     {"MultiHeadAttention", lower_multi_head_attention, 0, PC_MICROSOFT, "No shared cache buffer or beam indirection."},

@@ -219,19 +219,7 @@ pc_expr pc_only(pc_lower *l, const pc_tensor *x) {
 }
 
 pc_expr pc_stretched(pc_lower *l, pc_class type, const pc_tensor *x, const pc_shape *shape, pc_index index) {
-    int skipped = shape->rank - x->shape.rank;
-    if (skipped < 0)
-        pc_invalid(l, "a tensor of rank %d cannot be broadcast to rank %d", x->shape.rank, shape->rank);
-    pc_expr zero = pc_int(l->pool, 0), one = pc_int(l->pool, 1);
-    pc_index from = {0};
-    for (int axis = 0; axis < x->shape.rank; axis++) {
-        pc_expr dim = x->shape.dims[axis], full = shape->dims[skipped + axis];
-        pc_expr single = pc_eq(dim, one), same = pc_eq(dim, full);
-        pc_require_that(l, pc_or(single, same), "a size of {} cannot be broadcast to {}", dim, full);
-        bool whole = dim == full || (!pc_is_const(single) && pc_assume(l, same));
-        from.at[axis] = whole ? index.at[skipped + axis] : pc_select(single, zero, index.at[skipped + axis]);
-    }
-    return pc_cast(type, pc_at(l, x, from));
+    return pc_cast(type, pc_read_broadcast(l, x, shape, index.at));
 }
 
 pc_expr pc_position(pc_lower *l, pc_expr index, pc_expr size, const pc_shape *domain, bool wraps) {

@@ -104,10 +104,10 @@ pc_expr pc_softplus(pc_expr x) {
 }
 
 pc_expr pc_gelu(pc_expr x, bool by_tanh) {
-    pc_expr gate = by_tanh
-                       ? pc_unary(PC_TANH, pc_scaled(pc_add(x, pc_scaled(pc_power(x, 3), 0.044715)), sqrt(2 / M_PI)))
-                       : pc_unary(PC_ERF, pc_scaled(x, M_SQRT1_2));
-    return pc_mul(pc_scaled(x, 0.5), pc_shifted(gate, 1));
+    /* (1 + tanh u) / 2 is the sigmoid of 2u, which keeps its digits far below 0. */
+    if (by_tanh)
+        return pc_mul(x, pc_sigmoid(pc_scaled(pc_add(x, pc_scaled(pc_power(x, 3), 0.044715)), sqrt(8 / M_PI))));
+    return pc_mul(pc_scaled(x, 0.5), pc_shifted(pc_unary(PC_ERF, pc_scaled(x, M_SQRT1_2)), 1));
 }
 
 /* ---- Activations by name ---- */

@@ -64,10 +64,7 @@ static pc_tensor *rotated_if(pc_lower *l, pc_tensor *x, const char *attribute) {
     if (!pc_attr_int(l, attribute, 0))
         return x;
     int rank = pc_with_rank(l, x, 3, PRECAST_MAX_RANK, "a factor with transposed batches")->shape.rank;
-    pc_axes order = pc_axis_range(1, rank);
-    order.items[rank - 2] = 0;
-    order.items[rank - 1] = rank - 1;
-    return pc_emit_transpose(l, x, order.items);
+    return pc_move_axis(l, x, 0, rank - 2);
 }
 
 static void lower_fused_matmul(pc_lower *l) {

@@ -152,11 +152,20 @@ static pc_axes softmax_axes(pc_lower *l, const pc_tensor *x) {
     return pc_axis_range(axis, l->opset < 13 ? x->shape.rank : axis + 1);
 }
 
+/* The peak's own term, 1, stays out of the sum, so that a class that is nearly certain keeps its tiny loss. */
+static pc_expr log_sum_below(const group *g, pc_expr peak) {
+    pc_expr k, gap = pc_sub(member(g, &k), peak), zero = pc_like(peak, 0);
+    pc_expr others = pc_reduce(PC_ADD, k, pc_select(pc_eq(gap, zero), zero, pc_unary(PC_EXP, gap)));
+    gap = pc_sub(member(g, &k), peak);
+    pc_expr peaks = pc_reduce(PC_ADD, k, pc_cast(peak->type, pc_eq(gap, zero)));
+    return pc_unary(PC_LOG1P, pc_add(others, pc_shifted(peaks, -1)));
+}
+
 pc_tensor *pc_emit_softmax(pc_lower *l, pc_tensor *x, unsigned mask, bool logarithm) {
     group g = {l, x, mask, pc_vars(&x->shape)};
-    pc_expr peak = extreme(&g, PC_MAXIMUM), sum = sum_of_exponentials(&g, peak);
-    pc_expr shifted = pc_sub(pc_at(l, x, g.index), peak);
-    pc_expr value = logarithm ? pc_sub(shifted, pc_unary(PC_LOG, sum)) : pc_div(pc_unary(PC_EXP, shifted), sum);
+    pc_expr peak = extreme(&g, PC_MAXIMUM), shifted = pc_sub(pc_at(l, x, g.index), peak);
+    pc_expr value = logarithm ? pc_sub(shifted, log_sum_below(&g, peak))
+                              : pc_div(pc_unary(PC_EXP, shifted), sum_of_exponentials(&g, peak));
     return pc_emit_map(l, x->dtype, &x->shape, value);
 }
 

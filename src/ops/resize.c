@@ -284,7 +284,7 @@ static void lower_resize(pc_lower *l) {
 }
 
 const pc_operator pc_resize_operators[] = {
-    {"Resize", lower_resize, 0, NULL, "`align_corners` uses the result's whole size, as PyTorch and ONNX Runtime do."},
+    {"Resize", lower_resize},
     {"Upsample", lower_resize},
     {0},
 };

@@ -102,13 +102,8 @@ static pc_tensor *emit_run_lengths(pc_lower *l, const pc_tensor *starts, pc_expr
 static void lower_unique(pc_lower *l) {
     int axis;
     pc_tensor *x = input_along(l, pc_numeric_input(l, 0), &axis);
-    pc_axes front = {.items = {axis}, .count = 1};
-    for (int other = 0; other < x->shape.rank; other++)
-        if (other != axis)
-            front.items[front.count++] = other;
     pc_expr count = x->shape.dims[axis];
-    pc_tensor *rows =
-        pc_emit_transpose(l, x->dtype == PRECAST_BOOL ? pc_emit_cast(l, x, PRECAST_UINT8) : x, front.items);
+    pc_tensor *rows = pc_move_axis(l, x->dtype == PRECAST_BOOL ? pc_emit_cast(l, x, PRECAST_UINT8) : x, axis, 0);
     rows = pc_emit_reshape(l, rows, &PC_SHAPE(count, pc_shape_product(l->pool, &rows->shape, 1, rows->shape.rank)));
 
     pc_tensor *order = sorted_rows(l, rows), *is_start = emit_run_starts(l, rows, order);

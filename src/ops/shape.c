@@ -1,8 +1,6 @@
 /* Operators that read shapes, change them without moving elements, or make a tensor from one. */
 #include "ops/common.h"
 
-#include <string.h>
-
 static int clamp_axis(int64_t axis, int rank) {
     if (axis < 0)
         return axis < -rank ? 0 : (int)axis + rank;
@@ -137,9 +135,7 @@ static void lower_constant_of_shape(pc_lower *l) {
             pc_invalid(l, "'value' must have one element");
     if (value->dtype == PRECAST_STRING)
         pc_invalid(l, "'value' must be numeric");
-    pc_scalar aligned = {0};
-    memcpy(&aligned, value->data, precast_dtype_size(value->dtype));
-    pc_expr fill = pc_const(l->pool, pc_class_of(value->dtype), pc_load_scalar(value->dtype, &aligned, 0));
+    pc_expr fill = pc_const(l->pool, pc_class_of(value->dtype), pc_load_scalar(value->dtype, value->data, 0));
     pc_output(l, 0, pc_emit_map(l, value->dtype, &shape, fill));
 }
 

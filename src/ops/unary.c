@@ -189,6 +189,12 @@ static pc_expr to_power_of_two(pc_lower *l, pc_expr x, bool saturate) {
 
 static void cast_to(pc_lower *l, precast_dtype dtype) {
     pc_tensor *x = pc_numeric_input(l, 0);
+    if (pc_is_float(x->dtype) && pc_is_integer(dtype) && pc_dtype_bits(dtype) < 8) {
+        /* ONNX leaves a float that is out of range undefined. Its reference gives 0. */
+        pc_expr whole = pc_cast(PC_INT, element(l, x));
+        give_as(l, dtype, pc_select(pc_eq(pc_narrow(dtype, whole), whole), whole, pc_like(whole, 0)));
+        return;
+    }
     if (x->dtype == dtype || !pc_is_float(dtype) || pc_dtype_bits(dtype) > 8) {
         pc_output(l, 0, pc_emit_cast(l, x, dtype));
         return;

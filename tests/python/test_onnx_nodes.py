@@ -1,0 +1,120 @@
+"""ONNX's own node cases, from the installed package, with its own comparison and tolerances."""
+
+import fcntl
+import fnmatch
+import pickle
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.runner import Runner
+from support import open_session
+
+import precast
+import precast.backend
+
+SHARDS = 32
+
+KNOWN_FAILURES = {
+    "test_ai_onnx_ml_*": "outside the default domain",
+    "test_adagrad*": "outside the default domain",
+    "test_adam*": "outside the default domain",
+    "test_*momentum*": "outside the default domain",
+    "test_image_decoder_*": "ImageDecoder is missing",
+    "test_bernoulli*": "expects NumPy's random numbers",
+    "test_training_dropout": "expects NumPy's random numbers",
+    "test_training_dropout_mask": "expects NumPy's random numbers",
+    "test_training_dropout_default*": "expects NumPy's random numbers",
+    "test_averagepool_3d_*_is_1_ceil_mode_is_True": "counts taps past the padding, unlike PyTorch and ONNX Runtime",
+    "test_dft_inverse*": "expects the rounding errors of a float32 FFT where the result is 0",
+    "test_logsoftmax_small_*_float[36]*_expanded": "expects digits that the expanded formula rounds away",
+    "test_logsoftmax_small_*_float[36]*_expanded_ver18": "expects digits that the expanded formula rounds away",
+}
+
+
+def is_known_failure(name):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in KNOWN_FAILURES)
+
+
+def generate_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+@pytest.fixture(scope="module")
+def cases(pytestconfig):
+    """Generating them is slow, so one process does it and keeps them in pytest's cache."""
+    if not hasattr(pytestconfig, "cache"):
+        return generate_cases()
+    path = pytestconfig.cache.mkdir("onnx-nodes") / f"{onnx.__version__}-{np.__version__}.pickle"
+    with open(path.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            path.with_suffix(".part").write_bytes(pickle.dumps(generate_cases()))
+            path.with_suffix(".part").rename(path)
+    return pickle.loads(path.read_bytes())
+
+
+def as_arrays(value):
+    if isinstance(value, list):
+        return [as_arrays(item) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def assert_similar(actual, expected, case):
+    """Takes sequences apart first, because ONNX's comparison cannot handle a scalar in one."""
+    if isinstance(expected, list):
+        assert isinstance(actual, list)
+        for one, other in zip(actual, expected, strict=True):
+            assert_similar(one, other, case)
+    else:
+        Runner.assert_similar_outputs([expected], [actual], case.rtol, case.atol)
+
+
+def failure_of(case, make_session):
+    """Why the case fails, or None."""
+    try:
+        engine = make_session(case.model)
+        for inputs, expected in case.data_sets:
+            request = {port.name: as_arrays(x) for port, x in zip(case.model.graph.input, inputs, strict=False)}
+            assert_similar(engine.run(None, request), as_arrays(list(expected)), case)
+    except Exception as error:
+        return " ".join(str(error).split())[:300] or type(error).__name__
+    return None
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_node_cases(device, cases, shard):
+    failures = [
+        f"{case.name}: {failure}"
+        for case in cases[shard::SHARDS]
+        if not is_known_failure(case.name) and (failure := failure_of(case, lambda model: open_session(model, device)))
+    ]
+    assert not failures, "\n".join(failures)
+
+
+def test_known_failures_are_few(cases):
+    assert sum(is_known_failure(case.name) for case in cases) <= 0.03 * len(cases)
+
+
+def test_backend_runs_nodes_and_models(cases):
+    x = np.float32([[1, -2], [3, -4]])
+    clipped = precast.backend.run_node(onnx.helper.make_node("Clip", ["x", "", "top"], ["y"]), [x, np.float32(2)])
+    np.testing.assert_array_equal(clipped["y"], np.minimum(x, 2))
+
+    case = next(case for case in cases if case.name == "test_sub")
+    (a, b), (difference,) = case.data_sets[0]
+    prepared = precast.backend.prepare(case.model, "CPU", precision="fp32")
+    np.testing.assert_array_equal(prepared.run([a, b])[0], difference)
+    np.testing.assert_array_equal(prepared.run({"y": a, "x": b})[0], -difference)
+    with pytest.raises(ValueError, match="2 inputs, but 1 were given"):
+        prepared.run(a)
+    assert precast.backend.supports_device("CPU")
+    assert not precast.backend.supports_device("TPU")
