@@ -158,8 +158,8 @@ static pc_status record(const pc_pass *pass) {
     pc_keep_recording(pass->context, pass->variant, recording);
     pc_count(&runner->stats->graph_captures, 1);
     pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
-           "captured a graph of %d launches for segment %d, with an arena of %zu bytes", pass->variant->launch_count,
-           pass->stage->tasks->step->segment, pass->variant->arena_bytes);
+           "captured a graph of %d launches%s for segment %d, with an arena of %zu bytes", pass->variant->launch_count,
+           pass->variant->jobs ? " in branches" : "", pass->stage->tasks->step->segment, pass->variant->arena_bytes);
     return NULL;
 }
 

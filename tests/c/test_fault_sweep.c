@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/cuda/driver.h"
 #include "base/fault.h"
 #include "sieve_model.h"
 
@@ -249,11 +250,43 @@ static void sweep(void **state) {
     }
 }
 
+static CUresult illegal_address(CUstream stream) {
+    (void)stream;
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+static void expect_fault(pc_status status) {
+    assert_int_equal(precast_status_code(status), PRECAST_DEVICE_FAULT);
+    assert_non_null(strstr(precast_status_message(status), "has faulted"));
+    precast_status_free(status);
+}
+
+/* The GPU is lost to the process afterwards, so this comes last. */
+static void after_a_device_fault_every_call_says_so(void **state) {
+    fixture *f = *state;
+    if (!f->device)
+        skip();
+    precast_engine *engine = NULL, *other_engine = NULL;
+    precast_context *context = NULL, *other = NULL;
+    expect_success(sieve_open(f->model, "cuda", f->cache, &engine), 0);
+    expect_success(precast_context_create(engine, &context), 0);
+    pc_driver_table working = pc_driver;
+    pc_driver.cuStreamSynchronize = illegal_address;
+    expect_fault(sieve_run(context, &f->small));
+    pc_driver = working;
+    expect_fault(sieve_run(context, &f->small));
+    expect_fault(precast_context_create(engine, &other));
+    expect_fault(sieve_open(f->model, "cuda", f->cache, &other_engine));
+    precast_context_free(context);
+    precast_engine_free(engine);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         {"sweep_on_the_cpu", sweep, set_up, tear_down, "cpu"},
         {"sweep_on_the_mirror", sweep, set_up, tear_down, "mirror"},
         {"sweep_on_a_gpu", sweep, set_up, tear_down, "cuda"},
+        cmocka_unit_test_prestate_setup_teardown(after_a_device_fault_every_call_says_so, set_up, tear_down, "cuda"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

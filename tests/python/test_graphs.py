@@ -376,15 +376,16 @@ def test_a_memory_limit_refuses_one_request_and_serves_the_next(device):
         assert engine["working_bytes"] <= limit
 
 
-def test_branches_side_by_side_change_no_bit(device):
+def test_branches_side_by_side_change_no_bit(gpu, log):
     chains = " ".join(
-        f"{name}{i + 1} = MatMul({name}{i}, w) {name}{i + 2} = Softmax({name}{i + 1})"
+        f"{name}{i + 1} = MatMul({name}{i}, w) {name}{i + 2} = Sin({name}{i + 1})"
         for name in "abc"
         for i in range(0, 12, 2)
     )
     text = f"""(float[N,16] a0, float[M,16] b0, float[N,16] c0) => (float[N,M] y) {{ {chains}
         sum = Add(a12, c12) turned = Transpose(b12) y = MatMul(sum, turned) }}"""
-    beside, in_order = (Context(Engine(parse(text, w=8 * W), device, branches=count)) for count in (4, 1))
+    beside, in_order = (Context(Engine(parse(text, w=W), gpu, branches=count, log_level="verbose")) for count in (4, 1))
     for n, m in ((40, 9), (33, 0), (5, 70), (40, 9)):
         inputs = random(n, 16), random(m, 16, seed=1), random(n, 16, seed=2)
         assert_array_equal(beside.run(*inputs)[0], in_order.run(*inputs)[0])
+    assert any("in branches" in message for message in log)
