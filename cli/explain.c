@@ -1,7 +1,5 @@
 /* precast explain */
 #include "cli.h"
-#pragma weak precast_explain
-#pragma weak precast_explain_file
 
 /* NULL unless the model is an engine file. */
 static json_t *inspect(const cli_arguments *arguments) {

@@ -183,16 +183,17 @@ static inline void rig_compare(rig *r, const pc_step *step, const pc_tensor *ten
     }
 }
 
-/* Runs a step with each instruction set. What its stores' tensors hold now is the right answer, and
- * `before` what they held at first. Threads must not change a bit. */
+/* Runs a step with each instruction set, and once with oneDNN allowed. What its stores' tensors hold now is the right
+ * answer, and `before` what they held at first. Threads must not change a bit. */
 static inline void rig_check_kernels(rig *r, const pc_step *step, void *const *before, bool reused, double tolerance) {
     void *expected[4], *alone[4];
     for (int i = 0; i < step->stores.count; i++)
         expected[i] = rig_snapshot(r, step->stores.items[i].tensor);
     pc_threads *threads;
     assert_null(pc_threads_create(3, &threads));
-    for (int index = 0; pc_usable_isa(index); index++) {
-        const pc_cpu_kernel *kernel = pc_cpu_prepare_for(pc_usable_isa(index), r->plan, step, reused);
+    for (int index = -1; pc_usable_isa(PC_MAX(index, 0)); index++) {
+        pc_cpu_setup setup = {pc_usable_isa(PC_MAX(index, 0)), reused, index < 0};
+        const pc_cpu_kernel *kernel = pc_cpu_prepare_for(&setup, r->plan, step);
         for (int threaded = 0; threaded < 2; threaded++) {
             for (int i = 0; i < step->stores.count; i++) {
                 const pc_tensor *tensor = step->stores.items[i].tensor;
@@ -202,7 +203,7 @@ static inline void rig_check_kernels(rig *r, const pc_step *step, void *const *b
             for (int i = 0; i < step->stores.count; i++) {
                 const pc_tensor *tensor = step->stores.items[i].tensor;
                 rig_compare(r, step, tensor, threaded ? alone[i] : expected[i], threaded ? 0 : tolerance,
-                            pc_usable_isa(index)->name);
+                            setup.may_use_library ? "with oneDNN" : setup.isa->name);
                 alone[i] = rig_snapshot(r, tensor);
             }
         }

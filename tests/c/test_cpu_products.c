@@ -77,32 +77,40 @@ static void integer_products_stay_exact_past_float32(void **state) {
     }
 }
 
-static pc_step *random_conv(rig *r) {
+/* With `square`, it has the form that Winograd's method takes. */
+static pc_step *random_conv(rig *r, bool square) {
     static const int groups[] = {1, 1, 1, 2, 5, 40}, group_inputs[] = {1, 3, 8, 35}, group_outputs[] = {1, 1, 4, 20};
     pc_step *step = pc_step_create(r->plan, PC_STEP_CONV);
     pc_conv *conv = &step->conv;
-    conv->rank = 1 + rig_below(r, 3);
-    conv->groups = RIG_PICK(r, groups);
+    static const int wide[] = {24, 35, 35, 261};
+    conv->rank = square ? 2 : 1 + rig_below(r, 3);
+    conv->groups = square ? 1 : RIG_PICK(r, groups);
     int64_t inputs = conv->groups > 2 ? 1 : RIG_PICK(r, group_inputs);
     int64_t outputs = conv->groups * (conv->groups > 5 ? 1 : RIG_PICK(r, group_outputs));
+    if (square) {
+        inputs = RIG_PICK(r, wide);
+        outputs = inputs > 256 ? 24 : RIG_PICK(r, wide);
+    }
     pc_shape image = {conv->rank + 2, {rig_dim(r, 1 + rig_below(r, 2))}};
     pc_shape weights = {conv->rank + 2, {pc_int(r->pool, outputs)}};
     pc_expr pixels = image.dims[0];
     for (int axis = 0; axis < conv->rank; axis++) {
-        int taps = 1 + rig_below(r, conv->rank == 1 ? 80 : 3), before = rig_below(r, 4), after = rig_below(r, 4);
-        conv->strides[axis] = 1 + rig_below(r, 2);
-        conv->dilations[axis] = 1 + !rig_below(r, 4);
+        int taps = square ? 3 : 1 + rig_below(r, conv->rank == 1 ? 80 : 3);
+        int before = rig_below(r, 4), after = rig_below(r, 4);
+        conv->strides[axis] = square ? 1 : 1 + rig_below(r, 2);
+        conv->dilations[axis] = square ? 1 : 1 + !rig_below(r, 4);
         int64_t span = (taps - 1) * conv->dilations[axis] + 1;
-        int64_t size = PC_MAX(1, span - before - after) + rig_below(r, conv->rank == 3 ? 3 : 14);
+        int64_t size = PC_MAX(1, span - before - after) + rig_below(r, conv->rank == 3 ? 3 : 14) +
+                       (!square && axis == conv->rank - 1 && !rig_below(r, 4) ? 70 : 0);
         image.dims[axis + 1] = rig_dim(r, size);
         weights.dims[axis + 1] = pc_int(r->pool, taps);
         conv->pads[axis] = rig_dim(r, before);
-        conv->output[axis] = pc_int(r->pool, (size + before + after - span) / conv->strides[axis] + 1);
+        conv->output[axis] = rig_dim(r, (size + before + after - span) / conv->strides[axis] + 1);
         pixels = pc_mul(pixels, conv->output[axis]);
     }
     image.dims[conv->rank + 1] = pc_int(r->pool, inputs * conv->groups);
     weights.dims[conv->rank + 1] = pc_int(r->pool, inputs);
-    precast_dtype dtype = RIG_PICK(r, operand_types);
+    precast_dtype dtype = square ? PRECAST_FLOAT32 : RIG_PICK(r, operand_types);
     PC_PUSH(&r->arena, step->inputs, rig_tensor(r, dtype, image));
     PC_PUSH(&r->arena, step->inputs, rig_tensor(r, dtype, weights));
     rig_make_constant(r, step->inputs.items[1]);
@@ -116,7 +124,7 @@ static void convolutions_are_exact(void **state) {
     for (uint64_t seed = 0; seed < 150; seed++) {
         rig r;
         rig_open(&r, seed);
-        check_against_map(&r, random_conv(&r), 0);
+        check_against_map(&r, random_conv(&r, seed % 6 == 0), 0);
         rig_close(&r);
     }
 }

@@ -2,54 +2,42 @@
  * channel a group, sums along the channels. */
 #include <string.h>
 
-#include "backend/cpu/product.h"
-
-/* Every convolution is treated as one over three axes; the first ones may have the size 1. */
-enum { Z, Y, X, AXES };
-
-typedef struct conv_run {
-    pc_product product;
-    const char *image, *weights;
-    precast_dtype dtype;
-    int64_t size; /* of an element */
-    int64_t input[AXES], output[AXES], kernel[AXES], strides[AXES], dilations[AXES], pads[AXES];
-    int64_t channels, group_channels; /* of the input */
-} conv_run;
+#include "backend/cpu/conv.h"
 
 /* Where an output pixel's window starts. */
 typedef struct window {
-    int64_t at[AXES];
+    int64_t at[PC_AXES];
     int64_t offset; /* of that pixel in the input, in elements; it may lie outside */
 } window;
 
-static int64_t pixel_offset(const conv_run *run, int64_t image, const int64_t *at) {
+static int64_t pixel_offset(const pc_conv_run *run, int64_t image, const int64_t *at) {
     int64_t offset = image;
-    for (int axis = 0; axis < AXES; axis++)
+    for (int axis = 0; axis < PC_AXES; axis++)
         offset = pc_advance(at[axis], offset, run->input[axis]);
     return pc_advance(0, offset, run->channels);
 }
 
-static void find_windows(const conv_run *run, int64_t first_row, int rows, window *windows) {
-    int64_t pixel[AXES], image = first_row;
-    for (int axis = X; axis >= Z; axis--) {
+static void find_windows(const pc_conv_run *run, int64_t first_row, int rows, window *windows) {
+    int64_t pixel[PC_AXES], image = first_row;
+    for (int axis = PC_X; axis >= PC_Z; axis--) {
         pixel[axis] = image % run->output[axis];
         image /= run->output[axis];
     }
     for (int row = 0; row < rows; row++) {
-        for (int axis = 0; axis < AXES; axis++)
+        for (int axis = 0; axis < PC_AXES; axis++)
             windows[row].at[axis] = pixel[axis] * run->strides[axis] - run->pads[axis];
         windows[row].offset = pixel_offset(run, image, windows[row].at);
-        int axis = X;
-        for (; axis >= Z && ++pixel[axis] == run->output[axis]; axis--)
+        int axis = PC_X;
+        for (; axis >= PC_Z && ++pixel[axis] == run->output[axis]; axis--)
             pixel[axis] = 0;
-        image += axis < Z;
+        image += axis < PC_Z;
     }
 }
 
 /* A tap's place within any window. */
-static window find_tap(const conv_run *run, int64_t index) {
+static window find_tap(const pc_conv_run *run, int64_t index) {
     window tap;
-    for (int axis = X; axis >= Z; axis--) {
+    for (int axis = PC_X; axis >= PC_Z; axis--) {
         tap.at[axis] = index % run->kernel[axis] * run->dilations[axis];
         index /= run->kernel[axis];
     }
@@ -57,22 +45,22 @@ static window find_tap(const conv_run *run, int64_t index) {
     return tap;
 }
 
-static bool is_inside(const conv_run *run, const window *start, const window *tap, int axis) {
+static bool is_inside(const pc_conv_run *run, const window *start, const window *tap, int axis) {
     return (uint64_t)(start->at[axis] + tap->at[axis]) < (uint64_t)run->input[axis];
 }
 
-static bool sees_pixel(const conv_run *run, const window *start, const window *tap) {
-    return is_inside(run, start, tap, X) && is_inside(run, start, tap, Y) && is_inside(run, start, tap, Z);
+static bool sees_pixel(const pc_conv_run *run, const window *start, const window *tap) {
+    return is_inside(run, start, tap, PC_X) && is_inside(run, start, tap, PC_Y) && is_inside(run, start, tap, PC_Z);
 }
 
-static const char *element(const conv_run *run, const window *start, const window *tap, int64_t channel) {
+static const char *element(const pc_conv_run *run, const window *start, const window *tap, int64_t channel) {
     return run->image + (pc_advance(start->offset, 1, tap->offset) + channel) * run->size;
 }
 
 /* ---- As a product ---- */
 
 typedef struct patches {
-    const conv_run *run;
+    const pc_conv_run *run;
     int64_t first_channel;
     window windows[PC_BLOCK_ROWS];
 } patches;
@@ -80,11 +68,11 @@ typedef struct patches {
 /* Reads elements [from, to) of a *line*: `taps` neighbouring taps, which are contiguous in the image. */
 static void read_line(const pc_isa *isa, const patches *source, const window *start, const window *tap, int64_t taps,
                       int64_t from, int64_t to, float *out) {
-    const conv_run *run = source->run;
-    int64_t x = start->at[X] + tap->at[X];
+    const pc_conv_run *run = source->run;
+    int64_t x = start->at[PC_X] + tap->at[PC_X];
     int64_t low = PC_MAX(from, PC_MIN(PC_MAX(-x, 0), taps) * run->group_channels);
-    int64_t high = PC_MIN(to, PC_MIN(PC_MAX(run->input[X] - x, 0), taps) * run->group_channels);
-    if (!is_inside(run, start, tap, Y) || !is_inside(run, start, tap, Z))
+    int64_t high = PC_MIN(to, PC_MIN(PC_MAX(run->input[PC_X] - x, 0), taps) * run->group_channels);
+    if (!is_inside(run, start, tap, PC_Y) || !is_inside(run, start, tap, PC_Z))
         high = low;
     if (high - low < to - from)
         memset(out, 0, (size_t)(to - from) * sizeof *out);
@@ -95,8 +83,8 @@ static void read_line(const pc_isa *isa, const patches *source, const window *st
 
 static void read_patches(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out) {
     const patches *source = left;
-    const conv_run *run = source->run;
-    int64_t taps = run->dilations[X] == 1 && run->group_channels == run->channels ? run->kernel[X] : 1;
+    const pc_conv_run *run = source->run;
+    int64_t taps = run->dilations[PC_X] == 1 && run->group_channels == run->channels ? run->kernel[PC_X] : 1;
     int64_t length = taps * run->group_channels;
     for (int64_t done = 0; done < count;) {
         window tap = find_tap(run, (first + done) / length * taps);
@@ -108,14 +96,14 @@ static void read_patches(const pc_isa *isa, const void *left, int rows, int64_t 
 }
 
 static pc_matrix group_weights(const pc_product *product, int64_t group) {
-    const conv_run *run = (const conv_run *)product;
+    const pc_conv_run *run = (const pc_conv_run *)product;
     pc_matrix weights = {run->weights, run->dtype, {1, product->depth}};
     return product->depth ? pc_matrix_from(weights, 0, group * product->columns) : weights;
 }
 
 static void multiply_patches(const pc_product *product, pc_product_block *block) {
     patches source;
-    source.run = (const conv_run *)product;
+    source.run = (const pc_conv_run *)product;
     source.first_channel = block->batch * source.run->group_channels;
     pc_multiplication job = block->multiplication;
     find_windows(source.run, block->first_row, job.rows, source.windows);
@@ -130,7 +118,7 @@ static void multiply_patches(const pc_product *product, pc_product_block *block)
 #define DEPTHWISE_TAPS (PC_PASS_DEPTH * PC_WIDEST_PANEL / PC_BLOCK_COLUMNS)
 
 /* Adds taps [first, first + count) to a block. */
-static void add_taps(const conv_run *run, const pc_product_block *block, const window *windows, int64_t first,
+static void add_taps(const pc_conv_run *run, const pc_product_block *block, const window *windows, int64_t first,
                      int count) {
     const pc_multiplication *job = &block->multiplication;
     pc_multiply_memory *memory = block->memory;
@@ -141,30 +129,40 @@ static void add_taps(const conv_run *run, const pc_product_block *block, const w
                     job->pitch);
 
     const window near = {0}, far = find_tap(run, job->depth - 1);
-    for (int row = 0; row < job->rows; row++) {
-        const float *pixels[DEPTHWISE_TAPS], *weights[DEPTHWISE_TAPS];
+    const float *pixels[DEPTHWISE_TAPS], *weights[DEPTHWISE_TAPS];
+    pc_depthwise sum = {.channels = job->columns,
+                        .pixels = pixels,
+                        .weights = weights,
+                        .step = pc_advance(0, run->strides[PC_X], run->channels),
+                        .sums_pitch = job->pitch,
+                        .accumulate = first > 0};
+    for (int row = 0; row < job->rows; row += sum.count) {
         const window *start = &windows[row];
-        bool interior = sees_pixel(run, start, &near) && sees_pixel(run, start, &far);
-        ptrdiff_t used = 0;
+        sum.count = 1;
+        if (run->dtype == PRECAST_FLOAT32 && is_inside(run, start, &near, PC_X))
+            while (row + sum.count < job->rows && start[sum.count].at[PC_X] > start[sum.count - 1].at[PC_X] &&
+                   is_inside(run, &start[sum.count], &far, PC_X))
+                sum.count++; /* the next window of this line has the same taps */
+        sum.taps = 0;
         for (int t = 0; t < count; t++) {
-            if (!interior && !sees_pixel(run, start, &taps[t]))
+            if (!sees_pixel(run, start, &taps[t]))
                 continue;
             const char *stored = element(run, start, &taps[t], job->first_column);
-            pixels[used] = (const float *)stored;
+            pixels[sum.taps] = (const float *)stored;
             if (run->dtype != PRECAST_FLOAT32) {
-                float *widened = memory->left + used * PC_LEFT_PITCH;
+                float *widened = memory->left + (ptrdiff_t)sum.taps * PC_LEFT_PITCH;
                 pc_widen(job->isa, run->dtype, job->columns, widened, stored);
-                pixels[used] = widened;
+                pixels[sum.taps] = widened;
             }
-            weights[used++] = memory->right + t * job->pitch;
+            weights[sum.taps++] = memory->right + t * job->pitch;
         }
-        job->isa->products->depthwise(job->columns, (int)used, pixels, weights, job->sums + row * job->pitch,
-                                      first > 0);
+        sum.sums = job->sums + row * job->pitch;
+        job->isa->products->depthwise(&sum);
     }
 }
 
 static void sum_depthwise(const pc_product *product, pc_product_block *block) {
-    const conv_run *run = (const conv_run *)product;
+    const pc_conv_run *run = (const pc_conv_run *)product;
     window windows[PC_BLOCK_ROWS];
     find_windows(run, block->first_row, block->multiplication.rows, windows);
     for (int64_t first = 0; first < product->depth; first += DEPTHWISE_TAPS)
@@ -180,11 +178,11 @@ static bool is_depthwise(const pc_step *step) {
            pc_is_int(dims[step->conv.rank + 1], 1);
 }
 
-static void measure(const pc_step *step, const pc_cpu_call *call, conv_run *run) {
+static void measure(const pc_step *step, const pc_cpu_call *call, pc_conv_run *run) {
     const pc_conv *conv = &step->conv;
     const pc_expr *input = step->inputs.items[0]->shape.dims, *kernel = step->inputs.items[1]->shape.dims;
-    for (int axis = 0; axis < AXES; axis++) {
-        int given = axis - (AXES - conv->rank);
+    for (int axis = 0; axis < PC_AXES; axis++) {
+        int given = axis - (PC_AXES - conv->rank);
         run->input[axis] = given < 0 ? 1 : pc_cpu_dim(call, input[given + 1]);
         run->kernel[axis] = given < 0 ? 1 : pc_cpu_dim(call, kernel[given + 1]);
         run->output[axis] = given < 0 ? 1 : pc_cpu_dim(call, conv->output[given]);
@@ -192,6 +190,7 @@ static void measure(const pc_step *step, const pc_cpu_call *call, conv_run *run)
         run->strides[axis] = given < 0 ? 1 : conv->strides[given];
         run->dilations[axis] = given < 0 ? 1 : conv->dilations[given];
     }
+    run->images = pc_cpu_dim(call, input[0]);
     run->channels = pc_cpu_dim(call, input[conv->rank + 1]);
     run->group_channels = pc_cpu_dim(call, kernel[conv->rank + 1]);
 }
@@ -199,12 +198,12 @@ static void measure(const pc_step *step, const pc_cpu_call *call, conv_run *run)
 static pc_status run_conv(const pc_cpu_kernel *base, const pc_cpu_call *call) {
     const pc_step *step = base->step;
     const pc_tensor *image = step->inputs.items[0], *weights = step->inputs.items[1];
-    conv_run run = {.image = call->tensors[image->id],
-                    .weights = call->tensors[weights->id],
-                    .dtype = image->dtype,
-                    .size = (int64_t)precast_dtype_size(image->dtype)};
+    pc_conv_run run = {.image = call->tensors[image->id],
+                       .weights = call->tensors[weights->id],
+                       .dtype = image->dtype,
+                       .size = (int64_t)precast_dtype_size(image->dtype)};
     measure(step, call, &run);
-    int64_t depth = run.kernel[Z] * run.kernel[Y] * run.kernel[X] * run.group_channels;
+    int64_t depth = run.kernel[PC_Z] * run.kernel[PC_Y] * run.kernel[PC_X] * run.group_channels;
     bool depthwise = is_depthwise(step) && depth;
     int64_t groups = depthwise ? 1 : step->conv.groups;
     run.product = (pc_product){.kernel = (const pc_product_kernel *)base,
@@ -216,15 +215,24 @@ static pc_status run_conv(const pc_cpu_kernel *base, const pc_cpu_call *call) {
                                .grouped = true,
                                .right = group_weights,
                                .compute = depthwise ? sum_depthwise : multiply_patches};
-    return pc_product_run(&run.product);
+    const pc_conv_kernel *kernel = (const pc_conv_kernel *)base;
+    if (kernel->library)
+        return pc_conv_library_run(&run);
+    return kernel->winograd && pc_winograd_pays(&run) ? pc_winograd_run(&run) : pc_product_run(&run.product);
 }
 
-pc_cpu_kernel *pc_prepare_conv(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused) {
+pc_cpu_kernel *pc_prepare_conv(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step) {
+    const pc_isa *isa = setup->isa;
     const pc_tensor *image = step->inputs.items[0], *weights = step->inputs.items[1];
     if (image->dtype != weights->dtype || !pc_can_widen(isa, image->dtype))
         return NULL;
-    pc_product_kernel *kernel = PC_NEW(plan->arena, pc_product_kernel);
-    kernel->base = (pc_cpu_kernel){run_conv, isa, pc_step_clone(plan, step)};
-    pc_product_init(kernel, plan, image, weights, reused && weights->storage == PC_CONSTANT && !is_depthwise(step));
-    return &kernel->base;
+    bool fixed = setup->reused && weights->storage == PC_CONSTANT;
+    pc_conv_kernel *kernel = PC_NEW(plan->arena, pc_conv_kernel);
+    kernel->product.base = (pc_cpu_kernel){run_conv, isa, pc_step_clone(plan, step)};
+    pc_product_init(&kernel->product, plan, image, weights, fixed && !is_depthwise(step));
+    if (fixed && pc_winograd_applies(step))
+        kernel->winograd = pc_packed_slot_create(plan->arena);
+    else if (fixed && setup->may_use_library)
+        pc_conv_library_prepare(kernel, plan->arena);
+    return &kernel->product.base;
 }

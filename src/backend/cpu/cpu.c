@@ -1,4 +1,5 @@
 #include "backend/cpu/kernel.h"
+#include "backend/cpu/onednn.h"
 
 /* Fewer operations than this do not repay waking a thread. */
 #define TASK_OPERATIONS 100000.0
@@ -16,15 +17,16 @@ static pc_cpu_kernel *or_as_map(pc_cpu_kernel *kernel, const pc_isa *isa, pc_pla
     return kernel ? kernel : pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
 }
 
-pc_cpu_kernel *pc_cpu_prepare_for(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused) {
+pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step) {
+    const pc_isa *isa = setup->isa;
     switch (step->kind) {
     case PC_STEP_MAP:
     case PC_STEP_SCATTER:
         return pc_prepare_map(isa, plan, step);
     case PC_STEP_MATMUL:
-        return or_as_map(pc_prepare_matmul(isa, plan, step, reused), isa, plan, step);
+        return or_as_map(pc_prepare_matmul(setup, plan, step), isa, plan, step);
     case PC_STEP_CONV:
-        return or_as_map(pc_prepare_conv(isa, plan, step, reused), isa, plan, step);
+        return or_as_map(pc_prepare_conv(setup, plan, step), isa, plan, step);
     case PC_STEP_ATTENTION:
         return or_as_map(pc_prepare_attention(isa, plan, step), isa, plan, step);
     case PC_STEP_SCAN:
@@ -41,7 +43,8 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_isa *isa, pc_plan *plan, const pc_ste
 }
 
 pc_cpu_kernel *pc_cpu_prepare(pc_plan *plan, const pc_step *step, bool reused) {
-    return pc_cpu_prepare_for(pc_usable_isa(0), plan, step, reused);
+    /* A step that runs once is a folded constant, whose bits must not depend on what is installed. */
+    return pc_cpu_prepare_for(&(pc_cpu_setup){pc_usable_isa(0), reused, reused}, plan, step);
 }
 
 pc_status pc_cpu_run(const pc_cpu_kernel *kernel, const pc_cpu_call *call) {
@@ -58,7 +61,7 @@ const char *pc_cpu_instruction_set(void) {
 }
 
 const char *pc_cpu_library_version(void) {
-    return NULL;
+    return pc_onednn_version();
 }
 
 int pc_cpu_useful_threads(const pc_cpu_call *call, double operations) {

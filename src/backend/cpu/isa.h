@@ -54,14 +54,27 @@ typedef struct pc_patch {
     const char *ahead; /* memory to prefetch meanwhile: depth * panel bytes of it */
 } pc_patch;
 
+/* For each of `count` outputs i: sums[i * sums_pitch + c] = the sum over taps t of
+ * pixels[t][i * step + c] * weights[t][c]. */
+typedef struct pc_depthwise {
+    int count, channels, taps;
+    const float *const *pixels, *const *weights;
+    int64_t step;
+    float *sums;
+    int64_t sums_pitch;
+    bool accumulate;
+} pc_depthwise;
+
 typedef struct pc_product_loops {
     int panel;                                             /* columns */
     void (*patch[PC_PATCH_ROWS + 1])(const pc_patch *job); /* by the number of rows */
     /* sums[j] += the dot product of x and row j of `matrix`. */
     void (*dots)(int count, int depth, const float *x, const float *matrix, int64_t pitch, float *sums);
-    /* sums[c] = the sum over taps t of pixels[t][c] * weights[t][c], added to it with `accumulate`. */
-    void (*depthwise)(int channels, int taps, const float *const *pixels, const float *const *weights, float *sums,
-                      bool accumulate);
+    void (*depthwise)(const pc_depthwise *job);
+    /* From 4x4 pixels to 16 planes, `pitch` apart, which it writes in whole vectors. */
+    void (*winograd_input)(int channels, const float *const *pixels, float *planes, int64_t pitch);
+    /* From 16 planes to two lines of two pixels. The channels are whole panels. */
+    void (*winograd_output)(int channels, const float *planes, int64_t pitch, float *top, float *bottom);
     /* x[i] = exp(x[i] - shift), with 0 for what would be subnormal. */
     void (*exponentiate)(int count, float *x, float shift);
     void (*scale)(int count, float *x, float factor);

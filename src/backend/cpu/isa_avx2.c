@@ -17,8 +17,15 @@
 #define VECTOR_FLOATS 8
 #define PANEL_VECTORS 2
 #define FUSED(a, b, c) __builtin_fmaf(a, b, c)
-#define VECTOR_FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define VECTOR_FUSED(a, b, c) add_product(a, b, c)
 #define HAS_F16C
+
+/* A patch needs 15 of the 16 registers. Given the choice of the instruction's three forms, compilers
+ * shuffle the sums among them and spill one. */
+static inline __m256 add_product(__m256 a, __m256 b, __m256 sum) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
 
 #include "backend/cpu/loops_elements.h"
 #include "backend/cpu/loops_products.h"

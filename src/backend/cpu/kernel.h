@@ -11,14 +11,20 @@ struct pc_cpu_kernel {
     const pc_step *step;
 };
 
-/* pc_cpu_prepare for any instruction set that is usable here. */
-pc_cpu_kernel *pc_cpu_prepare_for(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused);
+typedef struct pc_cpu_setup {
+    const pc_isa *isa; /* one that is usable here */
+    bool reused;
+    bool may_use_library;
+} pc_cpu_setup;
+
+/* pc_cpu_prepare, with its choices made by the caller. */
+pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);
 
 /* These raise. The first takes scatters too. */
 pc_cpu_kernel *pc_prepare_map(const pc_isa *isa, pc_plan *plan, const pc_step *step);
 /* These give NULL for a step that must run as a map, such as one in float64. */
-pc_cpu_kernel *pc_prepare_matmul(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused);
-pc_cpu_kernel *pc_prepare_conv(const pc_isa *isa, pc_plan *plan, const pc_step *step, bool reused);
+pc_cpu_kernel *pc_prepare_matmul(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);
+pc_cpu_kernel *pc_prepare_conv(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);
 pc_cpu_kernel *pc_prepare_attention(const pc_isa *isa, pc_plan *plan, const pc_step *step);
 
 PC_MUST_USE pc_status pc_run_scan(const pc_cpu_kernel *kernel, const pc_cpu_call *call);

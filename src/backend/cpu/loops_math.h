@@ -53,25 +53,28 @@ INLINE float exp_float(float x) {
     return fraction * power_of_two(half) * power_of_two(power - half);
 }
 
-/* erf and tanh are minimax rational functions up to where they round to 1; within 8 ulp. */
+/* Within 2 ulp. Past 0.9 it is 1 - exp(polynomial), since GELU's tail is what it lacks of 1. */
 INLINE float erf_float(float x) {
-    const float end = 3.92F;
-    float t = clamp(x, -end, end);
-    float s = t * t;
-    float p = FUSED(2.05008723e-6F, s, 2.84882641e-4F);
-    p = FUSED(p, s, 3.7656147e-3F);
-    p = FUSED(p, s, 5.27487174e-2F);
-    p = FUSED(p, s, 1.90406412e-1F);
-    p = FUSED(p, s, 1.12837911F);
-    float q = FUSED(3.80917081e-5F, s, 1.16253481e-3F);
-    q = FUSED(q, s, 1.4969212e-2F);
-    q = FUSED(q, s, 1.14109091e-1F);
-    q = FUSED(q, s, 5.0207603e-1F);
-    q = FUSED(q, s, 1.0F);
-    float y = t * p / q;
-    return clamp(s >= end * end ? t : y, -1.0F, 1.0F);
+    float t = clamp(__builtin_fabsf(x), 0, 4), s = t * t;
+    float near = FUSED(-6.11138646e-4F, s, 5.01625054e-3F);
+    near = FUSED(near, s, -2.67819762e-2F);
+    near = FUSED(near, s, 1.12822309e-1F);
+    near = FUSED(near, s, -3.76125336e-1F);
+    near = FUSED(near, s, 1.28379151e-1F);
+    near = FUSED(near, t, t);
+    float far = FUSED(-1.47884884e-5F, t, 3.54992226e-4F);
+    far = FUSED(far, t, -3.76051757e-3F);
+    far = FUSED(far, t, 2.39868257e-2F);
+    far = FUSED(far, t, -1.06471293e-1F);
+    far = FUSED(far, t, -6.3502425e-1F);
+    far = FUSED(far, t, -1.12867653F);
+    int32_t power;
+    float fraction = exp_parts(far * t, &power);
+    far = FUSED(-fraction, power_of_two(power), 1.0F);
+    return __builtin_copysignf(t > 0.9F ? far : near, x);
 }
 
+/* A minimax rational function, up to where it rounds to 1; within 8 ulp. */
 INLINE float tanh_float(float x) {
     const float end = 9.02F;
     float t = clamp(x, -end, end);

@@ -113,35 +113,104 @@ static void dots(int count, int depth, const float *x, const float *matrix, int6
         dot_group(1, depth, x, matrix + j * pitch, pitch, sums + j);
 }
 
-INLINE void depthwise_group(int vectors, ptrdiff_t first, int taps, const float *const *pixels,
-                            const float *const *weights, float *sums, bool accumulate) {
-    floats parts[4];
+/* Up to four outputs by two vectors of channels, so that a weight serves several products. */
+INLINE void depthwise_group(int outputs, int vectors, const pc_depthwise *job, ptrdiff_t output, ptrdiff_t channel) {
+    floats sums[4][2];
+    float *out = job->sums + output * job->sums_pitch + channel;
 #pragma GCC unroll 4
-    for (ptrdiff_t v = 0; v < vectors; v++)
-        parts[v] = accumulate ? load_floats(sums + first + v * VECTOR_FLOATS) : (floats){0};
-    for (int t = 0; t < taps; t++)
-#pragma GCC unroll 4
+    for (int i = 0; i < outputs; i++)
+#pragma GCC unroll 2
+        for (ptrdiff_t v = 0; v < vectors; v++)
+            sums[i][v] = job->accumulate ? load_floats(out + i * job->sums_pitch + v * VECTOR_FLOATS) : (floats){0};
+    for (int t = 0; t < job->taps; t++) {
+        const float *pixel = job->pixels[t] + output * job->step + channel;
+#pragma GCC unroll 2
         for (ptrdiff_t v = 0; v < vectors; v++) {
-            ptrdiff_t c = first + v * VECTOR_FLOATS;
-            parts[v] = VECTOR_FUSED(load_floats(pixels[t] + c), load_floats(weights[t] + c), parts[v]);
-        }
+            floats weight = load_floats(job->weights[t] + channel + v * VECTOR_FLOATS);
 #pragma GCC unroll 4
-    for (ptrdiff_t v = 0; v < vectors; v++)
-        store_floats(sums + first + v * VECTOR_FLOATS, parts[v]);
+            for (int i = 0; i < outputs; i++)
+                sums[i][v] = VECTOR_FUSED(load_floats(pixel + i * job->step + v * VECTOR_FLOATS), weight, sums[i][v]);
+        }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < outputs; i++)
+#pragma GCC unroll 2
+        for (ptrdiff_t v = 0; v < vectors; v++)
+            store_floats(out + i * job->sums_pitch + v * VECTOR_FLOATS, sums[i][v]);
 }
 
-static void depthwise(int channels, int taps, const float *const *pixels, const float *const *weights, float *sums,
-                      bool accumulate) {
+INLINE void depthwise_outputs(int outputs, const pc_depthwise *job, ptrdiff_t output) {
     int c = 0;
-    for (; c + 4 * VECTOR_FLOATS <= channels; c += 4 * VECTOR_FLOATS)
-        depthwise_group(4, c, taps, pixels, weights, sums, accumulate);
+    for (; c + 2 * VECTOR_FLOATS <= job->channels; c += 2 * VECTOR_FLOATS)
+        depthwise_group(outputs, 2, job, output, c);
+    for (; c + VECTOR_FLOATS <= job->channels; c += VECTOR_FLOATS)
+        depthwise_group(outputs, 1, job, output, c);
+    for (; c < job->channels; c++)
+        for (ptrdiff_t i = output; i < output + outputs; i++) {
+            float *out = job->sums + i * job->sums_pitch + c, sum = job->accumulate ? *out : 0;
+            for (int t = 0; t < job->taps; t++)
+                sum = FUSED(((const stored_float *)job->pixels[t])[i * job->step + c], job->weights[t][c], sum);
+            *out = sum;
+        }
+}
+
+static void depthwise(const pc_depthwise *given) {
+    const pc_depthwise job = *given; /* which the stores then cannot change */
+    int output = 0;
+    for (; output + 4 <= job.count; output += 4)
+        depthwise_outputs(4, &job, output);
+    for (; output < job.count; output++)
+        depthwise_outputs(1, &job, output);
+}
+
+INLINE void winograd_differences(const floats *in, ptrdiff_t stride, floats *out) {
+    out[0] = in[0] - in[2 * stride];
+    out[stride] = in[stride] + in[2 * stride];
+    out[2 * stride] = in[2 * stride] - in[stride];
+    out[3 * stride] = in[stride] - in[3 * stride];
+}
+
+INLINE void winograd_input_vector(int channels, const float *const *pixels, ptrdiff_t c, float *planes, int64_t pitch) {
+    floats given[16] = {{0}}, half[16], whole[16];
+#pragma GCC unroll 16
+    for (int p = 0; p < 16; p++)
+        if (channels == VECTOR_FLOATS)
+            given[p] = load_floats(pixels[p] + c);
+        else
+            memcpy(&given[p], (const char *)(pixels[p] + c), (size_t)channels * sizeof(float));
+#pragma GCC unroll 4
+    for (int x = 0; x < 4; x++)
+        winograd_differences(given + x, 4, half + x);
+#pragma GCC unroll 4
+    for (ptrdiff_t y = 0; y < 4; y++)
+        winograd_differences(half + 4 * y, 1, whole + 4 * y);
+#pragma GCC unroll 16
+    for (int p = 0; p < 16; p++)
+        store_floats(planes + p * pitch + c, whole[p]);
+}
+
+static void winograd_input(int channels, const float *const *pixels, float *planes, int64_t pitch) {
+    int c = 0;
     for (; c + VECTOR_FLOATS <= channels; c += VECTOR_FLOATS)
-        depthwise_group(1, c, taps, pixels, weights, sums, accumulate);
-    for (; c < channels; c++) {
-        float sum = accumulate ? sums[c] : 0;
-        for (int t = 0; t < taps; t++)
-            sum = FUSED(((const stored_float *)pixels[t])[c], weights[t][c], sum);
-        sums[c] = sum;
+        winograd_input_vector(VECTOR_FLOATS, pixels, c, planes, pitch);
+    if (c < channels)
+        winograd_input_vector(channels - c, pixels, c, planes, pitch);
+}
+
+static void winograd_output(int channels, const float *planes, int64_t pitch, float *top, float *bottom) {
+    for (int c = 0; c < channels; c += VECTOR_FLOATS) {
+        floats upper[4], lower[4];
+#pragma GCC unroll 4
+        for (int x = 0; x < 4; x++) {
+            const float *column = planes + x * pitch + c;
+            floats second = load_floats(column + 4 * pitch), third = load_floats(column + 8 * pitch);
+            upper[x] = load_floats(column) + second + third;
+            lower[x] = second - third - load_floats(column + 12 * pitch);
+        }
+        store_floats(top + c, upper[0] + upper[1] + upper[2]);
+        store_floats(top + channels + c, upper[1] - upper[2] - upper[3]);
+        store_floats(bottom + c, lower[0] + lower[1] + lower[2]);
+        store_floats(bottom + channels + c, lower[1] - lower[2] - lower[3]);
     }
 }
 
@@ -166,6 +235,8 @@ static const pc_product_loops product_loops = {
     .patch = {NULL, patch_1, patch_2, patch_3, patch_4, patch_5, patch_6},
     .dots = dots,
     .depthwise = depthwise,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
     .exponentiate = exponentiate,
     .scale = scale,
 };

@@ -51,36 +51,35 @@ static int64_t packed_offset(const pc_isa *isa, int64_t depth, int64_t columns, 
     return pc_packed_elements(isa, first, columns) + column * pass_depth(depth, first);
 }
 
-void pc_pack_panel(const pc_isa *isa, pc_matrix from, int64_t depth, int64_t columns, int64_t panel, void *packed) {
+void pc_pack_panel(const pc_isa *isa, pc_matrix from, int present, int64_t depth, int64_t columns, int64_t column,
+                   void *packed) {
     size_t size = precast_dtype_size(from.dtype);
     int width = isa->products->panel;
-    int64_t column = panel * width;
-    int present = (int)PC_MIN(width, columns - column);
     for (int64_t first = 0; first < depth; first += PC_PASS_DEPTH) {
         int count = pass_depth(depth, first);
         char *to = (char *)packed + (size_t)packed_offset(isa, depth, columns, first, column) * size;
         if (present < width)
             memset(to, 0, (size_t)count * (size_t)width * size);
-        pc_copy_matrix(size, count, present, to, (pc_strides){width, 1}, pc_matrix_from(from, first, column).data,
+        pc_copy_matrix(size, count, present, to, (pc_strides){width, 1}, pc_matrix_from(from, first, 0).data,
                        from.strides);
     }
 }
 
 /* ---- Multiplying ---- */
 
-static const char *packed_panel(const pc_multiplication *job, int64_t first, int64_t column) {
+const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t column) {
     int64_t offset = packed_offset(job->isa, job->depth, job->packed_columns, first, job->first_column + column);
     return job->right.data + (size_t)offset * precast_dtype_size(job->right.dtype);
 }
 
-/* The panel that this thread will probably want after the one at (first, column). */
-static const char *next_packed_panel(const pc_multiplication *job, int64_t first, int column) {
-    int64_t next = column + job->isa->products->panel;
-    if (next < job->columns)
-        return packed_panel(job, first, next);
+/* The panel that this thread will probably want after a pass. */
+static const char *panel_after(const pc_multiplication *job, int64_t first) {
+    int64_t next = pc_packed_elements(job->isa, 1, job->columns);
+    if (!job->packed_columns)
+        return NULL;
     if (first + PC_PASS_DEPTH < job->depth)
-        return packed_panel(job, first + PC_PASS_DEPTH, 0);
-    return job->first_column + next < job->packed_columns ? packed_panel(job, 0, next) : job->right.data;
+        return pc_packed_panel(job, first + PC_PASS_DEPTH, 0);
+    return job->first_column + next < job->packed_columns ? pc_packed_panel(job, 0, next) : job->right.data;
 }
 
 /* Points the patch at a panel of floats, which it makes in `buffer` if the operand has none. */
@@ -90,7 +89,7 @@ static void find_panel(const pc_multiplication *job, int64_t first, int column, 
     patch->right = buffer;
     patch->right_pitch = width;
     if (job->packed_columns) {
-        const char *panel = packed_panel(job, first, column);
+        const char *panel = pc_packed_panel(job, first, column);
         if (is_float)
             patch->right = (const float *)panel;
         else
@@ -115,18 +114,20 @@ static int patch_rows(int remaining) {
     return PC_MIN(remaining, PC_PATCH_ROWS);
 }
 
-static void multiply_pass(const pc_multiplication *job, int64_t first, bool accumulate, pc_multiply_memory *memory) {
+void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *left, float *buffer,
+                      const char *following) {
     const pc_product_loops *loops = job->isa->products;
-    pc_patch patch = {.depth = pass_depth(job->depth, first), .sums_pitch = job->pitch, .accumulate = accumulate};
+    pc_patch patch = {.depth = pass_depth(job->depth, first), .sums_pitch = job->pitch, .accumulate = job->accumulate};
     /* A patch prefetches one byte an element of the next panel, so the first few fetch all of it. */
     int64_t share = (int64_t)patch.depth * loops->panel;
     int shares = job->packed_columns ? (int)precast_dtype_size(job->right.dtype) : 0;
     for (int column = 0; column < job->columns; column += loops->panel) {
-        find_panel(job, first, column, memory->right, &patch);
-        const char *next = shares ? next_packed_panel(job, first, column) : NULL;
+        find_panel(job, first, column, buffer, &patch);
+        bool is_last = column + loops->panel >= job->columns;
+        const char *next = shares && !is_last ? pc_packed_panel(job, first, column + loops->panel) : following;
         for (int row = 0, index = 0, rows; row < job->rows; row += rows, index++) {
             rows = patch_rows(job->rows - row);
-            patch.left = memory->left + (ptrdiff_t)row * PC_LEFT_PITCH;
+            patch.left = left + (ptrdiff_t)row * PC_LEFT_PITCH;
             patch.sums = job->sums + row * job->pitch + column;
             patch.ahead = index < shares ? next + index * share : (const char *)patch.right;
             loops->patch[rows](&patch);
@@ -168,14 +169,15 @@ void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory) {
     if (!job->depth && !job->accumulate)
         memset(job->sums, 0, elements * sizeof *job->sums);
     for (int64_t first = 0; first < job->depth; first += PC_PASS_DEPTH) {
-        bool accumulate = !job->totals && (job->accumulate || first);
+        pc_multiplication pass = *job;
+        pass.accumulate = !job->totals && (job->accumulate || first);
         job->read_left(job->isa, job->left, job->rows, first, pass_depth(job->depth, first), memory->left);
-        if (by_dots && !accumulate)
+        if (by_dots && !pass.accumulate)
             memset(job->sums, 0, elements * sizeof *job->sums);
         if (by_dots)
             dot_pass(job, first, memory);
         else
-            multiply_pass(job, first, accumulate, memory);
+            pc_multiply_pass(&pass, first, memory->left, memory->right, panel_after(job, first));
         if (job->totals)
             add_to_totals(job);
     }

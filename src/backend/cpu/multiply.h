@@ -38,7 +38,9 @@ void pc_widen_matrix(const pc_isa *isa, pc_matrix from, int rows, int columns, f
 /* A right operand [depth, columns] is *packed* as [pass][panel][depth of the pass][columns of a
  * panel], in its own type and padded with zeros, so that a product reads it in order. */
 int64_t pc_packed_elements(const pc_isa *isa, int64_t depth, int64_t columns);
-void pc_pack_panel(const pc_isa *isa, pc_matrix from, int64_t depth, int64_t columns, int64_t panel, void *packed);
+/* Packs `present` columns, at most a panel, from the start of `from` to `column` of the whole. */
+void pc_pack_panel(const pc_isa *isa, pc_matrix from, int present, int64_t depth, int64_t columns, int64_t column,
+                   void *packed);
 
 /* Fills out[row * PC_LEFT_PITCH + k] with element (row, first + k) of the left operand, for k < count. */
 typedef void pc_left_reader(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out);
@@ -71,5 +73,12 @@ static inline bool pc_is_thin(int64_t rows) {
 }
 
 void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory);
+
+/* One pass of that, from depth `first` on, for a left operand that is already laid out. `buffer` holds a
+ * panel, and may be NULL for packed floats. `following` is the packed panel that will be wanted next. */
+void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *left, float *buffer,
+                      const char *following);
+/* `column` counts from the block's first. */
+const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t column);
 
 #endif

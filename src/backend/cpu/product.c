@@ -34,7 +34,13 @@ static bool passes_are_exact(const pc_product *product) {
 /* ---- Preparing ---- */
 
 static void free_packed(void *resource) {
-    pc_free(atomic_load((_Atomic(void *) *)resource));
+    pc_free(atomic_load((pc_packed_slot *)resource));
+}
+
+pc_packed_slot *pc_packed_slot_create(pc_arena *arena) {
+    pc_packed_slot *slot = PC_NEW(arena, pc_packed_slot);
+    pc_defer(arena, free_packed, (void *)slot);
+    return slot;
 }
 
 void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *left, const pc_tensor *right,
@@ -48,10 +54,7 @@ void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *
     kernel->stores = pc_tile_compile(plan, isa, &source);
     kernel->left = left;
     kernel->right = right;
-    if (packs) {
-        kernel->packed = pc_alloc(plan->arena, 1, sizeof *kernel->packed);
-        pc_defer(plan->arena, free_packed, (void *)kernel->packed);
-    }
+    kernel->packed = packs ? pc_packed_slot_create(plan->arena) : NULL;
     if (pc_class_of(left->dtype) != PC_INT)
         return;
     kernel->exact = pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
@@ -68,18 +71,20 @@ typedef struct product_run {
     const pc_isa *isa;
     char *packed;
     size_t packed_size; /* of one batch */
-    int block_rows, block_columns;
-    int64_t row_blocks, column_blocks;
+    pc_cut cut;
 } product_run;
 
 static void pack_panels(const void *user, void *memory, int64_t from, int64_t to) {
     (void)memory;
     const product_run *run = user;
     const pc_product *product = run->product;
-    int64_t panels = pc_pieces(product->columns, run->isa->products->panel);
-    for (int64_t item = from; item < to; item++)
-        pc_pack_panel(run->isa, product->right(product, item / panels), product->depth, product->columns, item % panels,
-                      run->packed + (size_t)(item / panels) * run->packed_size);
+    int64_t width = run->isa->products->panel, panels = pc_pieces(product->columns, width);
+    for (int64_t item = from; item < to; item++) {
+        int64_t batch = item / panels, column = item % panels * width;
+        pc_pack_panel(run->isa, pc_matrix_from(product->right(product, batch), 0, column),
+                      (int)PC_MIN(width, product->columns - column), product->depth, product->columns, column,
+                      run->packed + (size_t)batch * run->packed_size);
+    }
 }
 
 /* Weights stream through the cache once a request, and large pages spare them most TLB misses. */
@@ -91,30 +96,35 @@ static void ask_for_large_pages(char *memory, size_t size) {
 }
 
 /* Callers that race each pack a copy and one of them keeps it: no lock can be left held by a fork. */
+pc_status pc_pack_once(pc_packed_slot *slot, size_t size, const pc_cpu_call *call, const pc_cpu_work *work,
+                       char **packed) {
+    *packed = atomic_load(slot);
+    if (*packed)
+        return NULL;
+    *packed = pc_malloc_aligned(size);
+    if (!*packed)
+        return pc_out_of_memory();
+    ask_for_large_pages(*packed, size);
+    pc_status status = pc_cpu_share(call, work);
+    void *winner = NULL;
+    if (status || !atomic_compare_exchange_strong(slot, &winner, *packed)) {
+        pc_free(*packed);
+        *packed = winner;
+    }
+    return status;
+}
+
 static pc_status find_packed(product_run *run) {
     const pc_product *product = run->product;
     int64_t copies = product->grouped ? product->batches : 1;
     run->packed_size = (size_t)pc_packed_elements(run->isa, product->depth, product->columns) *
                        precast_dtype_size(product->kernel->right->dtype);
-    run->packed = atomic_load(product->kernel->packed);
-    if (run->packed)
-        return NULL;
     size_t size = run->packed_size * (size_t)copies;
-    run->packed = pc_malloc_aligned(size);
-    if (!run->packed)
-        return pc_out_of_memory();
-    ask_for_large_pages(run->packed, size);
     pc_cpu_work work = {.count = copies * pc_pieces(product->columns, run->isa->products->panel),
                         .operations = (double)size,
                         .run = pack_panels,
                         .user = run};
-    pc_status status = pc_cpu_share(product->call, &work);
-    void *winner = NULL;
-    if (status || !atomic_compare_exchange_strong(product->kernel->packed, &winner, run->packed)) {
-        pc_free(run->packed);
-        run->packed = winner;
-    }
-    return status;
+    return pc_pack_once(product->kernel->packed, size, product->call, &work, &run->packed);
 }
 
 /* ---- Running ---- */
@@ -133,13 +143,14 @@ static void start_thread(const void *user, void *memory) {
 static void run_block(const product_run *run, thread_memory *memory, int64_t item) {
     const pc_product *product = run->product;
     void *machine = memory + 1;
-    int64_t first_column = item % run->column_blocks * run->block_columns;
-    int64_t first_row = item / run->column_blocks % run->row_blocks * run->block_rows;
-    pc_product_block block = {item / run->column_blocks / run->row_blocks, first_row, .memory = &memory->multiply};
+    int64_t first_column = item % run->cut.column_blocks * run->cut.columns;
+    int64_t first_row = item / run->cut.column_blocks % run->cut.row_blocks * run->cut.rows;
+    pc_product_block block = {item / run->cut.column_blocks / run->cut.row_blocks, first_row,
+                              .memory = &memory->multiply};
     pc_multiplication *job = &block.multiplication;
     *job = (pc_multiplication){.isa = run->isa,
-                               .rows = (int)PC_MIN(run->block_rows, product->rows - first_row),
-                               .columns = (int)PC_MIN(run->block_columns, product->columns - first_column),
+                               .rows = (int)PC_MIN(run->cut.rows, product->rows - first_row),
+                               .columns = (int)PC_MIN(run->cut.columns, product->columns - first_column),
                                .depth = product->depth,
                                .right = product->right(product, block.batch),
                                .first_column = first_column,
@@ -174,32 +185,38 @@ static int even_share(int64_t size, int64_t pieces, int unit) {
     return (int)(pc_pieces(pc_pieces(size, pieces), unit) * unit);
 }
 
-static void cut(product_run *run, int64_t row_pieces, int64_t column_pieces) {
-    run->block_rows = even_share(run->product->rows, row_pieces, PC_PATCH_ROWS);
-    run->block_columns = even_share(run->product->columns, column_pieces, run->isa->products->panel);
-    run->row_blocks = pc_pieces(run->product->rows, run->block_rows);
-    run->column_blocks = pc_pieces(run->product->columns, run->block_columns);
+static pc_cut make_cut(const pc_isa *isa, int64_t rows, int64_t columns, int64_t row_pieces, int64_t column_pieces) {
+    pc_cut cut = {even_share(rows, row_pieces, PC_PATCH_ROWS),
+                  even_share(columns, column_pieces, isa->products->panel)};
+    cut.row_blocks = pc_pieces(rows, cut.rows);
+    cut.column_blocks = pc_pieces(columns, cut.columns);
+    return cut;
 }
 
 /* The time of the busiest thread. Besides its products, a block copies its rows of the left operand
  * and fetches its columns of the right, each at the cost of a few rows or columns more. */
-static double estimate(const product_run *run, int threads) {
-    int64_t blocks = run->product->batches * run->row_blocks * run->column_blocks;
-    return (double)pc_pieces(blocks, threads) * (run->block_rows + 4) * (run->block_columns + 6);
+static double estimate(pc_cut cut, int64_t batches, int threads) {
+    return (double)pc_pieces(batches * cut.row_blocks * cut.column_blocks, threads) * (cut.rows + 4) *
+           (cut.columns + 6);
 }
 
 /* A sum runs through the depth in order however the result is cut, so the cut may follow the threads. */
-static void choose_blocks(product_run *run, int threads) {
-    int64_t fewest_rows = pc_pieces(run->product->rows, PC_BLOCK_ROWS);
-    int64_t fewest_columns = pc_pieces(run->product->columns, PC_BLOCK_COLUMNS);
-    cut(run, fewest_rows, fewest_columns);
-    product_run trial = *run;
+pc_cut pc_choose_cut(const pc_isa *isa, int64_t batches, int64_t rows, int64_t columns, int most_rows, int threads) {
+    int64_t row_pieces = pc_pieces(rows, most_rows), column_pieces = pc_pieces(columns, PC_BLOCK_COLUMNS);
+    pc_cut best = make_cut(isa, rows, columns, row_pieces, column_pieces);
     for (int more_rows = 0; more_rows < PC_MIN(threads, 16); more_rows++)
         for (int more_columns = 0; more_columns < PC_MIN(threads, 16); more_columns++) {
-            cut(&trial, fewest_rows + more_rows, fewest_columns + more_columns);
-            if (estimate(&trial, threads) < estimate(run, threads))
-                *run = trial;
+            pc_cut trial = make_cut(isa, rows, columns, row_pieces + more_rows, column_pieces + more_columns);
+            if (estimate(trial, batches, threads) < estimate(best, batches, threads))
+                best = trial;
         }
+    return best;
+}
+
+/* Products run several times faster than interpreted operations, unless they wait for weights. */
+double pc_product_operations(const pc_product *product) {
+    return (double)product->batches * (double)PC_MAX(product->rows, 8) * (double)product->columns *
+           ((double)product->depth / 4 + 8);
 }
 
 pc_status pc_product_run(const pc_product *product) {
@@ -209,15 +226,14 @@ pc_status pc_product_run(const pc_product *product) {
     if (kernel->exact && !passes_are_exact(product))
         return pc_cpu_run(kernel->exact, product->call);
     product_run run = {product, kernel->base.isa};
-    if (kernel->packed && product->depth)
+    if (kernel->packed && product->depth && !product->by_library)
         PC_TRY(find_packed(&run));
 
-    /* Products run several times faster than interpreted operations, unless they wait for weights. */
-    double operations = (double)product->batches * (double)PC_MAX(product->rows, 8) * (double)product->columns *
-                        ((double)product->depth / 4 + 8);
-    choose_blocks(&run, pc_cpu_useful_threads(product->call, operations));
+    double operations = pc_product_operations(product);
+    int threads = product->by_library ? 1 : pc_cpu_useful_threads(product->call, operations);
+    run.cut = pc_choose_cut(run.isa, product->batches, product->rows, product->columns, PC_BLOCK_ROWS, threads);
     size_t totals = kernel->exact ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
-    pc_cpu_work work = {product->batches * run.row_blocks * run.column_blocks,
+    pc_cpu_work work = {product->batches * run.cut.row_blocks * run.cut.column_blocks,
                         operations,
                         sizeof(thread_memory) + pc_machine_size(kernel->stores) + totals,
                         start_thread,

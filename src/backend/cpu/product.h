@@ -9,13 +9,28 @@
 #include "backend/cpu/multiply.h"
 #include "backend/cpu/tile.h"
 
+/* Holds weights in the order in which a kernel reads them. The first run packs them, so a plan that
+ * never runs costs no memory. */
+typedef _Atomic(void *) pc_packed_slot;
+
+pc_packed_slot *pc_packed_slot_create(pc_arena *arena);
+/* Sets `*packed` to what the slot holds. If that is nothing, `work` first fills `size` bytes there. */
+PC_MUST_USE pc_status pc_pack_once(pc_packed_slot *slot, size_t size, const pc_cpu_call *call, const pc_cpu_work *work,
+                                   char **packed);
+
+/* How a result is cut into blocks. */
+typedef struct pc_cut {
+    int rows, columns; /* of a block */
+    int64_t row_blocks, column_blocks;
+} pc_cut;
+
+pc_cut pc_choose_cut(const pc_isa *isa, int64_t batches, int64_t rows, int64_t columns, int most_rows, int threads);
+
 typedef struct pc_product_kernel {
     pc_cpu_kernel base;
     const pc_tile_program *stores;
     const pc_tensor *left, *right;
-    /* Where the packed right operand is kept, or NULL if it is not to be. The first run packs it,
-     * so a plan that never runs costs no memory. */
-    _Atomic(void *) *packed;
+    pc_packed_slot *packed; /* for the right operand; NULL if it is not to be packed */
     /* For integers: the step as a map, for values too large to be exact as floats; and the greatest
      * magnitude in the right operand, or -1 if that is not constant. */
     const pc_cpu_kernel *exact;
@@ -39,11 +54,14 @@ struct pc_product {
     const pc_product_kernel *kernel;
     const pc_cpu_call *call;
     int64_t batches, rows, columns, depth;
-    bool grouped; /* batches are the groups of a convolution: their columns lie side by side */
+    bool grouped;    /* batches are the groups of a convolution: their columns lie side by side */
+    bool by_library; /* nothing is packed, and the cut is fixed, since it may change the library's sums */
     pc_matrix (*right)(const pc_product *product, int64_t batch);
     void (*compute)(const pc_product *product, pc_product_block *block);
 };
 
+/* For pc_cpu_work. */
+double pc_product_operations(const pc_product *product);
 PC_MUST_USE pc_status pc_product_run(const pc_product *product);
 
 #endif
