@@ -28,7 +28,6 @@ typedef struct pc_offer {
     const pc_step *step;
     const int *readers; /* by tensor id: how many steps and block results use it */
     pc_table *kernels;  /* pc_kernel by key, shared by the whole build */
-    bool libraries;     /* library tactics are welcome */
     pc_tactics tactics;
 } pc_offer;
 

@@ -98,7 +98,6 @@ void pc_offer_gemm(pc_offer *offer);      /* matmul and conv */
 void pc_offer_matvec(pc_offer *offer);    /* matmul with few rows */
 void pc_offer_attention(pc_offer *offer); /* flash attention */
 void pc_offer_decode(pc_offer *offer);    /* attention with few queries */
-void pc_offer_library(pc_offer *offer);   /* cuBLASLt and cuDNN */
 /* `step` is the offer's, or its definition as a map. With `general_only` it adds just one tactic. */
 void pc_offer_map(pc_offer *offer, const pc_step *step, bool general_only);
 void pc_offer_scatter(pc_offer *offer);
