@@ -57,6 +57,7 @@ typedef struct pc_tiling {
     int width;       /* adjacent columns that a lane stores */
     int fetch_ahead; /* see Epilogue in kernels/gemm_tiles.cuh */
     pc_loader a, b;
+    const pc_step *statistics; /* absorbed; may be NULL */
 } pc_tiling;
 
 /* False if the offer's step is no product that the family takes. */
@@ -73,12 +74,17 @@ int pc_fetch_ahead(const pc_product *product, int width, int lines, int register
 
 /* The operands' type, and the members for the sizes and the axes. */
 void pc_write_product_sizes(pc_writer *w, const pc_product *product);
-/* `s.store(batch, row, column, sums)`. */
-void pc_write_product_stores(pc_writer *w, const pc_product *product, int width);
+/* `s.store(batch, row, column, sums)`. `statistics` is a step to absorb, or NULL. */
+void pc_write_product_stores(pc_writer *w, const pc_product *product, int width, const pc_step *statistics);
 /* All that gemm_tiles.cuh and gemm_gather.cuh need, but for operands that go by tensor map. */
 void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *tiling);
 /* `s.name(batch)`. */
 void pc_write_start(pc_writer *w, const char *name, pc_expr start);
+
+/* The step before the product, if it makes one or two numbers from each row of the first operand; otherwise NULL. */
+const pc_step *pc_find_statistics(const pc_product *product);
+/* The members that Moments in kernels/gemm_hopper.cu needs. The epilogue is then given the numbers. */
+void pc_write_statistics(pc_writer *w, const pc_product *product, const pc_step *step, pc_signature *epilogue);
 
 /* How many tiles there are, at the true sizes or at their capacities. */
 pc_expr pc_count_tiles(const pc_product *product, int rows, int columns, bool at_capacity);

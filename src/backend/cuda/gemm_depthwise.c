@@ -36,7 +36,7 @@ static void offer_pixels(const pc_product *product, int pixels) {
     pc_write_product_sizes(w, product);
     pc_write_pointer(w, "a", product->a.tensor);
     pc_write_pointer(w, "b", product->b.tensor);
-    pc_write_product_stores(w, product, width);
+    pc_write_product_stores(w, product, width, NULL);
 
     const pc_expr lines =
         pc_mul(product->a.tensor->shape.dims[0], pc_mul(product->axes[1].output, product->axes[2].output));

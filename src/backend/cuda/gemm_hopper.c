@@ -16,29 +16,20 @@ typedef struct configuration {
 } configuration;
 
 static const configuration configurations[] = {
-    {64, 16, SINGLE, 2, 1},
-    {64, 32, SINGLE, 2, 1},
-    {64, 48, SINGLE, 2, 1},
-    {64, 64, SINGLE, 2, 1},
-    {64, 96, SINGLE, 2, 1},
-    {64, 128, SINGLE, 2, 1},
-    {128, 64, SINGLE, 2, 1},
-    {64, 16, SINGLE, 2, 2},
-    {64, 32, SINGLE, 2, 2},
-    {64, 64, SINGLE, 2, 2},
-    {64, 16, SINGLE, 2, 4},
-    {64, 32, SINGLE, 2, 4},
-    {64, 48, SINGLE, 2, 4},
-    {64, 64, SINGLE, 2, 4},
-    {64, 32, SINGLE, 2, 8},
-    {128, 96, TOGETHER, 1, 1},
-    {128, 128, TOGETHER, 1, 1},
-    {128, 192, TOGETHER, 1, 1},
-    {128, 256, TOGETHER, 1, 1},
-    {128, 256, TOGETHER, 1, 1, true},
-    {128, 64, ALTERNATE, 1, 1},
-    {128, 128, ALTERNATE, 1, 1},
-    {128, 128, ALTERNATE, 1, 1, true},
+    {64, 16, SINGLE, 2, 1},      {64, 32, SINGLE, 2, 1},
+    {64, 48, SINGLE, 2, 1},      {64, 64, SINGLE, 2, 1},
+    {64, 96, SINGLE, 2, 1},      {64, 128, SINGLE, 2, 1},
+    {128, 64, SINGLE, 2, 1},     {64, 16, SINGLE, 2, 2},
+    {64, 32, SINGLE, 2, 2},      {64, 64, SINGLE, 2, 2},
+    {64, 16, SINGLE, 2, 4},      {64, 32, SINGLE, 2, 4},
+    {64, 48, SINGLE, 2, 4},      {64, 64, SINGLE, 2, 4},
+    {64, 32, SINGLE, 2, 8},      {128, 96, TOGETHER, 1, 1},
+    {128, 128, TOGETHER, 1, 1},  {128, 192, TOGETHER, 1, 1},
+    {128, 256, TOGETHER, 1, 1},  {128, 256, TOGETHER, 1, 1, true},
+    {128, 64, ALTERNATE, 1, 1},  {128, 96, ALTERNATE, 1, 1},
+    {128, 192, ALTERNATE, 1, 1}, {128, 192, ALTERNATE, 1, 1, true},
+    {128, 160, TOGETHER, 1, 1},  {64, 128, SINGLE, 3, 1},
+    {128, 128, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1, true},
 };
 
 /* An operand as the copy engine can see it: lines of constant length at a constant stride. */
@@ -210,7 +201,7 @@ static bool gathers(const pc_tiling *tiling) {
 
 /* What the producer keeps where it gives registers to the consumers, and otherwise 0. */
 static int producer_registers(const configuration *c, const pc_tiling *tiling) {
-    if (consumers(c) == 1 || accumulators(c) <= 64)
+    if (consumers(c) == 1 || accumulators(c) <= 96)
         return 0;
     return gathers(tiling) ? 72 : 40;
 }
@@ -263,7 +254,7 @@ static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *ti
     tiling->stages = choose_stages(s, c, tiling);
     if (c->split > 1 && (tiling->width < 4 || s->steps->lo < 2 * c->split))
         return false;
-    if ((c->paired && gathers(tiling)) || (tiling->width == 1 && accumulators(c) > 64))
+    if (((c->paired || c->blocks > 2) && gathers(tiling)) || (tiling->width == 1 && accumulators(c) > 64))
         return false;
     /* wgmma truncates float32 operands, and only the copy engine rounds them first. */
     if (s->product.dtype == PRECAST_FLOAT32 && gathers(tiling))
@@ -281,7 +272,7 @@ static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling
     const pc_product *product = &s->product;
     const double cycles_a_microsecond = 1700, area = c->rows * c->columns;
     const double loads = (c->rows + (c->paired ? 0.5 : 1) * c->columns) * (gathers(tiling) ? 3.2 : 2.4);
-    const double step = larger(area / 32 * 1.1, loads);
+    const double step = larger(area / 32 * 1.1, loads) + (tiling->statistics ? 0.5 * c->rows : 0);
     const double epilogue = area / c->split * (product->epilogue_instructions + 24.0 / tiling->width) / 100;
 
     const pc_expr tiles = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
@@ -297,6 +288,8 @@ static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling
 static const char *suffix(const pc_product *product, const configuration *c) {
     if (c->split > 1)
         return pc_format(product->offer->plan->arena, ".split%d", c->split);
+    if (c->blocks > 2)
+        return ".shallow";
     return pc_format(product->offer->plan->arena, "%s%s",
                      c->schedule == SINGLE     ? ""
                      : c->schedule == TOGETHER ? ".together"
@@ -323,7 +316,9 @@ static void write_tactic(const survey *s, const configuration *c, const pc_tilin
     if (s->b.possible)
         write_mapped_columns(w, s, c->paired ? c->columns / 2 : c->columns, tiling->width);
 
-    pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.wgmma.%dx%d%s", c->rows, c->columns, suffix(product, c));
+    pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.wgmma.%dx%d%s%s", c->rows, c->columns, suffix(product, c),
+                                      tiling->statistics ? ".norm" : "");
+    tactic->absorbs = tiling->statistics != NULL;
     tactic->guard = s->guard;
     tactic->estimate = estimate(s, c, tiling);
     pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, true);
@@ -369,9 +364,15 @@ void pc_offer_gemm_hopper(const pc_product *product) {
     survey s;
     if (!make_survey(product, &s))
         return;
-    for (size_t i = 0; i < sizeof configurations / sizeof *configurations; i++) {
+    const pc_step *statistics = pc_find_statistics(product);
+    for (int i = 0; i < PC_COUNT(configurations); i++) {
         pc_tiling tiling;
-        if (choose_tiling(&s, &configurations[i], &tiling))
-            write_tactic(&s, &configurations[i], &tiling);
+        const configuration *c = &configurations[i];
+        if (!choose_tiling(&s, c, &tiling))
+            continue;
+        write_tactic(&s, c, &tiling);
+        tiling.statistics = statistics;
+        if (statistics && c->split == 1 && accumulators(c) <= 96)
+            write_tactic(&s, c, &tiling);
     }
 }

@@ -73,7 +73,7 @@ static bool read_conv(pc_product *product, const pc_step *step) {
 
 static void weigh_node(void *user, pc_expr x) {
     pc_product *product = user;
-    if (x->op == PC_LOAD) {
+    if (x->op == PC_LOAD && pc_uses_var(x, PC_VAR_COLUMN)) {
         const int bytes = (pc_dtype_bits(pc_tensor_of(product->offer->plan, x)->dtype) + 7) / 8;
         *(pc_uses_var(x, PC_VAR_ROW) ? &product->fetched_bytes : &product->fetched_column_bytes) += bytes;
     }
@@ -191,9 +191,12 @@ void pc_write_product_sizes(pc_writer *w, const pc_product *product) {
     }
 }
 
-void pc_write_product_stores(pc_writer *w, const pc_product *product, int width) {
-    const pc_signature signature = {"store", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3, PC_VAR_COLUMN, width};
+void pc_write_product_stores(pc_writer *w, const pc_product *product, int width, const pc_step *statistics) {
+    pc_signature signature = {"store", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3, PC_VAR_COLUMN, width};
     pc_write_define(w, "WIDTH", width);
+    pc_write_define(w, "STATISTICS", statistics ? statistics->stores.count : 0);
+    if (statistics)
+        pc_write_statistics(w, product, statistics, &signature);
     pc_write_stores(w, &signature, product->stores, product->store_count, true);
 }
 
@@ -233,7 +236,7 @@ void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *
         write_operand(w, product->offer->plan->arena, "a", &product->a);
     if (tiling->b != PC_TENSOR_MAP)
         write_operand(w, product->offer->plan->arena, "b", &product->b);
-    pc_write_product_stores(w, product, tiling->width);
+    pc_write_product_stores(w, product, tiling->width, tiling->statistics);
 }
 
 /* ---- Sizes and times ---- */

@@ -114,6 +114,7 @@ void pc_stride_weights(pc_pass *pass);
 void pc_set_precision(pc_pass *pass);
 void pc_stride_operands(pc_pass *pass);
 void pc_add_stores(pc_pass *pass);
+void pc_defer_norms(pc_pass *pass);
 void pc_lay_out_weights(pc_pass *pass);
 void pc_inline_constants(pc_pass *pass);
 void pc_fold_constants(pc_pass *pass);

@@ -50,6 +50,7 @@ static const stage stages[] = {
     {"operands", pc_stride_operands, true},
     {"dead", pc_remove_dead},
     {"stores", pc_add_stores, true},
+    {"norms", pc_defer_norms, true},
     {"weights", pc_lay_out_weights, true},
     {"dead", pc_remove_dead},
     {"inline", pc_inline_constants, true},

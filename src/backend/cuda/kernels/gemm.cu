@@ -104,7 +104,7 @@ INLINE void run(const Step &s) {
             multiply_floats(sums, oldest, row, column);
     }
 
-    Epilogue<Sums> epilogue;
-    epilogue.start(s, {tile.batch, tile.row + row, tile.column + column});
+    Epilogue<Sums> epilogue({tile.batch, tile.row + row, tile.column + column});
+    epilogue.start<ALL_LOADS>(s);
     epilogue.finish(s, sums);
 }

@@ -7,6 +7,7 @@
 //               the second operand for both
 //   SPLIT       a cluster of this many blocks shares the depth of one tile
 //   B_CONSTANT  the second operand may be loaded while the previous kernel still runs
+//   STATISTICS  it also makes this many numbers from each row of the first operand, such as a norm needs
 #include "gemm_gather.cuh"
 #include "hopper.cuh"
 
@@ -279,15 +280,20 @@ struct Finisher {
         return (slot * SPLIT + sender) * PARCEL_BYTES + (quarter * WARP + threadIdx.x % WARP) * 16;
     }
 
-    INLINE void start(const Step &s, const Tile &warp_corner) {
-        rank = blockIdx.x % SPLIT, warp = threadIdx.x / WARP, batch = warp_corner.batch;
+    INLINE Finisher(const Tile &warp_corner)
+        : rank(blockIdx.x % SPLIT), warp(threadIdx.x / WARP), batch(warp_corner.batch) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
             const int parcel = minimum((turn * 4 + warp) * SPLIT + rank, PARCELS - 1);
             rows[turn] = warp_corner.row + (parcel % 4 - warp) * 16 + Sums::row(parcel / 4 % Sums::LINES);
             columns[turn] = warp_corner.column + Sums::column(parcel / 4 / Sums::LINES);
-            inputs[turn] = fetch_piece(s, batch, rows[turn], columns[turn]);
         }
+    }
+
+    template <Loads LOADS> INLINE void start(const Step &s) {
+#pragma unroll
+        for (int turn = 0; turn < TURNS; turn++)
+            fetch_piece<LOADS>(s, batch, rows[turn], columns[turn], inputs[turn]);
     }
 
     INLINE void send(const Sums &sums) const {
@@ -330,6 +336,48 @@ struct Finisher {
 typedef Epilogue<Sums> Finisher;
 #endif
 
+#if STATISTICS
+// The sums of each row of the first operand and of its squares, which the lanes add up while they wait for wgmma.
+struct Moments {
+    float sums[Sums::LINES], squares[Sums::LINES];
+
+    INLINE void add(const Stage &stage, int warp_row) {
+#pragma unroll
+        for (int i = 0; i < 2 * Sums::LINES; i++) {
+            const u32 place = swizzled(warp_row + Sums::row(i / 2), threadIdx.x % 4 * 2 + i % 2);
+            const Vector<Element, CHUNK> chunk = load_vector<CHUNK>((const Element *)(stage.data() + place));
+            float sum = chunk[0], square = chunk[0] * chunk[0];
+#pragma unroll
+            for (int e = 1; e < CHUNK; e++) {
+                sum += chunk[e];
+                square = fmaf(chunk[e], chunk[e], square);
+            }
+            sums[i / 2] += sum;
+            squares[i / 2] += square;
+        }
+    }
+
+    INLINE void finish(const Step &s, Finisher &finisher, bool stores) const {
+#pragma unroll
+        for (int line = 0; line < Sums::LINES; line++) {
+            const index_t row = finisher.corner.row + Sums::row(line);
+            s.find_statistics(warp_sum<4>(sums[line]), warp_sum<4>(squares[line]), finisher.statistics[line]);
+            if (stores && threadIdx.x % 4 == 0 && row < s.rows) {
+                s.statistic0[row] = finisher.statistics[line][0];
+#if STATISTICS == 2
+                s.statistic1[row] = finisher.statistics[line][1];
+#endif
+            }
+        }
+    }
+};
+#else
+struct Moments {
+    INLINE void add(const Stage &, int) {}
+    INLINE void finish(const Step &, Finisher &, bool) const {}
+};
+#endif
+
 INLINE void consume(const Step &s, const Work &work, int consumer) {
     constexpr int TEAMS = CONSUMERS / SHARERS;
     const int team = ALTERNATE ? consumer : 0, row = ALTERNATE ? 0 : consumer * GROUP_M;
@@ -337,23 +385,32 @@ INLINE void consume(const Step &s, const Work &work, int consumer) {
     Stage stage = {};
     stage.skip(team * steps);
     u32 turn = team == 0;
-    wait_for_previous();
-    let_next_start();
+    const int first = work.first + team * work.stride;
+    if (first >= work.tiling.count)
+        wait_for_previous();
 
-    for (int number = work.first + team * work.stride; number < work.tiling.count; number += TEAMS * work.stride) {
+    for (int number = first; number < work.tiling.count; number += TEAMS * work.stride) {
         const Tile tile = work.tile(s, number);
-        Finisher finisher;
-        finisher.start(s, {tile.batch, tile.row + row + (int)threadIdx.x % GROUP / WARP * 16, tile.column});
+        const int warp_row = row + threadIdx.x % GROUP / WARP * 16;
+        Finisher finisher({tile.batch, tile.row + warp_row, tile.column});
+        finisher.start<EARLY>(s);
+        if (number == first) {
+            wait_for_previous();
+            let_next_start();
+        }
+        finisher.start<LATE>(s);
         if constexpr (ALTERNATE) {
             barrier_wait(turn_barrier(team), turn);
             turn ^= 1;
         }
 
         Sums sums;
+        Moments moments = {};
         Stage previous = stage;
 #pragma unroll 1
         for (int step = 0; step < steps; step++, stage.advance()) {
             multiply(sums, stage, row, step > 0);
+            moments.add(stage, warp_row);
             wgmma_wait<1>();
             if (step > 0)
                 release(previous);
@@ -364,6 +421,7 @@ INLINE void consume(const Step &s, const Work &work, int consumer) {
                 barrier_arrive(turn_barrier(team ^ 1));
             stage.skip(steps);
         }
+        moments.finish(s, finisher, tile.column == 0);
         wgmma_wait<0>();
 #pragma unroll
         for (int m = 0; m < SLABS; m++)

@@ -69,35 +69,46 @@ template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
     }
 };
 
+// Loads from constants come EARLY, since they need not wait for the previous kernel.
+enum Loads { EARLY = 1, LATE = 2, ALL_LOADS = 3 };
+
 // Outside the domain a fetch reads the nearest piece inside: with no branch around them, equal loads merge.
-INLINE Step::store_inputs fetch_piece(const Step &s, index_t batch, index_t row, index_t column) {
-    return s.store_fetch(batch, minimum<index_t>(row, s.rows - 1),
-                         WHOLE_TILES ? column : minimum<index_t>(column, s.columns - WIDTH));
+template <Loads LOADS>
+INLINE void fetch_piece(const Step &s, index_t batch, index_t row, index_t column, Step::store_inputs &inputs) {
+    row = minimum<index_t>(row, s.rows - 1);
+    column = WHOLE_TILES ? column : minimum<index_t>(column, s.columns - WIDTH);
+    if constexpr (LOADS & EARLY)
+        s.store_fetch_early(batch, row, column, inputs);
+    if constexpr (LOADS & LATE)
+        s.store_fetch_late(batch, row, column, inputs);
 }
 
+template <typename... Statistics>
 INLINE void finish_piece(const Step &s, index_t batch, index_t row, index_t column, const Step::store_inputs &inputs,
-                         const float (&sums)[WIDTH]) {
+                         const float (&sums)[WIDTH], Statistics... statistics) {
     if (row < s.rows && (WHOLE_TILES || column < s.columns))
-        s.store_finish(batch, row, column, inputs, sums);
+        s.store_finish(batch, row, column, inputs, sums, statistics...);
 }
 
 // Keeps the loads of FETCH_AHEAD columns of pieces in flight, the first of them during the main loop.
 template <typename Sums> struct Epilogue {
     Tile corner;
     Step::store_inputs inputs[Sums::PIECES][Sums::LINES];
+    float statistics[Sums::LINES][2]; // of each row, for a kernel that has STATISTICS
 
-    INLINE void fetch(const Step &s, int piece) {
+    INLINE Epilogue(const Tile &warp_corner) : corner(warp_corner) {}
+
+    template <Loads LOADS> INLINE void fetch(const Step &s, int piece) {
 #pragma unroll
         for (int line = 0; line < Sums::LINES; line++)
-            inputs[piece][line] =
-                fetch_piece(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece));
+            fetch_piece<LOADS>(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece),
+                               inputs[piece][line]);
     }
 
-    INLINE void start(const Step &s, const Tile &warp_corner) {
-        corner = warp_corner;
+    template <Loads LOADS> INLINE void start(const Step &s) {
 #pragma unroll
         for (int piece = 0; piece < FETCH_AHEAD && piece < Sums::PIECES; piece++)
-            fetch(s, piece);
+            fetch<LOADS>(s, piece);
     }
 
     INLINE void finish(const Step &s, const Sums &sums) {
@@ -105,13 +116,20 @@ template <typename Sums> struct Epilogue {
         for (int piece = 0; piece < Sums::PIECES; piece++) {
 #pragma unroll
             for (int line = 0; line < Sums::LINES; line++) {
+                const index_t row = corner.row + Sums::row(line), column = corner.column + Sums::column(piece);
                 float values[WIDTH];
                 sums.get(line, piece, values);
-                finish_piece(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece),
-                             inputs[piece][line], values);
+#if STATISTICS == 2
+                finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0],
+                             statistics[line][1]);
+#elif STATISTICS == 1
+                finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0]);
+#else
+                finish_piece(s, corner.batch, row, column, inputs[piece][line], values);
+#endif
             }
             if (piece + FETCH_AHEAD < Sums::PIECES)
-                fetch(s, piece + FETCH_AHEAD);
+                fetch<ALL_LOADS>(s, piece + FETCH_AHEAD);
         }
     }
 };

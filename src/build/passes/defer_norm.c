@@ -1,0 +1,242 @@
+/* Takes layer norms out from between products.
+ *
+ * With y = (x - mean) * factor * scale + shift, the product y * W is factor * (x * V) + shift * W, where V is W with
+ * its rows scaled and then its columns centred. So y need not exist: a small step finds each row's mean and factor,
+ * products read x, and other readers work y out again. A GEMM kernel can absorb the small step. */
+#include "build/passes/maps.h"
+
+typedef struct norm {
+    pc_store *store;
+    int last;      /* the variable along a row */
+    pc_expr width; /* of a row */
+    pc_tensor *source;
+    pc_expr mean, factor; /* of a row */
+    pc_expr scale, shift; /* of a column */
+    pc_tensor *factors;
+} norm;
+
+typedef struct fixedness {
+    pc_pass *pass;
+    bool fixed;
+} fixedness;
+
+static void check_fixed(void *user, pc_expr x) {
+    fixedness *f = user;
+    f->fixed &= x->op != PC_READ || pc_usage_of(f->pass, pc_tensor_of(f->pass->plan, x))->fixed;
+}
+
+/* Whether x follows from constants and this one variable. */
+static bool is_fixed_along(pc_pass *pass, pc_expr x, int var) {
+    fixedness f = {pass, !(x->vars & ~PC_VAR_BIT(var)) && !(x->flags & ~PC_HAS_TENSOR)};
+    if (f.fixed)
+        pc_visit(&x, 1, check_fixed, &f);
+    return f.fixed;
+}
+
+/* ---- Finding norms ---- */
+
+static bool match_centred(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) {
+    if (element->op != PC_READ)
+        return false;
+    n->source = pc_tensor_of(pass->plan, element);
+    n->mean = mean;
+    const pc_shape *shape = &n->store->tensor->shape;
+    if (!pc_shape_equal(&n->source->shape, shape) ||
+        element != pc_element(pass, n->source, pc_index_of_domain(shape).at))
+        return false;
+    const pc_expr k = pc_reduce_var(n->width), sum = pc_reduce(PC_ADD, k, pc_substitute_var(element, n->last, k));
+    return mean == pc_div(sum, pc_cast(PC_F32, n->width));
+}
+
+static bool match(pc_pass *pass, norm *n, pc_expr x) {
+    if (x->op == PC_SUB && match_centred(pass, n, x->args[0], x->args[1])) {
+        n->factor = n->scale = pc_like(x, 1);
+        n->shift = pc_like(x, 0);
+        return true;
+    }
+    if (x->op != PC_ADD && x->op != PC_MUL && x->op != PC_DIV)
+        return false;
+    const bool swapped = x->op != PC_DIV && !(pc_uses_var(x->args[0], n->last) && x->args[0]->flags & PC_HAS_REDUCE);
+    const pc_expr other = x->args[!swapped];
+    if (!match(pass, n, x->args[swapped]))
+        return false;
+    const bool shifted = n->shift != pc_like(x, 0);
+    if (is_fixed_along(pass, other, n->last)) {
+        if (x->op != PC_ADD)
+            n->scale = pc_binary(x->op, n->scale, other);
+        if (x->op == PC_ADD || shifted)
+            n->shift = shifted ? pc_binary(x->op, n->shift, other) : other;
+        return true;
+    }
+    n->factor = pc_binary(x->op, n->factor, other);
+    return x->op != PC_ADD && !shifted && !pc_uses_var(other, n->last);
+}
+
+static pc_expr step_var(const pc_step *step, int id) {
+    return pc_var(id, id == PC_VAR_DEPTH ? step->matmul.depth : step->domain.dims[id]);
+}
+
+/* Whether the step multiplies whole rows of the norm's output by weights. */
+static bool multiplies(pc_pass *pass, const norm *n, const pc_step *step) {
+    if (step->kind != PC_STEP_MATMUL || pc_tensor_of(pass->plan, step->matmul.a) != n->store->tensor ||
+        step->matmul.depth != n->width || !pc_is_const(step->domain.dims[PC_VAR_COLUMN]))
+        return false;
+    const pc_expr a = step->matmul.a, b = step->matmul.b, depth = step_var(step, PC_VAR_DEPTH);
+    for (int axis = 0; axis < n->last; axis++)
+        if (pc_uses_var(a->args[1 + axis], PC_VAR_DEPTH))
+            return false;
+    return a->args[1 + n->last] == depth && pc_usage_of(pass, pc_tensor_of(pass->plan, b))->fixed &&
+           !pc_uses_var(b, PC_VAR_BATCH) && !(b->flags & PC_HAS_SYMBOL);
+}
+
+static bool readers_allow(pc_pass *pass, const norm *n, const pc_step *step) {
+    const pc_tensor *output = n->store->tensor;
+    const pc_steps readers = pc_usage_of(pass, output)->readers;
+    bool any_product = false;
+    for (int i = 0; i < readers.count; i++) {
+        pc_step *reader = readers.items[i];
+        const bool product = multiplies(pass, n, reader);
+        const bool recomputes =
+            (reader->kind == PC_STEP_MAP || pc_is_product(reader)) && !pc_needs_in_memory(reader, output);
+        if (!(product || recomputes) || !pc_may_fuse(pass, step, reader))
+            return false;
+        any_product |= product;
+    }
+    return any_product;
+}
+
+static bool find_norm(pc_pass *pass, const pc_step *step, norm *n) {
+    *n = (norm){.store = pc_plain_store(step), .last = step->domain.rank - 1};
+    if (!n->store || n->last < 1 || !pc_is_half(n->store->tensor->dtype) || pc_must_stay(pass, n->store->tensor))
+        return false;
+    n->width = step->domain.dims[n->last];
+    return pc_is_const(n->width) && n->width->value.i > 1 && match(pass, n, n->store->value) &&
+           n->source->dtype == n->store->tensor->dtype && readers_allow(pass, n, step);
+}
+
+/* ---- Rewriting ---- */
+
+static pc_expr row_read(const pc_pass *pass, const norm *n, const pc_tensor *tensor, const pc_expr *index) {
+    pc_shape leading = n->source->shape;
+    leading.rank = n->last;
+    return pc_element(pass, tensor, (pc_expr[]){pc_ravel(pass->pool, &leading, index)});
+}
+
+/* Adds the step that finds each row's numbers, and leaves the norm as a map that reads them. */
+static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc_steps *steps) {
+    pc_shape leading = step->domain;
+    leading.rank = n->last;
+    const pc_shape rows = PC_SHAPE(pc_shape_elements(pass->pool, &leading));
+    pc_index row = pc_index_of_domain(&rows), at = pc_reshape_index(pass->pool, &rows, row.at, &leading);
+    n->factors = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
+    pc_tensor *means = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
+    pc_step *statistics = pc_add_map(pass, steps, n->factors, pc_substitute(n->factor, at.at, n->last));
+    pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
+    pc_add_nodes(pass, statistics, step);
+
+    at = pc_index_of_domain(&step->domain);
+    pc_expr value = pc_sub(pc_element(pass, n->source, at.at), row_read(pass, n, means, at.at));
+    value = pc_mul(pc_mul(value, row_read(pass, n, n->factors, at.at)), n->scale);
+    n->store->value = n->shift == pc_like(value, 0) ? value : pc_add(value, n->shift);
+}
+
+/* The sum over the depth, as a table by column. */
+static pc_expr column_sums(pc_pass *pass, const pc_step *step, pc_expr terms, pc_steps *steps) {
+    const pc_expr k = pc_reduce_var(step->matmul.depth);
+    return pc_materialize(pass, steps, PRECAST_FLOAT32, pc_reduce(PC_ADD, k, pc_substitute_var(terms, PC_VAR_DEPTH, k)),
+                          &PC_SHAPE(step_var(step, PC_VAR_COLUMN)));
+}
+
+static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_steps *steps) {
+    const pc_expr depth = step_var(step, PC_VAR_DEPTH), weights = step->matmul.b, acc = pc_acc(pass->pool, PC_F32);
+    const pc_index at = pc_index_of_read(step->matmul.a);
+    const pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
+    const pc_expr means = pc_div(column_sums(pass, step, scaled, steps), pc_cast(PC_F32, n->width));
+    step->matmul.a = pc_element(pass, n->source, at.at);
+    step->matmul.b = pc_materialize(pass, steps, n->source->dtype, pc_sub(scaled, means),
+                                    &PC_SHAPE(depth, step_var(step, PC_VAR_COLUMN)));
+    pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
+    if (n->shift != pc_like(acc, 0))
+        product = pc_add(product,
+                         column_sums(pass, step, pc_mul(weights, pc_substitute_var(n->shift, n->last, depth)), steps));
+    for (int i = 0; i < step->stores.count; i++) {
+        pc_store *store = &step->stores.items[i];
+        store->value = pc_replace(store->value, acc, product);
+    }
+}
+
+typedef struct editor {
+    pc_pass *pass;
+    const norm *norm;
+    pc_step *step;
+    pc_steps *steps;
+} editor;
+
+static pc_expr recompute(void *user, pc_expr x) {
+    const editor *e = user;
+    return x->op == PC_READ && x->value.i == e->norm->store->tensor->id ? pc_expand(e->pass, e->norm->store, x) : x;
+}
+
+/* The term of x that depends on the column alone, or NULL. `*rest` is the other, or NULL if there is none. */
+static pc_expr split_bias(pc_pass *pass, pc_expr x, pc_expr *rest) {
+    *rest = NULL;
+    if (is_fixed_along(pass, x, PC_VAR_COLUMN))
+        return x;
+    for (int side = 0; x->op == PC_ADD && side < 2; side++) {
+        *rest = x->args[1 - side];
+        if (is_fixed_along(pass, x->args[side], PC_VAR_COLUMN))
+            return x->args[side];
+    }
+    return NULL;
+}
+
+/* The norm's shift joins the product's bias, which saves an epilogue a load and its registers. */
+static pc_expr join_biases(void *user, pc_expr x) {
+    const editor *e = user;
+    if (x->op != PC_ADD || x->type != PC_F32)
+        return x;
+    pc_expr left, right;
+    const pc_expr first = split_bias(e->pass, x->args[0], &left), second = split_bias(e->pass, x->args[1], &right);
+    if (!first || !second || !(left || right))
+        return x;
+    const pc_expr bias = pc_materialize(e->pass, e->steps, PRECAST_FLOAT32, pc_add(first, second),
+                                        &PC_SHAPE(step_var(e->step, PC_VAR_COLUMN)));
+    return pc_add(left && right ? pc_add(left, right) : left ? left : right, bias);
+}
+
+static void edit_reader(editor *e) {
+    if (multiplies(e->pass, e->norm, e->step))
+        fold_into_product(e->pass, e->norm, e->step, e->steps);
+    pc_rewrite_step(e->step, PC_HAS_TENSOR, recompute, e);
+    if (e->step->kind == PC_STEP_MATMUL && pc_is_const(e->step->domain.dims[PC_VAR_COLUMN]))
+        pc_rewrite_step(e->step, PC_HAS_TENSOR, join_biases, e);
+}
+
+static void defer_in_block(pc_pass *pass, pc_block *block, void *user) {
+    (void)user;
+    const int known = pass->plan->tensors.count;
+    norm **deferred = PC_ARRAY(pass->arena, norm *, known);
+    pc_steps steps = {0};
+    for (int i = 0; i < block->steps.count; i++) {
+        pc_step *step = block->steps.items[i];
+        const pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step);
+        for (int j = 0; j < reads.count; j++)
+            if (reads.items[j]->id < known && deferred[reads.items[j]->id])
+                edit_reader(&(editor){pass, deferred[reads.items[j]->id], step, &steps});
+        norm n;
+        if (!pc_is_fixed(pass, step) && find_norm(pass, step, &n)) {
+            split_off_statistics(pass, &n, step, &steps);
+            deferred[n.store->tensor->id] = pc_copy(pass->arena, &n, sizeof n);
+        } else {
+            PC_PUSH(pass->arena, steps, step);
+        }
+    }
+    pc_set_steps(pass, block, &steps);
+}
+
+void pc_defer_norms(pc_pass *pass) {
+    if (!pass->setup->has_device)
+        return;
+    pc_index_usage(pass);
+    pc_each_block(pass, defer_in_block, NULL);
+}
