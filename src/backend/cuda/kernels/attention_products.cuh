@@ -15,9 +15,9 @@ constexpr int PER_CHUNK = 16 / sizeof(Element);
 // One instruction takes 32 bytes of depth.
 constexpr int FEATURE_STEPS = FEATURES * sizeof(Element) / 32;
 
-// ROWS x WIDTH elements, as panels of 128 bytes a row.
-template <int ROWS, int WIDTH> struct Tile {
-    static constexpr int CHUNKS = WIDTH / PER_CHUNK, PANEL_BYTES = ROWS * ROW_BYTES;
+// ROWS x COLUMNS elements, as panels of 128 bytes a row.
+template <int ROWS, int COLUMNS> struct Tile {
+    static constexpr int CHUNKS = COLUMNS / PER_CHUNK, PANEL_BYTES = ROWS * ROW_BYTES;
     static constexpr int BYTES = ceil_div(CHUNKS, 8) * PANEL_BYTES;
     unsigned char *start;
 
@@ -44,8 +44,8 @@ template <int ROWS, int WIDTH> struct Tile {
                                inside);
             }
         } else {
-            for (int at = threadIdx.x; at < ROWS * WIDTH; at += THREADS) {
-                const int row = stride == 1 ? at / WIDTH : at % ROWS, column = stride == 1 ? at % WIDTH : at / ROWS;
+            for (int at = threadIdx.x; at < ROWS * COLUMNS; at += THREADS) {
+                const int row = stride == 1 ? at / COLUMNS : at % ROWS, column = stride == 1 ? at % COLUMNS : at / ROWS;
                 ((Element *)chunk(row, column / PER_CHUNK))[column % PER_CHUNK] =
                     row < rows && column < width ? from[row * row_stride + column * stride] : Element{};
             }
