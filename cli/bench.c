@@ -49,10 +49,10 @@ static double quantile(const double *sorted, size_t count, double fraction) {
                              : sorted[below];
 }
 
-static json_t *measure(const cli_session *session, const cli_arguments *arguments) {
-    size_t runs = (size_t)cli_flag_number(arguments, "runs", 1, 0), count = 0;
-    double budget = 1e6 * cli_flag_number(arguments, "seconds", 0, 2), spent = 0;
-    double first = time_request(session);
+/* With `runs` 0 it takes about `budget` microseconds. */
+static json_t *measure(const cli_session *session, size_t runs, double budget) {
+    size_t count = 0;
+    double first = time_request(session), spent = 0;
     /* Clocks rise, and caches fill. */
     for (size_t i = 0; runs ? i <= runs / 10 : spent <= budget / 10; i++)
         spent += time_request(session);
@@ -158,12 +158,14 @@ static void print_results(const cli_session *session, const json_t *results) {
 
 static int bench(const cli_arguments *arguments) {
     const char *trace = cli_flag_value(arguments, "trace", 0);
+    size_t runs = (size_t)cli_flag_number(arguments, "runs", 1, 0);
+    double budget = 1e6 * cli_flag_number(arguments, "seconds", 0, 2);
     cli_session session = cli_open(arguments);
     json_t *results = cli_json("[]");
     for (int i = 0; !i || cli_flag_value(arguments, "shapes", i); i++) {
         cli_bind_inputs(&session, arguments, cli_flag_value(arguments, "shapes", i));
         move_to_device(&session);
-        json_t *result = measure(&session, arguments);
+        json_t *result = measure(&session, runs, budget);
         if (trace || cli_flag_value(arguments, "profile", 0)) {
             char *profile;
             cli_check(precast_profile(session.context, &profile));

@@ -122,8 +122,6 @@ static bool show_progress(void *user, const char *stage, int64_t done, int64_t t
     enum { WIDTH = 30 };
     static double next_time;
     double now = cli_seconds();
-    if (!next_time)
-        next_time = now + 0.3; /* a quick build shows nothing */
     if (now >= next_time && isatty(STDERR_FILENO)) {
         next_time = now + 0.05;
         char bar[WIDTH + 1] = "";
