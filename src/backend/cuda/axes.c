@@ -4,10 +4,33 @@
 /* Below this a reduction is done faster by one thread than by several. */
 #define SHORTEST_SHARED 4
 
+static pc_expr load_in(pc_expr arm) {
+    pc_expr x = arm->op == PC_NEG ? arm->args[0] : arm;
+    return x->op == PC_LOAD ? x : NULL;
+}
+
+static pc_expr pairing_rule(void *user, pc_expr x) {
+    (void)user;
+    pc_expr a = x->op == PC_SELECT ? load_in(x->args[1]) : NULL, b = a ? load_in(x->args[2]) : NULL;
+    if (!b || a->value.i != b->value.i || pc_is_host(x->args[0]))
+        return x;
+    pc_expr condition = x->args[0], apart = pc_sub(a->args[1], b->args[1]);
+    pc_expr guard = pc_replace(a->args[0], condition, pc_bool(x->pool, true));
+    if (!pc_is_const(apart) || guard != pc_replace(b->args[0], condition, pc_bool(x->pool, false)))
+        return x;
+    pc_expr args[] = {guard, pc_add(b->args[1], pc_select(condition, apart, pc_int(x->pool, 0)))};
+    pc_expr load = pc_make(x->pool, PC_LOAD, a->type, a->value, args, 2);
+    return pc_select(condition, x->args[1] == a ? load : pc_neg(load), x->args[2] == b ? load : pc_neg(load));
+}
+
+pc_expr pc_pair_loads(void *unused, pc_expr x) {
+    return pc_rewrite(x, PC_HAS_TENSOR, 0, pairing_rule, unused);
+}
+
 pc_map pc_map_of(pc_pool *pool, const pc_step *step) {
     pc_map map = {.pool = pool};
     for (int i = 0; i < step->stores.count; i++)
-        PC_PUSH(pc_pool_arena(pool), map.stores, step->stores.items[i]);
+        PC_PUSH(pc_pool_arena(pool), map.stores, pc_store_rewritten(&step->stores.items[i], pc_pair_loads, NULL));
     for (int i = 0; i < step->domain.rank; i++) {
         pc_expr var = pc_var(i, step->domain.dims[i]);
         if (var->op == PC_VAR)

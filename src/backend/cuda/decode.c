@@ -53,7 +53,7 @@ static int count_absorbable(const pc_offer *offer) {
 
 static pc_expr inlined(void *user, pc_expr x) {
     const decode *d = user;
-    return pc_inline_absorbed(d->offer, d->absorbs, x);
+    return pc_pair_loads(NULL, pc_inline_absorbed(d->offer, d->absorbs, x));
 }
 
 /* The bound in a test `key < bound` that the keys hold, or else their count. */
@@ -219,7 +219,7 @@ static void add_tactic(const decode *d, int trips) {
                     d->stores.items, d->stores.count, true);
     pc_expr side = write_side_work(d, w);
 
-    pc_launch *launch = pc_writer_finish(w, tactic, "decode.cu", warps * WARP, 0);
+    pc_launch *launch = pc_writer_finish(w, tactic, "decode.cu", warps * WARP, 1);
     launch->grid[0] = pc_add(blocks, pc_ceil_divi(side, (int64_t)warps * WARP));
     launch->shared_bytes = (int)(4 * (warps * (d->channels + 2) + 1));
     pc_expr rounds = pc_ceil_div(d->old_keys, pc_muli(parts, round)), merge = pc_muli(split, 20);

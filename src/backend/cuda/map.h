@@ -30,6 +30,8 @@ static inline pc_expr pc_extent(pc_expr var) {
 
 /* ---- axes.c ---- */
 
+/* Makes one load of a choice between two that are a fixed distance apart, as in a rotation. */
+pc_expr pc_pair_loads(void *unused, pc_expr x);
 /* A step's domain and a copy of its stores. */
 pc_map pc_map_of(pc_pool *pool, const pc_step *step);
 /* Each store's guard, offset and value. */

@@ -240,7 +240,9 @@ __device__ __forceinline__ void run(const Step &s) {
     const index_t line = blockIdx.x / s.parts;
     if (line >= s.lines)
         return wait_for_previous();
-    const int part = blockIdx.x % s.parts, warp = threadIdx.x / WARP, channel = threadIdx.x;
+    const int part = blockIdx.x % s.parts, channel = threadIdx.x;
+    // The shuffle shows the compiler that a warp takes its branches as one.
+    const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
     const Place at = {line / s.queries / s.heads, line / s.queries % s.heads, line % s.queries};
     float *summaries = (float *)shared_memory();
 

@@ -36,7 +36,9 @@ INLINE void load_weights(const Step &s, int round, Piece (&weights)[TILES][STEPS
     }
 }
 
-// With tensor cores sums[tile] is a fragment. Without, it is the thread's part of its column for each line.
+// On tensor cores a piece of weights is a whole fragment, whose upper rows are its even words and whose lower rows are
+// its odd ones. It meets each half of a line in turn, and the matching rows of each result count. Without them,
+// sums[tile] is the thread's part of its column for each line.
 template <typename T>
 INLINE void accumulate(const T *const (&lines)[HELD_LINES], int round, const Piece (&weights)[TILES][STEPS],
                        float (&sums)[TILES][2][4]) {
@@ -55,8 +57,8 @@ INLINE void accumulate(const T *const (&lines)[HELD_LINES], int round, const Pie
             for (int half = 0; half < 2; half++) {
                 const Piece &weight = weights[tile][step];
                 if constexpr (is_half<T>) {
-                    const u32 a[4] = {pieces[step][0].words[2 * half], 0, pieces[step][0].words[2 * half + 1], 0};
-                    mma<T>(sums[tile][half], a, weight.words[2 * half], weight.words[2 * half + 1]);
+                    mma<T>(sums[tile][half], weight.words, pieces[step][0].words[half],
+                           pieces[step][0].words[half + 2]);
                 } else {
 #pragma unroll
                     for (int line = 0; line < LINES; line++)
@@ -76,9 +78,10 @@ INLINE void publish(const float (&sums)[TILES][2][4], float *partial) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
         if constexpr (ON_TENSOR_CORES) {
-            if (g < LINES)
-                *(float2 *)(own + g * BLOCK_COLUMNS + tile * 8 + 2 * t) =
-                    make_float2(sums[tile][0][0] + sums[tile][1][0], sums[tile][0][1] + sums[tile][1][1]);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                if (i < LINES && 2 * t + i < LINES)
+                    own[(2 * t + i) * BLOCK_COLUMNS + tile * 8 + g] = sums[tile][0][i] + sums[tile][1][2 + i];
         } else {
 #pragma unroll
             for (int line = 0; line < HELD_LINES; line++) {
