@@ -48,7 +48,8 @@ struct cli_arguments {
     bool json, help;
 };
 
-extern const cli_command cli_run, cli_build, cli_bench, cli_explain, cli_ranges, cli_cache, cli_serve, cli_doctor;
+extern const cli_command cli_run, cli_build, cli_bench, cli_explain, cli_ranges, cli_cache, cli_replay, cli_reduce,
+    cli_serve, cli_doctor;
 
 /* `words` follows the command's name. */
 cli_arguments cli_parse(const cli_command *command, int count, char **words);
@@ -130,5 +131,20 @@ json_t *cli_shape_json(const precast_tensor *tensor);
 /* The bound inputs as shape text, to free. */
 char *cli_input_shapes(const cli_session *session);
 json_t *cli_counters(const precast_engine *engine);
+
+/* ---- Debugging ---- */
+
+#define CLI_TOLERANCE_FLAG                                                                                             \
+    { "tolerance", "ERROR", "The relative error that counts as equal; by default it suits the precision." }
+
+/* Prints a line of the library's progress, as a precast_note_fn. */
+void cli_print_note(void *user, const char *line);
+/* A flag that counts from 1; 0 if it is not given. */
+int cli_flag_ordinal(const cli_arguments *arguments, const char *name);
+/* Runs the bound request and compares it with the reference. */
+json_t *cli_run_checked(const cli_arguments *arguments, const cli_session *session);
+void cli_print_check(const json_t *check);
+/* Prints a list of {"name", "op_type"}, one a line. */
+void cli_print_nodes(const json_t *nodes);
 
 #endif

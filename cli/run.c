@@ -129,7 +129,7 @@ static void print_output(const json_t *output, const precast_tensor *tensor) {
 }
 
 static void report(const cli_arguments *arguments, const cli_session *session, precast_value *const *outputs,
-                   double seconds) {
+                   double seconds, json_t *check) {
     precast_tensors *tensors;
     cli_check(precast_tensors_create(&tensors));
     for (size_t i = 0; i < precast_engine_output_count(session->engine); i++)
@@ -145,8 +145,12 @@ static void report(const cli_arguments *arguments, const cli_session *session, p
         if (!arguments->json)
             print_output(json_array_get(list, i), tensor);
     }
+    if (check)
+        json_object_set(whole, "check", check);
     if (arguments->json)
         cli_print_json(whole);
+    else if (check)
+        cli_print_check(check);
     json_decref(whole);
     free(shapes);
     precast_tensors_free(tensors);
@@ -161,7 +165,9 @@ static int run(const cli_arguments *arguments) {
         free(shapes);
     }
     double start = cli_seconds();
-    cli_check(precast_run(session.context));
+    json_t *check = cli_flag_value(arguments, "check", 0) ? cli_run_checked(arguments, &session) : NULL;
+    if (!check)
+        cli_check(precast_run(session.context));
     double seconds = cli_seconds() - start;
 
     size_t count = precast_engine_output_count(session.engine);
@@ -170,12 +176,14 @@ static int run(const cli_arguments *arguments) {
         cli_check(precast_take_output(session.context, i, &outputs[i]));
     for (int i = 0; cli_flag_value(arguments, "output", i); i++)
         save(session.engine, outputs, cli_flag_value(arguments, "output", i));
-    report(arguments, &session, outputs, seconds);
+    report(arguments, &session, outputs, seconds, check);
     for (size_t i = 0; i < count; i++)
         precast_value_release(outputs[i]);
     free((void *)outputs);
     cli_close(&session);
-    return CLI_DONE;
+    bool differs = json_is_false(json_object_get(check, "agrees"));
+    json_decref(check);
+    return differs ? CLI_FAILED : CLI_DONE;
 }
 
 static const cli_flag flags[] = {
@@ -183,6 +191,8 @@ static const cli_flag flags[] = {
     {"shapes", "SHAPES", "Makes seeded inputs of these shapes, such as ids:2x16,mask:2x16."},
     CLI_SEED_FLAG,
     {"output", "[NAME=]FILE", "Writes the outputs to an .npz file, or one output to an .npy or .pb file.", 'o', true},
+    {"check", NULL, "Compares with the unfused float32 model, and names the first step that departs from it."},
+    CLI_TOLERANCE_FLAG,
     {0},
 };
 

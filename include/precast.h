@@ -465,6 +465,73 @@ PRECAST_CHECKED precast_status *precast_ranges_print(const precast_ranges *range
 PRECAST_CHECKED precast_status *precast_ranges_save(const precast_ranges *ranges, precast_ranges_format format,
                                                     const char *path);
 
+/* ---- Capture, replay, check and reduce ------------------------------------------------------- */
+
+/* docs/debugging.md shows these at work, and describes the JSON objects, which are for precast_free. */
+
+/* Captures every engine of the process from now on, as the `capture` options of `options` say. An engine
+ * that is already open joins at its next run. It replaces an earlier start. */
+PRECAST_CHECKED precast_status *precast_capture_start(const precast_options *options);
+PRECAST_API void precast_capture_stop(void);
+
+/* Gets one line for people, before the work that it announces starts. */
+typedef void precast_note_fn(void *user, const char *line);
+
+typedef struct precast_replay_setup {
+    size_t size;
+    int engine;         /* its number in the capture; 0 for all */
+    bool list;          /* only describe the engines */
+    bool trust;         /* load captured engine files, which hold machine code */
+    double tolerance;   /* relative error where bits may differ; 0 for one that suits the precision */
+    const char *output; /* where to write the engine file; may be NULL */
+    precast_note_fn *note;
+    void *user;
+} precast_replay_setup;
+
+/* Rebuilds a capture's engines, runs their requests and compares. Whatever is set in `options` replaces
+ * the recorded option. Results that differ are no failure: the member "agrees" is then false. */
+PRECAST_CHECKED precast_status *precast_replay(const char *folder, const precast_options *options,
+                                               const precast_replay_setup *setup, char **json);
+
+/* Runs the bound request as precast_run does, and compares it with the ONNX model at `path`, evaluated node
+ * by node in float32. `tolerance` is as in a replay. The member "agrees" holds the verdict. */
+PRECAST_CHECKED precast_status *precast_check(precast_context *context, const char *path, double tolerance,
+                                              char **json);
+
+/* A model with inputs for it, valid during a callback. */
+typedef struct precast_case {
+    size_t size;
+    const void *model; /* ONNX */
+    size_t model_size;
+    size_t input_count;
+    const char *const *input_names;
+    const precast_tensor *inputs;
+    const char *option, *value; /* one option to set differently, or NULL */
+} precast_case;
+
+typedef struct precast_reduce_setup {
+    size_t size;
+    int engine, request; /* their numbers in a capture; 0 for the first that failed, or else the first */
+    /* For a model. Inputs that are not given are seeded, in the sizes that the shape text `shapes` gives. */
+    size_t input_count;
+    const char *const *input_names;
+    const precast_tensor *inputs;
+    const char *shapes;
+    double tolerance; /* as in a replay */
+    double seconds;   /* after which a trial counts as hung; 0 for ten minutes */
+    /* Decides whether a trial fails, in place of Precast's own verdict; may be NULL. */
+    precast_status *(*judge)(void *user, const precast_case *trial, bool *fails);
+    /* Gets the smallest case that fails. */
+    precast_status *(*keep)(void *user, const precast_case *smallest);
+    precast_note_fn *note;
+    void *user;
+} precast_reduce_setup;
+
+/* Shrinks the model at `path`, or one in the capture there, for as long as it fails in the same way. Each
+ * trial runs in a forked child, so the process must have one thread and must not have used a GPU. */
+PRECAST_CHECKED precast_status *precast_reduce(const char *path, const precast_options *options,
+                                               const precast_reduce_setup *setup, char **json);
+
 /* ---- The cache and the machine --------------------------------------------------------------- */
 
 /* Each of these works on the cache that `options` names, which may be NULL, and gives a JSON object

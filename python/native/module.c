@@ -189,7 +189,17 @@ static PyObject *option_table(PyObject *module, PyObject *unused) {
     return table;
 }
 
+/* None stops the capture. */
+static PyObject *set_capture(PyObject *module, PyObject *options) {
+    (void)module;
+    if (PyObject_TypeCheck(options, options_type))
+        return none_or_raise(precast_capture_start(((options_object *)options)->options));
+    precast_capture_stop();
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
+    {"set_capture", set_capture, METH_O},
     {"set_log", set_log, METH_O},
     {"set_log_level", set_log_level, METH_VARARGS},
     {"dtype_name", dtype_name, METH_VARARGS},

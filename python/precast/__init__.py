@@ -2,6 +2,7 @@
 written for ONNX Runtime."""
 
 from . import _native
+from ._capture import capture
 from .binding import IOBinding
 from .custom import CustomOp, TensorType
 from .errors import (
@@ -66,6 +67,7 @@ __all__ = [
     "TensorType",
     "Unsupported",
     "build",
+    "capture",
     "get_all_providers",
     "get_available_providers",
     "get_device",

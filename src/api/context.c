@@ -1,6 +1,7 @@
 /* The public functions of contexts: they check their arguments, and src/run does the work. */
 #include "run/context.h"
 #include "api/engine.h"
+#include "capture/capture.h"
 
 static pc_status check_idle(const precast_context *context) {
     if (!context)
@@ -64,12 +65,12 @@ precast_status *precast_set_output(precast_context *context, size_t index, void 
 
 precast_status *precast_run(precast_context *context) {
     PC_TRY(check_idle(context));
-    return pc_run_request(context, true);
+    return pc_capture_run(context->engine->capture, context, true);
 }
 
 precast_status *precast_enqueue(precast_context *context) {
     PC_TRY(check_idle(context));
-    return pc_run_request(context, false);
+    return pc_capture_run(context->engine->capture, context, false);
 }
 
 precast_status *precast_profile(precast_context *context, char **json) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "api/order.h"
+#include "capture/capture.h"
 #include "engine/range_text.h"
 #include "run/run.h"
 
@@ -19,6 +20,7 @@ precast_engine *pc_engine_retain(precast_engine *engine) {
 void precast_engine_free(precast_engine *engine) {
     if (!engine || atomic_fetch_sub(&engine->references, 1) != 1)
         return;
+    pc_capture_free(engine->capture);
     pc_runner_free(engine->runner);
     pc_arena_free(&engine->arena);
     pc_threads_free(engine->threads);

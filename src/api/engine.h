@@ -17,6 +17,7 @@ struct precast_engine {
     pc_stats stats;
     pc_monitor *monitor;      /* NULL with no ranges to check or record */
     struct pc_device *device; /* NULL on the CPU */
+    struct pc_capture *capture;
     struct pc_runner *runner; /* the program, ready to run */
 };
 

@@ -5,6 +5,7 @@
 #include "api/engine.h"
 #include "api/order.h"
 #include "base/log.h"
+#include "capture/capture.h"
 #include "engine/range_text.h"
 #include "run/run.h"
 
@@ -158,8 +159,7 @@ static void load_program(pc_arena *scratch, void *user) {
 }
 
 /* The model and its build are freed before the device's memory is taken. */
-static pc_status open_engine(opening *job, const precast_options *options) {
-    PC_TRY(create_engine(options, &job->engine));
+static pc_status load_engine(opening *job) {
     PC_TRY(pc_with_arena(load_program, job));
     precast_engine *engine = job->engine;
     pc_runner_setup setup = {engine->program, engine->options, engine->device,
@@ -169,6 +169,18 @@ static pc_status open_engine(opening *job, const precast_options *options) {
     if (job->delivery.mapped && (engine->device || job->is_engine))
         madvise((void *)engine->file.data, engine->file.size, MADV_DONTNEED);
     return NULL;
+}
+
+static pc_status open_engine(opening *job, const precast_options *options) {
+    PC_TRY(create_engine(options, &job->engine));
+    precast_engine *engine = job->engine;
+    const pc_source *source = &job->source;
+    engine->capture =
+        pc_capture_begin(engine->options, &(pc_capture_source){source->model, source->path, source->bytes});
+    pc_status status = load_engine(job);
+    pc_capture_end(engine->capture,
+                   &(pc_capture_result){engine->file, engine->manifest, engine->device, engine->program}, status);
+    return status;
 }
 
 static pc_status finish_opening(opening job, const precast_options *options, precast_engine **engine) {
@@ -251,10 +263,22 @@ static void build_only(pc_arena *arena, void *user) {
     if (job->output && order.cache->writable)
         pc_cache_prune(arena, order.cache, NULL);
     report_untuned(&order, manifest);
+    job->engine->manifest = copy_text(&job->engine->arena, (const char *)pc_json_print(arena, manifest).data);
+}
+
+static void build_and_capture(pc_arena *arena, void *user) {
+    (void)arena;
+    opening *job = user;
+    precast_engine *engine = job->engine;
+    engine->capture =
+        pc_capture_begin(engine->options, &(pc_capture_source){.path = job->source.path, .build_only = true});
+    pc_status status = pc_with_arena(build_only, job);
+    pc_capture_end(engine->capture, &(pc_capture_result){.manifest = engine->manifest}, status);
+    pc_check(status);
 }
 
 precast_status *precast_build(const char *path, const precast_options *options, const char *output) {
-    return without_loading(build_only, (opening){.source.path = path, .output = output}, options);
+    return without_loading(build_and_capture, (opening){.source.path = path, .output = output}, options);
 }
 
 static void inspect(pc_arena *arena, void *user) {

@@ -14,33 +14,62 @@ typedef struct opset {
 
 typedef struct exporter {
     pc_text out;
-    PC_VEC(opset) opsets; /* ONNX's own is the first */
+    const pc_tensor_store *store; /* may be NULL */
+    PC_VEC(opset) opsets;         /* ONNX's own is the first */
 } exporter;
 
-static void write_packed(pc_text *out, const precast_tensor *tensor, size_t bits) {
-    size_t count = (size_t)pc_tensor_elements(tensor), size = (count * bits + 7) / 8;
-    uint8_t *packed = pc_alloc(out->arena, size, 1);
+/* A numeric tensor's elements as a file holds them. */
+static pc_bytes stored_bytes(pc_arena *arena, const precast_tensor *tensor) {
+    size_t count = (size_t)pc_tensor_elements(tensor), bits = (size_t)pc_dtype_bits(tensor->dtype);
+    if (tensor->dtype == PRECAST_BOOL || bits >= 8)
+        return (pc_bytes){tensor->data, count * precast_dtype_size(tensor->dtype)};
+    size_t size = (count * bits + 7) / 8;
+    uint8_t *packed = pc_alloc(arena, size, 1);
     for (size_t i = 0; i < count; i++)
         packed[i * bits / 8] |= (uint8_t)((((const uint8_t *)tensor->data)[i] & ((1U << bits) - 1)) << (i * bits % 8));
-    pc_write_bytes(out, TENSOR_RAW, packed, size);
+    return (pc_bytes){packed, size};
 }
 
-static void write_tensor(pc_text *out, uint32_t number, const char *name, const precast_tensor *tensor) {
-    size_t start = pc_begin_message(out, number), count = (size_t)pc_tensor_elements(tensor);
+static void write_numbers(exporter *ex, const precast_tensor *tensor) {
+    pc_text *out = &ex->out;
+    pc_bytes stored = stored_bytes(out->arena, tensor);
+    const char *location = ex->store ? ex->store->put(ex->store->user, tensor, stored) : NULL;
+    if (!location) {
+        pc_write_bytes(out, TENSOR_RAW, stored.data, stored.size);
+        return;
+    }
+    size_t entry = pc_begin_message(out, TENSOR_EXTERNAL);
+    pc_write_text(out, ENTRY_KEY, "location");
+    pc_write_text(out, ENTRY_VALUE, location);
+    pc_end_message(out, entry);
+    pc_write_int(out, TENSOR_LOCATION, 1);
+}
+
+static void write_tensor_fields(exporter *ex, const char *name, const precast_tensor *tensor) {
+    pc_text *out = &ex->out;
     for (int axis = 0; axis < tensor->rank; axis++)
         pc_write_int(out, TENSOR_DIMS, tensor->shape[axis]);
     pc_write_int(out, TENSOR_DTYPE, tensor->dtype);
     pc_write_text(out, TENSOR_NAME, name);
     if (tensor->dtype == PRECAST_STRING) {
         const precast_string *strings = tensor->data;
-        for (size_t i = 0; i < count; i++)
+        for (int64_t i = 0; i < pc_tensor_elements(tensor); i++)
             pc_write_bytes(out, TENSOR_STRINGS, strings[i].data, strings[i].size);
-    } else if (tensor->dtype != PRECAST_BOOL && pc_dtype_bits(tensor->dtype) < 8) {
-        write_packed(out, tensor, (size_t)pc_dtype_bits(tensor->dtype));
     } else {
-        pc_write_bytes(out, TENSOR_RAW, tensor->data, count * precast_dtype_size(tensor->dtype));
+        write_numbers(ex, tensor);
     }
-    pc_end_message(out, start);
+}
+
+static void write_tensor(exporter *ex, uint32_t number, const char *name, const precast_tensor *tensor) {
+    size_t start = pc_begin_message(&ex->out, number);
+    write_tensor_fields(ex, name, tensor);
+    pc_end_message(&ex->out, start);
+}
+
+pc_bytes pc_onnx_export_tensor(pc_arena *arena, const char *name, const precast_tensor *tensor) {
+    exporter ex = {.out.arena = arena};
+    write_tensor_fields(&ex, name, tensor);
+    return (pc_bytes){(const uint8_t *)ex.out.data, ex.out.length};
 }
 
 static void write_shape(pc_text *out, const precast_port *port) {
@@ -106,7 +135,7 @@ static int write_value(exporter *ex, const pc_attribute *attribute) {
                            attribute->strings[i].size);
         return list ? KIND_STRINGS : KIND_STRING;
     case PC_ATTRIBUTE_TENSOR:
-        write_tensor(out, ATTRIBUTE_TENSOR, "", attribute->tensor);
+        write_tensor(ex, ATTRIBUTE_TENSOR, "", attribute->tensor);
         return KIND_TENSOR;
     case PC_ATTRIBUTE_GRAPH:
         write_graph(ex, ATTRIBUTE_GRAPH, attribute->graph, NULL);
@@ -162,7 +191,7 @@ static void write_graph(exporter *ex, uint32_t number, const pc_graph *graph, co
         write_node(ex, graph->nodes.items[i]);
     pc_write_text(out, GRAPH_NAME, graph->name && *graph->name ? graph->name : "graph");
     for (int i = 0; i < graph->initializers.count; i++)
-        write_tensor(out, GRAPH_INITIALIZER, graph->initializers.items[i].name, &graph->initializers.items[i].tensor);
+        write_tensor(ex, GRAPH_INITIALIZER, graph->initializers.items[i].name, &graph->initializers.items[i].tensor);
     write_optional_text(out, GRAPH_DOC, description);
     write_ports(out, GRAPH_INPUT, &graph->inputs);
     write_ports(out, GRAPH_OUTPUT, &graph->outputs);
@@ -178,9 +207,9 @@ static int ir_version(int onnx_opset) {
     return version;
 }
 
-pc_bytes pc_onnx_export(pc_arena *arena, const pc_model *model) {
+pc_bytes pc_onnx_export_to(pc_arena *arena, const pc_model *model, const pc_tensor_store *store) {
     const pc_metadata *metadata = &model->metadata;
-    exporter ex = {.out.arena = arena};
+    exporter ex = {.out.arena = arena, .store = store};
     pc_text *out = &ex.out;
     use_opset(&ex, "", 1);
     pc_write_int(out, MODEL_IR_VERSION, 0); /* one byte, set below */
@@ -204,4 +233,8 @@ pc_bytes pc_onnx_export(pc_arena *arena, const pc_model *model) {
     }
     out->data[version_at] = (char)ir_version(ex.opsets.items[0].version);
     return (pc_bytes){(const uint8_t *)out->data, out->length};
+}
+
+pc_bytes pc_onnx_export(pc_arena *arena, const pc_model *model) {
+    return pc_onnx_export_to(arena, model, NULL);
 }

@@ -401,13 +401,21 @@ static void read_model(void *user) {
     metadata->graph_description = find_text(im->arena, graph, GRAPH_DOC);
 }
 
-pc_model *pc_onnx_import(pc_arena *arena, pc_bytes bytes, const char *path) {
+static pc_model *import(pc_arena *arena, pc_bytes bytes, const char *path, const pc_tensor_store *store) {
     import_call call = {.bytes = bytes, .model = PC_NEW(arena, pc_model)};
     call.importer = (importer){.arena = arena,
-                               .tensors = {.arena = arena, .path = path, .files.arena = arena},
+                               .tensors = {.arena = arena, .path = path, .store = store, .files.arena = arena},
                                .opsets.arena = arena,
                                .functions.arena = arena};
     pc_status status = pc_catch(read_model, &call);
     pc_check(path ? pc_annotate(status, "%s", path) : status);
     return call.model;
+}
+
+pc_model *pc_onnx_import(pc_arena *arena, pc_bytes bytes, const char *path) {
+    return import(arena, bytes, path, NULL);
+}
+
+pc_model *pc_onnx_import_from(pc_arena *arena, pc_bytes bytes, const pc_tensor_store *store) {
+    return import(arena, bytes, NULL, store);
 }

@@ -10,5 +10,19 @@
 pc_model *pc_onnx_import(pc_arena *arena, pc_bytes bytes, const char *path);
 /* One self-contained file. */
 pc_bytes pc_onnx_export(pc_arena *arena, const pc_model *model);
+/* A TensorProto. */
+pc_bytes pc_onnx_export_tensor(pc_arena *arena, const char *name, const precast_tensor *tensor);
+
+/* Keeps tensors outside a model's bytes, as external data whose locations need not be files. */
+typedef struct pc_tensor_store {
+    /* Takes the bytes that a file would hold, and gives their location; NULL to keep them in the model. */
+    const char *(*put)(void *user, const precast_tensor *tensor, pc_bytes stored);
+    /* `tensor` has its type and shape, and `size` is what they need. */
+    pc_bytes (*get)(void *user, const char *location, const precast_tensor *tensor, size_t size);
+    void *user;
+} pc_tensor_store;
+
+pc_model *pc_onnx_import_from(pc_arena *arena, pc_bytes bytes, const pc_tensor_store *store);
+pc_bytes pc_onnx_export_to(pc_arena *arena, const pc_model *model, const pc_tensor_store *store);
 
 #endif

@@ -125,8 +125,9 @@ static size_t parse_size(const char *name, pc_property entry) {
     return (size_t)value;
 }
 
-static pc_bytes read_external(pc_tensor_reader *reader, const char *name, pc_bytes message, size_t length) {
-    const char *location = "";
+static pc_bytes read_external(pc_tensor_reader *reader, const pc_initializer *out, pc_bytes message, size_t length) {
+    const char *name = out->name, *location = "";
+    size_t needed = length;
     size_t offset = 0;
     for (pc_field field; pc_wire_next(&message, &field);) {
         if (field.number != TENSOR_EXTERNAL)
@@ -139,6 +140,8 @@ static pc_bytes read_external(pc_tensor_reader *reader, const char *name, pc_byt
         else if (!strcmp(entry.key, "length"))
             length = parse_size(name, entry);
     }
+    if (reader->store)
+        return reader->store->get(reader->store->user, location, &out->tensor, needed);
     pc_bytes file = map_external(reader, name, location);
     if (offset > file.size || length > file.size - offset)
         pc_fail(PRECAST_INVALID_MODEL, "'%s' is cut short: it has %zu bytes, and tensor '%s' needs %zu from offset %zu",
@@ -223,7 +226,7 @@ pc_initializer pc_read_tensor(pc_tensor_reader *reader, pc_bytes message) {
 
     size_t per_byte = packing(out.tensor.dtype), needed = (bytes + per_byte - 1) / per_byte;
     if (external)
-        stored = read_external(reader, out.name, message, needed);
+        stored = read_external(reader, &out, message, needed);
     else if (!stored.size)
         stored = read_typed(reader->arena, &out, message, needed);
     if (stored.size != needed)

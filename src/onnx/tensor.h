@@ -2,14 +2,15 @@
 #ifndef PC_ONNX_TENSOR_H
 #define PC_ONNX_TENSOR_H
 
-#include "ir/graph.h"
+#include "onnx/onnx.h"
 #include "onnx/wire.h"
 
 typedef struct pc_tensor_reader {
     pc_arena *arena;
-    const char *path;   /* of the model; may be NULL */
-    pc_table files;     /* external data: resolved path -> pc_bytes */
-    size_t added_bytes; /* of sparse tensors made dense */
+    const char *path;             /* of the model; may be NULL */
+    pc_table files;               /* external data: resolved path -> pc_bytes */
+    size_t added_bytes;           /* of sparse tensors made dense */
+    const pc_tensor_store *store; /* in place of files; may be NULL */
 } pc_tensor_reader;
 
 pc_initializer pc_read_tensor(pc_tensor_reader *reader, pc_bytes message);
