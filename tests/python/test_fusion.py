@@ -308,3 +308,13 @@ def test_a_large_expansion_of_a_constant_is_not_stored():
     y = g.Add(g.input("x", [2048, 2048]), g.Expand(g.weights(2048, 1), [2048, 2048]))
     for passes in ("", "*"):
         assert weight_bytes(open_session(g.model(y), "cpu", disable_passes=passes)) < 10_000
+
+
+def test_a_16_bit_value_equals_its_own_maximum(device):
+    g = Graph(dtype=np.float16)
+    scores = g.Mul(g.input("x", [1, 1, 9, 9]), 1.7)
+    pooled = g.MaxPool(scores, kernel_shape=[3, 3], pads=[1] * 4)
+    feed = g.feed()
+    peaks, maxima = open_session(g.model(g.Equal(scores, pooled), pooled), device, precision="fp16").run(None, feed)
+    np.testing.assert_array_equal(peaks, feed["x"] * np.float16(1.7) == maxima)
+    assert peaks.sum() > 3

@@ -2,7 +2,7 @@
  * one side of a Concat: the other side then gets a product of its own, which may join its siblings. */
 #include "build/passes/maps.h"
 
-enum { MAX_VIEWS = 8, MAX_WEIGHTS = 1 << 22 };
+enum { MAX_VIEWS = 8, MAX_NODES = 256, MAX_WEIGHTS = 1 << 22 };
 
 /* A run of a matmul's depth. */
 typedef struct part {
@@ -36,8 +36,8 @@ static pc_step *layer_before(pc_pass *pass, const pc_step *step, const part *p) 
         read = pc_expand(pass, &writer->stores.items[0], read);
         writer = private_writer(pass, read);
     }
-    if (!is_layer(pass, writer) || !pc_stores_in_order(pass, writer) || !pc_may_fuse(pass, step, writer) ||
-        !pc_split_affine(pass, writer->stores.items[0].value, &scale, &shift) ||
+    if (!is_layer(pass, writer) || writer->nodes.count > MAX_NODES || !pc_stores_in_order(pass, writer) ||
+        !pc_may_fuse(pass, step, writer) || !pc_split_affine(pass, writer->stores.items[0].value, &scale, &shift) ||
         pc_tensor_of(pass->plan, writer->matmul.a)->dtype != pc_tensor_of(pass->plan, p->b)->dtype)
         return NULL;
     double inputs = pc_typical(writer->matmul.depth), middle = pc_typical(p->depth);

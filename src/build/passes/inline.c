@@ -7,6 +7,7 @@
 enum {
     MAX_NODES = 500,        /* in a root, past which only views join it */
     MAX_VIEW_NODES = 20000, /* a Concat may have many inputs */
+    MAX_WORK = 1000000,     /* nodes walked for one root, which keeps the pass linear */
     MAX_DEPTH = 160,
     CHEAP_COST = 12,      /* of a map that may be computed again and again */
     REPEATED_BUDGET = 48, /* for all such maps in one root */
@@ -23,6 +24,7 @@ typedef struct root {
     bool fixed;
     bool guarded; /* it has been offered a map for a guarded read */
     int repeated_cost;
+    int nodes, work; /* at its last survey, and in all of them */
 } root;
 
 typedef PC_VEC(root *) roots;
@@ -30,6 +32,9 @@ typedef PC_VEC(root *) roots;
 typedef struct tensor_facts {
     roots readers;
     double row; /* if it holds a statistic of each row of some tensor, that row's length; otherwise 0 */
+    /* If it applies statistics to their rows, as a spelled-out norm does: the variables of those rows. */
+    bool normalises;
+    uint64_t rows;
 } tensor_facts;
 
 typedef struct inliner {
@@ -161,6 +166,12 @@ static candidate consider(inliner *in, pc_step *step, const pc_block *block, con
                    .row = in->facts[store->tensor->id].row,
                    .view = pc_is_view(step),
                    .fixed = pc_usage_of(in->pass, store->tensor)->fixed};
+    const tensor_facts *facts = &in->facts[store->tensor->id];
+    if (facts->normalises && !c.body.has_rows) {
+        /* It goes only where its statistics can follow. */
+        c.body.has_rows = true;
+        c.body.rows = facts->rows;
+    }
     c.tiny = pc_shape_is_static(&step->domain) && c.elements <= TINY_ELEMENTS;
     int streams = 0;
     for (int i = 0; i < c.body.reads.count; i++) {
@@ -249,7 +260,9 @@ static bool can_repeat(const candidate *c, const root *r, const survey *use) {
     /* Attention skips blocks of keys by their mask, which it sees best at its source. */
     if (r->step->kind == PC_STEP_ATTENTION || count <= 4 * c->elements)
         return true;
-    return !(c->store->value->flags & PC_HAS_CHECK) && count * c->body.cost <= LAUNCH_COST;
+    pc_expr value = c->store->value;
+    bool whole_rows = value->op == PC_READ && !(value->args[value->count - 1]->flags & ~PC_HAS_SYMBOL);
+    return (whole_rows || !(value->flags & PC_HAS_CHECK)) && count * c->body.cost <= LAUNCH_COST;
 }
 
 typedef enum verdict { REFUSED, ONCE, REPEATED } verdict;
@@ -259,7 +272,11 @@ static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
         return REFUSED;
     if (c->fixed && !r->fixed && (in->constants_only || is_better_folded(in, c)))
         return REFUSED;
+    if (r->nodes > (c->view ? MAX_VIEW_NODES : MAX_NODES) || r->work > MAX_WORK)
+        return REFUSED;
     survey use = survey_step(in, r->step, c->store->tensor);
+    r->nodes = use.nodes;
+    r->work += use.nodes;
     if (!use.accesses.count)
         return ONCE; /* an earlier substitution simplified the reads away */
     for (int i = 0; i < use.accesses.count; i++)
@@ -271,7 +288,7 @@ static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
         return is_shuffle_under_window(in, c, &use) ? REFUSED : ONCE;
     bool here = r->block == c->block;
     if (c->body.has_rows)
-        return sole && here && shares_rows(c, r, &use) ? ONCE : REFUSED;
+        return sole && here && shares_rows(c, r, &use) && (c->row || is_computed_once(c, r, &use)) ? ONCE : REFUSED;
     if (sole && here && (is_computed_once(c, r, &use) || (c->row && shares_rows(c, r, &use))))
         return ONCE;
     /* An epilogue loads its residual fastest from one dense tensor. */
@@ -371,6 +388,28 @@ static void inline_block(inliner *in, pc_block *block) {
     pc_set_steps(pass, block, &kept);
 }
 
+static bool reads_own_point(const pc_step *step, pc_expr read) {
+    bool own = read->count == step->domain.rank + 1;
+    for (int axis = 0; own && axis < step->domain.rank; axis++)
+        own = read->args[axis + 1] == step->stores.items[0].index[axis];
+    return own;
+}
+
+static void find_norm(inliner *in, const pc_step *step, const survey *body) {
+    tensor_facts *facts = &in->facts[step->stores.items[0].tensor->id];
+    for (int i = 0; i < body->reads.count && !facts->normalises; i++) {
+        pc_expr read = body->reads.items[i];
+        const tensor_facts *source = &in->facts[read->value.i];
+        const pc_usage *usage = pc_usage_of(in->pass, pc_tensor_of(in->pass->plan, read));
+        if (usage->readers.count > 1 || usage->fixed)
+            continue;
+        bool spreads = source->row > 1 && source->row <= MAX_ROW && read->vars != pc_domain_mask(&step->domain) &&
+                       (read->vars || pc_shape_is_static(&step->domain));
+        facts->normalises = spreads || (source->normalises && reads_own_point(step, read));
+        facts->rows = spreads ? read->vars : source->rows;
+    }
+}
+
 /* A statistic is a reduction, or arithmetic on statistics: the inverse deviation of a spelled-out norm. */
 static void find_statistic(pc_pass *pass, pc_step *step, void *user) {
     inliner *in = user;
@@ -387,6 +426,8 @@ static void find_statistic(pc_pass *pass, pc_step *step, void *user) {
         row = PC_MAX(row, body.has_rows ? ratio : ratio == 1 ? in->facts[source->id].row : 0);
     }
     in->facts[store->tensor->id].row = row;
+    if (!row)
+        find_norm(in, step, &body);
 }
 
 /* ---- Selections that an outer one has already made ---- */
@@ -464,12 +505,6 @@ static void run(pc_pass *pass, bool constants_only) {
 
 void pc_inline_maps(pc_pass *pass) {
     run(pass, false);
-    *pass->inlined_tensors = pass->plan->tensors.count;
-}
-
-void pc_inline_again(pc_pass *pass) {
-    if (pass->plan->tensors.count > *pass->inlined_tensors)
-        pc_inline_maps(pass);
 }
 
 void pc_inline_constants(pc_pass *pass) {

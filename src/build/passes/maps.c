@@ -65,8 +65,14 @@ static pc_expr regular_element(const pc_tensor *tensor, pc_expr offset) {
     return range ? pc_addi(offset, first.i) : pc_const(offset->pool, type, first);
 }
 
+static bool is_assumed(const pc_pass *pass, pc_expr condition) {
+    return pc_and(pass->plan->assumption, condition) == pass->plan->assumption;
+}
+
 static pc_expr read_if_constant(void *user, pc_expr x) {
     const pc_pass *pass = user;
+    if (x->op == PC_CHECKED && x->args[1]->op == PC_VAR && is_assumed(pass, pc_le(x->args[1]->args[0], x->args[2])))
+        return x->args[1];
     const pc_tensor *tensor = x->op == PC_READ ? pc_tensor_of(pass->plan, x) : NULL;
     if (!tensor || tensor->storage != PC_CONSTANT)
         return x;
@@ -76,7 +82,7 @@ static pc_expr read_if_constant(void *user, pc_expr x) {
 }
 
 pc_expr pc_read_constants(pc_pass *pass, pc_expr x) {
-    return pc_rewrite(x, PC_HAS_TENSOR, 0, read_if_constant, pass);
+    return pc_rewrite(x, PC_HAS_TENSOR | PC_HAS_CHECK, 0, read_if_constant, pass);
 }
 
 /* ---- Seeing through maps ---- */

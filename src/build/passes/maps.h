@@ -18,7 +18,8 @@ pc_expr pc_offset_of(const pc_pass *pass, pc_expr read);
 
 /* An unguarded PC_READ, even of a constant. */
 pc_expr pc_element(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *index);
-/* Replaces reads of constants by their values, where the index is a constant or the values are regular. */
+/* Replaces reads of constants by their values, where the index is a constant or the values are regular.
+ * Also drops the checks of indices that the plan's assumption keeps in range. */
 pc_expr pc_read_constants(pc_pass *pass, pc_expr x);
 
 /* The store of a *plain* map, or NULL. Such a map has one tensor, whose shape is its domain, and its

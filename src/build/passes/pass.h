@@ -24,7 +24,6 @@ typedef struct pc_pass {
     pc_arena *arena; /* freed after the pass; whatever the plan keeps belongs in plan->arena */
     const pc_pass_setup *setup;
     const precast_options *options;
-    int *inlined_tensors;     /* how many tensors the plan had after the last inlining; it outlasts the pass */
     PC_VEC(pc_usage *) usage; /* by tensor id, as of pc_index_usage */
 } pc_pass;
 
@@ -93,6 +92,7 @@ bool pc_worth_folding(double elements, double source_elements);
 
 void pc_remove_dead(pc_pass *pass);
 void pc_fold_small_constants(pc_pass *pass);
+void pc_round_equalities(pc_pass *pass);
 void pc_share_common(pc_pass *pass);
 void pc_bound_indices(pc_pass *pass);
 void pc_match_attention(pc_pass *pass);
@@ -107,7 +107,6 @@ void pc_inline_maps(pc_pass *pass);
 void pc_invert_scatters(pc_pass *pass);
 void pc_rewrite_loops(pc_pass *pass);
 void pc_narrow_to_slices(pc_pass *pass);
-void pc_inline_again(pc_pass *pass);
 void pc_follow_layout(pc_pass *pass);
 void pc_remove_copies(pc_pass *pass);
 void pc_stride_weights(pc_pass *pass);

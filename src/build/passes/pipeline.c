@@ -20,6 +20,7 @@ static const stage stages[] = {
     {"pin", pin_visible},
     {"dead", pc_remove_dead},
     {"fold", pc_fold_small_constants},
+    {"equalities", pc_round_equalities},
     {"common", pc_share_common, true},
     {"bounds", pc_bound_indices, true},
     /* These find their patterns while each operator is still a step of its own. */
@@ -40,7 +41,7 @@ static const stage stages[] = {
     {"loops", pc_rewrite_loops, true},
     {"dead", pc_remove_dead},
     {"slices", pc_narrow_to_slices, true},
-    {"inline", pc_inline_again, true},
+    {"inline", pc_inline_maps, true},
     {"common", pc_share_common, true},
     /* The tensors that are left are kept in memory: these decide how. */
     {"layout", pc_follow_layout, true},
@@ -75,27 +76,20 @@ typedef struct job {
     pc_plan *plan;
     const pc_pass_setup *setup;
     const stage *stage;
-    int inlined_tensors;
 } job;
 
 static void run_stage(pc_arena *arena, void *user) {
-    job *j = user;
-    j->stage->run(&(pc_pass){.plan = j->plan,
-                             .pool = j->plan->pool,
-                             .arena = arena,
-                             .setup = j->setup,
-                             .options = j->setup->options,
-                             .inlined_tensors = &j->inlined_tensors});
+    const job *j = user;
+    j->stage->run(&(pc_pass){
+        .plan = j->plan, .pool = j->plan->pool, .arena = arena, .setup = j->setup, .options = j->setup->options});
 }
 
 void pc_optimize(pc_plan *plan, const pc_pass_setup *setup) {
     plan->tf32 = setup->has_device && setup->options->precision != PC_FP32;
-    job j = {plan, setup};
     for (int i = 0; i < PC_COUNT(stages); i++) {
         if (stages[i].optional && pc_matches_any(&setup->options->disable_passes, stages[i].name))
             continue;
-        j.stage = &stages[i];
-        pc_check(pc_with_arena(run_stage, &j));
+        pc_check(pc_with_arena(run_stage, &(job){plan, setup, &stages[i]}));
         if (setup->after_pass)
             setup->after_pass(setup->user, stages[i].name, plan);
     }

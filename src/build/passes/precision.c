@@ -357,6 +357,30 @@ static void convert_block(pc_pass *pass, pc_block *block, void *user) {
     pc_set_steps(pass, block, &steps);
 }
 
+static pc_expr rounded(const pc_plan *plan, pc_expr x) {
+    bool narrow = x->op == PC_READ && pc_is_half(pc_tensor_of(plan, x)->dtype);
+    return narrow ? pc_narrow(pc_tensor_of(plan, x)->dtype, x) : x;
+}
+
+static pc_expr round_equality(void *user, pc_expr x) {
+    if (x->op != PC_EQ || x->args[0] == x->args[1])
+        return x;
+    return pc_eq(rounded(user, x->args[0]), rounded(user, x->args[1]));
+}
+
+static void round_equalities(pc_pass *pass, pc_step *step, void *user) {
+    (void)user;
+    if (step->kind == PC_STEP_MAP && !(step->stores.items[0].value->flags & PC_HAS_REDUCE))
+        pc_rewrite_step(step, PC_HAS_TENSOR, round_equality, pass->plan);
+}
+
+/* Fusion skips the rounding of a 16-bit tensor. So that `x == MaxPool(x)` holds whether each side reads x
+ * or computes it, an equality rounds for itself. */
+void pc_round_equalities(pc_pass *pass) {
+    if (pass->options->precision != PC_FP32)
+        pc_each_step(pass, round_equalities, NULL);
+}
+
 static void collect(pc_pass *pass, pc_step *step, void *user) {
     chooser *c = user;
     PC_PUSH(pass->arena, c->steps, step);
