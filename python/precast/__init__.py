@@ -29,9 +29,11 @@ from .options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
     get_all_providers,
     get_available_providers,
     get_device,
+    preload_dlls,
 )
 from .session import InferenceSession, ModelMetadata, NodeArg, build
 from .values import OrtValue
@@ -68,9 +70,11 @@ __all__ = [
     "Unsupported",
     "build",
     "capture",
+    "disable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_log_callback",

@@ -42,7 +42,8 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     try:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     except (ImportError, AttributeError) as error:
         raise Unsupported(f"NumPy has no type {name}: pip install --upgrade ml_dtypes") from error
 

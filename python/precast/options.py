@@ -157,6 +157,14 @@ def get_device() -> str:
     return "GPU" if len(get_available_providers()) > 1 else "CPU"
 
 
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: Path | None = None) -> None:
+    """Changes nothing: Precast finds NVIDIA's libraries when it needs them."""
+
+
+def disable_telemetry_events() -> None:
+    """Changes nothing: Precast has no telemetry."""
+
+
 def as_text(value: Any) -> str:
     """An option's value as the C API takes it."""
     if isinstance(value, bool):

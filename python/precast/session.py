@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from . import _convert, _native
-from ._convert import HOST, LEGACY_STREAM, Port
+from ._convert import HOST, LEGACY_STREAM, TENSOR, Port
 from ._native import Value
 from ._pool import Hook, Pool, Worker, run_cancellable
 from .binding import IOBinding
 from .custom import CustomOp
-from .errors import InvalidArgument
+from .errors import Error, InvalidArgument
 from .options import (
     CPU_PROVIDER,
     GPU_PROVIDERS,
@@ -57,7 +58,7 @@ class ModelMetadata:
 
 
 def _node_args(ports: Iterable[Port]) -> list[NodeArg]:
-    return [NodeArg(port.name, port.type, list(port.shape or ())) for port in ports]
+    return [NodeArg(port.name, port.type, list(port.shape or ()) if port.kind == TENSOR else []) for port in ports]
 
 
 def _stream_of(settings: Mapping[str, Any]) -> int | None:
@@ -173,6 +174,25 @@ class InferenceSession:
         """As `run`, but the outputs stay on the engine's device."""
         values = self._run(output_names, input_dict_ort_values, run_options, False)
         return [OrtValue(value, self._pool.device) for value in values]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs on a new thread, which calls `callback(outputs, user_data, error)`. The error is "" on success."""
+
+        def work(feed: Mapping[str, Any]) -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Error as error:
+                outputs, message = [], str(error)
+            callback(outputs, user_data, message)
+
+        threading.Thread(target=work, args=(dict(input_feed),)).start()
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

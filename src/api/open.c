@@ -6,6 +6,7 @@
 #include "api/order.h"
 #include "base/log.h"
 #include "capture/capture.h"
+#include "engine/names.h"
 #include "engine/range_text.h"
 #include "run/run.h"
 
@@ -76,10 +77,8 @@ static void warn_of_idle_options(pc_arena *arena, const precast_options *options
 
 static const pc_ranges *ranges_for_program(pc_arena *arena, const precast_options *options, const pc_program *program) {
     pc_table inner = {.arena = arena};
-    const pc_plan *plan = program->plans.items[0];
-    for (int i = 0; i < plan->nodes.count; i++)
-        for (int j = 0; j < plan->nodes.items[i].outputs.count; j++)
-            pc_table_put_text(&inner, plan->nodes.items[i].outputs.items[j], plan);
+    for (int i = 0; i < program->names.values.count; i++)
+        pc_table_put_text(&inner, program->names.values.items[i], program);
     return pc_ranges_from_options(arena, options, &program->inputs, &inner);
 }
 
@@ -114,27 +113,11 @@ static const pc_ranges *open_engine_file(pc_arena *scratch, opening *job) {
 
 /* ---- Models ---- */
 
-static const char *copy_text(pc_arena *arena, const char *text) {
-    return pc_copy_text(arena, text, strlen(text));
-}
-
-/* Metadata is no part of the key, so a cached engine may hold another copy's. */
-static pc_metadata copy_metadata(pc_arena *arena, const pc_metadata *from) {
-    pc_metadata copy = {copy_text(arena, from->producer),          copy_text(arena, from->domain),
-                        copy_text(arena, from->description),       copy_text(arena, from->graph_name),
-                        copy_text(arena, from->graph_description), from->version};
-    for (int i = 0; i < from->properties.count; i++)
-        PC_PUSH(arena, copy.properties,
-                (pc_property){copy_text(arena, from->properties.items[i].key),
-                              copy_text(arena, from->properties.items[i].value)});
-    return copy;
-}
-
 static const pc_ranges *open_model(pc_arena *scratch, opening *job) {
     precast_engine *engine = job->engine;
     pc_order order = order_for(scratch, job, true);
     job->delivery = pc_order_fulfil(&order, &engine->arena, false);
-    job->delivery.program->metadata = copy_metadata(&engine->arena, &order.model->metadata);
+    pc_adopt_names(&engine->arena, scratch, job->delivery.program, order.model);
     engine->device = order.destination.device;
     return order.ranges;
 }
@@ -154,7 +137,8 @@ static void load_program(pc_arena *scratch, void *user) {
         pc_log(engine->options->log_level, PRECAST_LOG_WARNING, "out_of_range=refuse has no effect without ranges");
     engine->file = job->delivery.file;
     engine->program = job->delivery.program;
-    engine->manifest = copy_text(&engine->arena, (const char *)pc_json_print(scratch, job->delivery.manifest).data);
+    engine->manifest =
+        pc_format(&engine->arena, "%s", (const char *)pc_json_print(scratch, job->delivery.manifest).data);
     engine->monitor = pc_monitor_create(&engine->arena, engine->program, ranges, engine->options, &engine->stats);
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "build/build.h"
+#include "engine/names.h"
 #include "engine/range_text.h"
 #include "onnx/onnx.h"
 
@@ -59,8 +60,17 @@ static void prepare_part(void *user, int64_t part, int worker) {
         job->device_status = pc_choose_destination(order->options, order->must_run, &order->destination);
 }
 
-static void add_name(void *user, const char *name) {
-    pc_table_put_text(user, name, name);
+static const pc_ranges *wanted_ranges(const pc_order *order) {
+    const precast_options *options = order->options;
+    if (options->recorded)
+        return pc_manifest_ranges(order->arena, options->recorded);
+    pc_table inner = {.arena = order->arena};
+    if (options->min_shapes || options->opt_shapes || options->max_shapes || options->ranges) {
+        pc_strings values = pc_names_of(order->arena, order->model->graph).values;
+        for (int i = 0; i < values.count; i++)
+            pc_table_put_text(&inner, values.items[i], values.items[i]);
+    }
+    return pc_ranges_from_options(order->arena, options, &order->model->graph->inputs, &inner);
 }
 
 void pc_order_prepare(pc_order *order, bool create_cache) {
@@ -72,12 +82,7 @@ void pc_order_prepare(pc_order *order, bool create_cache) {
     pc_parallel_for(options->device == PC_DEVICE_CPU ? NULL : order->threads, 2, prepare_part, &job);
     pc_check(pc_first_error(job.model_status, job.device_status));
     pc_key_set_target(order->arena, order->key, order->destination.target);
-    pc_table inner = {.arena = order->arena};
-    if (options->min_shapes || options->opt_shapes || options->max_shapes || options->ranges)
-        pc_visit_names(order->model->graph, add_name, &inner);
-    order->ranges = options->recorded
-                        ? pc_manifest_ranges(order->arena, options->recorded)
-                        : pc_ranges_from_options(order->arena, options, &order->model->graph->inputs, &inner);
+    order->ranges = wanted_ranges(order);
     order->cache = pc_cache_open(order->arena, options, create_cache);
 }
 
@@ -115,6 +120,7 @@ pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
     pc_timings_flush(job.setup.timings);
     pc_check(status);
     atomic_fetch_add(&order->stats->builds, 1);
+    job.program->names = pc_names_of(arena, order->model->graph);
     *manifest = pc_manifest_create(arena, job.program, order->options, order->key, order->ranges, to->can_time);
     pc_json_set(*manifest, "timings", pc_timings_consulted(arena, job.setup.timings));
     pc_pieces file = pc_engine_file_write(arena, job.program, *manifest, order->threads);

@@ -653,6 +653,8 @@ static void program(codec *c, pc_program *p) {
             p->plans.items[i] = pc_plan_create(wire->arena);
         plan(c, p->plans.items[i]);
     }
+    strings(c, &p->names.nodes);
+    strings(c, &p->names.values);
     pc_wire_end(wire, record);
 }
 

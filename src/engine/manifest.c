@@ -3,31 +3,16 @@
 #include <string.h>
 
 #include "engine/file.h"
+#include "engine/names.h"
 #include "engine/range_text.h"
 
 /* The build system generates it (cmake/digest.cmake). */
 extern const char pc_source_digest[];
 
-void pc_visit_names(const pc_graph *graph, void (*visit)(void *user, const char *name), void *user) {
-    for (int i = 0; i < graph->nodes.count; i++) {
-        const pc_node *node = graph->nodes.items[i];
-        visit(user, node->name);
-        for (int j = 0; j < node->outputs.count; j++)
-            visit(user, node->outputs.items[j]);
-        for (int j = 0; j < node->attributes.count; j++)
-            if (node->attributes.items[j].graph)
-                pc_visit_names(node->attributes.items[j].graph, visit, user);
-    }
-}
-
 /* ---- Keys ---- */
 
 static json_t *hash_json(pc_arena *arena, pc_hash hash) {
     return pc_json_text(arena, pc_hash_hex(hash).digits);
-}
-
-static void hash_name(void *user, const char *name) {
-    pc_hash_add_text(user, name);
 }
 
 /* Options at their defaults are left out, so that a release with a new option keeps the old keys. The
@@ -54,9 +39,8 @@ json_t *pc_key_of_model(pc_arena *arena, const pc_model *model, const precast_op
                           "options", build_options(arena, options));
     /* Names decide nothing unless an option picks by name. */
     if (options->exclude_ops.count || options->split_ops.count || options->keep_fp32.count || options->visible.count) {
-        pc_hash names = {0};
-        pc_visit_names(model->graph, hash_name, &names);
-        pc_json_set(key, "names", hash_json(arena, names));
+        pc_names names = pc_names_of(arena, model->graph);
+        pc_json_set(key, "names", hash_json(arena, pc_names_hash(&names)));
     }
     return key;
 }

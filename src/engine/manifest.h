@@ -26,7 +26,4 @@ int pc_manifest_compare_release(const json_t *manifest);
 /* Whether it was built by this very library, or by a later release. */
 bool pc_manifest_is_current(const json_t *manifest);
 
-/* Calls `visit` with the name of each node and of each value that a node makes, nested ones too. */
-void pc_visit_names(const pc_graph *graph, void (*visit)(void *user, const char *name), void *user);
-
 #endif

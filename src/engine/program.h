@@ -7,11 +7,17 @@
 #include "ir/graph.h"
 #include "ir/tactic.h"
 
+/* Those of a model's nodes, and of the values that they read and make, in an order that its key fixes. */
+typedef struct pc_names {
+    pc_strings nodes, values;
+} pc_names;
+
 typedef struct pc_program {
     const char *target; /* "cpu", "mirror" or an architecture */
     bool ptx;
     pc_ports inputs, outputs;
     pc_metadata metadata;
+    pc_names names;              /* set after the build, by whoever writes the file */
     PC_VEC(pc_plan *) plans;     /* flattened; a request takes the first that serves it */
     PC_VEC(pc_kernel *) kernels; /* those that the plans' tactics launch */
     /* Once loaded from a file, the `data` of every constant lies in `weights` at a multiple of 256

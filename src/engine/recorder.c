@@ -30,12 +30,18 @@ typedef struct tally {
     PC_VEC(sighting *) sightings;
 } tally;
 
+/* The symbols that every run of a plan defines. */
+typedef struct plan_symbols {
+    pc_ints counted;
+    pc_expr (*elements)[PC_RANGE_VALUES]; /* by input: those that are its elements, or NULL */
+} plan_symbols;
+
 struct pc_recorder {
     const pc_program *program;
     const char *path;
     precast_ranges_format format;
     int log_level;
-    pc_ints *counted; /* by plan: the symbols that every run defines */
+    plan_symbols *symbols; /* by plan */
     pc_recorder *next;
 
     pthread_mutex_t writing; /* taken before `mutex` */
@@ -52,14 +58,17 @@ struct pc_recorder {
 static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pc_recorder *registry;
 
-pc_numbers pc_shape_input_values(const precast_port *port, const precast_tensor *input) {
-    pc_numbers values = {0};
+/* How many values of an input are recorded. */
+static int value_count(const precast_port *port, const precast_tensor *input) {
     int64_t count = input->rank ? input->shape[0] : 1;
     bool integers = input->dtype == PRECAST_INT32 || input->dtype == PRECAST_INT64;
     bool fixed_size = port->rank == 0 || (port->rank == 1 && port->shape[0] >= 0);
-    if (!integers || !fixed_size || input->rank > 1 || count > PC_RANGE_VALUES || input->device != PRECAST_HOST ||
-        !input->data)
-        return values;
+    return integers && fixed_size && input->rank <= 1 && count <= PC_RANGE_VALUES ? (int)count : 0;
+}
+
+pc_numbers pc_shape_input_values(const precast_port *port, const precast_tensor *input) {
+    pc_numbers values = {0};
+    int count = input->device == PRECAST_HOST && input->data ? value_count(port, input) : 0;
     for (; values.count < count; values.count++)
         values.items[values.count] = pc_load_scalar(input->dtype, input->data, values.count).i;
     return values;
@@ -207,10 +216,29 @@ typedef struct observation {
     const pc_scalar *symbols;
 } observation;
 
+/* Those of an input on the device are known if the run has fetched them all. */
+static pc_numbers values_of(const observation *run, const plan_symbols *symbols, int index) {
+    const precast_port *port = &run->recorder->program->inputs.items[index];
+    const precast_tensor *input = &run->inputs[index];
+    if (input->device == PRECAST_HOST)
+        return pc_shape_input_values(port, input);
+    pc_numbers values = {value_count(port, input)};
+    for (int i = 0; i < values.count; i++) {
+        if (!symbols->elements[index][i])
+            return (pc_numbers){0};
+        values.items[i] = run->symbols[symbols->elements[index][i]->value.i].i;
+    }
+    return values;
+}
+
 static void count_run(void *user) {
     const observation *run = user;
     pc_recorder *recorder = run->recorder;
     const pc_program *program = recorder->program;
+    int plan = 0;
+    while (plan < program->plans.count - 1 && program->plans.items[plan] != run->plan)
+        plan++;
+    const plan_symbols *symbols = &recorder->symbols[plan];
     int64_t *end = recorder->key;
     *end++ = REQUEST;
     for (int i = 0; i < program->inputs.count; i++) {
@@ -219,15 +247,13 @@ static void count_run(void *user) {
             *end++ = ABSENT;
             continue;
         }
-        pc_numbers values = pc_shape_input_values(&program->inputs.items[i], input);
+        pc_numbers values = values_of(run, symbols, i);
         end = pack(pack(end, input->rank, input->shape), values.count, values.items);
     }
     count_key(recorder->pending, recorder->key, (size_t)(end - recorder->key));
-    for (int plan = 0; plan < program->plans.count; plan++) {
-        for (int i = 0; program->plans.items[plan] == run->plan && i < recorder->counted[plan].count; i++) {
-            int symbol = recorder->counted[plan].items[i];
-            count_key(recorder->pending, (int64_t[]){plan, symbol, run->symbols[symbol].i}, COUNT_KEY);
-        }
+    for (int i = 0; i < symbols->counted.count; i++) {
+        int symbol = symbols->counted.items[i];
+        count_key(recorder->pending, (int64_t[]){plan, symbol, run->symbols[symbol].i}, COUNT_KEY);
     }
 }
 
@@ -309,15 +335,26 @@ static void destroy(void *resource) {
     pthread_cond_destroy(&recorder->changed);
 }
 
-static pc_ints counted_symbols(pc_arena *arena, const pc_plan *plan) {
-    pc_ints counted = {0};
+static void note_element(plan_symbols *found, const pc_plan *plan, const pc_step *fetch, int position) {
+    int offset = fetch->fetch.offsets.items[position];
+    for (int input = 0; input < plan->inputs.count && offset < PC_RANGE_VALUES; input++)
+        if (plan->inputs.items[input] == fetch->inputs.items[position])
+            found->elements[input][offset] = fetch->symbols.items[position];
+}
+
+static plan_symbols find_symbols(pc_arena *arena, const pc_plan *plan) {
+    plan_symbols found = {.elements = pc_alloc(arena, (size_t)plan->inputs.count, sizeof *found.elements)};
     for (int i = 0; i < plan->main.steps.count; i++) {
-        const pc_exprs *symbols = &plan->main.steps.items[i]->symbols;
-        for (int j = 0; j < symbols->count; j++)
-            if (symbols->items[j]->type == PC_INT)
-                PC_PUSH(arena, counted, (int)symbols->items[j]->value.i);
+        const pc_step *step = plan->main.steps.items[i];
+        for (int j = 0; j < step->symbols.count; j++) {
+            if (step->symbols.items[j]->type != PC_INT)
+                continue;
+            PC_PUSH(arena, found.counted, (int)step->symbols.items[j]->value.i);
+            if (step->kind == PC_STEP_FETCH)
+                note_element(&found, plan, step, j);
+        }
     }
-    return counted;
+    return found;
 }
 
 /* The process may change its folder later, and a rename must replace a link's target, not the link. */
@@ -336,13 +373,13 @@ pc_recorder *pc_recorder_create(pc_arena *arena, const pc_program *program, cons
                               .path = resolve(arena, path),
                               .format = pc_matches("*.pbtxt", path) ? PRECAST_RANGES_PADDLE : PRECAST_RANGES_JSON,
                               .log_level = log_level,
-                              .counted = PC_ARRAY(arena, pc_ints, program->plans.count),
+                              .symbols = PC_ARRAY(arena, plan_symbols, program->plans.count),
                               .key = PC_ARRAY(arena, int64_t, 1 + (size_t)program->inputs.count * KEY_PER_INPUT),
                               .writing = PTHREAD_MUTEX_INITIALIZER,
                               .mutex = PTHREAD_MUTEX_INITIALIZER,
                               .changed = PTHREAD_COND_INITIALIZER};
     for (int i = 0; i < program->plans.count; i++)
-        recorder->counted[i] = counted_symbols(arena, program->plans.items[i]);
+        recorder->symbols[i] = find_symbols(arena, program->plans.items[i]);
     pc_check(pc_annotate(pc_with_arena(merge_into_file, &(writing){recorder}), "record_ranges"));
     recorder->path = resolve(arena, path);
 

@@ -79,6 +79,14 @@ def check(model, device, *requests, rtol=1e-4, atol=1e-5, **options):
     return session
 
 
+def command(*arguments, status=0, **keywords):
+    """Runs the `precast` command and checks its exit status. Gives the finished process, with text output."""
+    line = [BUILD / "precast", *map(str, arguments)]
+    result = subprocess.run(line, capture_output=True, text=True, timeout=120, check=False, **keywords)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
 def relative_error(actual, expected):
     difference = np.linalg.norm((actual.astype(np.float64) - expected).ravel())
     return difference / max(np.linalg.norm(expected.astype(np.float64).ravel()), 1e-30)
