@@ -187,7 +187,7 @@ static void save(pc_arena *arena, void *user) {
     else if (ends_with(job->path, ".npy"))
         bytes = pc_npy_write(arena, &first->value->tensor);
     else
-        pc_fail(PRECAST_UNSUPPORTED, "%s: cannot write ONNX tensors", job->path);
+        bytes = pc_onnx_export_tensor(arena, first->name, &first->value->tensor);
     pc_check(pc_write_file(job->path, &bytes, 1, 0666, false));
 }
 
