@@ -24,7 +24,11 @@ static int choose_width(const pc_writer *w, const pc_map *map, pc_expr var, bool
         width = pc_width_dividing(width, extent);
     for (int i = 0; i < loads.count; i++)
         scalar_loads += !pc_moves_in_vectors(loads.items[i]->args[1], var, width);
-    if (pc_is_const(extent) && extent->value.i <= 8 && map->axes.count > 1 && scalar_loads <= 4 && loads.count <= 8)
+    /* A thread that takes all of a short axis has constants for whatever is computed from it. */
+    bool gathers =
+        scalar_loads > 0 && extent->hi <= 32 / loads.count && !pc_collect(pc_map_roots(map), PC_REDUCE).count;
+    bool ragged = extent->hi <= 8 && scalar_loads <= 4 && loads.count <= 8;
+    if (pc_is_const(extent) && map->axes.count > 1 && (gathers || ragged))
         return (int)PC_MAX(extent->value.i, 1);
     return scalar_loads == 0 ? width : scalar_loads <= 2 ? PC_MIN(width, 4) : 1;
 }

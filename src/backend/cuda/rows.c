@@ -182,7 +182,10 @@ bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout) 
     pc_reduction r = pc_open_reduction(widest);
     pc_map inside = map_of_reduction(&r);
     pc_axes rows = pc_axes_among(&map->axes, widest->vars, true), rest = pc_axes_among(&map->axes, widest->vars, false);
-    pc_exprs loads = pc_collect(pc_map_roots(&inside), PC_LOAD);
+    pc_exprs inner_loads = pc_collect(pc_map_roots(&inside), PC_LOAD), loads = {0};
+    for (int i = 0; i < inner_loads.count; i++)
+        if (inner_loads.items[i]->args[1]->vars >> PC_STEP_VARS)
+            PC_PUSH(w->arena, loads, inner_loads.items[i]);
     /* The rows' axes join the vote last, and so win a tie: a window over neighbours is a column too. */
     pc_axes both = {1, {r.axes.vars[r.axes.count - 1]}};
     for (int i = 0; i < rows.count; i++)
