@@ -247,7 +247,7 @@ static void build_only(pc_arena *arena, void *user) {
     if (job->output && order.cache->writable)
         pc_cache_prune(arena, order.cache, NULL);
     report_untuned(&order, manifest);
-    job->engine->manifest = copy_text(&job->engine->arena, (const char *)pc_json_print(arena, manifest).data);
+    job->engine->manifest = pc_format(&job->engine->arena, "%s", (const char *)pc_json_print(arena, manifest).data);
 }
 
 static void build_and_capture(pc_arena *arena, void *user) {
