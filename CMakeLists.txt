@@ -30,6 +30,7 @@ find_library(XXHASH xxhash REQUIRED)
 set(dependencies ${JANSSON} ${XXHASH} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
 
 # Only NVIDIA's headers are needed to build: its libraries are opened at run time.
+include(cmake/wheel_headers.cmake)
 find_path(CUDA_INCLUDE cuda.h HINTS ${PRECAST_CUDA_INCLUDE} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
 
 set(kernel_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda/kernels)
@@ -64,6 +65,7 @@ foreach(folder cli python integrations bench)
     add_subdirectory(${folder})
   endif()
 endforeach()
+include(cmake/install.cmake)
 if(PRECAST_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,75 @@
+# The everyday commands. Each installs what it needs; CMakeLists.txt is the build itself.
+JOBS ?= $(shell nproc)
+PYTHON := $(CURDIR)/.venv/bin/python
+PYTEST := $(PYTHON) -m pytest -q
+export PYTHONPATH := $(CURDIR)/build/python
+export VIRTUAL_ENV := $(CURDIR)/.venv
+
+# NVIDIA's headers, where setup.sh had to take them from Python packages.
+HEADERS = "-DPRECAST_CUDA_INCLUDE=$$(find $(VIRTUAL_ENV) -type d -path '*/nvidia/cu*/include' | paste -sd ';')"
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPRECAST_TESTS=ON $(HEADERS)
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
+
+.PHONY: build setup run test test-gpu test-emulator test-sanitized test-models test-torch bench fuzz lint format clean
+
+build: setup
+	@$(CONFIGURE) -B build -DPRECAST_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) >/dev/null
+	@cmake --build build
+
+setup:
+	@scripts/setup.sh
+
+run: build $(if $(MODEL),,build/demo.onnx)
+	build/precast run "$(or $(MODEL),build/demo.onnx)"
+
+build/demo.onnx: examples/make_model.py | build
+	$(PYTHON) $< $@
+
+# Everything that this machine can run without PyTorch or a download. GPU tests skip themselves without a GPU.
+test: build
+	ctest --test-dir build -j $(JOBS) --output-on-failure
+	$(PYTEST) -n $(JOBS)
+
+test-gpu: build
+	$(PYTEST) -n $(JOBS) -k cuda
+
+# The GPU tests on the CPU, through tests/emulator. All of them take about an hour on two cores.
+EMULATED ?= cuda
+test-emulator: build
+	LD_LIBRARY_PATH=$(CURDIR)/build/tests/emulator $(PYTEST) -n $(JOBS) -k "$(EMULATED)"
+
+SANITIZE ?= address,undefined,fuzzer-no-link
+SANITIZED := build/$(firstword $(subst $(shell echo ,), ,$(SANITIZE)))
+test-sanitized: setup
+	$(CONFIGURE) -B $(SANITIZED) -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1" \
+	    -DPRECAST_SANITIZE=$(SANITIZE) >/dev/null
+	cmake --build $(SANITIZED)
+	ctest --test-dir $(SANITIZED) -j $(JOBS) --output-on-failure
+
+test-models: build
+	$(PYTHON) -m pip install -q -r tests/models/requirements.txt
+	$(PYTEST) tests/models
+
+test-torch: build
+	$(PYTHON) -m pip install -q -r bench/requirements.txt
+	$(PYTEST) tests/torch
+
+bench: build
+	$(PYTHON) -m pip install -q -r bench/requirements.txt
+	$(PYTHON) bench/run.py $(ARGS)
+
+lint: build
+	clang-format --dry-run --Werror $(C_FILES)
+	git ls-files '*.c' | grep -Ff - build/compile_commands.json | grep -Po '"file": "\K[^"]+' | sort -u | \
+	    xargs -P $(JOBS) -n 8 clang-tidy -p build --quiet 2>&1 | grep -v 'warnings\? generated' | (! grep .)
+	$(PYTHON) scripts/check_layers.py
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+format: setup
+	clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format
+
+clean:
+	rm -rf build
