@@ -74,7 +74,7 @@ static const option table[] = {
     {{"ranges", PRECAST_OPTION_HINT, "FILE", "",
       "A file of shape ranges to tune for: Precast's, Paddle's, or shape text."}, TEXT, FIELD(ranges)},
     {{"tuning_seconds", PRECAST_OPTION_HINT, "SECONDS", "20",
-      "The most time that a build spends timing tactics; with 0 estimates decide."}, SECONDS, FIELD(tuning_seconds)},
+      "About how long a build spends trying tactics; with 0 estimates decide."}, SECONDS, FIELD(tuning_seconds)},
 
     {{"cache_dir", PRECAST_OPTION_RUN, "FOLDER", "",
       "The cache; by default precast under XDG_CACHE_HOME or ~/.cache."}, TEXT, FIELD(cache_dir)},
