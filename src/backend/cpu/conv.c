@@ -101,12 +101,22 @@ static pc_matrix group_weights(const pc_product *product, int64_t group) {
     return product->depth ? pc_matrix_from(weights, 0, group * product->columns) : weights;
 }
 
+/* The part of the image that the next block adds to this one's, if it is like this one. */
+static void wish_for_next(const pc_conv_run *run, const pc_multiplication *job, const window *windows) {
+    if (!job->depth || run->product.batches > 1)
+        return;
+    int64_t end = pc_advance(windows[job->rows - 1].offset, 1, find_tap(run, job->depth / run->channels - 1).offset);
+    int64_t length = pc_advance(windows[job->rows - 1].offset, -1, windows[0].offset);
+    pc_wish_for(job->wishes, (pc_matrix){run->image, run->dtype, {0, 1}}, 0, end, 1, PC_MIN(length, 32768));
+}
+
 static void multiply_patches(const pc_product *product, pc_product_block *block) {
     patches source;
     source.run = (const pc_conv_run *)product;
     source.first_channel = block->batch * source.run->group_channels;
     pc_multiplication job = block->multiplication;
     find_windows(source.run, block->first_row, job.rows, source.windows);
+    wish_for_next(source.run, &job, source.windows);
     job.read_left = read_patches;
     job.left = &source;
     pc_multiply(&job, block->memory);

@@ -51,7 +51,8 @@ typedef struct pc_patch {
     float *sums; /* [rows][sums_pitch] */
     int64_t sums_pitch;
     bool accumulate;
-    const char *ahead; /* memory to prefetch meanwhile: depth * panel bytes of it */
+    /* Memory to prefetch meanwhile, in depth * panel / 64 steps of at most 64 bytes. */
+    uintptr_t ahead, ahead_step;
 } pc_patch;
 
 /* For each of `count` outputs i: sums[i * sums_pitch + c] = the sum over taps t of

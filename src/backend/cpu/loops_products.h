@@ -49,11 +49,11 @@ INLINE void patch(int rows, const pc_patch *job) {
             sums[r][v] = job->accumulate ? load_floats(out + r * out_pitch + v * VECTOR_FLOATS) : (floats){0};
 
     const float *left = job->left, *right = job->right, *end = left + job->depth;
-    const char *ahead = job->ahead;
-    for (; end - left >= 4; left += 4, right += 4 * pitch, ahead += (ptrdiff_t)4 * PANEL) {
+    uintptr_t ahead = job->ahead, ahead_step = job->ahead_step;
+    for (; end - left >= 4; left += 4, right += 4 * pitch) {
 #pragma GCC unroll 4
-        for (int line = 0; line < 4 * PANEL; line += 64)
-            __builtin_prefetch(ahead + line, 0, 2);
+        for (int line = 0; line < 4 * PANEL; line += 64, ahead += ahead_step)
+            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr): it may point nowhere
 #pragma GCC unroll 4
         for (int k = 0; k < 4; k++)
             patch_step(rows, sums, left + k, right + k * pitch);

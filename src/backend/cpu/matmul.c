@@ -22,6 +22,9 @@ static void compute_block(const pc_product *product, pc_product_block *block) {
     if (product->by_library && pc_onednn_multiply(job.rows, job.columns, job.depth, left,
                                                   pc_matrix_from(job.right, 0, job.first_column), job.sums, job.pitch))
         return;
+    if (job.depth <= PC_PASS_DEPTH && job.first_column + job.columns == product->columns)
+        pc_wish_for(job.wishes, left, job.rows, 0, PC_MIN(job.rows, product->rows - block->first_row - job.rows),
+                    job.depth);
     job.read_left = pc_read_left_matrix;
     job.left = &left;
     pc_multiply(&job, block->memory);

@@ -4,6 +4,10 @@
 
 #include "backend/cpu/kernel.h"
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 bool pc_can_widen(const pc_isa *isa, precast_dtype dtype) {
     return dtype == PRECAST_FLOAT32 || isa->elements->widen[dtype];
 }
@@ -65,7 +69,53 @@ void pc_pack_panel(const pc_isa *isa, pc_matrix from, int present, int64_t depth
     }
 }
 
+/* ---- Prefetching ---- */
+
+void pc_wish_for(pc_wish_list *list, pc_matrix matrix, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+    if (list->count == PC_COUNT(list->items) || matrix.strides.column != 1 || rows <= 0 || columns <= 0)
+        return;
+    int64_t size = (int64_t)precast_dtype_size(matrix.dtype);
+    uintptr_t start = (uintptr_t)matrix.data + (uintptr_t)pc_advance(column, row, matrix.strides.row) * (uintptr_t)size;
+    list->items[list->count++] = matrix.strides.row == columns ? (pc_wanted){start, 1, rows * columns * size}
+                                                               : (pc_wanted){start, rows, columns * size,
+                                                                             pc_advance(0, matrix.strides.row, size)};
+}
+
+/* Gives the patch the next piece of the list, of at most `share` bytes. */
+static void grant_wish(pc_wish_list *list, int64_t share, pc_patch *patch) {
+    pc_wanted *item = &list->items[list->count - 1];
+    int64_t size = PC_MIN(share, item->row_size - list->done);
+    patch->ahead = item->start + (uintptr_t)list->done;
+    patch->ahead_step = size == share ? 64 : (uintptr_t)PC_MIN(64, 64 * (size + 127) / share);
+    list->done += size;
+    if (list->done < item->row_size)
+        return;
+    list->done = 0;
+    item->start += (uintptr_t)item->pitch;
+    list->count -= --item->rows == 0;
+}
+
 /* ---- Multiplying ---- */
+
+/* Weight decay leaves many subnormal numbers in trained models, and x86 processors take up to a hundred
+ * times as long over each. So the sums of products treat them as zero. Returns the mode before. */
+static unsigned flush_subnormals(void) {
+#ifdef __x86_64__
+    const unsigned flush_results = 0x8000, flush_operands = 0x40, before = _mm_getcsr();
+    _mm_setcsr(before | flush_results | flush_operands);
+    return before;
+#else
+    return 0;
+#endif
+}
+
+static void restore_mode(unsigned mode) {
+#ifdef __x86_64__
+    _mm_setcsr(mode);
+#else
+    (void)mode;
+#endif
+}
 
 const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t column) {
     int64_t offset = packed_offset(job->isa, job->depth, job->packed_columns, first, job->first_column + column);
@@ -121,6 +171,9 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
     /* A patch prefetches one byte an element of the next panel, so the first few fetch all of it. */
     int64_t share = (int64_t)patch.depth * loops->panel;
     int shares = job->packed_columns ? (int)precast_dtype_size(job->right.dtype) : 0;
+    /* What is fetched much earlier leaves the cache again. */
+    pc_wish_list *wishes = job->depth - first <= 2 * (int64_t)PC_PASS_DEPTH ? job->wishes : NULL;
+    unsigned mode = flush_subnormals();
     for (int column = 0; column < job->columns; column += loops->panel) {
         find_panel(job, first, column, buffer, &patch);
         bool is_last = column + loops->panel >= job->columns;
@@ -129,10 +182,16 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
             rows = patch_rows(job->rows - row);
             patch.left = left + (ptrdiff_t)row * PC_LEFT_PITCH;
             patch.sums = job->sums + row * job->pitch + column;
-            patch.ahead = index < shares ? next + index * share : (const char *)patch.right;
+            patch.ahead = (uintptr_t)patch.right;
+            patch.ahead_step = index < shares ? 64 : 0;
+            if (index < shares)
+                patch.ahead = (uintptr_t)next + (uintptr_t)(index * share);
+            else if (wishes && wishes->count)
+                grant_wish(wishes, share, &patch);
             loops->patch[rows](&patch);
         }
     }
+    restore_mode(mode);
 }
 
 /* For a thin product whose right operand is contiguous in depth. */

@@ -47,6 +47,21 @@ typedef void pc_left_reader(const pc_isa *isa, const void *left, int rows, int64
 /* For a `left` that is a pc_matrix. */
 pc_left_reader pc_read_left_matrix;
 
+/* Memory that will be wanted after a product. Fetching it during the arithmetic costs nothing. */
+typedef struct pc_wanted {
+    uintptr_t start;
+    int64_t rows, row_size, pitch; /* in bytes */
+} pc_wanted;
+
+typedef struct pc_wish_list {
+    pc_wanted items[4];
+    int count;
+    int64_t done; /* bytes of the last item's first row */
+} pc_wish_list;
+
+/* Adds [rows, columns] of a matrix from this element on, if its rows are contiguous and there is room. */
+void pc_wish_for(pc_wish_list *list, pc_matrix matrix, int64_t row, int64_t column, int64_t rows, int64_t columns);
+
 typedef struct pc_multiplication {
     const pc_isa *isa;
     int rows, columns; /* at most PC_BLOCK_ROWS rows */
@@ -66,6 +81,7 @@ typedef struct pc_multiplication {
     bool accumulate;
     /* For integers: gets the result, with the same pitch. Each pass must be exact in float32. */
     int64_t *totals;
+    pc_wish_list *wishes; /* may be NULL */
 } pc_multiplication;
 
 static inline bool pc_is_thin(int64_t rows) {

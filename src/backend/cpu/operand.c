@@ -25,17 +25,20 @@ static pc_scalar evaluate(pc_expr x, const pc_scalar *symbols, const int64_t *va
     return pc_apply(x, args);
 }
 
-bool pc_find_operand(const pc_isa *isa, const pc_plan *plan, pc_expr element, int row_var, int column_var,
-                     pc_cpu_operand *operand) {
-    if (element->op != PC_LOAD || !pc_is_int(element->args[0], 1))
-        return false;
-    operand->tensor = pc_tensor_of(plan, element);
+bool pc_find_strides(const pc_tensor *tensor, pc_expr offset, int row_var, int column_var, pc_cpu_operand *operand) {
+    operand->tensor = tensor;
     pc_expr rest;
     int budget = 1000;
-    return pc_can_widen(isa, operand->tensor->dtype) &&
-           pc_linear(element->args[1], row_var, &operand->row_stride, &rest) &&
+    return pc_linear(offset, row_var, &operand->row_stride, &rest) &&
            pc_linear(rest, column_var, &operand->column_stride, &operand->base) && pc_is_host(operand->row_stride) &&
            pc_is_host(operand->column_stride) && is_simple(operand->base, &budget);
+}
+
+bool pc_find_operand(const pc_isa *isa, const pc_plan *plan, pc_expr element, int row_var, int column_var,
+                     pc_cpu_operand *operand) {
+    return element->op == PC_LOAD && pc_is_int(element->args[0], 1) &&
+           pc_can_widen(isa, pc_tensor_of(plan, element)->dtype) &&
+           pc_find_strides(pc_tensor_of(plan, element), element->args[1], row_var, column_var, operand);
 }
 
 pc_matrix pc_operand_matrix(const pc_cpu_operand *operand, const pc_cpu_call *call, const int64_t *vars) {

@@ -11,7 +11,9 @@ typedef struct pc_cpu_operand {
     pc_expr row_stride, column_stride;
 } pc_cpu_operand;
 
-/* False if `element` has no such form, or a type that pc_multiply cannot read. Raises. */
+/* False if the offset has no such form. Raises. */
+bool pc_find_strides(const pc_tensor *tensor, pc_expr offset, int row_var, int column_var, pc_cpu_operand *operand);
+/* The same for a tensor element. It is false too for a type that pc_multiply cannot read. */
 bool pc_find_operand(const pc_isa *isa, const pc_plan *plan, pc_expr element, int row_var, int column_var,
                      pc_cpu_operand *operand);
 

@@ -43,6 +43,35 @@ pc_packed_slot *pc_packed_slot_create(pc_arena *arena) {
     return slot;
 }
 
+typedef struct stream_search {
+    pc_product_kernel *kernel;
+    const pc_plan *plan;
+} stream_search;
+
+static void add_stream(pc_product_kernel *kernel, const pc_tensor *tensor, pc_expr guard, pc_expr offset) {
+    pc_cpu_operand stream;
+    if (kernel->stream_count < PC_COUNT(kernel->streams) && pc_is_int(guard, 1) && pc_uses_var(offset, PC_VAR_ROW) &&
+        pc_find_strides(tensor, offset, PC_VAR_ROW, PC_VAR_COLUMN, &stream) && pc_is_int(stream.column_stride, 1))
+        kernel->streams[kernel->stream_count++] = stream;
+}
+
+static void add_load(void *user, pc_expr x) {
+    const stream_search *search = user;
+    if (x->op == PC_LOAD && x->vars < PC_VAR_BIT(PC_VAR_DEPTH))
+        add_stream(search->kernel, pc_tensor_of(search->plan, x), x->args[0], x->args[1]);
+}
+
+static void find_streams(pc_product_kernel *kernel, const pc_plan *plan) {
+    const pc_step *step = kernel->base.step;
+    pc_expr *values = PC_ARRAY(plan->arena, pc_expr, step->stores.count);
+    for (int i = 0; i < step->stores.count; i++) {
+        const pc_store *store = &step->stores.items[i];
+        add_stream(kernel, store->tensor, store->guard, store->offset);
+        values[i] = store->value;
+    }
+    pc_visit(values, step->stores.count, add_load, &(stream_search){kernel, plan});
+}
+
 void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *left, const pc_tensor *right,
                      bool packs) {
     const pc_isa *isa = kernel->base.isa;
@@ -52,6 +81,7 @@ void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *
                              step->stores.items,
                              step->stores.count};
     kernel->stores = pc_tile_compile(plan, isa, &source);
+    find_streams(kernel, plan);
     kernel->left = left;
     kernel->right = right;
     kernel->packed = packs ? pc_packed_slot_create(plan->arena) : NULL;
@@ -140,6 +170,15 @@ static void start_thread(const void *user, void *memory) {
     pc_machine_start((thread_memory *)memory + 1, product->kernel->stores, product->call, PC_TILE);
 }
 
+static pc_wish_list *wish_for_streams(const pc_product *product, const int64_t *position, int rows, int columns,
+                                      pc_wish_list *wishes) {
+    *wishes = (pc_wish_list){0};
+    for (int i = 0; i < product->kernel->stream_count; i++)
+        pc_wish_for(wishes, pc_operand_matrix(&product->kernel->streams[i], product->call, position),
+                    position[PC_VAR_ROW], position[PC_VAR_COLUMN], rows, columns);
+    return wishes;
+}
+
 static void run_block(const product_run *run, thread_memory *memory, int64_t item) {
     const pc_product *product = run->product;
     void *machine = memory + 1;
@@ -166,13 +205,15 @@ static void run_block(const product_run *run, thread_memory *memory, int64_t ite
         sums.data = job->totals = (int64_t *)((char *)machine + pc_machine_size(product->kernel->stores));
         sums.type = PC_INT;
     }
-    product->compute(product, &block);
 
     int64_t position[] = {block.batch, first_row, first_column};
     if (product->grouped) {
         position[PC_VAR_COLUMN] += block.batch * product->columns;
         position[PC_VAR_BATCH] = 0;
     }
+    pc_wish_list wishes;
+    job->wishes = wish_for_streams(product, position, job->rows, job->columns, &wishes);
+    product->compute(product, &block);
     pc_machine_run_block(machine, position, &sums);
 }
 
@@ -219,6 +260,13 @@ double pc_product_operations(const pc_product *product) {
            ((double)product->depth / 4 + 8);
 }
 
+/* Weights that stay in the cache need few rows to repay them, and fewer leave room for the streams. */
+static int most_rows(const pc_product *product) {
+    int64_t columns = PC_MIN(product->columns, PC_BLOCK_COLUMNS);
+    return columns > PC_BLOCK_COLUMNS / 2 && product->depth * product->columns <= 65536 ? PC_BLOCK_ROWS / 3
+                                                                                        : PC_BLOCK_ROWS;
+}
+
 pc_status pc_product_run(const pc_product *product) {
     const pc_product_kernel *kernel = product->kernel;
     if (product->batches <= 0 || product->rows <= 0 || product->columns <= 0)
@@ -231,7 +279,7 @@ pc_status pc_product_run(const pc_product *product) {
 
     double operations = pc_product_operations(product);
     int threads = product->by_library ? 1 : pc_cpu_useful_threads(product->call, operations);
-    run.cut = pc_choose_cut(run.isa, product->batches, product->rows, product->columns, PC_BLOCK_ROWS, threads);
+    run.cut = pc_choose_cut(run.isa, product->batches, product->rows, product->columns, most_rows(product), threads);
     size_t totals = kernel->exact ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
     pc_cpu_work work = {product->batches * run.cut.row_blocks * run.cut.column_blocks,
                         operations,

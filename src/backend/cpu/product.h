@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "backend/cpu/kernel.h"
-#include "backend/cpu/multiply.h"
+#include "backend/cpu/operand.h"
 #include "backend/cpu/tile.h"
 
 /* Holds weights in the order in which a kernel reads them. The first run packs them, so a plan that
@@ -29,6 +29,8 @@ pc_cut pc_choose_cut(const pc_isa *isa, int64_t batches, int64_t rows, int64_t c
 typedef struct pc_product_kernel {
     pc_cpu_kernel base;
     const pc_tile_program *stores;
+    pc_cpu_operand streams[3]; /* results and residuals that the stores touch in order, to prefetch */
+    int stream_count;
     const pc_tensor *left, *right;
     pc_packed_slot *packed; /* for the right operand; NULL if it is not to be packed */
     /* For integers: the step as a map, for values too large to be exact as floats; and the greatest
