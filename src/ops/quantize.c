@@ -4,9 +4,10 @@
 /* The element of a scale or zero point that goes with `index` of `x`: one for all, along an axis, or by block. */
 static pc_expr parameter(pc_lower *l, pc_tensor *values, const pc_tensor *x, pc_index index) {
     bool blocked = pc_attr_int(l, "block_size", 0) != 0;
-    if (pc_is_int(pc_shape_elements(l->pool, &values->shape), 1) || values->shape.rank == 0)
+    int64_t given = pc_attr_int(l, "axis", 1);
+    if (pc_is_int(pc_shape_elements(l->pool, &values->shape), 1) || (given == 1 && x->shape.rank <= 1))
         return pc_only(l, values);
-    int axis = pc_axis(l, pc_attr_int(l, "axis", 1), x->shape.rank);
+    int axis = pc_axis(l, given, x->shape.rank);
     if (!blocked)
         return pc_stretched(l, pc_class_of(values->dtype), values, &PC_SHAPE(x->shape.dims[axis]),
                             PC_INDEX(index.at[axis]));
