@@ -318,3 +318,18 @@ def test_a_16_bit_value_equals_its_own_maximum(device):
     peaks, maxima = open_session(g.model(g.Equal(scores, pooled), pooled), device, precision="fp16").run(None, feed)
     np.testing.assert_array_equal(peaks, feed["x"] * np.float16(1.7) == maxima)
     assert peaks.sum() > 3
+
+
+@pytest.mark.parametrize("link", ["softmax", "stencil", "shuffle"])
+def test_a_long_chain_between_products_does_not_explode(link):
+    g = Graph()
+    x = g.input("x", ["n", 12, 12])
+    y = g.MatMul(x, x)
+    for _ in range(10 if link == "stencil" else 40):
+        if link == "softmax":
+            y = g.Softmax(y)
+        elif link == "stencil":
+            y = g.Add(g.Gather(y, g.random.permutation(12), axis=1), g.Gather(y, g.random.permutation(12), axis=2))
+        else:
+            y = g.Reshape(g.Transpose(g.Reshape(y, [0, 8, 18]), perm=[0, 2, 1]), [0, 12, 12])
+    check(g, [g.MatMul(y, x)], "cpu", [g.feed(n=2)])

@@ -2,7 +2,7 @@
  * left operand of a second product, and arrive there as a softmax along its depth. */
 #include "build/passes/maps.h"
 
-enum { MAX_CHAIN = 48, MAX_HEAD_SIZE = 256, MAX_VIEWS = 32 };
+enum { MAX_CHAIN = 48, MAX_READS = 64, MAX_HEAD_SIZE = 256, MAX_VIEWS = 32 };
 
 typedef struct match {
     pc_pass *pass;
@@ -148,8 +148,12 @@ static bool mark_accumulator(match *m, pc_expr score) {
 
 static bool find_softmax(match *m) {
     pc_expr weight = m->second->matmul.a;
-    for (int i = m->chain.count - 1; i >= 0; i--)
-        weight = pc_expand_all(m->pass, &m->chain.items[i]->stores.items[0], weight);
+    for (int i = m->chain.count - 1; i >= 0; i--) {
+        const pc_store *store = &m->chain.items[i]->stores.items[0];
+        if (pc_find_all(m->pass, weight, PC_READ).count > MAX_READS || weight->nesting + store->value->nesting > 2)
+            return false;
+        weight = pc_expand_all(m->pass, store, weight);
+    }
     m->zero_empty_rows = under_nan_guard(weight) != NULL;
     pc_expr score = softmax_argument(m, m->zero_empty_rows ? under_nan_guard(weight) : weight);
     return score && mark_accumulator(m, score);

@@ -9,6 +9,7 @@ enum {
     MAX_VIEW_NODES = 20000, /* a Concat may have many inputs */
     MAX_WORK = 1000000,     /* nodes walked for one root, which keeps the pass linear */
     MAX_DEPTH = 160,
+    MAX_NESTING = 8,      /* of reductions */
     CHEAP_COST = 12,      /* of a map that may be computed again and again */
     REPEATED_BUDGET = 48, /* for all such maps in one root */
     SLOW_COST = 16,       /* of a transcendental function */
@@ -60,7 +61,7 @@ typedef struct survey {
     PC_VEC(access) accesses;
     pc_exprs reductions, reads;
     double extents[64]; /* by variable id */
-    int nodes, depth, cost;
+    int nodes, depth, nesting, cost;
     bool slow;
     bool has_rows;
     uint64_t rows; /* the free variables of the outermost reductions */
@@ -133,6 +134,7 @@ static survey survey_step(inliner *in, pc_step *step, const pc_tensor *target) {
         for (int axis = 0; axis < store->tensor->shape.rank; axis++)
             walk_scope(&s, store->index[axis], points, false, true);
         s.depth = PC_MAX(s.depth, store->value->depth);
+        s.nesting = PC_MAX(s.nesting, store->value->nesting);
     }
     for (int i = 0; i < s.reductions.count; i++) {
         pc_expr reduction = s.reductions.items[i], var = reduction->args[0];
@@ -282,7 +284,8 @@ static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
     for (int i = 0; i < use.accesses.count; i++)
         r->guarded |= !c->view && !pc_is_int(use.accesses.items[i].read->args[0], true);
     int nodes = use.nodes + use.accesses.count * c->body.nodes;
-    if (use.depth + c->body.depth > MAX_DEPTH || nodes > (c->view ? MAX_VIEW_NODES : MAX_NODES))
+    if (use.depth + c->body.depth > MAX_DEPTH || (c->body.nesting && use.nesting + c->body.nesting > MAX_NESTING) ||
+        nodes > (c->view ? MAX_VIEW_NODES : MAX_NODES))
         return REFUSED;
     if (c->view)
         return is_shuffle_under_window(in, c, &use) ? REFUSED : ONCE;

@@ -116,14 +116,19 @@ pc_expr pc_as_stored(const pc_pass *pass, const pc_tensor *tensor, pc_expr value
     return exact ? value : pc_narrow(dtype, value);
 }
 
+pc_expr pc_substitute_if(pc_expr x, const pc_expr *values, int count, pc_expr guard) {
+    if (pc_is_int(guard, true))
+        return pc_substitute(x, values, count);
+    /* The guard is over the new variables, so one that no domain has stands in for it meanwhile. */
+    pc_expr stand_in = pc_cast(PC_BOOL, pc_var(PC_STEP_VARS - 1, pc_int(x->pool, 2)));
+    return pc_replace(pc_substitute(pc_under_guard(x, stand_in), values, count), stand_in, guard);
+}
+
 pc_expr pc_expand(pc_pass *pass, const pc_store *store, pc_expr read) {
-    pc_expr guard = read->args[0];
-    pc_expr value = pc_substitute(pc_as_stored(pass, store->tensor, store->value), read->args + 1, read->count - 1);
-    if (!pc_is_int(guard, true)) {
-        bool zero_outside = value->op == PC_READ;
-        value = pc_under_guard(value, guard);
-        value = zero_outside ? value : pc_select(guard, value, pc_like(value, 0));
-    }
+    pc_expr guard = read->args[0], stored = pc_as_stored(pass, store->tensor, store->value);
+    pc_expr value = pc_substitute_if(stored, read->args + 1, read->count - 1, guard);
+    if (stored->op != PC_READ)
+        value = pc_select(guard, value, pc_like(value, 0));
     return pc_read_constants(pass, value);
 }
 

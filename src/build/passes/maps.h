@@ -29,6 +29,8 @@ pc_store *pc_plain_store(const pc_step *step);
 bool pc_is_view(const pc_step *step);
 /* `value` as a store to `tensor` would leave it. Between 16 and 32 bits a float keeps all it has. */
 pc_expr pc_as_stored(const pc_pass *pass, const pc_tensor *tensor, pc_expr value);
+/* pc_substitute, then pc_under_guard, but for the accesses in `values`: those are safe as they are. */
+pc_expr pc_substitute_if(pc_expr x, const pc_expr *values, int count, pc_expr guard);
 /* What a read of the store's tensor gives, where the store's index is its domain's. */
 pc_expr pc_expand(pc_pass *pass, const pc_store *store, pc_expr read);
 /* `x` with each read of the store's tensor expanded. */

@@ -75,7 +75,7 @@ static void invert(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *aft
         if (store->index[axis]->vars & s.carried)
             values.at[store->index[axis]->value.i] = at.at[axis];
 
-    pc_expr value = pc_under_guard(pc_substitute(store->value, values.at, step->domain.rank), written);
+    pc_expr value = pc_substitute_if(store->value, values.at, step->domain.rank, written);
     pc_expr old = pc_read_if(pass->plan, step->inputs.items[0], at.at, pc_not(written));
 
     pc_tensor *tensor = store->tensor;
