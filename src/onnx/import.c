@@ -16,6 +16,7 @@ typedef struct function {
     pc_bytes message;
     pc_table opsets;
     bool called, active;
+    int64_t least_nodes; /* that a call adds; 0 until it is counted */
 } function;
 
 /* Where nodes are being read: in the model, or in one call of a function. */
@@ -202,6 +203,27 @@ static void declare_function(importer *im, pc_bytes message) {
     pc_table_put_text(&im->functions, key, declared);
 }
 
+static function *callee_of(importer *im, pc_bytes node) {
+    if (!im->functions.count)
+        return NULL;
+    pc_arena *arena = im->arena;
+    return pc_table_get_text(&im->functions,
+                             function_key(arena, find_domain(arena, node, NODE_DOMAIN),
+                                          find_text(arena, node, NODE_OP_TYPE), find_text(arena, node, NODE_OVERLOAD)));
+}
+
+/* Counted before a call is inlined, so that functions that double each other are refused at once. */
+static int64_t least_nodes(importer *im, function *callee, int depth) {
+    if (!callee || callee->least_nodes || depth > PC_MAX_NESTING)
+        return callee ? callee->least_nodes : 1;
+    int64_t count = callee->least_nodes = 1;
+    pc_bytes rest = callee->message;
+    for (pc_field field; count <= PC_MAX_NODES && pc_wire_next(&rest, &field);)
+        if (field.number == FUNCTION_NODE)
+            count += least_nodes(im, callee_of(im, pc_field_bytes(&field)), depth + 1);
+    return callee->least_nodes = count;
+}
+
 static int opset_of(const importer *im, const context *in, const char *domain) {
     const int *version = pc_table_get_text(in->opsets, domain);
     if (!version)
@@ -267,7 +289,8 @@ static void inline_call(importer *im, function *callee, pc_node *caller, pc_grap
 
 static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes message) {
     pc_arena *arena = im->arena;
-    if (im->nodes == PC_MAX_NODES)
+    function *callee = callee_of(im, message);
+    if (im->nodes + least_nodes(im, callee, 0) > PC_MAX_NODES)
         pc_fail(PRECAST_LIMIT, "the model has more nodes than the limit of %d", PC_MAX_NODES);
     pc_node *node = PC_NEW(arena, pc_node);
     node->op_type = find_text(arena, message, NODE_OP_TYPE);
@@ -280,7 +303,6 @@ static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes
         node->name = pc_format(arena, "%.200s/%s", in->caller->name, node->name);
     im->nodes++;
 
-    const char *overload = find_text(arena, message, NODE_OVERLOAD);
     for (pc_field field; pc_wire_next(&message, &field);) {
         if (field.number == NODE_INPUT)
             PC_PUSH(arena, node->inputs, value_name(im, in, pc_field_text(arena, &field)));
@@ -289,9 +311,6 @@ static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes
         else if (field.number == NODE_ATTRIBUTE)
             add_attribute(im, in, node, pc_field_bytes(&field));
     }
-    function *callee = NULL;
-    if (im->functions.count)
-        callee = pc_table_get_text(&im->functions, function_key(arena, node->domain, node->op_type, overload));
     if (callee)
         inline_call(im, callee, node, graph);
     else

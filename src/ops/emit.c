@@ -2,8 +2,6 @@
 #include "ops/lowering.h"
 
 #define MAX_ELEMENTS ((int64_t)1 << 48)
-/* Lowering folds only what an operator asks for, and no tensor larger than this. */
-#define MAX_FOLDED_ELEMENTS ((int64_t)1 << 24)
 
 /* ---- Tensors, symbols and steps ---- */
 
@@ -84,12 +82,9 @@ static bool is_foldable(pc_lower *l, pc_step *step, const pc_tensors *writes) {
     pc_step_exprs(step, gather_flags, &flags);
     if (flags & PC_HAS_SYMBOL)
         return false;
-    for (int i = 0; i < writes->count; i++) {
-        const pc_shape *shape = &writes->items[i]->shape;
-        if (!pc_shape_is_static(shape) ||
-            (!l->state->setup.evaluating && pc_shape_elements(l->pool, shape)->value.i > MAX_FOLDED_ELEMENTS))
+    for (int i = 0; i < writes->count; i++)
+        if (!pc_shape_is_static(&writes->items[i]->shape))
             return false;
-    }
     pc_tensors reads = pc_step_reads(l->arena, l->plan, step);
     for (int i = 0; i < reads.count; i++)
         if (reads.items[i]->storage != PC_CONSTANT && !pc_origin_of(l->state, reads.items[i])->foldable)

@@ -4,11 +4,12 @@
 
 #include "ops/lowering.h"
 
-#define SMALL_ELEMENTS 32      /* tensors up to this size may be shapes */
-#define MAX_HOST_ELEMENTS 4096 /* that one operator may ask for, unless they are constants */
-#define MAX_UNROLLED_TERMS 256 /* of the reductions in one tensor */
-#define MAX_HOST_DEPTH 48      /* of a host expression */
-#define MAX_FOLLOWED_MAPS 64   /* in a chain */
+#define MAX_FOLDED_ELEMENTS (1 << 26) /* in all, for the operators of one plan */
+#define SMALL_ELEMENTS 32             /* tensors up to this size may be shapes */
+#define MAX_HOST_ELEMENTS 4096        /* that one operator may ask for, unless they are constants */
+#define MAX_UNROLLED_TERMS 256        /* of the reductions in one tensor */
+#define MAX_HOST_DEPTH 48             /* of a host expression */
+#define MAX_FOLLOWED_MAPS 64          /* in a chain */
 
 /* -1 if it is not static. */
 static int64_t static_size(pc_lower *l, const pc_tensor *tensor) {
@@ -37,6 +38,15 @@ static void *store_constants(pc_lower *l, precast_dtype dtype, const pc_expr *el
 
 /* ---- Folding ---- */
 
+static bool can_afford_to_fold(pc_lower *l, const pc_tensor *tensor) {
+    pc_lowering *state = l->state;
+    if (!state->setup.evaluating && static_size(l, tensor) > MAX_FOLDED_ELEMENTS - state->folded_elements)
+        return false;
+    state->folded_elements += static_size(l, tensor);
+    return true;
+}
+
+/* Past the limit, neither the tensor nor those that wait for it are tried again. */
 static void fold(pc_lower *l, pc_tensor *root) {
     pc_tensors pending = {0};
     PC_PUSH(l->arena, pending, root);
@@ -46,13 +56,21 @@ static void fold(pc_lower *l, pc_tensor *root) {
             pending.count--;
             continue;
         }
-        const pc_step *step = pc_origin_of(l->state, tensor)->step;
+        pc_origin *origin = pc_origin_of(l->state, tensor);
+        const pc_step *step = origin->step;
         pc_tensors reads = pc_step_reads(l->arena, l->plan, step);
         int waiting = pending.count;
-        for (int i = 0; i < reads.count; i++)
-            if (reads.items[i]->storage != PC_CONSTANT)
+        for (int i = 0; i < reads.count && origin->foldable; i++) {
+            if (reads.items[i]->storage != PC_CONSTANT) {
+                origin->foldable = pc_origin_of(l->state, reads.items[i])->foldable;
                 PC_PUSH(l->arena, pending, reads.items[i]);
-        if (pending.count == waiting)
+            }
+        }
+        if (origin->foldable && pending.count == waiting)
+            origin->foldable = can_afford_to_fold(l, tensor);
+        if (!origin->foldable)
+            pending.count = waiting - 1;
+        else if (pending.count == waiting)
             l->state->setup.fold(l->plan, step, l->state->setup.threads);
     }
 }
@@ -212,7 +230,7 @@ static bool find_elements(pc_lower *l, pc_tensor *tensor, bool may_fetch, int de
     pc_tensors reads = followable ? pc_step_reads(l->arena, l->plan, origin->step) : (pc_tensors){0};
     for (int i = 0; i < reads.count && followable; i++) {
         pc_tensor *read = reads.items[i];
-        followable = is_small(l, read) || read->storage == PC_CONSTANT || pc_origin_of(l->state, read)->foldable;
+        followable = is_small(l, read) || try_to_fold(l, read);
     }
     for (int i = 0; i < reads.count && followable; i++)
         followable = find_elements(l, reads.items[i], may_fetch && !pc_is_float(reads.items[i]->dtype), depth + 1);

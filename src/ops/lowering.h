@@ -80,6 +80,7 @@ typedef struct pc_lowering {
     const char *late_reason;          /* set while pc_too_early's raise is under way */
     /* Branches, loops and unrolling lower some nodes more than once. */
     int64_t nodes_lowered, node_budget;
+    int64_t folded_elements;
     /* In an optimistic plan: by input symbol, an expression of other ones that it was found to equal, or NULL. */
     pc_exprs learned;
     int assumptions;
