@@ -242,6 +242,19 @@ static void functions_are_within_a_few_ulp(void **state) {
             }
 }
 
+static void a_nan_anywhere_makes_an_extreme_nan(void **state) {
+    (void)state;
+    for (int index = 0; pc_usable_isa(index); index++)
+        for (int at = 0; at <= 70; at++) {
+            float x[71], least = INFINITY, most = -INFINITY;
+            for (int i = 0; i < 71; i++)
+                x[i] = i == at ? (i % 2 ? NAN : -NAN) : (float)(i * 29 % 70 - 40);
+            pc_usable_isa(index)->elements->fold[PC_F32][PC_MINIMUM].all(70, &least, x);
+            pc_usable_isa(index)->elements->fold[PC_F32][PC_MAXIMUM].all(70, &most, x);
+            assert_true(at < 70 ? isnan(least) && isnan(most) : least == -40 && most == 29);
+        }
+}
+
 static void half_types_convert_as_scalars_do(void **state) {
     (void)state;
     static const precast_dtype dtypes[] = {PRECAST_FLOAT16, PRECAST_BFLOAT16};
@@ -316,7 +329,7 @@ int main(void) {
         cmocka_unit_test(random_maps_match_plain_evaluation), cmocka_unit_test(scatters_apply_in_order),
         cmocka_unit_test(every_transposition_is_exact),       cmocka_unit_test(softmax_is_right_along_each_axis),
         cmocka_unit_test(functions_are_within_a_few_ulp),     cmocka_unit_test(half_types_convert_as_scalars_do),
-        cmocka_unit_test(operations_agree_on_awkward_values),
+        cmocka_unit_test(operations_agree_on_awkward_values), cmocka_unit_test(a_nan_anywhere_makes_an_extreme_nan),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

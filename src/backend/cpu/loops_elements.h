@@ -37,8 +37,8 @@ typedef int32_t stored_i32 __attribute__((aligned(1), may_alias));
 /* Independent partial results, which hide the operation's latency and keep long sums accurate. */
 #define PARTS 32
 
-/* A binary operation that reductions use too. */
-#define FOLDING(name, Type, result)                                                                                    \
+/* A binary operation that reductions use too. FOLDING adds the loop along a vector. */
+#define JOINING(name, Type, result)                                                                                    \
     BINARY(name, Type, Type, result)                                                                                   \
     INLINE Type name(Type a, Type b) {                                                                                 \
         return (Type)(result);                                                                                         \
@@ -46,7 +46,10 @@ typedef int32_t stored_i32 __attribute__((aligned(1), may_alias));
     static void name##_each(int count, void *restrict out, const void *restrict in) {                                  \
         for (int i = 0; i < count; i++)                                                                                \
             ((Type *)out)[i] = name(((Type *)out)[i], ((const Type *)in)[i]);                                          \
-    }                                                                                                                  \
+    }
+
+#define FOLDING(name, Type, result)                                                                                    \
+    JOINING(name, Type, result)                                                                                        \
     static void name##_all(int count, void *restrict out, const void *restrict in) {                                   \
         const Type *x = in;                                                                                            \
         Type total = *(Type *)out;                                                                                     \
@@ -117,8 +120,8 @@ UNARY(sin_f32, float, float, sinf(x))
 UNARY(cos_f32, float, float, cosf(x))
 FOLDING(add_f32, float, a + b)
 FOLDING(mul_f32, float, (a * b))
-FOLDING(min_f32, float, (a < b) | (a != a) ? a : b)
-FOLDING(max_f32, float, (a > b) | (a != a) ? a : b)
+JOINING(min_f32, float, ((a < b) | (a != a)) ? a : b)
+JOINING(max_f32, float, ((a > b) | (a != a)) ? a : b)
 BINARY(sub_f32, float, float, a - b)
 BINARY(div_f32, float, float, a / b)
 BINARY(pow_f32, float, float, powf(a, b))
@@ -128,8 +131,8 @@ BINARY(le_f32, float, uint8_t, a <= b)
 
 FOLDING(add_f64, double, a + b)
 FOLDING(mul_f64, double, (a * b))
-FOLDING(min_f64, double, (a < b) | (a != a) ? a : b)
-FOLDING(max_f64, double, (a > b) | (a != a) ? a : b)
+FOLDING(min_f64, double, ((a < b) | (a != a)) ? a : b)
+FOLDING(max_f64, double, ((a > b) | (a != a)) ? a : b)
 BINARY(sub_f64, double, double, a - b)
 BINARY(div_f64, double, double, a / b)
 
@@ -184,6 +187,31 @@ static void encode_f16(int count, void *restrict out, const void *restrict in) {
 #endif
     for (; i < count; i++)
         halves[i] = to_float16(floats[i]);
+}
+
+/* Between a float's bits and an integer that orders as the float does, in either direction. */
+INLINE int32_t reorder(uint32_t bits) {
+    return (int32_t)(bits ^ (uint32_t)((int32_t)bits >> 31) >> 1);
+}
+
+/* Compilers vectorise the greatest of integers by themselves, but not of floats. With `sign` the sign
+ * bit, this finds the least. */
+INLINE void fold_extreme(int count, float *restrict out, const float *restrict x, uint32_t sign) {
+    int32_t greatest = reorder(bits_of(*out) ^ sign), largest = (int32_t)(bits_of(*out) & INT32_MAX);
+    for (int i = 0; i < count; i++) {
+        int32_t key = reorder(bits_of(x[i]) ^ sign), magnitude = (int32_t)(bits_of(x[i]) & INT32_MAX);
+        greatest = key > greatest ? key : greatest;
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    *out = largest > (int32_t)bits_of(INFINITY) ? NAN : float_of((uint32_t)reorder((uint32_t)greatest) ^ sign);
+}
+
+static void max_f32_all(int count, void *restrict out, const void *restrict in) {
+    fold_extreme(count, out, in, 0);
+}
+
+static void min_f32_all(int count, void *restrict out, const void *restrict in) {
+    fold_extreme(count, out, in, 0x80000000);
 }
 
 /* Indices are mostly divided by one small number. A double holds such a quotient closely enough to
