@@ -48,6 +48,17 @@ def test_product_absorbs_a_norm(tactic, depth, dtype, outputs):
     assert "absorbs 1" in session.explain()
 
 
+def test_a_later_product_gets_the_absorbed_statistics():
+    text = """g (real[N, 72] x) => (real[N, 72] y) {
+        n = LayerNormalization(x, scale, bias)
+        h = MatMul(n, w1)
+        a = Tanh(h)
+        d = MatMul(a, w2)
+        y = Add(d, n) }"""
+    constants = {"scale": random(72), "bias": random(72, seed=1), "w1": weights(72, 40), "w2": weights(40, 72)}
+    check_tactic("matvec.staged.*", text, rows(72, 1, 3, 4), np.float16, initializers=constants)
+
+
 def test_product_absorbs_a_gate():
     text = """g (real[N, 64] x) => (real[N, 64] y) {
         gate = MatMul(x, wg)

@@ -78,6 +78,8 @@ def test_transpose_of_one_operand():
         (24, "map.rows.4", np.float16),
         (768, "map.rows.32", np.float16),
         (768, "map.rows.96", np.float16),
+        (520, "map.rows.96x4", np.float16),
+        (48, "map.rows.16x4", np.float32),
         (1000, "map.rows.256", np.float32),
         (1001, "map.rows.128", np.float16),
         (40000, "map.rows.1024", np.float16),

@@ -50,14 +50,6 @@ const pc_store *pc_store_to(const pc_step *step, const pc_tensor *tensor) {
     return NULL;
 }
 
-bool pc_reads(pc_expr x, const pc_tensor *tensor) {
-    pc_exprs loads = pc_collect((pc_exprs){.items = &x, .count = 1}, PC_LOAD);
-    for (int i = 0; i < loads.count; i++)
-        if (loads.items[i]->value.i == tensor->id)
-            return true;
-    return false;
-}
-
 typedef struct inliner {
     const pc_plan *plan;
     const pc_step *map;

@@ -11,7 +11,6 @@ const pc_step *pc_absorbable(const pc_offer *offer, int distance);
 pc_axes pc_axes_of_store(pc_pool *pool, const pc_step *map, const pc_store *store);
 /* The store that writes a tensor, or NULL. */
 const pc_store *pc_store_to(const pc_step *step, const pc_tensor *tensor);
-bool pc_reads(pc_expr x, const pc_tensor *tensor);
 
 /* `x` with its loads of what the last `count` steps write replaced by the values that they store. */
 pc_expr pc_inline_absorbed(const pc_offer *offer, int count, pc_expr x);

@@ -222,9 +222,9 @@ static void add_tactic(const decode *d, int trips) {
     pc_launch *launch = pc_writer_finish(w, tactic, "decode.cu", warps * WARP, 1);
     launch->grid[0] = pc_add(blocks, pc_ceil_divi(side, (int64_t)warps * WARP));
     launch->shared_bytes = (int)(4 * (warps * (d->channels + 2) + 1));
-    pc_expr rounds = pc_ceil_div(d->old_keys, pc_muli(parts, round)), merge = pc_muli(split, 20);
+    pc_expr rounds = pc_ceil_div(d->old_keys, pc_muli(parts, round)), merge = pc_muli(split, 15);
     pc_expr bytes = pc_add(pc_muli(pc_mul(lines, step->attention.keys), d->features + d->channels), pc_muli(side, 64));
-    pc_add_cost(offer, tactic, bytes, pc_muli(blocks, 512), pc_addi(pc_add(pc_muli(rounds, 8 + trips), merge), -6));
+    pc_add_cost(offer, tactic, bytes, pc_muli(blocks, 512), pc_add(pc_muli(rounds, 3 + trips), merge));
 }
 
 void pc_offer_decode(pc_offer *offer) {

@@ -1,9 +1,9 @@
 /* The tactics for a map. */
 #include "backend/cuda/map.h"
 
-#define LAUNCH_MICROSECONDS 1.5
-#define BYTES_A_MICROSECOND_A_MULTIPROCESSOR 19000.0
-#define TRIP_MICROSECONDS 0.06 /* a load from L2, a few being in flight at a time */
+#define LAUNCH_MICROSECONDS 1.1
+#define BYTES_A_MICROSECOND_A_MULTIPROCESSOR 23000.0
+#define TRIP_MICROSECONDS 0.08 /* a load from L2, a few being in flight at a time */
 #define BUSY_THREADS 1024      /* with which a multiprocessor has no time left over */
 
 /* A reduction is split between blocks only if it is this long, and then into parts no shorter than the second. */
@@ -19,7 +19,8 @@ void pc_add_cost(pc_offer *offer, pc_tactic *tactic, pc_expr bytes, pc_expr thre
         pc_mul(pc_cast(PC_F64, bytes), pc_like(one, 1 / (BYTES_A_MICROSECOND_A_MULTIPROCESSOR * multiprocessors)));
     pc_expr waves = pc_max(one, pc_mul(pc_cast(PC_F64, threads), pc_like(one, 1 / (BUSY_THREADS * multiprocessors))));
     pc_expr waiting = pc_mul(pc_mul(pc_cast(PC_F64, trips), waves), pc_like(one, TRIP_MICROSECONDS));
-    pc_expr cost = pc_add(pc_like(one, LAUNCH_MICROSECONDS), pc_add(moving, waiting));
+    pc_expr cost = pc_add(pc_like(one, LAUNCH_MICROSECONDS),
+                          pc_add(pc_max(moving, waiting), pc_mul(pc_min(moving, waiting), pc_like(one, 0.3))));
     tactic->estimate = tactic->estimate ? pc_add(tactic->estimate, cost) : cost;
 }
 
@@ -80,10 +81,10 @@ pc_writer *pc_map_writer(const pc_map_tactic *t, const pc_map *map) {
 
 static void launch_best(pc_map_tactic *t, const pc_map *map) {
     pc_row_layout layout;
-    int sizes[2];
+    pc_team_shape shapes[3];
     if (pc_find_rows(pc_map_writer(t, map), map, &layout)) {
-        pc_team_sizes(&layout, sizes);
-        pc_launch_rows(t, map, &layout, sizes[0]);
+        pc_team_shapes(&layout, shapes);
+        pc_launch_rows(t, map, &layout, shapes[0]);
     } else {
         pc_launch_points(t, map);
     }
@@ -216,13 +217,13 @@ static void offer_rows(pc_offer *offer, const pc_map *map, const pc_row_layout *
         t = start(offer, guard, wide, "stages");
         launch_in_stages(&t, *map, false);
     }
-    int sizes[2];
-    pc_team_sizes(layout, sizes);
-    for (int i = wide ? 0 : 1; i >= 0 && !crossing; i--) {
-        if (!sizes[i])
-            continue;
-        t = start(offer, guard, wide, pc_format(arena, "%s.%d", layout->columns ? "columns" : "rows", sizes[i]));
-        pc_launch_rows(&t, map, layout, sizes[i]);
+    pc_team_shape shapes[3];
+    int count = pc_team_shapes(layout, shapes);
+    for (int i = wide ? 0 : count - 1; i >= 0 && !crossing; i--) {
+        const char *name = pc_format(arena, "%s.%d", layout->columns ? "columns" : "rows", shapes[i].members);
+        bool several = !layout->columns && shapes[i].rows > 1;
+        t = start(offer, guard, wide, several ? pc_format(arena, "%sx%d", name, shapes[i].rows) : name);
+        pc_launch_rows(&t, map, layout, shapes[i]);
     }
 }
 

@@ -134,9 +134,15 @@ typedef struct pc_row_layout {
 
 /* False if the map has no reduction to share. */
 bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout);
-/* The size of team to prefer, and another that is worth a try, or 0. */
-void pc_team_sizes(const pc_row_layout *layout, int sizes[2]);
-void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, int members);
+
+typedef struct pc_team_shape {
+    int members;
+    int rows; /* at once; in the columns layout they are one vector */
+} pc_team_shape;
+
+/* The shapes that are worth a try; the first is never far wrong. Returns how many. */
+int pc_team_shapes(const pc_row_layout *layout, pc_team_shape shapes[3]);
+void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape);
 
 /* Writes the statements with which a team makes a map's stores, calling `wait()` for the previous kernel on
  * the way. Reductions that use none of the map's axes are shared. PC_VAR_INNER must be bound to the thread's

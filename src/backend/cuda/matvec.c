@@ -7,6 +7,7 @@
 #define STEP_BYTES 64 /* of one column, that a warp takes at a time */
 #define MOST_HELD 12  /* 16-byte vectors of weights in a thread */
 #define MOST_WARPS 8
+#define MOST_NUMBERS 2
 #define MOST_STAGED_BYTES (40 << 10)
 #define MOST_PREFETCHED_BYTES (8 << 20)
 #define PREFETCH_REACH 6 /* how many steps ahead to look for the next weights */
@@ -74,30 +75,46 @@ static void divide_work(matvec *m) {
 
 /* ---- The map before ---- */
 
-/* The map before, as stores over one line's depth, if it makes exactly the lines and is cheap enough for every block
- * to repeat. Their tensors stay as they are. */
-static bool find_prologue(const matvec *m, pc_map *prologue) {
-    const pc_step *step = m->offer->step, *map = pc_absorbable(m->offer, 1);
-    const pc_store *made = map ? pc_store_to(map, m->a) : NULL;
-    pc_expr depth = pc_int(m->pool, m->depth), start = pc_mul(m->line, depth);
-    if (!made || m->a_offset != start || pc_shape_elements(m->pool, &m->a->shape) != pc_mul(m->lines, depth))
-        return false;
-    pc_axes axes = pc_axes_of_store(m->pool, map, made);
-    pc_expr along = pc_var(PC_VAR_DEPTH, depth), stand_in = pc_var(PC_VAR_FOURTH, depth);
-    pc_point point = {&axes, pc_add(start, stand_in), 1, 0};
-    pc_expr renamed[PC_STEP_VARS] = {[PC_VAR_FOURTH] = along};
-    *prologue = (pc_map){.pool = m->pool, .axes = {1, {along}}};
-    for (int i = 0; i < map->stores.count; i++) {
-        pc_store store = pc_store_rewritten(&map->stores.items[i], pc_at_point, &point);
-        for (int j = 0; j < step->stores.count; j++) {
-            const pc_store *own = &step->stores.items[j];
-            if (pc_reads(own->value, store.tensor) || pc_reads(own->offset, store.tensor) ||
-                pc_reads(own->guard, store.tensor))
-                return false;
-        }
-        PC_PUSH(m->offer->plan->arena, prologue->stores, pc_store_substituted(&store, renamed, PC_STEP_VARS));
+/* The map before, as stores for the line PC_VAR_OUTER. It makes either the lines themselves or, as a norm's statistics
+ * do, one or two *numbers* for each, which the epilogue reads. */
+typedef struct prologue {
+    pc_map map;
+    bool makes_lines;
+} prologue;
+
+static pc_stores epilogue_of(const matvec *m) {
+    const pc_step *step = m->offer->step;
+    pc_stores stores = {0};
+    for (int i = 0; i < step->stores.count; i++)
+        PC_PUSH(m->offer->plan->arena, stores, pc_store_rewritten(&step->stores.items[i], in_lines, (void *)m));
+    return stores;
+}
+
+static pc_expr number_of_line(const matvec *m, const pc_tensor *tensor) {
+    return pc_load(m->offer->plan, tensor, m->line, pc_bool(m->pool, true));
+}
+
+/* Other blocks cannot wait for the map's stores, so the epilogue may read no more of them than its own numbers. */
+static bool suits_epilogue(const matvec *m, const pc_step *map, bool makes_lines) {
+    pc_exprs loads = pc_collect(pc_map_roots(&(pc_map){.pool = m->pool, .stores = epilogue_of(m)}), PC_LOAD);
+    int numbers = 0;
+    for (int i = 0; i < loads.count; i++) {
+        const pc_tensor *tensor = pc_tensor_of(m->offer->plan, loads.items[i]);
+        if (!pc_store_to(map, tensor))
+            continue;
+        if (makes_lines || loads.items[i] != number_of_line(m, tensor))
+            return false;
+        numbers++;
     }
-    pc_exprs roots = pc_map_roots(prologue), reductions = pc_collect(roots, PC_REDUCE);
+    for (int i = 0; i < map->stores.count && !makes_lines; i++)
+        if (i == MOST_NUMBERS || map->stores.items[i].tensor->dtype != PRECAST_FLOAT32)
+            return false;
+    return makes_lines || numbers > 0;
+}
+
+/* Every block repeats the map. */
+static bool is_cheap(const matvec *m, const pc_map *map) {
+    pc_exprs roots = pc_map_roots(map), reductions = pc_collect(roots, PC_REDUCE);
     for (int i = 0; i < reductions.count; i++) {
         pc_expr x = reductions.items[i];
         if (pc_uses_var(x, PC_VAR_DEPTH) || !pc_is_shareable(x) || pc_extent(x->args[0])->hi > m->depth)
@@ -106,44 +123,76 @@ static bool find_prologue(const matvec *m, pc_map *prologue) {
     return pc_collect(roots, PC_LOAD).count <= 12;
 }
 
-/* Lines in shared memory are this many elements apart, so that two of them are in different banks. */
-static int64_t staged_pitch(const matvec *m) {
+static bool find_prologue(const matvec *m, prologue *p) {
+    const pc_step *map = pc_absorbable(m->offer, 1);
+    if (!map || !map->stores.count)
+        return false;
+    const pc_store *made = pc_store_to(map, m->a);
+    pc_expr length = pc_int(m->pool, made ? m->depth : 1), start = pc_mul(m->line, length);
+    if ((made && m->a_offset != start) || pc_shape_elements(m->pool, &map->domain) != pc_mul(m->lines, length) ||
+        !suits_epilogue(m, map, made != NULL))
+        return false;
+    pc_axes axes = pc_axes_of_store(m->pool, map, made ? made : map->stores.items);
+    pc_point point = {&axes, pc_add(start, pc_var(PC_VAR_FOURTH, length)), 1, 0};
+    pc_expr along = pc_var(PC_VAR_DEPTH, length), renamed[PC_STEP_VARS] = {[PC_VAR_FOURTH] = along};
+    *p = (prologue){{.pool = m->pool, .axes = {made != NULL, {along}}}, made != NULL};
+    for (int i = 0; i < map->stores.count; i++) {
+        pc_store store = pc_store_rewritten(&map->stores.items[i], pc_at_point, &point);
+        if (!made && store.offset != m->line)
+            return false;
+        PC_PUSH(m->offer->plan->arena, p->map.stores, pc_store_substituted(&store, renamed, PC_STEP_VARS));
+    }
+    return is_cheap(m, &p->map);
+}
+
+/* The elements of shared memory for each line. Whole lines are padded so that two of them are in different banks. */
+static int64_t staged_pitch(const matvec *m, const prologue *p) {
+    if (!p->makes_lines)
+        return MOST_NUMBERS;
     return ((m->depth * m->element_bytes + 127) / 128 * 128 + STEP_BYTES) / m->element_bytes;
 }
 
-/* Adds `stage`, with which the block puts the lines in shared memory. What other steps need of the map, the first
- * block stores. Returns the bytes that a thread joins. */
-static int write_prologue(const matvec *m, pc_writer *w, const pc_map *prologue, int lines) {
-    pc_tensor *staged = pc_scratch_tensor(w->arena, 0, m->a->dtype);
-    pc_writer_lend(w, staged, "staged");
-    pc_expr first_block = pc_lt(pc_int(m->pool, 0), pc_var(PC_VAR_THIRD, pc_int(m->pool, 2)));
-    pc_expr last = pc_max(pc_addi(m->lines, -1), pc_int(m->pool, 0));
-    pc_map all = {.pool = m->pool, .axes = prologue->axes};
+/* The prologue's stores for all lines: to `staged`, and from the first block to the tensors that other steps need. */
+static pc_map staging_map(const matvec *m, const prologue *p, int lines, pc_tensor *staged) {
+    pc_arena *arena = m->offer->plan->arena;
+    pc_expr zero = pc_int(m->pool, 0), first_block = pc_lt(zero, pc_var(PC_VAR_THIRD, pc_int(m->pool, 2)));
+    pc_map all = {.pool = m->pool, .axes = p->map.axes};
     for (int line = 0; line < lines; line++) {
-        pc_expr number = pc_int(m->pool, line), values[PC_STEP_VARS] = {[PC_VAR_OUTER] = pc_min(number, last)};
-        for (int i = 0; i < prologue->stores.count; i++) {
-            pc_store store = pc_store_substituted(&prologue->stores.items[i], values, PC_STEP_VARS);
-            if (store.tensor == m->a)
-                PC_PUSH(w->arena, all.stores,
-                        (pc_store){.tensor = staged,
-                                   .offset = pc_addi(prologue->axes.vars[0], line * staged_pitch(m)),
-                                   .value = store.value,
-                                   .guard = store.guard});
+        pc_expr number = pc_int(m->pool, line);
+        pc_expr values[PC_STEP_VARS] = {[PC_VAR_OUTER] = pc_min(number, pc_max(pc_addi(m->lines, -1), zero))};
+        for (int i = 0; i < p->map.stores.count; i++) {
+            pc_store store = pc_store_substituted(&p->map.stores.items[i], values, PC_STEP_VARS), copy = store;
+            copy.tensor = staged;
+            copy.offset = pc_addi(p->makes_lines ? all.axes.vars[0] : pc_int(m->pool, i), line * staged_pitch(m, p));
+            if (!p->makes_lines || store.tensor == m->a)
+                PC_PUSH(arena, all.stores, copy);
             store.guard = line ? pc_and(first_block, pc_lt(number, m->lines)) : first_block;
             if (pc_is_still_needed(m->offer, 1, store.tensor))
-                PC_PUSH(w->arena, all.stores, store);
+                PC_PUSH(arena, all.stores, store);
         }
     }
+    return all;
+}
+
+/* Adds `stage`, with which the block does the prologue's work. Returns the shared memory that it takes. */
+static int write_prologue(const matvec *m, pc_writer *w, const prologue *p, int lines) {
+    pc_tensor *staged = pc_scratch_tensor(w->arena, 0, p->makes_lines ? m->a->dtype : PRECAST_FLOAT32);
+    pc_writer_lend(w, staged, "staged");
     bool approximate = w->approximate;
-    w->approximate = pc_is_half(m->a->dtype) && prologue->stores.count == 1;
+    w->approximate = pc_is_half(m->a->dtype) && (p->map.stores.count == 1 || !p->makes_lines);
     pc_code *code = pc_code_create(w);
     pc_code_bind(code, PC_VAR_INNER, "member");
     pc_code_bind(code, PC_VAR_THIRD, "first_block");
-    int joined = pc_write_team_work(code, w, all, m->warps * WARP, true);
+    int joined = pc_write_team_work(code, w, staging_map(m, p, lines, staged), m->warps * WARP, true);
     pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
-    pc_code_end_function(code, "void stage(Element *staged, int member, bool first_block, Team &team, Wait wait)");
+    pc_code_end_function(code, "void stage(Staged *staged, int member, bool first_block, Team &team, Wait wait)");
     w->approximate = approximate;
-    return joined;
+
+    int exchange_bytes = (joined * m->warps + 15) / 16 * 16;
+    pc_write_type(w, "Staged", staged->dtype);
+    pc_write_define(w, "PITCH", staged_pitch(m, p));
+    pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
+    return 2 * exchange_bytes + (int)(lines * staged_pitch(m, p) * (int64_t)precast_dtype_size(staged->dtype));
 }
 
 /* ---- Tactics ---- */
@@ -166,34 +215,34 @@ static void write_prefetch(const matvec *m, pc_writer *w, int64_t blocks) {
     pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(m->pool, share)});
 }
 
-static void write_operands(const matvec *m, pc_writer *w, bool staged) {
-    const pc_step *step = m->offer->step;
+static void write_operands(const matvec *m, pc_writer *w, const prologue *p) {
     pc_write_pointer(w, "weights", m->weights);
     pc_write_index(w, &(pc_signature){"first_weight", {PC_VAR_COLUMN}, 1}, m->first_weight);
-    if (!staged) {
+    if (!p || !p->makes_lines) {
         pc_write_pointer(w, "a", m->a);
         pc_write_index(w, &(pc_signature){"line_offset", {PC_VAR_OUTER}, 1}, m->a_offset);
     }
-    pc_stores stores = {0};
-    for (int i = 0; i < step->stores.count; i++)
-        PC_PUSH(w->arena, stores, pc_store_rewritten(&step->stores.items[i], in_lines, (void *)m));
-    pc_write_stores(w, &(pc_signature){"store", {PC_VAR_OUTER, PC_VAR_COLUMN}, 2}, stores.items, stores.count, true);
+    pc_signature signature = {"store", {PC_VAR_OUTER, PC_VAR_COLUMN}, 2};
+    for (int i = 0; p && !p->makes_lines && i < p->map.stores.count; i++)
+        signature.given[signature.given_count++] = number_of_line(m, p->map.stores.items[i].tensor);
+    pc_stores stores = epilogue_of(m);
+    pc_write_stores(w, &signature, stores.items, stores.count, true);
+    pc_write_define(w, "STAGES_LINES", p && p->makes_lines);
+    pc_write_define(w, "NUMBERS", signature.given_count);
 }
 
-static void add_tactic(const matvec *m, int lines, const pc_map *prologue) {
+static void add_tactic(const matvec *m, int lines, const prologue *p) {
     pc_offer *offer = m->offer;
-    int64_t staged_bytes = prologue ? lines * staged_pitch(m) * m->element_bytes : 0;
-    if (m->lines->lo > lines || staged_bytes > MOST_STAGED_BYTES)
+    if (m->lines->lo > lines || (p && lines * staged_pitch(m, p) * m->element_bytes > MOST_STAGED_BYTES))
         return;
-    pc_tactic *tactic = pc_new_tactic(offer, "matvec.%s.%d", prologue ? "staged" : "direct", lines);
-    tactic->absorbs = prologue != NULL;
+    pc_tactic *tactic = pc_new_tactic(offer, "matvec.%s.%d", p ? "staged" : "direct", lines);
+    tactic->absorbs = p != NULL;
     tactic->guard =
         pc_and(pc_le(pc_capacity(m->lines), pc_int(m->pool, lines)), pc_all_fit_32_bits(offer, tactic->absorbs));
 
     int64_t block_columns = (int64_t)m->tiles * TILE_COLUMNS, blocks = (m->columns + block_columns - 1) / block_columns;
     pc_writer *w = pc_writer_create(offer, false);
     pc_write_type(w, "Element", m->a->dtype);
-    int exchange_bytes = prologue ? (write_prologue(m, w, prologue, lines) * m->warps + 15) / 16 * 16 : 0;
     pc_write_define(w, "LINES", lines);
     pc_write_define(w, "DEPTH", m->depth);
     pc_write_define(w, "COLUMNS", m->columns);
@@ -201,30 +250,28 @@ static void add_tactic(const matvec *m, int lines, const pc_map *prologue) {
     pc_write_define(w, "STEPS", m->steps);
     pc_write_define(w, "ROUNDS", m->rounds);
     pc_write_define(w, "TILES", m->tiles);
-    pc_write_define(w, "PITCH", prologue ? staged_pitch(m) : 0);
-    pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
     pc_write_dim(w, "lines", lines == 1 ? pc_int(m->pool, 1) : m->lines);
-    write_operands(m, w, prologue != NULL);
+    int prologue_bytes = p ? write_prologue(m, w, p, lines) : 0;
+    write_operands(m, w, p);
     write_prefetch(m, w, blocks);
     pc_launch *launch = pc_writer_finish(w, tactic, "matvec.cu", m->warps * WARP, 0);
     launch->grid[0] = pc_muli(pc_min(pc_capacity(m->lines), pc_int(m->pool, 1)), blocks);
-    launch->shared_bytes =
-        (int)(staged_bytes + 2 * (int64_t)exchange_bytes + (int64_t)m->warps * lines * block_columns * 4);
+    launch->shared_bytes = prologue_bytes + (int)(block_columns * m->warps * lines * 4);
     /* Much of the weights' way from memory is behind them when the kernel's turn comes. */
     double streaming = (double)(m->depth * m->columns * m->element_bytes) / (40000.0 * offer->target->multiprocessors);
-    tactic->estimate = pc_number(m->pool, PC_F64, (1 + streaming) * (prologue ? 1 + 0.2 * lines : 1 + 0.02 * lines));
+    tactic->estimate = pc_number(m->pool, PC_F64, (1 + streaming) * (p ? 1 + 0.2 * lines : 1 + 0.02 * lines));
 }
 
 void pc_offer_matvec(pc_offer *offer) {
     matvec m;
-    pc_map prologue;
+    prologue p;
     if (!describe(offer, &m))
         return;
     divide_work(&m);
-    if (find_prologue(&m, &prologue)) {
-        add_tactic(&m, 1, &prologue);
+    if (find_prologue(&m, &p)) {
+        add_tactic(&m, 1, &p);
         if (m.lines->hi > 1)
-            add_tactic(&m, (int)PC_MIN(m.lines->hi, 4), &prologue);
+            add_tactic(&m, (int)PC_MIN(m.lines->hi, 4), &p);
     }
     add_tactic(&m, 1, NULL);
     if (m.lines->hi > 1)

@@ -215,60 +215,82 @@ static int teams_abreast(const pc_row_layout *layout) {
     return layout->width >= 4 ? 8 : 16;
 }
 
-void pc_team_sizes(const pc_row_layout *layout, int sizes[2]) {
-    bool known = pc_is_const(layout->length);
-    int64_t length = known ? layout->length->value.i : PC_MAX_DIM;
-    sizes[1] = 0;
-    if (layout->columns) {
-        int abreast = teams_abreast(layout);
-        sizes[0] = PC_MAX(power_of_two_from(length / 4, 256 / abreast), WARP / abreast);
-        if (length > 16 * (int64_t)sizes[0])
-            sizes[1] = (layout->width >= 4 ? 512 : 1024) / abreast;
-    } else if (known) {
-        int64_t vectors = length / layout->width, held = PC_MIN(MOST_HELD / layout->width, 8);
-        int fewest = power_of_two_from((vectors + held - 1) / held, 1024);
-        sizes[0] = PC_MAX(fewest, power_of_two_from(vectors, WARP));
-        /* With few rows the time is one row's, which more threads shorten. */
-        if (vectors > 2 * (int64_t)sizes[0] && sizes[0] < 512 && layout->rows->lo < 2048)
-            sizes[1] = (int)PC_MIN((vectors + WARP - 1) / WARP * WARP, 256);
-        sizes[1] = sizes[1] > sizes[0] ? sizes[1] : 0;
-    } else {
-        sizes[0] = 256;
-        sizes[1] = WARP;
-    }
+static int column_shapes(const pc_row_layout *layout, pc_team_shape shapes[3]) {
+    int abreast = teams_abreast(layout), members = power_of_two_from(layout->length->hi / 4, 256 / abreast);
+    shapes[0] = (pc_team_shape){PC_MAX(members, WARP / abreast), layout->width};
+    shapes[1] = (pc_team_shape){(layout->width >= 4 ? 512 : 1024) / abreast, layout->width};
+    return layout->length->hi > 16 * (int64_t)members ? 2 : 1;
 }
 
-/* The stores of one team: of its row or, in the columns layout, of a vector of rows. */
-static pc_map team_map(const pc_map *original, const pc_row_layout *layout, int row_width, pc_expr teams) {
+int pc_team_shapes(const pc_row_layout *layout, pc_team_shape shapes[3]) {
+    if (layout->columns)
+        return column_shapes(layout, shapes);
+    int count = 0;
+    if (!pc_is_const(layout->length)) {
+        if (layout->length->hi > 256)
+            shapes[count++] = (pc_team_shape){256, 1};
+        shapes[count++] = (pc_team_shape){WARP, 1};
+        return count;
+    }
+    int64_t vectors = layout->length->value.i / layout->width, held = PC_MIN(MOST_HELD / layout->width, 8);
+    int fewest = PC_MAX(power_of_two_from((vectors + held - 1) / held, 1024), power_of_two_from(vectors, WARP));
+    int most = (int)PC_MIN((vectors + WARP - 1) / WARP * WARP, 512);
+    shapes[count++] = (pc_team_shape){fewest, 1};
+    /* With few rows the time is one row's, which more threads shorten. */
+    if (most > PC_MAX(fewest, WARP) && layout->rows->lo < 4096)
+        shapes[count++] = (pc_team_shape){most, 1};
+    /* With many, rows that are taken together share their weights and their barriers. */
+    if (vectors <= most && layout->width >= 4 && layout->rows->hi >= 1024)
+        shapes[count++] = (pc_team_shape){vectors > WARP ? most : fewest, 4};
+    return count;
+}
+
+/* The stores of the team PC_VAR_OUTER, for each of its rows. */
+static pc_map team_map(const pc_map *original, const pc_row_layout *layout, int rows_each, pc_expr teams) {
     pc_map map = *original;
     pc_axes rows = pc_axes_among(&map.axes, layout->row_vars, true);
     pc_make_innermost(&rows, layout->column_axis);
     pc_merge_map_axes(&map, &rows);
     pc_map result = {.pool = map.pool, .axes = pc_axes_among(&map.axes, layout->row_vars, false)};
-    pc_expr active = pc_lt(pc_int(map.pool, 0), pc_var(PC_VAR_THIRD, pc_int(map.pool, 2)));
-    pc_point point = {&rows, pc_var(PC_VAR_OUTER, teams), row_width, 0};
-    for (int i = 0; i < map.stores.count; i++) {
-        for (point.lane = 0; point.lane < row_width; point.lane++) {
+    pc_expr zero = pc_int(map.pool, 0), active = pc_lt(zero, pc_var(PC_VAR_THIRD, pc_int(map.pool, 2)));
+    pc_expr own = pc_var(PC_VAR_OUTER, teams), last = pc_max(pc_addi(layout->rows, -1), zero);
+    for (int lane = 0; lane < rows_each; lane++) {
+        pc_expr row = pc_addi(pc_muli(own, rows_each), lane);
+        bool may_overrun = !layout->columns && lane > 0;
+        pc_point point = layout->columns ? (pc_point){&rows, own, rows_each, lane}
+                                         : (pc_point){&rows, may_overrun ? pc_min(row, last) : row, 1, 0};
+        for (int i = 0; i < map.stores.count; i++) {
             pc_store store = pc_store_rewritten(&map.stores.items[i], pc_at_point, &point);
-            store.guard = pc_and(store.guard, active);
+            store.guard = pc_and(store.guard, may_overrun ? pc_and(active, pc_lt(row, layout->rows)) : active);
             PC_PUSH(pc_pool_arena(map.pool), result.stores, store);
         }
     }
     return result;
 }
 
-void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, int members) {
+/* Each team reads the row's constants again, from L1, which has about four times the bandwidth of memory. */
+static pc_expr cost_in_bytes(const pc_writer *w, const pc_map *map, const pc_row_layout *layout, pc_expr teams) {
+    pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
+    double repeated = 0;
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->vars && !(loads.items[i]->vars & layout->row_vars))
+            repeated += (double)precast_dtype_size(pc_writer_tensor(w, loads.items[i])->dtype);
+    pc_expr bytes = pc_map_bytes(w, map);
+    return pc_add(bytes, pc_mul(pc_cast(PC_F64, pc_mul(teams, layout->length)), pc_like(bytes, repeated / 4)));
+}
+
+void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape) {
     pc_writer *w = pc_map_writer(t, map);
-    int row_width = layout->columns ? layout->width : 1;
+    int members = shape.members;
     int per_block = layout->columns ? teams_abreast(layout) : members <= WARP ? BLOCK_OF_SMALL_TEAMS / members : 1;
     int stride = layout->columns ? per_block : 1, threads = members * per_block;
-    pc_expr teams = pc_divi(layout->rows, row_width);
+    pc_expr teams = pc_ceil_divi(layout->rows, shape.rows);
 
     pc_code *code = pc_code_create(w);
     pc_code_bind(code, PC_VAR_OUTER, "row");
     pc_code_bind(code, PC_VAR_INNER, "member");
     pc_code_bind(code, PC_VAR_THIRD, "active");
-    int joined = pc_write_team_work(code, w, team_map(map, layout, row_width, teams), members, !layout->columns);
+    int joined = pc_write_team_work(code, w, team_map(map, layout, shape.rows, teams), members, !layout->columns);
     pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
     pc_code_end_function(code, "void work(index_t row, int member, bool active, Team &team, Wait wait)");
 
@@ -279,11 +301,13 @@ void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *la
     pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
     pc_write_dim(w, "rows", teams);
     pc_launch *launch = pc_writer_finish(w, t->tactic, "rows.cu", threads, 0);
-    launch->grid[0] = pc_ceil_divi(pc_capacity(layout->rows), (int64_t)per_block * row_width);
+    launch->grid[0] = pc_ceil_divi(pc_capacity(layout->rows), (int64_t)per_block * shape.rows);
     launch->shared_bytes = 2 * exchange_bytes;
 
     int passes = 1 + pc_collect(pc_map_roots(map), PC_REDUCE).count;
     pc_expr trips = pc_ceil_divi(layout->length, (int64_t)members * (layout->columns ? 1 : layout->width));
-    pc_add_cost(t->offer, t->tactic, pc_map_bytes(w, map), pc_muli(teams, members),
-                pc_muli(pc_addi(trips, exchange_bytes ? 3 : 1), passes));
+    /* Blocks start at a limited rate, so a small one costs as much as one of 256 threads. */
+    pc_expr slots = pc_muli(pc_ceil_divi(teams, per_block), PC_MAX(threads, 256));
+    pc_expr serial = pc_muli(trips, (int64_t)passes * (layout->columns ? 2 : shape.rows + 1));
+    pc_add_cost(t->offer, t->tactic, cost_in_bytes(w, map, layout, teams), slots, pc_divi(serial, 3));
 }

@@ -3,7 +3,7 @@
 // the same 16 bytes of line g. That is not the order of depth in a tensor-core fragment, but it is the same disorder on
 // both sides, which a sum does not notice.
 //
-// With a PITCH the generated `stage` computes the lines into shared memory; otherwise they are read where they lie.
+// The generated `stage` computes into shared memory, PITCH apart, the lines (STAGES_LINES) or NUMBERS for the epilogue.
 #include "mma.cuh"
 #include "team.cuh"
 
@@ -103,8 +103,11 @@ struct Result {
 
 __device__ __forceinline__ void run(const Step &s) {
     let_next_start();
-    Element *staged = (Element *)shared_memory();
-    float *partial = (float *)(staged + LINES * PITCH);
+    float *partial = (float *)shared_memory();
+#if STAGES_LINES || NUMBERS
+    unsigned char *exchange = (unsigned char *)(partial + WARPS * RESULTS);
+    Staged *staged = (Staged *)(exchange + 2 * EXCHANGE_BYTES);
+#endif
     Piece weights[TILES][STEPS];
     load_weights(s, 0, weights);
     if (threadIdx.x % WARP == 0 && s.next_share)
@@ -133,16 +136,17 @@ __device__ __forceinline__ void run(const Step &s) {
 #pragma unroll
     for (int i = 0; i < HELD_LINES; i++) {
         const int line = ON_TENSOR_CORES ? threadIdx.x % WARP / 4 : i;
-#if PITCH
+#if STAGES_LINES
         lines[i] = staged + minimum<int>(line, LINES - 1) * PITCH;
 #else
         lines[i] = s.a + s.line_offset(minimum<index_t>(line, s.lines - 1));
 #endif
     }
-#if PITCH
-    Team<THREADS, 1, EXCHANGE_BYTES> team = {(unsigned char *)(partial + WARPS * RESULTS)};
+#if STAGES_LINES || NUMBERS
+    Team<THREADS, 1, EXCHANGE_BYTES> team = {exchange};
     s.stage(staged, threadIdx.x, blockIdx.x == 0, team, wait_and_fetch);
-    __syncthreads();
+    if (STAGES_LINES)
+        __syncthreads();
 #else
     wait_and_fetch();
 #endif
@@ -164,6 +168,12 @@ __device__ __forceinline__ void run(const Step &s) {
 #pragma unroll
         for (int warp = 1; warp < WARPS; warp++)
             total[0] += partial[warp * RESULTS + r.number];
+#if NUMBERS == 2
+        s.store_finish(r.line, r.column, r.inputs, total, staged[r.line * PITCH], staged[r.line * PITCH + 1]);
+#elif NUMBERS == 1
+        s.store_finish(r.line, r.column, r.inputs, total, staged[r.line * PITCH]);
+#else
         s.store_finish(r.line, r.column, r.inputs, total);
+#endif
     }
 }
