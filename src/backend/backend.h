@@ -122,6 +122,10 @@ struct pc_device {
     /* Graphs. `record` calls `body`, whose work on the stream is recorded and does not run. */
     pc_status (*record)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
                         pc_recording **recording);
+    /* The same, but it leaves the slow half to another thread. The first `replay` waits for that, and
+     * reports its failure. */
+    pc_status (*record_ahead)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                              pc_recording **recording);
     pc_status (*replay)(pc_device *device, pc_stream *stream, pc_recording *recording);
     void (*destroy_recording)(pc_device *device, pc_recording *recording);
 };

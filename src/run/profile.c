@@ -6,22 +6,23 @@
 #include "run/work.h"
 
 #define CPU_SAMPLES 3
-#define MOST_SAMPLES 9
-#define LONG_SEGMENT 1000.0 /* microseconds, from which three samples do */
+#define SAMPLES 9
+#define LONG_LAUNCH 12.0 /* microseconds on average, from which events between the steps cost little */
 
 typedef struct entry {
     const pc_task *task;
     const pc_tactic *tactic;
     int calls, launches;
     double once, total; /* microseconds */
-    pc_work work;       /* of its first call */
+    double samples[SAMPLES];
+    pc_work work; /* of its first call */
 } entry;
 
 typedef struct pc_profiler {
     entry *entries; /* by task */
     int *order;     /* of first calls */
     int count;
-    pc_event *marks[2 * MOST_SAMPLES];
+    double arena_bytes, live_bytes; /* the most of any segment */
     char **json;
     precast_context *context;
 } pc_profiler;
@@ -61,55 +62,53 @@ static int compare_doubles(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Each sample follows a replay of the whole segment, which leaves the caches as a request finds them
- * and keeps the GPU busy while the host enqueues. */
-static pc_status time_part(precast_context *context, pc_recording *whole, pc_recording *part, int samples,
-                           double *median) {
-    pc_device *device = context->device;
-    pc_event **marks = context->profiler->marks;
-    for (int i = 0; i < samples; i++) {
-        PC_TRY(device->replay(device, context->stream, whole));
-        PC_TRY(device->mark(device, context->stream, marks[i]));
-        PC_TRY(device->replay(device, context->stream, part));
-        PC_TRY(device->mark(device, context->stream, marks[MOST_SAMPLES + i]));
+static double median(double times[SAMPLES]) {
+    qsort(times, SAMPLES, sizeof *times, compare_doubles);
+    return times[SAMPLES / 2];
+}
+
+/* A segment being timed on a GPU. Each sample follows a replay of the whole, which leaves the caches as
+ * a request finds them and keeps the GPU busy while the host enqueues. */
+typedef struct stopwatch {
+    const pc_pass *pass;
+    pc_device *device;
+    pc_stream *stream;
+    pc_recording *whole;
+    entry *entries; /* by position */
+    pc_event **marks;
+    int mark_count;
+} stopwatch;
+
+static pc_status time_graph(const stopwatch *w, pc_recording *graph, double *time) {
+    pc_device *device = w->device;
+    for (int i = 0; i < SAMPLES; i++) {
+        PC_TRY(device->replay(device, w->stream, w->whole));
+        PC_TRY(device->mark(device, w->stream, w->marks[i]));
+        PC_TRY(device->replay(device, w->stream, graph));
+        PC_TRY(device->mark(device, w->stream, w->marks[SAMPLES + i]));
     }
-    PC_TRY(device->wait(device, context->stream));
-    double times[MOST_SAMPLES];
-    for (int i = 0; i < samples; i++)
-        PC_TRY(device->elapsed(device, marks[i], marks[MOST_SAMPLES + i], &times[i]));
-    qsort(times, (size_t)samples, sizeof *times, compare_doubles);
-    *median = times[samples / 2];
+    PC_TRY(device->wait(device, w->stream));
+    double times[SAMPLES];
+    for (int i = 0; i < SAMPLES; i++)
+        PC_TRY(device->elapsed(device, w->marks[i], w->marks[SAMPLES + i], &times[i]));
+    *time = median(times);
     return NULL;
 }
 
-static int count_launches(const pc_tactic *tactic, const pc_scalar *symbols) {
-    int count = 0;
-    for (int i = 0; i < tactic->launches.count; i++)
-        count += !pc_launch_is_empty(&tactic->launches.items[i], symbols);
-    return count;
-}
-
-/* Events between kernels would stop them from overlapping. So a step's time is the difference between
- * the graph that ends with it and the one that ends before it, and the times sum to the whole. */
-static pc_status time_prefixes(const pc_pass *pass, pc_recording *whole) {
-    precast_context *context = pass->context;
-    double total = 0, before = 0;
-    PC_TRY(time_part(context, whole, whole, 1, &total));
-    for (int position = 0; position < pass->stage->task_count; position++) {
-        const pc_choice *choice = pass->variant->decisions[position].choice;
-        if (!choice)
-            continue;
-        entry *found = entry_of(context, &pass->stage->tasks[position]);
-        found->tactic = choice->tactic;
-        found->launches = count_launches(choice->tactic, context->frame->symbols);
+/* Events between short kernels would stop them from overlapping. So a step's time is the difference
+ * between the graph that ends with it and the one that ends before it, and the times sum to the whole. */
+static pc_status time_by_prefixes(const stopwatch *w) {
+    double before = 0;
+    for (int position = 0; position < w->pass->stage->task_count; position++) {
+        entry *found = &w->entries[position];
         if (!found->launches)
             continue;
-        PC_TRY(pc_check_cancelled(context));
+        PC_TRY(pc_check_cancelled(w->pass->context));
         pc_recording *part = NULL;
-        PC_TRY(pc_record_tasks(pass, position + 1, &part));
+        PC_TRY(pc_record_tasks(w->pass, position + 1, false, &part));
         double time = 0;
-        pc_status status = time_part(context, whole, part, total < LONG_SEGMENT ? MOST_SAMPLES : 3, &time);
-        context->device->destroy_recording(context->device, part);
+        pc_status status = time_graph(w, part, &time);
+        w->device->destroy_recording(w->device, part);
         PC_TRY(status);
         found->once = PC_MAX(time - before, 0);
         before += found->once;
@@ -117,19 +116,93 @@ static pc_status time_prefixes(const pc_pass *pass, pc_recording *whole) {
     return NULL;
 }
 
+/* For long kernels those differences would drown in the changes of the GPU's clock. */
+static pc_status time_by_events(const stopwatch *w) {
+    pc_device *device = w->device;
+    int count = w->pass->stage->task_count;
+    for (int sample = 0; sample < SAMPLES; sample++) {
+        PC_TRY(device->replay(device, w->stream, w->whole));
+        PC_TRY(device->mark(device, w->stream, w->marks[count]));
+        for (int position = 0; position < count; position++)
+            if (w->entries[position].launches) {
+                PC_TRY(pc_launch_task(w->pass, position, w->stream, &(bool){false}));
+                PC_TRY(device->mark(device, w->stream, w->marks[position]));
+            }
+        PC_TRY(device->wait(device, w->stream));
+        for (int position = 0, last = count; position < count; position++)
+            if (w->entries[position].launches) {
+                PC_TRY(
+                    device->elapsed(device, w->marks[last], w->marks[position], &w->entries[position].samples[sample]));
+                last = position;
+            }
+    }
+    for (int position = 0; position < count; position++)
+        w->entries[position].once = median(w->entries[position].samples);
+    return NULL;
+}
+
+static pc_status time_launches(stopwatch *w) {
+    for (int i = 0; i < w->mark_count; i++)
+        PC_TRY(w->device->create_event(w->device, true, &w->marks[i]));
+    PC_TRY(pc_record_tasks(w->pass, w->pass->stage->task_count, false, &w->whole));
+    double total = 0;
+    PC_TRY(time_graph(w, w->whole, &total));
+    return total < LONG_LAUNCH * w->pass->variant->launch_count ? time_by_prefixes(w) : time_by_events(w);
+}
+
 static pc_status time_on_gpu(const pc_pass *pass) {
-    pc_device *device = pass->context->device;
-    pc_event **marks = pass->context->profiler->marks;
+    precast_context *context = pass->context;
+    for (int position = 0; position < pass->stage->task_count; position++) {
+        const pc_choice *choice = pass->variant->decisions[position].choice;
+        if (!choice)
+            continue;
+        entry *found = entry_of(context, &pass->stage->tasks[position]);
+        found->tactic = choice->tactic;
+        for (int i = 0; i < choice->tactic->launches.count; i++)
+            found->launches += !pc_launch_is_empty(&choice->tactic->launches.items[i], context->frame->symbols);
+    }
     if (!pass->variant->launch_count)
         return NULL;
-    for (int i = 0; i < 2 * MOST_SAMPLES; i++)
-        if (!marks[i])
-            PC_TRY(device->create_event(device, true, &marks[i]));
-    pc_recording *whole = NULL;
-    PC_TRY(pc_record_tasks(pass, pass->stage->task_count, &whole));
-    pc_status status = time_prefixes(pass, whole);
-    device->destroy_recording(device, whole);
+    stopwatch w = {.pass = pass,
+                   .device = context->device,
+                   .stream = context->stream,
+                   .entries = &context->profiler->entries[pass->stage->tasks->index],
+                   .mark_count = PC_MAX(2 * SAMPLES, pass->stage->task_count + 1)};
+    w.marks = (pc_event **)pc_calloc((size_t)w.mark_count, sizeof(pc_event *));
+    if (!w.marks)
+        return pc_out_of_memory();
+    pc_status status = time_launches(&w);
+    w.device->destroy_recording(w.device, w.whole);
+    for (int i = 0; i < w.mark_count; i++)
+        w.device->destroy_event(w.device, w.marks[i]);
+    pc_free((void *)w.marks);
     return status;
+}
+
+/* ---- Memory ---- */
+
+/* The most that a segment's tensors, at their true sizes, and its workspace need at one time. */
+static double live_peak(const pc_pass *pass) {
+    const pc_frame *frame = pass->context->frame;
+    const pc_segment *segment = pass->stage->segment;
+    double live = 0, ending = 0, peak = 0;
+    for (int position = 0; position < pass->stage->task_count; position++) {
+        const pc_ints *locals = &pass->stage->tasks[position].locals;
+        for (int i = 0; i < locals->count; i++) {
+            const pc_product *local = &segment->locals.items[locals->items[i]];
+            pc_datum datum = pc_datum_read(pass->context, frame->routine->plan->tensors.items[local->id]);
+            live += local->first == position ? (double)pc_datum_bytes(&datum) : 0;
+            ending += local->last == position ? (double)pc_datum_bytes(&datum) : 0;
+        }
+        const pc_choice *choice = pass->variant->decisions[position].choice;
+        if (segment->launches && !choice)
+            continue;
+        pc_expr workspace = choice ? choice->tactic->workspace : NULL;
+        peak = PC_MAX(peak, live + (workspace ? (double)pc_value_of(frame, workspace).i : 0));
+        live -= ending;
+        ending = 0;
+    }
+    return peak;
 }
 
 pc_status pc_profile_segment(const pc_pass *pass) {
@@ -140,6 +213,10 @@ pc_status pc_profile_segment(const pc_pass *pass) {
     bool first = !entries[stage->task_count - 1].calls;
     if (first)
         PC_TRY(stage->segment->launches ? time_on_gpu(pass) : time_on_cpu(pass));
+    pc_profiler *profiler = context->profiler;
+    double live = live_peak(pass);
+    profiler->live_bytes = PC_MAX(profiler->live_bytes, live);
+    profiler->arena_bytes = PC_MAX(profiler->arena_bytes, (double)pass->variant->arena_bytes);
     entry *owner = NULL;
     for (int position = stage->task_count - 1; position >= 0; position--) {
         if (entries[position].task) {
@@ -189,9 +266,10 @@ static void report(pc_arena *arena, const pc_profiler *profiler) {
         total += found->total;
     }
     json_t *device = pc_json_text(arena, context->device ? context->device->name : "cpu");
-    *profiler->json =
-        pc_json_export(arena, pc_json(arena, "{s:O, s:i, s:f, s:O}", "device", device, "plan",
-                                      (int)(context->frame - context->frames), "microseconds", total, "steps", steps));
+    *profiler->json = pc_json_export(arena, pc_json(arena, "{s:O, s:i, s:f, s:I, s:I, s:O}", "device", device, "plan",
+                                                    (int)(context->frame - context->frames), "microseconds", total,
+                                                    "arena_bytes", (json_int_t)profiler->arena_bytes, "live_bytes",
+                                                    (json_int_t)profiler->live_bytes, "steps", steps));
 }
 
 static void profile(pc_arena *arena, void *user) {
@@ -208,8 +286,5 @@ static void profile(pc_arena *arena, void *user) {
 
 pc_status pc_profile_request(precast_context *context, char **json) {
     pc_profiler profiler = {.json = json, .context = context};
-    pc_status status = pc_with_arena(profile, &profiler);
-    for (int i = 0; i < PC_COUNT(profiler.marks) && profiler.marks[i]; i++)
-        context->device->destroy_event(context->device, profiler.marks[i]);
-    return status;
+    return pc_with_arena(profile, &profiler);
 }

@@ -60,18 +60,18 @@ static pc_status equip(recorder *r) {
     return NULL;
 }
 
-pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recording **recording) {
+pc_status pc_record_tasks(const pc_pass *pass, int count, bool ahead, pc_recording **recording) {
     pc_device *device = pass->context->device;
     recorder r = {.pass = pass, .device = device, .count = count, .streams = {pass->context->own_stream}};
     pc_place_locals(pass);
     if (!pass->variant->jobs)
-        return device->record(device, r.streams[0], record_chain, &r, recording);
+        return (ahead ? device->record_ahead : device->record)(device, r.streams[0], record_chain, &r, recording);
     r.events = (pc_event **)pc_calloc((size_t)count + 1, sizeof(pc_event *));
     if (!r.events)
         return pc_out_of_memory();
     pc_status status = equip(&r);
     if (!status)
-        status = device->record(device, r.streams[0], record_lanes, &r, recording);
+        status = (ahead ? device->record_ahead : device->record)(device, r.streams[0], record_lanes, &r, recording);
     for (int i = 0; i <= count; i++)
         device->destroy_event(device, r.events[i]);
     pc_free((void *)r.events);

@@ -3,6 +3,10 @@
 
 #include "base/log.h"
 
+/* Launches from which a bucket's first run goes directly, while its graph is made ready. On an H200 a
+ * direct launch takes 3.7 microseconds and a graph's node 7 to make ready, but a thread takes time too. */
+#define LONG_GRAPH 16
+
 /* ---- Memory ---- */
 
 static pc_status find_variant(pc_pass *pass) {
@@ -151,10 +155,10 @@ static pc_status launch_directly(const pc_pass *pass, bool watched) {
     return NULL;
 }
 
-static pc_status record(const pc_pass *pass) {
+static pc_status record(const pc_pass *pass, bool ahead) {
     const pc_runner *runner = pass->context->runner;
     pc_recording *recording = NULL;
-    PC_TRY(pc_record_tasks(pass, pass->stage->task_count, &recording));
+    PC_TRY(pc_record_tasks(pass, pass->stage->task_count, ahead, &recording));
     pc_keep_recording(pass->context, pass->variant, recording);
     pc_count(&runner->stats->graph_captures, 1);
     pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
@@ -177,8 +181,12 @@ static pc_status launch(const pc_pass *pass) {
         PC_TRY(write_block(context, pass->stage->segment));
     if (watched || context->in_capture || !wants_graph(pass))
         return launch_directly(pass, watched);
+    if (!variant->recording && variant->launch_count >= LONG_GRAPH) {
+        PC_TRY(launch_directly(pass, false));
+        return record(pass, true);
+    }
     if (!variant->recording)
-        PC_TRY(record(pass));
+        PC_TRY(record(pass, false));
     PC_TRY(context->device->replay(context->device, context->stream, variant->recording));
     pc_count(&context->runner->stats->graph_replays, 1);
     pc_count(&context->runner->stats->launches_replayed, variant->launch_count);
@@ -201,5 +209,5 @@ pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage) {
     pc_pass pass = {.context = context, .stage = stage};
     PC_TRY(find_variant(&pass));
     PC_TRY(pc_acquire_arena(context, stage->segment->place, pass.variant->arena_bytes, &pass.arena));
-    return wants_graph(&pass) && !pass.variant->recording ? record(&pass) : NULL;
+    return wants_graph(&pass) && !pass.variant->recording ? record(&pass, false) : NULL;
 }

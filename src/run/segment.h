@@ -14,8 +14,8 @@ typedef struct pc_pass {
 void pc_place_locals(const pc_pass *pass);
 /* `after_kernel` is as for the device's `launch`, and is kept up to date. */
 PC_MUST_USE pc_status pc_launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel);
-/* Records the launches of the segment's first `count` tasks. */
-PC_MUST_USE pc_status pc_record_tasks(const pc_pass *pass, int count, pc_recording **recording);
+/* Records the launches of the segment's first `count` tasks; with `ahead`, for a later run. */
+PC_MUST_USE pc_status pc_record_tasks(const pc_pass *pass, int count, bool ahead, pc_recording **recording);
 /* Runs one task on the CPU. The segment must have started. */
 PC_MUST_USE pc_status pc_compute_task(const pc_pass *pass, int position);
 

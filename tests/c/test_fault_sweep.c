@@ -250,6 +250,43 @@ static void sweep(void **state) {
     }
 }
 
+typedef struct job {
+    pc_device *device;
+    pc_stream *stream;
+    void *block;
+} job;
+
+static pc_status write_seven(void *user) {
+    const job *j = user;
+    return j->device->write_block(j->device, j->stream, j->block, &(pc_scalar){.i = 7}, 1);
+}
+
+/* The faults strike the helper thread too. */
+static void a_graph_recorded_ahead_recovers(void **state) {
+    pc_device *device = ((fixture *)*state)->device;
+    if (!device)
+        skip();
+    job j = {.device = device};
+    expect_success(real.create_stream(device, &j.stream), 0);
+    expect_success(real.allocate(device, PC_MEMORY_PINNED, sizeof(pc_scalar), &j.block), 0);
+    int64_t n = 0;
+    for (bool struck = true; struck;) {
+        pc_recording *recording = NULL;
+        *(int64_t *)j.block = 0;
+        pc_fault_arm(PC_FAULT_DEVICE, ++n);
+        pc_status status = real.record_ahead(device, j.stream, write_seven, &j, &recording);
+        struck = end_attempt(PC_FAULT_DEVICE, n, status ? status : real.replay(device, j.stream, recording));
+        if (!recording)
+            expect_success(real.record_ahead(device, j.stream, write_seven, &j, &recording), n);
+        expect_success(real.replay(device, j.stream, recording), n);
+        expect_success(real.wait(device, j.stream), n);
+        assert_int_equal(*(int64_t *)j.block, 7);
+        real.destroy_recording(device, recording);
+    }
+    real.release(device, PC_MEMORY_PINNED, j.block);
+    real.destroy_stream(device, j.stream);
+}
+
 static CUresult illegal_address(CUstream stream) {
     (void)stream;
     return CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -286,6 +323,7 @@ int main(void) {
         {"sweep_on_the_cpu", sweep, set_up, tear_down, "cpu"},
         {"sweep_on_the_mirror", sweep, set_up, tear_down, "mirror"},
         {"sweep_on_a_gpu", sweep, set_up, tear_down, "cuda"},
+        cmocka_unit_test_prestate_setup_teardown(a_graph_recorded_ahead_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(after_a_device_fault_every_call_says_so, set_up, tear_down, "cuda"),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,14 +10,13 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "base/threads.h"
 #include "sieve_model.h"
 
 #define THREADS 8
-#define USUAL_REQUESTS 2000
-/* Sizes that first occur late still add a graph or a buffer. A leak of 100 bytes a request passes this
- * only in a short soak. */
-#define SLACK_BYTES (8 << 20)
+#define USUAL_REQUESTS 4000
+/* A rare size that first occurs late still adds a graph, and a buffer or two. */
+#define SLACK_BYTES (512 << 10)
+#define GRAPH_BYTES (128 << 10)
 
 typedef struct client {
     pthread_t thread;
@@ -50,9 +49,14 @@ static void send_from_all(client *clients, int requests) {
             fail_msg("%s", precast_status_message(clients[i].status));
 }
 
-static int64_t heap_bytes(void) {
+typedef struct usage {
+    long long heap, working, graphs;
+} usage;
+
+static usage usage_of(const precast_engine *engine) {
     struct mallinfo2 heap = mallinfo2();
-    return (int64_t)(heap.uordblks + heap.hblkhd);
+    return (usage){(long long)(heap.uordblks + heap.hblkhd), precast_engine_counter(engine, "working_bytes"),
+                   precast_engine_counter(engine, "live_graphs")};
 }
 
 static void soak(void **state) {
@@ -70,18 +74,17 @@ static void soak(void **state) {
         clients[i].seed = (uint64_t)i;
         assert_null(precast_context_create(engine, &clients[i].context));
     }
-    double start = pc_seconds();
-    send_from_all(clients, requests / 10);
-    int64_t heap = heap_bytes(), working = precast_engine_counter(engine, "working_bytes");
-    send_from_all(clients, requests - requests / 10);
-    int64_t heap_growth = heap_bytes() - heap,
-            working_growth = precast_engine_counter(engine, "working_bytes") - working;
-    print_message("%s: %lld requests in %.1f s; after the first tenth the heap grew by %lld bytes and working memory "
-                  "by %lld\n",
-                  device, (long long)precast_engine_counter(engine, "runs"), pc_seconds() - start,
-                  (long long)heap_growth, (long long)working_growth);
-    assert_true(heap_growth < SLACK_BYTES);
-    assert_true(working_growth < SLACK_BYTES / THREADS);
+    usage first = {0};
+    for (int tenth = 1; tenth <= 10; tenth++) {
+        send_from_all(clients, requests / 10);
+        usage now = usage_of(engine);
+        if (asked)
+            print_message("%lld requests: heap %lld, working memory %lld, graphs %lld\n",
+                          (long long)precast_engine_counter(engine, "runs"), now.heap, now.working, now.graphs);
+        first = tenth == 1 ? now : first;
+        assert_true(now.heap - first.heap <= SLACK_BYTES + GRAPH_BYTES * (now.graphs - first.graphs));
+        assert_true(now.working - first.working <= SLACK_BYTES);
+    }
     for (int i = 0; i < THREADS; i++)
         precast_context_free(clients[i].context);
     assert_int_equal(precast_engine_counter(engine, "working_bytes"), 0);

@@ -260,6 +260,11 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
     return cuGraphDestroy((CUgraph)hGraphExec);
 }
 
+CUresult cuGraphUpload(CUgraphExec hGraphExec, CUstream hStream) {
+    (void)hGraphExec;
+    return recording_of(hStream) ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : sticky_error;
+}
+
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
     CUresult result = recording_of(hStream) ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : sticky_error;
     for (const work *item = ((CUgraph)hGraphExec)->first; item && !result; item = item->next)

@@ -89,9 +89,9 @@ def test_both_sides_of_a_count_replay(device):
         w=np.linalg.qr(W)[0],
         zero=np.int64(0),
     )
-    engine = Engine(model, device)
-    replayed, direct = Context(engine), Context(Engine(model, device, graphs="off"))
-    for count in (5, 6, 11, 5):
+    engine, plain = (Engine(model, device, disable_passes="compose", graphs=graphs) for graphs in ("on", "off"))
+    replayed, direct = Context(engine), Context(plain)
+    for count in (5, 6, 11, 5):  # the first segment has one bucket, and the second two
         inputs = random(12, 16, seed=count), np.arange(12) < count
         got = replayed.run(*inputs)[0]
         assert_array_equal(got, direct.run(*inputs)[0])
@@ -100,7 +100,7 @@ def test_both_sides_of_a_count_replay(device):
             (inputs[0] @ np.linalg.matrix_power(np.linalg.qr(W)[0], 40))[:count],
             atol=1e-3,
         )
-    assert (engine["graph_captures"], engine["graph_replays"]) == ((3, 8) if device == "cuda" else (0, 0))
+    assert (engine["graph_captures"], engine["graph_replays"]) == ((3, 5) if device == "cuda" else (0, 0))
     assert direct.engine["graph_replays"] == 0
 
 

@@ -196,6 +196,7 @@ def test_a_profile_lists_the_steps_and_leaves_the_answer(device):
     assert sum(step["flops"] for step in report["steps"]) == 2 * 40 * 16 * 8
     assert {"MatMul", "Softmax"} <= {op for step in report["steps"] for op in step["op_types"]}
     assert_allclose(report["microseconds"], sum(step["microseconds"] for step in report["steps"]))
+    assert 40 * 8 * 4 <= report["live_bytes"] <= report["arena_bytes"]
     assert all((step["tactic"] is not None) == (device == "cuda") for step in report["steps"])
 
 

@@ -50,6 +50,7 @@
     X(cuEventElapsedTime, "cuEventElapsedTime")                                                                        \
     X(cuGraphInstantiateWithFlags, "cuGraphInstantiateWithFlags")                                                      \
     X(cuGraphDestroy, "cuGraphDestroy")                                                                                \
+    X(cuGraphUpload, "cuGraphUpload")                                                                                  \
     X(cuGraphLaunch, "cuGraphLaunch")                                                                                  \
     X(cuGraphExecDestroy, "cuGraphExecDestroy")                                                                        \
     X(cuModuleLoadData, "cuModuleLoadData")                                                                            \

@@ -158,7 +158,10 @@ static pc_status open_gpu(pc_gpu *gpu, int ordinal) {
     PC_TRY(describe(gpu, handle));
     pc_gpu_add_memory(&gpu->device);
     pc_gpu_add_streams(&gpu->device);
+    pc_gpu_add_graphs(&gpu->device);
     pc_gpu_add_launches(&gpu->device);
+    if (!gpu->uploads)
+        PC_TRY(PC_CUDA(&gpu->device, cuStreamCreate, &gpu->uploads, CU_STREAM_NON_BLOCKING));
     return pc_gpu_load_helpers(gpu);
 }
 

@@ -17,6 +17,7 @@ typedef struct pc_gpu {
     int most_shared_bytes;
     atomic_int fault; /* the CUresult that broke the context, or 0 */
     CUfunction write_few, write_many;
+    CUstream uploads; /* of graphs */
 } pc_gpu;
 
 static inline pc_gpu *pc_gpu_of(pc_device *device) {
@@ -67,6 +68,7 @@ PC_MUST_USE pc_status pc_gpu_after(pc_gpu *gpu, pc_visit_state *state, const cha
 /* Each fills its share of the device's functions. */
 void pc_gpu_add_memory(pc_device *device);
 void pc_gpu_add_streams(pc_device *device);
+void pc_gpu_add_graphs(pc_device *device);
 void pc_gpu_add_launches(pc_device *device);
 
 /* Loads the kernels of kernels/block.ptx. */

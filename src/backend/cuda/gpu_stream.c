@@ -1,4 +1,4 @@
-/* A GPU's streams, events and graphs. */
+/* A GPU's streams and events. */
 #include "backend/cuda/gpu.h"
 
 static pc_status create_stream(pc_device *device, pc_stream **stream) {
@@ -41,6 +41,14 @@ static pc_status is_recording(pc_device *device, pc_stream *stream, bool *record
     return NULL;
 }
 
+static pc_status call(pc_device *device, pc_status (*body)(void *user), void *user) {
+    pc_visit_state state;
+    PC_TRY(pc_gpu_enter(pc_gpu_of(device), &state));
+    pc_status status = body(user);
+    pc_gpu_leave(&state);
+    return status;
+}
+
 /* ---- Events ---- */
 
 static pc_status create_event(pc_device *device, bool timed, pc_event **event) {
@@ -70,53 +78,6 @@ static pc_status elapsed(pc_device *device, pc_event *start, pc_event *end, doub
     return NULL;
 }
 
-/* ---- Graphs ---- */
-
-static pc_status call(pc_device *device, pc_status (*body)(void *user), void *user) {
-    pc_visit_state state;
-    PC_TRY(pc_gpu_enter(pc_gpu_of(device), &state));
-    pc_status status = body(user);
-    pc_gpu_leave(&state);
-    return status;
-}
-
-/* The capture ends whatever `body` does, so that the stream stays usable. */
-static pc_status capture(pc_device *device, CUstream stream, pc_status (*body)(void *user), void *user,
-                         CUgraph *graph) {
-    pc_visit_state state;
-    PC_TRY(pc_gpu_enter(pc_gpu_of(device), &state));
-    pc_status status = PC_CUDA(device, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-    if (status) {
-        pc_gpu_leave(&state);
-        return status;
-    }
-    status = body(user);
-    CUresult ended = pc_driver.cuStreamEndCapture(stream, graph);
-    return pc_first_error(status, pc_gpu_after(pc_gpu_of(device), &state, "cuStreamEndCapture", ended));
-}
-
-static pc_status record(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
-                        pc_recording **recording) {
-    CUgraph graph = NULL;
-    CUgraphExec ready = NULL;
-    pc_status status = capture(device, (CUstream)stream, body, user, &graph);
-    if (!status)
-        status = PC_CUDA(device, cuGraphInstantiateWithFlags, &ready, graph, 0);
-    if (graph)
-        PC_CUDA_RELEASE(device, cuGraphDestroy, graph);
-    *recording = status ? NULL : (pc_recording *)ready;
-    return status;
-}
-
-static pc_status replay(pc_device *device, pc_stream *stream, pc_recording *recording) {
-    return PC_CUDA(device, cuGraphLaunch, (CUgraphExec)recording, (CUstream)stream);
-}
-
-static void destroy_recording(pc_device *device, pc_recording *recording) {
-    if (recording)
-        PC_CUDA_RELEASE(device, cuGraphExecDestroy, (CUgraphExec)recording);
-}
-
 void pc_gpu_add_streams(pc_device *device) {
     device->create_stream = create_stream;
     device->destroy_stream = destroy_stream;
@@ -130,7 +91,4 @@ void pc_gpu_add_streams(pc_device *device) {
     device->follow = follow;
     device->elapsed = elapsed;
     device->call = call;
-    device->record = record;
-    device->replay = replay;
-    device->destroy_recording = destroy_recording;
 }
