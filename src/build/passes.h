@@ -11,8 +11,8 @@ typedef struct pc_pass_setup {
     const precast_options *options;
     bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
     pc_threads *threads;
-    /* Folded constants, so that the plans of one model fold each only once. It starts empty, and the
-     * plans that used it stay alive as long as it does. May be NULL. */
+    /* What earlier plans of the model have settled: folded constants, and the patterns of `split_ops` that
+     * matched. It starts empty, and the plans that used it stay alive as long as it does. May be NULL. */
     pc_table *folded;
     /* Called after each pass, for dumps, progress and cancelling; may raise. May be NULL. */
     void (*after_pass)(void *user, const char *name, const pc_plan *plan);
@@ -20,7 +20,7 @@ typedef struct pc_pass_setup {
 } pc_pass_setup;
 
 /* Runs the passes; raises. Afterwards every step is flattened, placed and in a segment, every tensor
- * has its storage and place, and constants are folded and aligned. */
+ * has its storage and place, and constants are folded. */
 void pc_optimize(pc_plan *plan, const pc_pass_setup *setup);
 
 /* The names of the passes that `disable_passes` can switch off, in order; NULL past the end. */

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from graphs import Graph, assert_near, labels_of, steps_of
+from graphs import Graph, assert_near, labels_of, steps_in, steps_of
 from onnx import TensorProto
 from support import open_session, reference
 
@@ -333,3 +333,10 @@ def test_a_long_chain_between_products_does_not_explode(link):
         else:
             y = g.Reshape(g.Transpose(g.Reshape(y, [0, 8, 18]), perm=[0, 2, 1]), [0, 12, 12])
     check(g, [g.MatMul(y, x)], "cpu", [g.feed(n=2)])
+
+
+def test_attention_stays_fused_when_its_mask_broadcasts(device):
+    g, y, feeds = encoder(layers=1)
+    session = check(g, [y], device, [feeds[1] | {"mask": feeds[1]["mask"][2:]}], split_ops="attention")
+    for plan in json.loads(session.explain("json"))["plans"]:
+        assert [step["label"] for step in steps_in(plan["segments"])].count("attention") == 1

@@ -123,6 +123,12 @@ static pc_expr softmax_argument(const match *m, pc_expr x) {
     return exponent_of(m, term_of(m, sum, PC_ADD)) == score ? score : NULL;
 }
 
+/* An axis that a mask might have stretched is read at 0 if its size is 1, as it would be anyway. */
+static bool is_same_position(pc_expr index, pc_expr var) {
+    return index == var ||
+           (var->op == PC_VAR && index == pc_mul(var, pc_cast(PC_INT, pc_ne(var->args[0], pc_like(var, 1)))));
+}
+
 /* Puts ACC for the first product's element, which must be that of this query and key. */
 static bool mark_accumulator(match *m, pc_expr score) {
     pc_pass *pass = m->pass;
@@ -141,8 +147,8 @@ static bool mark_accumulator(match *m, pc_expr score) {
     pc_index point = pc_reshape_index(pass->pool, &scores->shape, element->args + 1, &m->first->domain);
     m->batch = point.at[PC_VAR_BATCH];
     m->score = pc_replace(score, element, pc_acc(pass->pool, PC_F32));
-    return point.at[PC_VAR_ROW] == pc_var(PC_VAR_ROW, m->second->domain.dims[PC_VAR_ROW]) &&
-           point.at[PC_VAR_COLUMN] == key_of(m) && !(m->batch->vars & ~PC_VAR_BIT(PC_VAR_BATCH)) &&
+    return is_same_position(point.at[PC_VAR_ROW], pc_var(PC_VAR_ROW, m->second->domain.dims[PC_VAR_ROW])) &&
+           is_same_position(point.at[PC_VAR_COLUMN], key_of(m)) && !(m->batch->vars & ~PC_VAR_BIT(PC_VAR_BATCH)) &&
            !(m->batch->flags & ~PC_HAS_SYMBOL);
 }
 

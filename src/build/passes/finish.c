@@ -122,13 +122,6 @@ static bool stays_in_segment(const pc_usage *usage) {
     return true;
 }
 
-/* Weights are mapped from the model's file, where they may start at any byte. */
-static void align_constant(pc_plan *plan, pc_tensor *tensor) {
-    size_t size = precast_dtype_size(tensor->dtype);
-    if ((uintptr_t)tensor->data % PC_MIN(size, sizeof(int64_t)))
-        tensor->data = pc_copy(plan->arena, tensor->data, size * (size_t)pc_typical_elements(&tensor->shape));
-}
-
 void pc_finish_plan(pc_pass *pass) {
     drop_unused(pass);
     pc_index_usage(pass);
@@ -136,7 +129,5 @@ void pc_finish_plan(pc_pass *pass) {
         pc_tensor *tensor = pass->plan->tensors.items[i];
         if (tensor->storage == PC_LOCAL && !stays_in_segment(pc_usage_of(pass, tensor)))
             tensor->storage = PC_LASTING;
-        else if (tensor->storage == PC_CONSTANT)
-            align_constant(pass->plan, tensor);
     }
 }

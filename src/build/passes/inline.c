@@ -12,6 +12,7 @@ enum {
     MAX_NESTING = 8,      /* of reductions */
     CHEAP_COST = 12,      /* of a map that may be computed again and again */
     REPEATED_BUDGET = 48, /* for all such maps in one root */
+    WAITING_COST = 6,     /* of a load that another one waits for */
     SLOW_COST = 16,       /* of a transcendental function */
     TINY_ELEMENTS = 64,   /* a launch costs more than any arithmetic on so few */
     WINDOW_TAPS = 8,
@@ -97,6 +98,7 @@ static void walk_scope(survey *s, pc_expr x, double count, bool reduced, bool in
     }
     if (x->op == PC_READ) {
         PC_PUSH(arena, s->reads, x);
+        s->cost += in_index ? WAITING_COST : 0;
         if (s->target && x->value.i == s->target->id)
             PC_PUSH(arena, s->accesses, (access){x, count, reduced});
     }

@@ -217,7 +217,14 @@ static void check_split_pattern(pc_pass *pass, const char *pattern) {
 }
 
 void pc_cut_segments(pc_pass *pass) {
-    for (int i = 0; i < pass->options->split_ops.count; i++)
-        check_split_pattern(pass, pass->options->split_ops.items[i]);
+    pc_table *settled = pass->setup->folded;
+    for (int i = 0; i < pass->options->split_ops.count; i++) {
+        const char *pattern = pass->options->split_ops.items[i];
+        /* A later plan assumes less, and so may lack a fused kind that the first one has. */
+        if (!settled || !pc_table_get_text(settled, pattern))
+            check_split_pattern(pass, pattern);
+        if (settled)
+            pc_table_put_text(settled, pattern, pattern);
+    }
     pc_each_block(pass, cut_block, &(int){0});
 }
