@@ -135,6 +135,10 @@ struct pc_device {
 PC_MUST_USE pc_status pc_gpu_count(int *count);
 PC_MUST_USE pc_status pc_gpu_open(int ordinal, pc_device **device);
 
+/* For `doctor`: whether the vendor's libraries of products, and of convolutions, can be opened. */
+bool pc_gpu_has_product_library(void);
+bool pc_gpu_has_convolution_library(void);
+
 /* For tests: a second CPU, whose memory the host cannot reach but by copies. Its ordinal is 0. */
 pc_device *pc_mirror_open(void);
 

@@ -7,10 +7,9 @@ import json
 import os
 
 import numpy as np
+import onnx
 import pytest
 from support import make_model
-
-import onnx
 
 HOST = -1
 INVALID_ARGUMENT, UNSUPPORTED, OUT_OF_MEMORY, NO_DEVICE, DEVICE_FAULT = 1, 3, 5, 6, 7

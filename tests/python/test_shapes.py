@@ -184,7 +184,8 @@ def test_a_loop_may_carry_and_stack_one_tensor(device):
         """(int64 count, float[N] x) => (float[N] last, float[K,N] all, float[K,N] again) {
         last, all, again = Loop(count, , x) <body = step (int64 i, bool go, float[N] a)
                                                      => (bool on, float[N] b, float[N] c, float[N] d) {
-            b = Add(a, x) c = Identity(b) d = Identity(b) total = ReduceSum<keepdims = 0>(b) on = Less(total, bound) }> }""",
+            b = Add(a, x) c = Identity(b) d = Identity(b)
+            total = ReduceSum<keepdims = 0>(b) on = Less(total, bound) }> }""",
         bound=np.float32(4000),
     )
     context = Context(Engine(model, device))

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "backend/backend.h"
 #include "backend/cuda/driver.h"
 
 typedef struct library_file {
@@ -128,4 +129,12 @@ void *pc_nvidia_open(pc_nvidia_library library) {
     void *handle = handles[library];
     (void)pthread_mutex_unlock(&lock);
     return handle;
+}
+
+bool pc_gpu_has_product_library(void) {
+    return pc_nvidia_open(PC_CUBLASLT);
+}
+
+bool pc_gpu_has_convolution_library(void) {
+    return pc_nvidia_open(PC_CUDNN);
 }
