@@ -5,13 +5,17 @@
 
 #include <string.h>
 
-bool pc_report_progress(const pc_builder *b, const char *stage, int64_t done, int64_t total) {
-    return !b->options->progress || b->options->progress(b->options->progress_user, stage, done, total);
+void pc_check_progress(const pc_builder *b, const char *stage, int64_t done, int64_t total) {
+    if (b->options->progress && !b->options->progress(b->options->progress_user, stage, done, total))
+        pc_fail(PRECAST_CANCELLED, "the build was cancelled");
 }
 
-void pc_check_progress(const pc_builder *b, const char *stage, int64_t done, int64_t total) {
-    if (!pc_report_progress(b, stage, done, total))
-        pc_fail(PRECAST_CANCELLED, "the build was cancelled");
+void pc_finish_compiling(const pc_builder *b, const pc_tactic *tactic) {
+    while (!pc_await_kernels(b->compiler, tactic)) {
+        int done = 0, queued = 0;
+        pc_compiler_progress(b->compiler, &done, &queued);
+        pc_check_progress(b, "compiling", done, queued);
+    }
 }
 
 /* The work on one plan. */
@@ -20,6 +24,7 @@ typedef struct plan_job {
     const pc_model *model;
     bool optimistic, assumed;
     pc_plan *plan;
+    struct pc_tuner *tuner;
     int passes_done;
     double stage_start;
 } plan_job;
@@ -76,7 +81,7 @@ static bool is_for_gpu(const pc_build_setup *setup) {
     return strcmp(setup->target, "cpu") != 0 && strcmp(setup->target, "mirror") != 0;
 }
 
-static void finish_plan(plan_job *job, pc_program *program, pc_table *folded) {
+static void optimize(plan_job *job, pc_program *program, pc_table *folded) {
     pc_builder *b = job->builder;
     pc_optimize(job->plan, &(pc_pass_setup){.options = b->options,
                                             .has_device = strcmp(b->setup->target, "cpu") != 0,
@@ -84,63 +89,83 @@ static void finish_plan(plan_job *job, pc_program *program, pc_table *folded) {
                                             .folded = folded,
                                             .after_pass = after_pass,
                                             .user = job});
-    if (is_for_gpu(b->setup)) {
-        pc_choose_tactics(b, job->plan, program->plans.count == 0);
-        end_stage(job, "tactics");
+    if (b->compiler) {
+        job->tuner = pc_start_tuning(b, job->plan, program->plans.count == 0);
+        end_stage(job, "offers");
     }
     PC_PUSH(b->arena, program->plans, job->plan);
 }
 
-static void list_block_kernels(pc_table *seen, pc_kernels *list, const pc_block *block) {
+static void gather_kernels(const pc_builder *b, pc_table *seen, pc_kernels *list, const pc_block *block) {
     for (int i = 0; i < block->steps.count; i++) {
         const pc_step *step = block->steps.items[i];
-        for (int j = 0; j < step->tactics.count; j++)
+        for (int j = 0; j < step->tactics.count; j++) {
+            pc_finish_compiling(b, step->tactics.items[j]);
             pc_list_kernels(seen, list, step->tactics.items[j]);
+        }
         pc_block *blocks[2];
         for (int j = 0, count = pc_step_blocks(step, blocks); j < count; j++)
-            list_block_kernels(seen, list, blocks[j]);
+            gather_kernels(b, seen, list, blocks[j]);
     }
 }
 
-static void gather_kernels(pc_builder *b, pc_program *program) {
-    pc_table seen = {.arena = b->arena};
+static void finish_kernels(plan_job *job, pc_table *seen, pc_program *program) {
+    if (!job->tuner)
+        return;
+    job->stage_start = pc_seconds();
+    pc_finish_tuning(job->tuner);
+    end_stage(job, "tactics");
     pc_kernels kernels = {0};
-    for (int i = 0; i < program->plans.count; i++)
-        list_block_kernels(&seen, &kernels, &program->plans.items[i]->main);
-    pc_compile_kernels(b, kernels);
+    gather_kernels(job->builder, seen, &kernels, &job->plan->main);
     for (int i = 0; i < kernels.count; i++) {
-        kernels.items[i]->index = i;
-        PC_PUSH(b->arena, program->kernels, kernels.items[i]);
+        kernels.items[i]->index = program->kernels.count;
+        PC_PUSH(job->builder->arena, program->kernels, kernels.items[i]);
     }
+    end_stage(job, "kernels");
 }
 
-static void free_threads(void *threads) {
-    pc_threads_free(threads);
+typedef struct model_job {
+    pc_builder builder;
+    const pc_model *model;
+    pc_program *program;
+} model_job;
+
+/* The general plan is made while the fast plan's kernels compile. */
+static void build_plans(void *user) {
+    model_job *job = user;
+    pc_builder *b = &job->builder;
+    pc_table folded = {.arena = b->arena}, seen = {.arena = b->arena};
+    plan_job fast = {.builder = b, .model = job->model, .optimistic = true};
+    plan_job general = {.builder = b, .model = job->model};
+    bool lowered = try_lower(&fast);
+    if (lowered)
+        optimize(&fast, job->program, &folded);
+    if (!lowered || fast.assumed) {
+        lower(&general);
+        optimize(&general, job->program, &folded);
+    }
+    finish_kernels(&fast, &seen, job->program);
+    finish_kernels(&general, &seen, job->program);
 }
 
 pc_program *pc_build(pc_arena *arena, const pc_model *model, const pc_build_setup *setup) {
-    pc_builder b = {.arena = arena, .setup = setup, .options = setup->options};
-    b.kernels.arena = b.wanted.arena = arena;
-    pc_check(pc_threads_create(0, &b.threads));
-    pc_defer(arena, free_threads, b.threads);
-    if (is_for_gpu(setup))
-        pc_check(pc_target_find(setup->target, b.options->ptx, &b.target));
-
-    pc_program *program = PC_NEW(arena, pc_program);
-    *program = (pc_program){.target = is_for_gpu(setup) ? b.target.name : setup->target,
-                            .ptx = b.target.ptx,
-                            .inputs = model->graph->inputs,
-                            .outputs = model->graph->outputs,
-                            .metadata = model->metadata};
-    pc_table folded = {.arena = arena};
-    plan_job fast = {.builder = &b, .model = model, .optimistic = true}, general = {.builder = &b, .model = model};
-    bool lowered = try_lower(&fast);
-    if (lowered)
-        finish_plan(&fast, program, &folded);
-    if (!lowered || fast.assumed) {
-        lower(&general);
-        finish_plan(&general, program, &folded);
+    model_job job = {{.arena = arena, .setup = setup, .options = setup->options}, model, PC_NEW(arena, pc_program)};
+    pc_builder *b = &job.builder;
+    b->kernels.arena = b->wanted.arena = arena;
+    if (is_for_gpu(setup)) {
+        pc_check(pc_target_find(setup->target, b->options->ptx, &b->target));
+        b->compiler = pc_compiler_create(arena, setup, &b->target);
     }
-    gather_kernels(&b, program);
-    return program;
+    *job.program = (pc_program){.target = b->compiler ? b->target.name : setup->target,
+                                .ptx = b->target.ptx,
+                                .inputs = model->graph->inputs,
+                                .outputs = model->graph->outputs,
+                                .metadata = model->metadata};
+    pc_check(pc_threads_create(0, &b->threads));
+    pc_status status = pc_catch(build_plans, &job);
+    pc_threads_free(b->threads);
+    if (b->compiler)
+        pc_compiler_stop(b->compiler);
+    pc_check(status);
+    return job.program;
 }

@@ -2,9 +2,8 @@
 #ifndef PC_BUILD_BUILDER_H
 #define PC_BUILD_BUILDER_H
 
-#include "backend/compiler.h"
 #include "base/threads.h"
-#include "build/build.h"
+#include "build/compile.h"
 
 typedef struct pc_builder {
     pc_arena *arena;
@@ -12,25 +11,21 @@ typedef struct pc_builder {
     const precast_options *options;
     pc_threads *threads;
     pc_target target;
+    pc_compiler *compiler; /* NULL unless the target is a GPU */
     pc_table kernels; /* every kernel that was offered, by key */
     pc_table wanted;  /* those that a tactic in use launches, by key */
     int dumps;
 } pc_builder;
 
-typedef PC_VEC(pc_kernel *) pc_kernels;
-
-/* Tells the user how far the build is; false if it is to stop. Never raises. */
-bool pc_report_progress(const pc_builder *b, const char *stage, int64_t done, int64_t total);
-/* The same, but raises if it is to stop. */
+/* Tells the user how far the build is, and raises if it is to stop. */
 void pc_check_progress(const pc_builder *b, const char *stage, int64_t done, int64_t total);
+/* Waits until the tactic's kernels have their images. */
+void pc_finish_compiling(const pc_builder *b, const pc_tactic *tactic);
 
-/* Adds the tactic's kernels to the list, unless `seen` has their keys already. */
-void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic);
-/* Gives each kernel its image, from the store or, side by side, from the compiler. */
-void pc_compile_kernels(pc_builder *b, pc_kernels kernels);
-
-/* Gives each kernel step on the device its tactics. A plan that is not `hot` serves the requests that
- * a faster plan turns down: it is not timed, and makes do with few kernels of its own. */
-void pc_choose_tactics(pc_builder *b, pc_plan *plan, bool hot);
+/* Give each kernel step on the device its tactics. The first half sets the compiler to work, and the
+ * second times its kernels. A plan that is not `hot` serves the requests that a faster plan turns
+ * down: it is not timed, and makes do with few kernels of its own. */
+struct pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot);
+void pc_finish_tuning(struct pc_tuner *tuner);
 
 #endif

@@ -1,8 +1,36 @@
-/* Compiles a build's kernels side by side, through the store of compiled kernels. */
-#include <stdatomic.h>
+#include "build/compile.h"
 
-#include "base/log.h"
-#include "build/builder.h"
+#include <pthread.h>
+#include <time.h>
+
+#include "base/threads.h"
+
+enum { MOST_WORKERS = 64, MOMENT_NANOSECONDS = 50000000 };
+
+typedef struct job {
+    struct job *next;
+    pc_kernel *kernel;
+    void *image;
+    size_t size;
+    pc_status status;
+    bool done;
+} job;
+
+struct pc_compiler {
+    pc_build_setup setup;
+    pc_target target;
+    const char *version;
+    pc_table jobs; /* by the kernel's key */
+    pthread_t workers[MOST_WORKERS];
+    int worker_count;
+
+    /* The lock covers what follows, and a job's `next` and `done`. */
+    pthread_mutex_t lock;
+    pthread_cond_t queued, finished;
+    job *first, *last, *waiting;
+    int queued_count, done_count;
+    bool stopping;
+};
 
 void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic) {
     for (int i = 0; i < tactic->launches.count; i++) {
@@ -14,76 +42,135 @@ void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic) 
     }
 }
 
-typedef struct compilation {
-    pc_kernel *kernel;
-    void *image;
-    size_t size;
-    pc_status status;
-} compilation;
+/* ---- Workers ---- */
 
-typedef struct batch {
-    const pc_builder *builder;
-    const char *compiler;
-    PC_VEC(compilation) items;
-    atomic_int done, compiled;
-    atomic_bool stopped, cancelled;
-} batch;
-
-static void free_batch(void *resource) {
-    const batch *all = resource;
-    for (int i = 0; i < all->items.count; i++) {
-        pc_free(all->items.items[i].image);
-        precast_status_free(all->items.items[i].status);
-    }
+static void do_job(const pc_compiler *c, job *next) {
+    pc_hash key = next->kernel->key;
+    pc_hash_add_text(&key, c->version);
+    if (pc_kernel_store_get(c->setup.kernels, key, &next->image, &next->size))
+        return;
+    next->status = pc_compile_kernel(&c->target, next->kernel, &next->image, &next->size);
+    if (next->status)
+        return;
+    pc_kernel_store_put(c->setup.kernels, key, (pc_bytes){next->image, next->size});
+    c->setup.stats->kernels_compiled++;
 }
 
-static void compile_one(void *user, int64_t task, int worker) {
-    batch *all = user;
-    const pc_builder *b = all->builder;
-    compilation *item = &all->items.items[task];
-    /* Worker 0 is the building thread, the only one that may call the user. */
-    if (!worker && !all->stopped && !pc_report_progress(b, "compiling", all->done, all->items.count))
-        all->stopped = all->cancelled = true;
-    if (all->stopped)
-        return;
-    pc_hash key = item->kernel->key;
-    pc_hash_add_text(&key, all->compiler);
-    if (!pc_kernel_store_get(b->setup->kernels, key, &item->image, &item->size)) {
-        item->status = pc_compile_kernel(&b->target, item->kernel, &item->image, &item->size);
-        if (item->status) {
-            all->stopped = true;
-            return;
+static void *work(void *user) {
+    pc_compiler *c = user;
+    pthread_mutex_lock(&c->lock);
+    while (!c->stopping) {
+        job *next = c->waiting;
+        if (!next) {
+            pthread_cond_wait(&c->queued, &c->lock);
+            continue;
         }
-        pc_kernel_store_put(b->setup->kernels, key, (pc_bytes){item->image, item->size});
-        all->compiled++;
+        c->waiting = next->next;
+        pthread_mutex_unlock(&c->lock);
+        do_job(c, next);
+        pthread_mutex_lock(&c->lock);
+        next->done = true;
+        c->done_count++;
+        pthread_cond_signal(&c->finished);
     }
-    all->done++;
+    pthread_mutex_unlock(&c->lock);
+    return NULL;
 }
 
-void pc_compile_kernels(pc_builder *b, pc_kernels kernels) {
-    batch *all = PC_NEW(b->arena, batch);
-    all->builder = b;
-    pc_defer(b->arena, free_batch, all);
-    for (int i = 0; i < kernels.count; i++)
-        if (!kernels.items[i]->image.data)
-            PC_PUSH(b->arena, all->items, {.kernel = kernels.items[i]});
-    if (!all->items.count)
-        return;
+void pc_compiler_stop(pc_compiler *compiler) {
+    pthread_mutex_lock(&compiler->lock);
+    compiler->stopping = true;
+    pthread_cond_broadcast(&compiler->queued);
+    pthread_mutex_unlock(&compiler->lock);
+    while (compiler->worker_count)
+        pthread_join(compiler->workers[--compiler->worker_count], NULL);
+}
 
-    double start = pc_seconds();
-    pc_check(pc_compiler_version(&all->compiler));
-    pc_parallel_for(b->threads, all->items.count, compile_one, all);
-    b->setup->stats->kernels_compiled += all->compiled;
-    if (all->cancelled)
-        pc_fail(PRECAST_CANCELLED, "the build was cancelled");
-    for (int i = 0; i < all->items.count; i++) {
-        compilation *item = &all->items.items[i];
-        pc_status status = item->status;
-        item->status = NULL;
-        pc_check(status);
-        item->kernel->image = (pc_bytes){item->image, item->size};
+static void free_jobs(void *resource) {
+    const pc_compiler *c = resource;
+    for (const job *next = c->first; next; next = next->next) {
+        pc_free(next->image);
+        precast_status_free(next->status);
     }
-    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "compiled %d of %d kernels in %.1f s", all->compiled,
-           all->items.count, pc_seconds() - start);
-    pc_check_progress(b, "compiling", all->items.count, all->items.count);
+}
+
+pc_compiler *pc_compiler_create(pc_arena *arena, const pc_build_setup *setup, const pc_target *target) {
+    pc_compiler *c = PC_NEW(arena, pc_compiler);
+    *c = (pc_compiler){.setup = *setup,
+                       .target = *target,
+                       .jobs.arena = arena,
+                       .lock = PTHREAD_MUTEX_INITIALIZER,
+                       .queued = PTHREAD_COND_INITIALIZER,
+                       .finished = PTHREAD_COND_INITIALIZER};
+    pc_defer(arena, free_jobs, c);
+    return c;
+}
+
+/* ---- The building thread ---- */
+
+static job *job_for(pc_compiler *c, pc_kernel *kernel) {
+    job *next = pc_table_get(&c->jobs, &kernel->key, sizeof kernel->key);
+    if (next)
+        return next;
+    if (!c->version)
+        pc_check(pc_compiler_version(&c->version));
+    next = PC_NEW(c->jobs.arena, job);
+    next->kernel = kernel;
+    pc_table_put(&c->jobs, &kernel->key, sizeof kernel->key, next);
+
+    pthread_mutex_lock(&c->lock);
+    *(c->last ? &c->last->next : &c->first) = next;
+    c->last = next;
+    c->waiting = c->waiting ? c->waiting : next;
+    int unfinished = ++c->queued_count - c->done_count;
+    pthread_cond_signal(&c->queued);
+    pthread_mutex_unlock(&c->lock);
+
+    if (c->worker_count < unfinished && c->worker_count < PC_MIN(pc_core_count(), MOST_WORKERS))
+        c->worker_count += !pthread_create(&c->workers[c->worker_count], NULL, work, c);
+    if (!c->worker_count)
+        pc_fail(PRECAST_OUT_OF_MEMORY, "cannot start a thread to compile kernels");
+    return next;
+}
+
+void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic) {
+    for (int i = 0; i < tactic->launches.count; i++)
+        if (tactic->launches.items[i].kernel)
+            job_for(compiler, tactic->launches.items[i].kernel);
+}
+
+static bool await_job(pc_compiler *c, job *awaited) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_nsec += MOMENT_NANOSECONDS;
+    deadline.tv_sec += deadline.tv_nsec / 1000000000;
+    deadline.tv_nsec %= 1000000000;
+    pthread_mutex_lock(&c->lock);
+    for (int late = 0; !awaited->done && !late;)
+        late = pthread_cond_timedwait(&c->finished, &c->lock, &deadline);
+    bool done = awaited->done;
+    pthread_mutex_unlock(&c->lock);
+    if (!done)
+        return false;
+    pc_status status = awaited->status;
+    awaited->status = NULL;
+    pc_check(status);
+    awaited->kernel->image = (pc_bytes){awaited->image, awaited->size};
+    return true;
+}
+
+bool pc_await_kernels(pc_compiler *compiler, const pc_tactic *tactic) {
+    for (int i = 0; i < tactic->launches.count; i++) {
+        pc_kernel *kernel = tactic->launches.items[i].kernel;
+        if (kernel && !kernel->image.data && !await_job(compiler, job_for(compiler, kernel)))
+            return false;
+    }
+    return true;
+}
+
+void pc_compiler_progress(pc_compiler *compiler, int *done, int *queued) {
+    pthread_mutex_lock(&compiler->lock);
+    *done = compiler->done_count;
+    *queued = compiler->queued_count;
+    pthread_mutex_unlock(&compiler->lock);
 }

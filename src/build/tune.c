@@ -1,4 +1,5 @@
 /* Turns the winners of a family's contests into each member's list of guarded tactics. */
+#include "base/log.h"
 #include "build/tune.h"
 
 /* A winner keeps the next size unless a rival is faster by this factor: fewer kernels, fewer graphs. */
@@ -148,21 +149,39 @@ static void apply_guests(const pc_tuner *t, const pc_family *family) {
     }
 }
 
-void pc_decide(pc_tuner *t) {
-    for (int i = 0; i < t->families.count; i++) {
-        const pc_family *family = t->families.items[i];
-        rules list = make_rules(t, family);
-        apply_guests(t, family);
-        for (int j = 0; j < family->members.count; j++)
-            apply_rules(t->plan->arena, family->members.items[j], &list);
-    }
+static void start_compiling(const pc_builder *b, const pc_step *step) {
+    for (int i = 0; i < step->tactics.count; i++)
+        pc_start_compiling(b->compiler, step->tactics.items[i]);
 }
 
-void pc_choose_tactics(pc_builder *b, pc_plan *plan, bool hot) {
-    pc_tuner t = {.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
-    pc_survey(&t);
-    pc_shortlist(&t);
+static void decide(const pc_tuner *t, const pc_family *family) {
+    rules list = make_rules(t, family);
+    for (int i = 0; i < family->members.count; i++)
+        family->members.items[i]->step->tactics.count = 0;
+    apply_guests(t, family);
+    for (int i = 0; i < family->members.count; i++)
+        apply_rules(t->plan->arena, family->members.items[i], &list);
+    start_compiling(t->builder, family->members.items[0]->step);
+}
+
+/* Deciding before the times are in lets the kernels that no timing will change compile meanwhile. */
+pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
+    pc_tuner *t = PC_NEW(b->arena, pc_tuner);
+    *t = (pc_tuner){.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
+    pc_survey(t);
+    pc_shortlist(t);
     if (hot)
-        pc_measure(&t);
-    pc_decide(&t);
+        pc_start_measuring(t);
+    for (int i = 0; i < t->families.count; i++)
+        decide(t, t->families.items[i]);
+    int done = 0, queued = 0;
+    pc_compiler_progress(b->compiler, &done, &queued);
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "%d kinds of step; %d kernels to compile so far", t->families.count, queued);
+    return t;
+}
+
+void pc_finish_tuning(pc_tuner *tuner) {
+    pc_finish_measuring(tuner);
+    for (int i = 0; i < tuner->families.count && tuner->hot; i++)
+        decide(tuner, tuner->families.items[i]);
 }

@@ -57,6 +57,7 @@ typedef struct pc_tuner {
     bool hot;
     pc_ladder ladder;
     PC_VEC(pc_family *) families;
+    struct pc_measurement *measurement;
 } pc_tuner;
 
 static inline const pc_tactics *pc_family_tactics(const pc_family *family) {
@@ -72,7 +73,8 @@ bool pc_guard_is_exact(pc_expr guard);
 
 void pc_survey(pc_tuner *t);
 void pc_shortlist(pc_tuner *t);
-void pc_measure(pc_tuner *t);
-void pc_decide(pc_tuner *t);
+/* Looks the times up, and sets the compiler to work on the tactics that have none. */
+void pc_start_measuring(pc_tuner *t);
+void pc_finish_measuring(pc_tuner *t);
 
 #endif

@@ -4,12 +4,13 @@
 #include "build/tune.h"
 
 /* A listed tactic is timed where its estimate is within this factor of the best. */
-static const double WORTH_TIMING = 1.7;
+static const double WORTH_TIMING = 1.5;
 /* Weights above this size are taken not to stay in the device's cache from one run to the next. */
 static const int64_t CACHED_WEIGHT_BYTES = 24 << 20;
 /* In microseconds. A library cannot win below this: its kernels do not overlap their neighbours. */
 static const double SHORTEST_LIBRARY_CALL = 10;
-enum { MOST_TIMED = 12 };
+/* At a size that the user's ranges name, and at any other. */
+enum { MOST_TIMED_IF_HINTED = 12, MOST_TIMED = 6 };
 
 /* A trial that the store does not have. */
 typedef struct pending {
@@ -18,7 +19,7 @@ typedef struct pending {
     double estimate, *time;
 } pending;
 
-typedef struct measurement {
+typedef struct pc_measurement {
     pc_tuner *tuner;
     bool cold;
     PC_VEC(pending) pending;
@@ -73,10 +74,12 @@ static bool can_time(const pc_builder *b) {
 static void ask_for(measurement *m, pending next) {
     const pc_builder *b = m->tuner->builder;
     int64_t nanoseconds = 0;
-    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds))
+    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds)) {
         *next.time = microseconds(nanoseconds);
-    else if (can_time(b))
+    } else if (can_time(b)) {
         PC_PUSH(b->arena, m->pending, next);
+        pc_start_compiling(b->compiler, next.trial.tactic);
+    }
 }
 
 static void invite_guests(measurement *m, pc_member *member, pc_contest *contest) {
@@ -114,7 +117,7 @@ static void look_up(measurement *m, const pc_family *family, pc_contest *contest
         if (rivals + contest->guests.count < 2)
             return;
     }
-    for (int i = 0, taken = 0; i < contest->entrants.count && taken < MOST_TIMED; i++) {
+    for (int i = 0, taken = 0; i < contest->entrants.count && taken < (contest->rung->hinted ? MOST_TIMED_IF_HINTED : MOST_TIMED); i++) {
         pc_entrant *entrant = &contest->entrants.items[i];
         if (timing && !is_worth_timing(family, contest, entrant))
             continue;
@@ -171,6 +174,7 @@ static void time_pending(pc_arena *arena, void *user) {
     const pc_builder *b = m->tuner->builder;
     double start = pc_seconds(), flushed = start;
     for (int i = 0; i < m->pending.count; i++) {
+        pc_finish_compiling(b, m->pending.items[i].trial.tactic);
         pc_check_progress(b, "timing", i, m->pending.count);
         time_one(m, arena, &m->pending.items[i]);
         if (pc_seconds() > flushed + 5) {
@@ -182,24 +186,21 @@ static void time_pending(pc_arena *arena, void *user) {
            pc_seconds() - start);
 }
 
-void pc_measure(pc_tuner *t) {
+void pc_start_measuring(pc_tuner *t) {
     pc_builder *b = t->builder;
     if (!t->families.count)
         return;
-    measurement m = {.tuner = t, .cold = weights_are_cold(t), .known.arena = b->arena};
+    measurement *m = t->measurement = PC_NEW(b->arena, measurement);
+    *m = (measurement){.tuner = t, .cold = weights_are_cold(t), .known.arena = b->arena};
     for (int i = 0; i < t->families.count; i++) {
         for (int j = 0; j < t->families.items[i]->contests.count; j++) {
             pc_check_progress(b, "surveying", i, t->families.count);
-            look_up(&m, t->families.items[i], &t->families.items[i]->contests.items[j]);
+            look_up(m, t->families.items[i], &t->families.items[i]->contests.items[j]);
         }
     }
-    if (!m.pending.count)
-        return;
+}
 
-    pc_table seen = {.arena = b->arena};
-    pc_kernels kernels = {0};
-    for (int i = 0; i < m.pending.count; i++)
-        pc_list_kernels(&seen, &kernels, m.pending.items[i].trial.tactic);
-    pc_compile_kernels(b, kernels);
-    pc_check(pc_with_arena(time_pending, &m));
+void pc_finish_measuring(pc_tuner *t) {
+    if (t->measurement && t->measurement->pending.count)
+        pc_check(pc_with_arena(time_pending, t->measurement));
 }

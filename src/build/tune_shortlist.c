@@ -5,9 +5,9 @@
 #include "build/tune.h"
 
 /* One core compiles about this many kernels a second. */
-static const double KERNELS_PER_CORE_SECOND = 1.3;
-/* A tactic that is expected to save less than this share of a model's time is not tried. */
-static const double LEAST_PROMISE = 2e-4;
+static const double KERNELS_PER_CORE_SECOND = 1;
+/* A tactic with less promise is not tried. */
+static const double LEAST_PROMISE = 1.5e-3;
 
 static pc_expr hide_bucket(void *user, pc_expr x) {
     (void)user;
@@ -125,6 +125,8 @@ static double promise_of(const pc_family *family, int tactic) {
     return sum > 0 ? sum / total_weight(family) : 0;
 }
 
+/* Promise grows with the root of a family's share of the time, so that a model of many kinds of step gets
+ * more trials than a model of few. */
 static void explore(pc_tuner *t) {
     pc_builder *b = t->builder;
     double model_time = 0;
@@ -136,7 +138,7 @@ static void explore(pc_tuner *t) {
         double time = typical_time(family);
         for (int j = 0; j < pc_family_tactics(family)->count && time > 0; j++)
             if (!family->listed[j])
-                PC_PUSH(b->arena, prospects, {family, j, prospects.count, promise_of(family, j) * time / model_time});
+                PC_PUSH(b->arena, prospects, {family, j, prospects.count, promise_of(family, j) * sqrt(time / model_time)});
     }
     if (prospects.count)
         qsort(prospects.items, (size_t)prospects.count, sizeof(prospect), compare_prospects);

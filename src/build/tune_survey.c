@@ -4,7 +4,7 @@
 #include "build/tune.h"
 
 /* Past this many microseconds a step fills any GPU, and larger sizes would choose the same. */
-static const double LONGEST_CONTEST = 1500;
+static const double LONGEST_CONTEST = 300;
 
 static void count_readers(const pc_plan *plan, const pc_block *block, int *readers) {
     for (int i = 0; i < block->steps.count; i++) {
@@ -151,6 +151,12 @@ static int compare_contests(const void *left, const void *right) {
     return (a->work > b->work) - (a->work < b->work);
 }
 
+/* A family whose sizes vary in two ways would have too many contests on the whole ladder. */
+static bool is_wanted(const pc_family *family, const pc_contest *contest) {
+    return contest->rung->hinted || contest->rung->coarse || pc_is_const(family->size.length) ||
+           pc_is_const(family->size.work);
+}
+
 static void hold_contests(pc_tuner *t, pc_family *family) {
     const pc_member *first = family->members.items[0];
     for (int i = 0; i < t->ladder.count && first->offer.tactics.count > 1; i++) {
@@ -163,7 +169,7 @@ static void hold_contests(pc_tuner *t, pc_family *family) {
             at++;
         bool is_new = at == family->contests.count;
         if ((!is_new && family->contests.items[at].rung->weight >= rung->weight) ||
-            !pc_step_has_work(first->step, rung->symbols))
+            !is_wanted(family, &contest) || !pc_step_has_work(first->step, rung->symbols))
             continue;
         enter_tactics(t, first, &contest);
         if (!contest.entrants.count ||
