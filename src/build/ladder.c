@@ -2,9 +2,11 @@
 
 enum { MOST_HINTS = 48 };
 
-/* Most steps see only the product of the two, and so are compared in each bucket of that. */
-static const int64_t batches[] = {1, 2, 4, 8, 16, 32, 64, 3, 6, 12, 24, 48, 128, 256};
-static const int64_t lengths[] = {128, 256, 512, 64, 32, 16, 8, 1, 4, 384, 192, 96, 1024, 768, 2048, 4096, 16384};
+/* Most steps see only the product of the two, and so are compared in each bucket of that. The first few
+ * of each make the coarse grid. */
+static const int64_t batches[] = {1, 4, 8, 32, 2, 16, 64, 3, 6, 12, 24, 48, 128, 256};
+static const int64_t lengths[] = {128, 256, 512, 64, 32, 1, 2048, 16, 8, 4, 384, 192, 96, 1024, 768, 4096, 16384};
+enum { COARSE_BATCHES = 4, COARSE_LENGTHS = 7 };
 
 static bool is_batch(const pc_symbol_info *symbol) {
     return symbol->input >= 0 && symbol->axis == 0;
@@ -41,7 +43,8 @@ pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges) {
 
     for (int b = 0; b < PC_COUNT(batches); b++) {
         for (int l = 0; l < PC_COUNT(lengths); l++) {
-            pc_rung rung = {PC_ARRAY(plan->arena, pc_scalar, count), unhinted};
+            pc_rung rung = {PC_ARRAY(plan->arena, pc_scalar, count), unhinted, false,
+                            b < COARSE_BATCHES && l < COARSE_LENGTHS};
             for (int s = 0; s < count; s++) {
                 const pc_symbol_info *symbol = &plan->symbols.items[s];
                 int64_t value = (rung.symbols[s] = value_on_grid(symbol, batches[b], lengths[l])).i;
@@ -72,12 +75,13 @@ pc_step_size pc_size_of_step(const pc_plan *plan, const pc_step *step) {
     const pc_expr *dims = step->domain.dims;
     pc_expr one = pc_int(plan->pool, 1);
     if (step->kind == PC_STEP_MATMUL)
-        return (pc_step_size){varying(dims[PC_VAR_ROW]),
-                              pc_mul(pc_mul(varying(dims[PC_VAR_BATCH]), varying(dims[PC_VAR_COLUMN])),
-                                     varying(step->matmul.depth))};
+        return (pc_step_size){
+            varying(dims[PC_VAR_ROW]),
+            pc_mul(pc_mul(varying(dims[PC_VAR_BATCH]), varying(dims[PC_VAR_COLUMN])), varying(step->matmul.depth))};
     if (step->kind == PC_STEP_ATTENTION)
-        return (pc_step_size){varying(dims[PC_VAR_QUERY]),
-                              pc_mul(varying(pc_mul(dims[PC_VAR_BATCH], dims[PC_VAR_HEAD])), varying(step->attention.keys))};
+        return (pc_step_size){
+            varying(dims[PC_VAR_QUERY]),
+            pc_mul(varying(pc_mul(dims[PC_VAR_BATCH], dims[PC_VAR_HEAD])), varying(step->attention.keys))};
     if (!step->stores.count) {
         const pc_shape *shape = &step->inputs.items[0]->shape;
         pc_expr length = shape->dims[shape->rank > 1];

@@ -9,6 +9,7 @@ typedef struct pc_rung {
     pc_scalar *symbols;
     double weight; /* how much its speed matters: 0 outside the user's ranges */
     bool hinted;   /* the user's ranges name it */
+    bool coarse;   /* one of a sparser grid */
 } pc_rung;
 
 typedef PC_VEC(pc_rung) pc_ladder;

@@ -4,13 +4,12 @@
 #include "build/tune.h"
 
 /* A listed tactic is timed where its estimate is within this factor of the best. */
-static const double WORTH_TIMING = 1.5;
+static const double WORTH_TIMING = 1.7;
 /* Weights above this size are taken not to stay in the device's cache from one run to the next. */
 static const int64_t CACHED_WEIGHT_BYTES = 24 << 20;
 /* In microseconds. A library cannot win below this: its kernels do not overlap their neighbours. */
 static const double SHORTEST_LIBRARY_CALL = 10;
-/* At a size that the user's ranges name, and at any other. */
-enum { MOST_TIMED_IF_HINTED = 12, MOST_TIMED = 6 };
+enum { MOST_TIMED = 12 };
 
 /* A trial that the store does not have. */
 typedef struct pending {
@@ -117,7 +116,7 @@ static void look_up(measurement *m, const pc_family *family, pc_contest *contest
         if (rivals + contest->guests.count < 2)
             return;
     }
-    for (int i = 0, taken = 0; i < contest->entrants.count && taken < (contest->rung->hinted ? MOST_TIMED_IF_HINTED : MOST_TIMED); i++) {
+    for (int i = 0, taken = 0; i < contest->entrants.count && taken < MOST_TIMED; i++) {
         pc_entrant *entrant = &contest->entrants.items[i];
         if (timing && !is_worth_timing(family, contest, entrant))
             continue;
