@@ -15,6 +15,8 @@ FIXED_CASES = (
     "resnet50:1 resnet50:8 resnet50:64 vit:1 vit:32 bert:1x128 bert:8x128 bert:32x384 minilm:1x32 decoder:1x128"
 ).split()
 GPU_CASES = [*FIXED_CASES, "bert:mixed", "decoder:mixed", "matcher:mixed", "maskrcnn:512"]
+# Other widths, head sizes, operators and exporters, to show that no gain is peculiar to the cases above.
+FURTHER_CASES = ["efficientnet:8", "wide:2x200", "prefill:1x512"]
 CPU_CASES = ["resnet50:1", "bert:1x128", "minilm:1x32"]
 
 # Their coordinates need float32, so they run from the float32 export with precision=fp16.
@@ -27,6 +29,10 @@ def model_of(case: str) -> str:
 
 def is_mixed(case: str) -> bool:
     return case.endswith(":mixed")
+
+
+def is_fixed(case: str) -> bool:
+    return case in FIXED_CASES or case in FURTHER_CASES
 
 
 def sizes(case: str) -> list[tuple[int, ...]]:

@@ -30,7 +30,7 @@ def build_engine(args: Namespace, model: str, chosen: list[str]) -> tuple[Path, 
     path: Path = args.folder / f"{model}.precast"
     command = [args.build / "precast", "build", cases.model_path(args.folder, model, half=True), "--output", path]
     command += ["--device", "cuda", "--precision", "fp16", *args.flag]
-    fixed = [case for case in chosen if case in cases.FIXED_CASES]
+    fixed = [case for case in chosen if cases.is_fixed(case)]
     if args.hints and fixed and not any(map(cases.is_mixed, chosen)):
         shapes = [shape_text(cases.read_prepared(args.folder, case).requests[0]) for case in fixed]
         command += ["--min-shapes", shapes[0], "--opt-shapes", shapes[len(shapes) // 2], "--max-shapes", shapes[-1]]

@@ -45,14 +45,15 @@ def prepare_case(case: str, exact: nn.Module, half: nn.Module | None) -> cases.P
 def prepare(folder: Path, name: str) -> None:
     gpu = torch.cuda.is_available()
     model = workloads.load(name)
-    workloads.export(name, model, cases.model_path(folder, name, half=False))
+    if name not in map(cases.model_of, cases.FURTHER_CASES):
+        workloads.export(name, model, cases.model_path(folder, name, half=False))
     half = None
     if gpu:
         model = model.cuda()
         half = model if name == "maskrcnn" else copy.deepcopy(model).half()
         if name not in cases.MIXED_PRECISION:
             workloads.export(name, half, cases.model_path(folder, name, half=True))
-    for case in cases.GPU_CASES if gpu else cases.CPU_CASES:
+    for case in cases.GPU_CASES + cases.FURTHER_CASES if gpu else cases.CPU_CASES:
         if cases.model_of(case) == name:
             cases.prepared_path(folder, case).write_bytes(pickle.dumps(prepare_case(case, model, half)))
 

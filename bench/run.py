@@ -21,7 +21,7 @@ Rows = dict[str, dict[str, Any]]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="such as bert:8x128, or a model's name; by default all")
+    parser.add_argument("cases", nargs="*", help="such as bert:8x128, or a model's name; by default the 14 usual ones")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--build", type=Path, default=HERE.parent / "build", help="CMake's build folder")
     parser.add_argument("--folder", type=Path, help="for models and requests, which are kept; BUILD/workloads")
@@ -33,10 +33,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="on the CPU")
     parser.add_argument("--prepare-only", action="store_true", help="export the models and stop")
     args = parser.parse_args()
-    known = cases.GPU_CASES if args.device == "gpu" else cases.CPU_CASES
+    usual = cases.GPU_CASES if args.device == "gpu" else cases.CPU_CASES
+    known = usual + cases.FURTHER_CASES if args.device == "gpu" else usual
     if unknown := set(args.cases) - {*known, *map(cases.model_of, known)}:
         parser.error(f"no such case: {', '.join(sorted(unknown))}; there are {', '.join(known)}")
-    args.cases = [case for case in known if not args.cases or {case, cases.model_of(case)} & set(args.cases)]
+    args.cases = [case for case in known if {case, cases.model_of(case)} & set(args.cases or usual)]
     args.folder = args.folder or args.build / "workloads"
     args.logs = args.logs or args.folder
     return args
@@ -72,7 +73,7 @@ def add_peer(args: argparse.Namespace, rows: Rows) -> None:
         figures.unlink(missing_ok=True)
         subprocess.run([sys.executable, HERE / "peers.py", figures, *args.cases], check=True)
     for line in map(json.loads, figures.read_text().splitlines()):
-        row, column = rows.get(line["case"]), "compiled_graph" if line["case"] in cases.FIXED_CASES else "compiled"
+        row, column = rows.get(line["case"]), "compiled_graph" if cases.is_fixed(line["case"]) else "compiled"
         if row and column in line and (args.peer or row["card"] == RECORDED_CARD):
             row["peer"] = line[column]
 

@@ -23,6 +23,7 @@ class Workload:
     outputs: list[str]
     axes: dict[str, dict[int, str]]
     sample: tuple[int, ...]
+    dynamo: bool = False  # which of PyTorch's exporters writes it
 
 
 def resnet50() -> nn.Module:
@@ -198,6 +199,55 @@ class Detector(nn.Module):
         return found["boxes"], found["labels"], found["scores"], found["masks"]
 
 
+def efficientnet() -> nn.Module:
+    import torchvision
+
+    model = torchvision.models.efficientnet_b0(stochastic_depth_prob=0)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+            nn.init.uniform_(layer.weight, 0.2, 0.4)
+            nn.init.uniform_(layer.bias, -0.1, 0.1)
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model
+
+
+class PrefillLayer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = RmsNorm(1536), RmsNorm(1536)
+        self.q, self.k, self.v, self.o = (nn.Linear(1536, n) for n in (1536, 256, 256, 1536))
+        self.gate, self.up = nn.Linear(1536, 4480, bias=False), nn.Linear(1536, 4480, bias=False)
+        self.down = nn.Linear(4480, 1536, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (p(h).unflatten(2, (-1, 128)).transpose(1, 2) for p in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(
+            rotate(q, cos, sin), rotate(k, cos, sin), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        h = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Prefill(nn.Module):
+    """Four layers of a causal language model on a whole prompt: heads of 128, six to each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(PrefillLayer() for _ in range(4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rates = 1e4 ** -(torch.arange(64, device=x.device).float() / 64)
+        angles = (torch.arange(x.shape[1], device=x.device).float()[:, None] * rates).repeat(1, 2)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        for layer in self.layers:
+            x = layer(x, cos, sin)
+        return x
+
+
 def images(batch: int) -> dict[str, Tensor]:
     return {"image": torch.randn(batch, 3, 224, 224)}
 
@@ -246,6 +296,23 @@ WORKLOADS = {
         | {n: {0: "batch", 2: "past"} for n in cache_names("past_key_values")},
         (2, 9),
     ),
+    "efficientnet": Workload(efficientnet, images, ["logits"], {"image": BATCH}, (2,)),
+    "wide": Workload(
+        lambda: Encoder(hidden_size=1280, num_hidden_layers=4, num_attention_heads=16, intermediate_size=5120),
+        tokens,
+        ["hidden"],
+        TEXT_AXES,
+        (2, 24),
+        dynamo=True,
+    ),
+    "prefill": Workload(
+        Prefill,
+        lambda batch, length: {"x": torch.randn(batch, length, 1536)},
+        ["hidden"],
+        {"x": TEXT},
+        (2, 24),
+        dynamo=True,
+    ),
     "matcher": Workload(
         Matcher,
         image_pair,
@@ -285,8 +352,9 @@ def export(name: str, model: nn.Module, path: Path) -> None:
         input_names=list(feed),
         output_names=work.outputs,
         dynamic_axes=work.axes,
-        opset_version=17,
-        dynamo=False,
+        opset_version=18 if work.dynamo else 17,
+        dynamo=work.dynamo,
+        verbose=False,
     )
 
 
