@@ -35,6 +35,21 @@ def test_vectors_cross_a_concat_and_a_reversal(dtype):
     check_tactic("map.points", text, inputs((1, 24), (37, 24)), dtype, initializers=numbers)
 
 
+@pytest.mark.parametrize("widths", [(8, 24, 1, 16), ("A", "B", 3), (2, 5) * 20])
+def test_a_concat_is_cut_into_pieces(widths):
+    names = [f"x{i}" for i in range(len(widths))]
+    declared = ", ".join(f"real[N, {width}] {name}" for name, width in zip(names, widths, strict=True))
+    text = f"g ({declared}) => (real[N, ?] y) {{ all = Concat<axis = 1>({', '.join(names)})  y = Relu(all) }}"
+    requests = [
+        {
+            name: random(rows, sizes.get(width, width), seed=i)
+            for i, (name, width) in enumerate(zip(names, widths, strict=True))
+        }
+        for rows, sizes in [(1, {"A": 1, "B": 9}), (67, {"A": 12, "B": 0})]
+    ]
+    check_tactic("map.pieces", text, requests, np.float16)
+
+
 def test_integer_data_keeps_64_bits():
     text = """g (int64[N] x, int64[N] d) => (int64[N] q, int64[N] m, int64[N] r) {
         square = Mul(x, x)

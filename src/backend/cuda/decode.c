@@ -56,17 +56,10 @@ static pc_expr inlined(void *user, pc_expr x) {
     return pc_pair_loads(NULL, pc_inline_absorbed(d->offer, d->absorbs, x));
 }
 
-/* The bound in a test `key < bound` that the keys hold, or else their count. */
+/* Up to where the keys come from their first source. */
 static pc_expr find_old_keys(const decode *d, pc_expr keys) {
     pc_expr k = d->k, key = pc_var(PC_VAR_KEY, keys);
-    pc_exprs tests = pc_collect((pc_exprs){.items = &k, .count = 1}, PC_LT);
-    for (int i = 0; i < tests.count; i++) {
-        pc_expr bound = pc_add(pc_sub(tests.items[i]->args[1], tests.items[i]->args[0]), key);
-        if (tests.items[i]->args[0]->type == PC_INT && pc_is_host(bound) && bound->lo >= 0 &&
-            pc_is_int(pc_le(bound, keys), 1))
-            return bound;
-    }
-    return keys;
+    return key->op == PC_VAR ? pc_find_cuts((pc_exprs){.items = &k, .count = 1}, key).items[1] : keys;
 }
 
 static bool describe(pc_offer *offer, int absorbs, decode *d) {
@@ -94,59 +87,20 @@ static bool describe(pc_offer *offer, int absorbs, decode *d) {
     return true;
 }
 
-/* ---- What other steps need of the absorbed maps ---- */
-
-/* Adds `name(position)`, which waits and then makes one vector of a map's stores. Returns how many there are. */
-static pc_expr write_side_map(pc_writer *w, const char *name, const pc_map *original) {
-    pc_map map = pc_in_store_order(original);
-    pc_expr inner = map.axes.count ? map.axes.vars[map.axes.count - 1] : NULL;
-    int width = inner ? pc_width_dividing(pc_natural_width(w, &map, inner), pc_extent(inner)) : 1;
-    pc_expr vectors = pc_divi(pc_axes_size(map.pool, &map.axes), width);
-    pc_point point = {&map.axes, pc_var(PC_VAR_OUTER, vectors), width, 0};
-    pc_stores stores = {0};
-    for (int i = 0; i < map.stores.count; i++)
-        for (point.lane = 0; point.lane < width; point.lane++)
-            PC_PUSH(w->arena, stores, pc_store_rewritten(&map.stores.items[i], pc_at_point, &point));
-    pc_code *code = pc_code_create(w);
-    pc_code_bind(code, PC_VAR_OUTER, "position");
-    pc_code_expect(code, NULL, 0, stores.items, stores.count);
-    pc_code_fetch(code, true, NULL);
-    pc_code_line(code, "wait_for_previous();");
-    pc_code_fetch(code, false, NULL);
-    pc_code_store(code, stores.items, stores.count);
-    pc_code_end_function(code, "void %s(index_t position)", name);
-    return vectors;
-}
-
-/* Adds `side(position)`, over the vectors of all such maps in turn. Returns the capacity for their count. */
+/* Writes what other steps need of the absorbed maps, and returns how many threads that takes. */
 static pc_expr write_side_work(const decode *d, pc_writer *w) {
-    pc_code *code = pc_code_create(w);
-    pc_expr room = pc_int(d->pool, 0);
-    bool approximate = w->approximate;
+    pc_map maps[MOST_ABSORBED];
+    int count = 0;
     for (int distance = d->absorbs; distance > 0; distance--) {
         const pc_step *step = pc_absorbable(d->offer, distance);
-        pc_map map = pc_map_of(d->pool, step);
-        map.stores = (pc_stores){0};
-        w->approximate = true;
-        for (int i = 0; i < step->stores.count; i++) {
-            const pc_store *store = &step->stores.items[i];
-            w->approximate &= pc_is_half(store->tensor->dtype);
-            if (pc_is_still_needed(d->offer, d->absorbs, store->tensor))
-                PC_PUSH(w->arena, map.stores, pc_store_rewritten(store, inlined, (void *)d));
-        }
-        if (!map.stores.count)
-            continue;
-        const char *name = pc_format(w->arena, "side_%d", distance);
-        pc_expr vectors = write_side_map(w, name, &map);
-        const char *count = pc_code_index(code, vectors);
-        pc_code_line(code, "if (position < %s) return %s(position);", count, name);
-        pc_code_line(code, "position -= %s;", count);
-        room = pc_add(room, pc_capacity(vectors));
+        pc_map map = {.pool = d->pool, .axes = pc_map_of(d->pool, step).axes};
+        for (int i = 0; i < step->stores.count; i++)
+            if (pc_is_still_needed(d->offer, d->absorbs, step->stores.items[i].tensor))
+                PC_PUSH(w->arena, map.stores, pc_store_rewritten(&step->stores.items[i], inlined, (void *)d));
+        if (map.stores.count)
+            maps[count++] = map;
     }
-    w->approximate = approximate;
-    pc_code_line(code, "wait_for_previous();");
-    pc_code_end_function(code, "void side(index_t position)");
-    return room;
+    return pc_write_pieces(w, maps, count);
 }
 
 /* ---- Tactics ---- */

@@ -10,6 +10,9 @@
 #define SHORTEST_SPLIT 4096
 #define SHORTEST_PART 256
 
+/* A thread that chooses among more sources than this is sure to be slow. */
+#define MOST_SOURCES 8
+
 /* ---- Costs ---- */
 
 void pc_add_cost(pc_offer *offer, pc_tactic *tactic, pc_expr bytes, pc_expr threads, pc_expr trips) {
@@ -239,6 +242,14 @@ static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, boo
     if (!wide && (!rows || either) && pc_transposed_part(map)) {
         t = start(offer, guard, wide, "transpose");
         pc_launch_transpose(&t, map);
+    }
+    int pieces = pc_collect(pc_map_roots(map), PC_REDUCE).count ? 1 : pc_count_pieces(map);
+    int sources = pc_collect(pc_map_roots(map), PC_LOAD).count;
+    if (pieces > 2 && sources > 2 && (!wide || pieces > MOST_SOURCES)) {
+        t = start(offer, guard, wide, "pieces");
+        pc_launch_pieces(&t, map);
+        if (pieces > MOST_SOURCES)
+            return;
     }
     if (!rows || brief || (either && !wide)) {
         t = start(offer, guard, wide, "points");

@@ -114,12 +114,23 @@ pc_expr pc_map_bytes(const pc_writer *w, const pc_map *map);
 
 /* The map with its axes merged, and innermost the one along which it stores. */
 pc_map pc_in_store_order(const pc_map *map);
+/* How many points along `var` a thread should take. Without `with_tail` that divides the extent. */
+int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail);
 /* points.c: a thread for each point, or vector of points. Reductions are serial. */
 void pc_launch_points(pc_map_tactic *t, const pc_map *map);
 /* The part of a map's values to pass through shared memory so that both its loads and its stores are
  * contiguous, or NULL if there is no need. */
 pc_expr pc_transposed_part(const pc_map *map);
 void pc_launch_transpose(pc_map_tactic *t, const pc_map *map);
+
+/* pieces.c: the values of `var` at which the roots' comparisons with host values change, in order, from 0 to its
+ * extent. It leaves out those whose order cannot be proven. */
+pc_exprs pc_find_cuts(pc_exprs roots, pc_expr var);
+int pc_count_pieces(const pc_map *map);
+void pc_launch_pieces(pc_map_tactic *t, const pc_map *map);
+/* Adds `pieces(position)`, which waits and then makes one vector of the stores of the maps, counted through them in
+ * turn. Returns the capacity for the number of vectors. */
+pc_expr pc_write_pieces(pc_writer *w, const pc_map *maps, int count);
 
 /* rows.c: a team of threads for each *row*, which is a value of the variables that the shared reductions
  * use. In the `columns` layout neighbouring threads are in different teams. */

@@ -16,7 +16,7 @@ pc_map pc_in_store_order(const pc_map *original) {
 }
 
 /* A load that stays scalar is made once for each lane, so a few of them call for fewer lanes. */
-static int choose_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail) {
+int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail) {
     pc_expr extent = pc_extent(var);
     pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
     int width = pc_natural_width(w, map, var), scalar_loads = 0;
@@ -36,7 +36,7 @@ static int choose_width(const pc_writer *w, const pc_map *map, pc_expr var, bool
 /* How many loads a thread makes one after another. */
 static pc_expr serial_trips(const pc_map *map) {
     pc_exprs reductions = pc_collect(pc_map_roots(map), PC_REDUCE);
-    pc_expr trips = pc_int(map->pool, 1);
+    pc_expr trips = pc_int(map->pool, PC_MAX(pc_collect(pc_map_roots(map), PC_LOAD).count, 1));
     for (int i = 0; i < reductions.count; i++) {
         pc_reduction r = pc_open_reduction(reductions.items[i]);
         trips = pc_add(trips, pc_axes_size(map->pool, &r.axes));
@@ -69,7 +69,7 @@ void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
     pc_exprs roots = pc_map_roots(&map);
     bool light = pc_collect(roots, PC_LOAD).count <= 4 && !pc_collect(roots, PC_REDUCE).count;
 
-    int width = inner && !t->wide ? choose_width(w, &map, inner, !outer.count && light && length->hi > 4096) : 1;
+    int width = inner && !t->wide ? pc_points_width(w, &map, inner, !outer.count && light && length->hi > 4096) : 1;
     bool tail = pc_divisor(length) % width != 0;
     int unroll = width == 1 && light && !t->wide && points->hi > 1 << 16 ? 4 : 1;
     pc_expr row_vectors = pc_divi(length, width), vectors = pc_mul(pc_axes_size(pool, &outer), row_vectors);

@@ -236,7 +236,7 @@ INLINE bool merge_parts(const Step &s, index_t line, int part, Merged &merged, u
 __device__ __forceinline__ void run(const Step &s) {
     let_next_start();
     if (blockIdx.x >= s.attending_blocks)
-        return s.side((blockIdx.x - s.attending_blocks) * THREADS + threadIdx.x);
+        return s.pieces((blockIdx.x - s.attending_blocks) * THREADS + threadIdx.x);
     const index_t line = blockIdx.x / s.parts;
     if (line >= s.lines)
         return wait_for_previous();

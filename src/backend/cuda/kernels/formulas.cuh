@@ -54,9 +54,13 @@ INLINE i64 shifted_right(i64 x, i64 count) {
     return (u64)count < 64 ? (i64)((u64)x >> count) : 0;
 }
 
-template <typename T> INLINE i64 truncated(T x) {
-    constexpr i64 GREATEST = 0x7fffffffffffffffll;
-    return x >= (T)0x1p63 ? GREATEST : x > (T)-0x1p63 ? (i64)x : x == x ? -GREATEST - 1 : 0;
+// The conversions saturate.
+INLINE i64 truncated(float x) {
+    return x == x ? __float2ll_rz(x) : 0;
+}
+
+INLINE i64 truncated(double x) {
+    return x == x ? __double2ll_rz(x) : 0;
 }
 
 template <typename T> INLINE i64 bits_of(ClassOf<T> value) {
