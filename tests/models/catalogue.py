@@ -42,7 +42,7 @@ def package_file(package, pattern):
     spec = importlib.util.find_spec(package)
     if spec is None:
         raise ModuleNotFoundError(name=package)
-    return sorted(Path(spec.origin).parent.glob(pattern))[0]
+    return min(Path(spec.origin).parent.glob(pattern))
 
 
 # ---- Inputs ----

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from support import make_model, open_session
 
-
 NORMS = {
     "layer": """mean = ReduceMean<axes=[-1]>(x)
                 centred = Sub(x, mean)

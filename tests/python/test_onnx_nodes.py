@@ -1,9 +1,16 @@
-"""ONNX's own node cases, from the installed package, with its own comparison and tolerances."""
+"""ONNX's own node cases, from the installed package, with its own comparison and tolerances.
+
+Generating the cases is slow. `python test_onnx_nodes.py FILE` saves them, and PRECAST_TEST_NODE_CASES=FILE uses them.
+"""
 
 import fcntl
 import fnmatch
+import lzma
+import os
 import pickle
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -38,26 +45,38 @@ def is_known_failure(name):
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in KNOWN_FAILURES)
 
 
-def generate_cases():
+def expects_undefined_value(case):
+    """A float cast to a type too narrow for it is undefined. The reference gives 0, but older ones wrap."""
+    is_narrow_cast = fnmatch.fnmatchcase(case.name, "test_cast*_FLOAT*_to_*INT[24]*")
+    return is_narrow_cast and as_arrays(case.data_sets[0][1][0]).flat[0] != 0
+
+
+def save_cases(path):
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        return sorted(collect_testcases(None), key=lambda case: case.name)
+        cases = sorted(collect_testcases(None), key=lambda case: case.name)
+    path.with_suffix(".part").write_bytes(lzma.compress(pickle.dumps(cases), preset=1))
+    path.with_suffix(".part").rename(path)
 
 
 @pytest.fixture(scope="module")
-def cases(pytestconfig):
-    """Generating them is slow, so one process does it and keeps them in pytest's cache."""
-    if not hasattr(pytestconfig, "cache"):
-        return generate_cases()
-    path = pytestconfig.cache.mkdir("onnx-nodes") / f"{onnx.__version__}-{np.__version__}.pickle"
+def cases(pytestconfig, tmp_path_factory):
+    """One process generates them for all, and they stay in pytest's cache if there is one."""
+    if saved := os.environ.get("PRECAST_TEST_NODE_CASES"):
+        return pickle.loads(lzma.decompress(Path(saved).read_bytes()))
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(pytestconfig, "cache"):
+        folder = pytestconfig.cache.mkdir("onnx-nodes")
+    elif hasattr(pytestconfig, "workerinput"):
+        folder = folder.parent
+    path = folder / f"cases-{onnx.__version__}-{np.__version__}.xz"
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            path.with_suffix(".part").write_bytes(pickle.dumps(generate_cases()))
-            path.with_suffix(".part").rename(path)
-    return pickle.loads(path.read_bytes())
+            save_cases(path)
+    return pickle.loads(lzma.decompress(path.read_bytes()))
 
 
 def as_arrays(value):
@@ -95,7 +114,9 @@ def test_node_cases(device, cases, shard):
     failures = [
         f"{case.name}: {failure}"
         for case in cases[shard::SHARDS]
-        if not is_known_failure(case.name) and (failure := failure_of(case, lambda model: open_session(model, device)))
+        if not is_known_failure(case.name)
+        and not expects_undefined_value(case)
+        and (failure := failure_of(case, lambda model: open_session(model, device)))
     ]
     assert not failures, "\n".join(failures)
 
@@ -118,3 +139,7 @@ def test_backend_runs_nodes_and_models(cases):
         prepared.run(a)
     assert precast.backend.supports_device("CPU")
     assert not precast.backend.supports_device("TPU")
+
+
+if __name__ == "__main__":
+    save_cases(Path(sys.argv[1]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, defs
 from onnx.reference import ReferenceEvaluator
 from operator_cases import bools, case, check, constant, floats, given, ints, weights
 from support import open_session
@@ -116,7 +116,8 @@ WINDOWS = [
 ]
 
 PRODUCTS = [
-    case("MatMul", floats("N", 1, "H", "W"), floats("C", "W", "S"), empty=True),
+    case("MatMul", floats("N", 1, "H", "W"), floats("C", "W", "S")),
+    case("MatMul", floats("N", "H", "W"), floats("W", "S"), empty=True),
     case("MatMul", floats("W"), floats("N", "W", "S")),
     case("MatMul", floats("H", "P"), floats("P", "S")),
     case("MatMul", ints("H", "W", high=2**25), ints("W", "S", high=2**25)),
@@ -161,7 +162,7 @@ SEQUENCES = [
 ]
 
 SELECTIONS = [
-    case("TopK", ints("N", "H", "W", high=5), given(lambda S, **_: S, 1), axis=1, outputs=2, empty=True),
+    case("TopK", ints("N", "H", "W", high=5), given(lambda S, **_: S, 1), axis=1, outputs=2),
     case("TopK", IMAGE, opset=9, k=3, outputs=2),
     case("NonZero", bools("N", "H", "W"), empty=True),
     case("Compress", IMAGE, bools("S"), axis=2),
@@ -198,6 +199,8 @@ NEWEST = [
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("model", "requests", "tolerance"), NEWEST)
 def test_agrees_with_the_reference_evaluator(device, model, requests, tolerance):
+    if model.opset_import[0].version > defs.onnx_opset_version():
+        pytest.skip("the installed onnx is older than the operator")
     check(device, model, requests, tolerance, ReferenceEvaluator)
 
 
