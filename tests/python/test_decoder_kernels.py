@@ -105,7 +105,8 @@ def test_attention_for_few_queries(features, channels, dtype):
 @pytest.mark.parametrize(("tactic", "dtype"), [("decode.fused.4", np.float32), ("decode.fused.8", np.float16)])
 def test_attention_absorbs_a_growing_cache(tactic, dtype):
     text = f"""g (real[B, 6, Q, 64] x, real[B, 2, Q, 64] xk, real[B, 2, Q, 64] xv, real[B, 2, P, 64] past_k,
-        real[B, 2, P, 64] past_v, real[B, 1, Q, K] mask) => (real[B, 6, Q, 64] y, real[B, 2, K, 64] all_k, real[B, 2, K, 64] all_v) {{
+        real[B, 2, P, 64] past_v, real[B, 1, Q, K] mask)
+        => (real[B, 6, Q, 64] y, real[B, 2, K, 64] all_k, real[B, 2, K, 64] all_v) {{
         low, high = Split<axis = 3, num_outputs = 2>(x)
         minus = Neg(high)
         turned = Concat<axis = 3>(minus, low)

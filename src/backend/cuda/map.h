@@ -113,15 +113,15 @@ void pc_add_cost(pc_offer *offer, pc_tactic *tactic, pc_expr bytes, pc_expr thre
 pc_expr pc_map_bytes(const pc_writer *w, const pc_map *map);
 
 /* The map with its axes merged, and innermost the one along which it stores. */
-pc_map pc_in_store_order(const pc_map *map);
+pc_map pc_in_store_order(const pc_map *original);
 /* How many points along `var` a thread should take. Without `with_tail` that divides the extent. */
 int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail);
 /* points.c: a thread for each point, or vector of points. Reductions are serial. */
-void pc_launch_points(pc_map_tactic *t, const pc_map *map);
+void pc_launch_points(pc_map_tactic *t, const pc_map *original);
 /* The part of a map's values to pass through shared memory so that both its loads and its stores are
  * contiguous, or NULL if there is no need. */
 pc_expr pc_transposed_part(const pc_map *map);
-void pc_launch_transpose(pc_map_tactic *t, const pc_map *map);
+void pc_launch_transpose(pc_map_tactic *t, const pc_map *original);
 
 /* pieces.c: the values of `var` at which the roots' comparisons with host values change, in order, from 0 to its
  * extent. It leaves out those whose order cannot be proven. */
