@@ -5,10 +5,11 @@
 #include "ir/tactic.h"
 
 const char *pc_op_name(pc_op op) {
-    static const char *const first[] = {
-        "const", "symbol", "var", "acc", "read", "load", "checked", "reduce", "select", "cast", "narrow", "bits",
-        "unbits", "bucket", "not", "neg", "abs", "floor", "ceil", "rint", "sqrt", "exp", "log", "log1p", "expm1",
-        "erf", "tanh", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"};
+    static const char *const first[] = {"const",  "symbol", "var",    "acc",   "read",   "load",   "checked", "reduce",
+                                        "select", "cast",   "narrow", "bits",  "unbits", "bucket", "not",     "neg",
+                                        "abs",    "floor",  "ceil",   "rint",  "sqrt",   "exp",    "log",     "log1p",
+                                        "expm1",  "erf",    "tanh",   "sin",   "cos",    "tan",    "asin",    "acos",
+                                        "atan",   "sinh",   "cosh",   "asinh", "acosh",  "atanh"};
     static const char *const binary[] = {"add", "sub", "mul", "div", "mod", "min", "max", "pow", "eq",
                                          "lt",  "le",  "and", "or",  "xor", "shl", "shr", "udiv"};
     if (op >= PC_ADD && op <= PC_UDIV)
@@ -94,21 +95,28 @@ static void print_call(const printer *p, pc_expr x) {
     pc_print(p->text, ")");
 }
 
+static void print_infix(const printer *p, pc_expr a, pc_op op, pc_expr b, int outer) {
+    int strength = 0;
+    const char *sign = infix(op, &strength);
+    pc_print(p->text, "%s", strength < outer ? "(" : "");
+    print_expr(p, a, strength);
+    pc_print(p->text, "%s", sign ? sign : "");
+    print_expr(p, b, strength + 1);
+    pc_print(p->text, "%s", strength < outer ? ")" : "");
+}
+
 static void print_expr(const printer *p, pc_expr x, int outer) {
     int strength = 0;
-    const char *sign = infix(x->op, &strength);
     if (x->op <= PC_ACC) {
         print_leaf(p, x);
     } else if (p->text->length > p->stop) {
         pc_print(p->text, "...");
-    } else if (!sign) {
+    } else if (x->op == PC_NOT && x->args[0]->op == PC_LT && x->args[0]->args[0]->type == PC_INT) {
+        print_infix(p, x->args[0]->args[1], PC_LE, x->args[0]->args[0], outer);
+    } else if (!infix(x->op, &strength)) {
         print_call(p, x);
     } else {
-        pc_print(p->text, "%s", strength < outer ? "(" : "");
-        print_expr(p, x->args[0], strength);
-        pc_print(p->text, "%s", sign);
-        print_expr(p, x->args[1], strength + 1);
-        pc_print(p->text, "%s", strength < outer ? ")" : "");
+        print_infix(p, x->args[0], x->op, x->args[1], outer);
     }
 }
 
@@ -191,7 +199,8 @@ static void print_parameters(pc_text *text, const pc_plan *plan, const pc_step *
         print_exprs(text, plan, " ", step->kind == PC_STEP_IF ? &step->branch.condition : &step->require.condition, 1);
         break;
     case PC_STEP_LOOP:
-        print_exprs(text, plan, " ", (pc_expr[]){step->loop.iteration, step->loop.limit, step->loop.enter, step->loop.again}, 4);
+        print_exprs(text, plan, " ",
+                    (pc_expr[]){step->loop.iteration, step->loop.limit, step->loop.enter, step->loop.again}, 4);
         break;
     default:
         break;
