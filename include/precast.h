@@ -315,6 +315,12 @@ PRECAST_API const char *precast_engine_manifest(const precast_engine *engine);
  * "description", "graph_name", "graph_description", "version", and the object "properties". */
 PRECAST_CHECKED precast_status *precast_engine_metadata(const precast_engine *engine, char **json);
 
+/* Whether requests with inputs of these shapes, at any size of axis 0, can be joined along that axis and
+ * their outputs cut apart again. True only where the build has proved that no row affects another.
+ * `inputs` has an entry for each input of the engine; only ranks and shapes are read. */
+PRECAST_CHECKED precast_status *precast_can_batch(const precast_engine *engine, const precast_tensor *inputs,
+                                                  bool *can);
+
 /* The names of an engine's counters, such as "builds" and "graph_replays"; NULL past the end. */
 PRECAST_API const char *precast_counter_name(size_t index);
 /* A counter's value over the engine and all its contexts; -1 for an unknown name. */

@@ -188,27 +188,16 @@ static PyObject *borrow_inputs(PyObject *object, PyObject *values) {
     return self ? Py_NewRef(Py_None) : NULL;
 }
 
-/* From a list with a value or None for each input. */
 static PyObject *prepare(PyObject *object, PyObject *values) {
     context_object *self = idle(object);
-    precast_tensor *inputs = self ? PyMem_Calloc((size_t)self->inputs, sizeof *inputs) : NULL;
+    precast_tensor *inputs = self ? tensors_of(values, self->inputs) : NULL;
     if (!inputs)
-        return self ? PyErr_NoMemory() : NULL;
-    for (Py_ssize_t i = 0; i < self->inputs && !PyErr_Occurred(); i++) {
-        PyObject *item = PyList_GetItem(values, i);
-        const value_object *value = item && item != Py_None ? as_value(item) : NULL;
-        if (value)
-            inputs[i] = value->tensor;
-    }
-    PyObject *result = NULL;
-    if (!PyErr_Occurred()) {
-        PyThreadState *thread = enter(self);
-        precast_status *status = precast_prepare(self->context, inputs);
-        leave(self, thread);
-        result = none_or_raise(status);
-    }
+        return NULL;
+    PyThreadState *thread = enter(self);
+    precast_status *status = precast_prepare(self->context, inputs);
+    leave(self, thread);
     PyMem_Free(inputs);
-    return result;
+    return none_or_raise(status);
 }
 
 /* ---- Hooks ---- */

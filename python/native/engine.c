@@ -120,6 +120,14 @@ static PyObject *explain(PyObject *self, PyObject *args) {
     return text_or_raise(status, text);
 }
 
+static PyObject *can_batch(PyObject *self, PyObject *values) {
+    precast_tensor *tensors = tensors_of(values, (Py_ssize_t)precast_engine_input_count(engine_of(self)));
+    bool can = false;
+    bool answered = tensors && succeeded(precast_can_batch(engine_of(self), tensors, &can));
+    PyMem_Free(tensors);
+    return answered ? PyBool_FromLong(can) : NULL;
+}
+
 static PyObject *save(PyObject *self, PyObject *args) {
     const char *path = NULL;
     if (!PyArg_ParseTuple(args, "y", &path))
@@ -147,6 +155,7 @@ static PyMethodDef methods[] = {
     {"manifest", manifest, METH_NOARGS},
     {"metadata", metadata, METH_NOARGS},
     {"explain", explain, METH_VARARGS},
+    {"can_batch", can_batch, METH_O},
     {"save", save, METH_VARARGS},
     {"create_context", context_create, METH_NOARGS},
     {NULL},

@@ -74,6 +74,8 @@ PyObject *value_view(const precast_tensor *tensor, PyObject *owner);
 PyObject *value_copy(const precast_tensor *tensor);
 /* NULL, with an exception, for another kind of object. */
 value_object *as_value(PyObject *object);
+/* From a list of values and Nones, for PyMem_Free. */
+precast_tensor *tensors_of(PyObject *values, Py_ssize_t count);
 
 PyObject *value_from_array(PyObject *module, PyObject *args);
 PyObject *value_from_pointer(PyObject *module, PyObject *args);

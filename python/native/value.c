@@ -45,6 +45,23 @@ value_object *as_value(PyObject *object) {
     return NULL;
 }
 
+precast_tensor *tensors_of(PyObject *values, Py_ssize_t count) {
+    precast_tensor *tensors = PyMem_Calloc((size_t)count, sizeof *tensors);
+    if (!tensors)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count && tensors; i++) {
+        PyObject *item = PyList_GetItem(values, i);
+        const value_object *value = item && item != Py_None ? as_value(item) : NULL;
+        if (value) {
+            tensors[i] = value->tensor;
+        } else if (item != Py_None) {
+            PyMem_Free(tensors);
+            tensors = NULL;
+        }
+    }
+    return tensors;
+}
+
 /* ---- Making values ---- */
 
 /* A view of an array's memory as the given type, or None if it is not dense, aligned and in this

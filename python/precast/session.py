@@ -209,21 +209,30 @@ class InferenceSession:
         else:
             run_cancellable(iobinding._context, run_options, run_options._waits)
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Records the graphs for inputs of these shapes ahead of traffic, for one caller at a time, and runs
-        nothing. An input of fixed shape may be left out."""
-        pool = self._pool
-        given = {pool.find_input(name): shape for name, shape in shapes.items()}
+    def _shaped(self, shapes: Mapping[str, Sequence[int]]) -> list[Value | None]:
+        """Inputs with no data. One of fixed shape may be left out."""
+        given = {self._pool.find_input(name): shape for name, shape in shapes.items()}
         inputs: list[Value | None] = []
-        for index, port in enumerate(pool.inputs):
+        for index, port in enumerate(self._pool.inputs):
             fixed = [size for size in port.shape or () if isinstance(size, int)]
             shape = given.get(index, fixed if fixed == port.shape else None)
             inputs.append(None if shape is None else _native.from_pointer(port.dtype, shape, None, HOST))
-        worker = pool.acquire()
+        return inputs
+
+    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Records the graphs for inputs of these shapes ahead of traffic, for one caller at a time, and runs
+        nothing. An input of fixed shape may be left out."""
+        inputs = self._shaped(shapes)
+        worker = self._pool.acquire()
         try:
             worker.context.prepare(inputs)
         finally:
-            pool.release(worker)
+            self._pool.release(worker)
+
+    def can_batch(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether requests of these shapes, at any size of axis 0, can be joined along that axis and their outputs
+        cut apart again. True only where the build has proved that no row affects another."""
+        return self._pool.engine.can_batch(self._shaped(shapes))
 
     def profile(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:
         """Runs one request and gives the time of each step."""

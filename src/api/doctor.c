@@ -2,7 +2,6 @@
 #include "backend/backend.h"
 #include "backend/compiler.h"
 #include "backend/cpu/cpu.h"
-#include "backend/cuda/driver.h"
 #include "engine/cache.h"
 
 typedef struct examination {
@@ -53,10 +52,10 @@ static void check_libraries(const examination *e) {
     pc_status status = pc_compiler_version(&version);
     report(e, "NVRTC", status ? pc_keep_message(e->arena, status) : version,
            status ? "pip install nvidia-cuda-nvrtc, or set CUDA_HOME; only a build for a GPU needs it" : NULL);
-    bool cublas = pc_nvidia_open(PC_CUBLASLT);
+    bool cublas = pc_gpu_has_product_library();
     report(e, "cuBLASLt", cublas ? "its products are timed against Precast's own" : "not found",
            cublas ? NULL : "optional: pip install nvidia-cublas, or set CUDA_HOME");
-    bool cudnn = pc_nvidia_open(PC_CUDNN);
+    bool cudnn = pc_gpu_has_convolution_library();
     report(e, "cuDNN", cudnn ? "its convolutions are timed against Precast's own" : "not found",
            cudnn ? NULL : "optional: pip install nvidia-cudnn-cu13");
 }

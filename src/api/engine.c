@@ -6,6 +6,7 @@
 #include "api/order.h"
 #include "capture/capture.h"
 #include "engine/range_text.h"
+#include "engine/rows.h"
 #include "run/run.h"
 
 const char *precast_version(void) {
@@ -50,6 +51,10 @@ int32_t precast_engine_device(const precast_engine *engine) {
 
 const char *precast_engine_manifest(const precast_engine *engine) {
     return engine->manifest;
+}
+
+precast_status *precast_can_batch(const precast_engine *engine, const precast_tensor *inputs, bool *can) {
+    return pc_can_batch(engine->program, inputs, can);
 }
 
 /* ---- Counters ---- */

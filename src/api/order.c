@@ -8,6 +8,7 @@
 #include "build/build.h"
 #include "engine/names.h"
 #include "engine/range_text.h"
+#include "engine/rows.h"
 #include "onnx/onnx.h"
 
 void pc_check_engine_name(const char *path) {
@@ -121,6 +122,7 @@ pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
     pc_check(status);
     atomic_fetch_add(&order->stats->builds, 1);
     job.program->names = pc_names_of(arena, order->model->graph);
+    job.program->independent_rows = pc_rows_are_independent(job.program->plans.items[0]);
     *manifest = pc_manifest_create(arena, job.program, order->options, order->key, order->ranges, to->can_time);
     pc_json_set(*manifest, "timings", pc_timings_consulted(arena, job.setup.timings));
     pc_pieces file = pc_engine_file_write(arena, job.program, *manifest, order->threads);

@@ -655,6 +655,7 @@ static void program(codec *c, pc_program *p) {
     }
     strings(c, &p->names.nodes);
     strings(c, &p->names.values);
+    pc_wire_bool(wire, &p->independent_rows);
     pc_wire_end(wire, record);
 }
 

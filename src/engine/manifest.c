@@ -193,6 +193,7 @@ json_t *pc_manifest_create(pc_arena *arena, const pc_program *program, const pre
     pc_json_set(manifest, "graph_name", pc_json_text(arena, program->metadata.graph_name));
     pc_json_set(manifest, "inputs", ports_json(arena, &program->inputs));
     pc_json_set(manifest, "outputs", ports_json(arena, &program->outputs));
+    pc_json_set(manifest, "independent_rows", json_boolean(program->independent_rows));
     pc_json_set(manifest, "custom_ops", s.operators);
     pc_json_set(manifest, "libraries", keys_of(arena, s.libraries));
     pc_json_set(manifest, "kernels", pc_json(arena, "i", program->kernels.count));

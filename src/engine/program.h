@@ -17,12 +17,15 @@ typedef struct pc_program {
     bool ptx;
     pc_ports inputs, outputs;
     pc_metadata metadata;
-    pc_names names;              /* set after the build, by whoever writes the file */
     PC_VEC(pc_plan *) plans;     /* flattened; a request takes the first that serves it */
     PC_VEC(pc_kernel *) kernels; /* those that the plans' tactics launch */
     /* Once loaded from a file, the `data` of every constant lies in `weights` at a multiple of 256
      * bytes, and constants with equal bytes, in any plan, share them. */
     pc_bytes weights;
+
+    /* Set after the build, by whoever writes the file. */
+    pc_names names;
+    bool independent_rows; /* engine/rows.h */
 } pc_program;
 
 /* An engine's counters, which its build and its contexts add to. */

@@ -26,6 +26,8 @@ def _private_environment(tmp_path_factory):
         patch.setenv("PRECAST_CACHE_DIR", os.environ.get("PRECAST_TEST_CACHE") or str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PRECAST_TUNING_SECONDS", "0")
         patch.setenv("PRECAST_THREADS", "1")
+        for name in {"PYTHONPATH", "LD_LIBRARY_PATH"} & set(os.environ):  # children may run in another folder
+            patch.setenv(name, os.pathsep.join(map(os.path.abspath, filter(None, os.environ[name].split(os.pathsep)))))
         yield
 
 

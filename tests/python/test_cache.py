@@ -19,6 +19,9 @@ from support import BUILD, assert_close, command, make_model, open_session, pyth
 import precast
 
 X = random(3, 64)
+# The budget buys kernels to try by the core, and these tests need a few rivals on any machine.
+BUDGET = 8 / len(os.sched_getaffinity(0))
+TUNED = {"tuning_seconds": BUDGET, "opt_shapes": "x:48x64", "precision": "fp16"}
 
 
 def product(seed=0, width=32, activation="Relu"):
@@ -166,12 +169,12 @@ def test_engines_for_separate_ranges_live_side_by_side(cache_dir):
 
 
 def test_a_fine_tuned_copy_compiles_and_times_nothing(gpu, cache_dir):
-    first = open_session(product(0), gpu, tuning_seconds=1, opt_shapes="x:48x64").stats()
+    first = open_session(product(0), gpu, **TUNED).stats()
     assert first["kernels_compiled"] > 0
     assert first["tactics_timed"] > 0
-    session = open_session(product(1), gpu, tuning_seconds=1, opt_shapes="x:48x64")
+    session = open_session(product(1), gpu, **TUNED)
     assert [session.stats()[name] for name in ("builds", "kernels_compiled", "tactics_timed")] == [1, 0, 0]
-    assert_right(session, 1)
+    assert_right(session, 1, tolerance=2e-2)
 
 
 def test_contexts_share_their_engines_weights(device):
@@ -247,7 +250,9 @@ def test_verbose_names_each_miss_write_and_hit(cache_dir, log):
 
 
 def test_a_cache_filled_elsewhere_serves_frozen_to_another_user(device, cache_dir, tmp_path):
-    target = open_session(product(width=4), device, cache_mode="off").manifest()["target"]
+    here = open_session(product(), device, cache_mode="off")
+    expected = here.run(None, {"x": np.ones((5, 64), np.float32)})[0].sum()
+    target = here.manifest()["target"]
     path = saved(product(), tmp_path / "model.onnx")
     command("build", path, "--target", target, "--precision=fp32", env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     with tempfile.TemporaryDirectory() as folder:
@@ -267,7 +272,7 @@ def test_a_cache_filled_elsewhere_serves_frozen_to_another_user(device, cache_di
         """
         total, hits = python(code, folder, device).split()
         assert snapshot(Path(folder)) == before
-    assert float(total) == pytest.approx(5 * np.maximum(random(64, 32).sum(0), 0).sum(), rel=1e-4)
+    assert float(total) == pytest.approx(expected, rel=1e-4)
     assert hits == "1"
 
 
@@ -344,12 +349,12 @@ def test_a_full_disk_costs_one_warning_and_leaves_no_partial_entry(device, cache
     code = """
         import resource, sys, numpy, precast
         precast.set_log_callback(lambda level, message: print(message))
-        progress = lambda stage, *_: stage == "compiling" or resource.setrlimit(resource.RLIMIT_FSIZE, (4096, -1))
+        progress = lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, -1))
         session = precast.InferenceSession(sys.argv[1], device=sys.argv[2], progress=progress)
         print(session.run(None, {"x": numpy.ones((5, 64), "f")})[0].shape)
     """
-    if device == "cuda":  # a compiler may need files of its own
-        builds(product(1), device, precision="tf32")
+    # A compiler may need files of its own, so the kernels are there already.
+    open_session(product(1), device, precision="tf32").run(None, {"x": np.ones((5, 64), np.float32)})
     before = entries(cache_dir, "*")
     warning, shape = python(code, path, device).splitlines()
     assert "not kept in the cache" in warning
@@ -507,8 +512,6 @@ def test_an_interrupt_stops_a_build(cache_dir):
 
 # Timings.
 
-TUNED = {"tuning_seconds": 1, "opt_shapes": "x:48x64", "precision": "fp16"}
-
 
 def timing_counts():
     return {row["gpu"]: row["count"] for row in report("cache", "list")["timings"]}
@@ -562,7 +565,7 @@ def test_a_build_for_an_absent_gpu_uses_its_timings(gpu, cache_dir, tmp_path):
         "--precision=fp16",
         "--tactics=own",
         "--opt-shapes=x:48x64",
-        "--tuning-seconds=1",
+        f"--tuning-seconds={BUDGET}",
     ]
     no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     assert not command("build", path, "--output", tmp_path / "tuned.precast", *flags, env=no_gpu).stderr

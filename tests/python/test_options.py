@@ -152,7 +152,7 @@ SCRIPT = """
 
 def test_a_script_for_the_tensorrt_provider_builds_once_over_two_starts(device, tmp_path):
     onnx.save(make_model(MATCHER, w=random(2, 16) / 100, threshold=np.float32(30)), tmp_path / "matcher.onnx")
-    environment = os.environ | ({"PRECAST_TUNING_SECONDS": "1"} if device == "cuda" else {"PRECAST_DEVICE": device})
+    environment = os.environ | ({"PRECAST_TUNING_SECONDS": "0.5"} if device == "cuda" else {"PRECAST_DEVICE": device})
     for expected_builds in (1, 0):
         builds, matches, manifest = json.loads(python(SCRIPT, cwd=tmp_path, env=environment))
         assert (builds, matches) == (expected_builds, [[0, 0, 0], [0, 1, 2], [15, 14, 13]])
