@@ -140,7 +140,7 @@ def capture_seeds(folder):
     for number, omit in enumerate(["", "weights,inputs"]):
         open_session(make_model(GRAPHS[0]), capture=folder / str(number), capture_omit=omit).run(None, request(2))
         engine = folder / str(number) / "engine-0001"
-        files = [engine / "engine.json", engine / "request-000001.json", *sorted((engine / "blobs").iterdir())]
+        files = [engine / "engine.json", engine / "request-000001.json", *sorted(engine.glob("blobs/*"))]
         yield b"\n--next file--\n".join(file.read_bytes() for file in files)
 
 

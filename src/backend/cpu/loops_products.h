@@ -92,10 +92,11 @@ INLINE float sum_lanes(floats x) {
 INLINE void dot_group(int rows, int depth, const float *x, const float *matrix, int64_t pitch, float *sums) {
     floats parts[4] = {{0}};
     int k = 0;
-    for (; k + VECTOR_FLOATS <= depth; k += VECTOR_FLOATS)
+    for (; k + VECTOR_FLOATS <= depth; k += VECTOR_FLOATS) {
 #pragma GCC unroll 4
         for (int r = 0; r < rows; r++)
             parts[r] = VECTOR_FUSED(load_floats(x + k), load_floats(matrix + r * pitch + k), parts[r]);
+    }
 #pragma GCC unroll 4
     for (int r = 0; r < rows; r++) {
         float sum = sum_lanes(parts[r]);
