@@ -72,6 +72,7 @@ typedef struct pc_metadata {
 typedef struct pc_model {
     pc_graph *graph; /* with the model's own functions inlined */
     pc_metadata metadata;
+    pc_strings outer_names; /* if it is a part of a larger model: that one's values, which ranges may name */
 } pc_model;
 
 /* NULL if the node has none of that name. */
