@@ -10,7 +10,8 @@ HEADERS = "-DPRECAST_CUDA_INCLUDE=$$(find $(VIRTUAL_ENV) -type d -path '*/nvidia
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPRECAST_TESTS=ON $(HEADERS)
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build setup run test test-gpu test-emulator test-sanitized test-models test-torch bench fuzz lint format clean
+.PHONY: build setup run test test-gpu test-emulator build-sanitized test-sanitized fuzz test-threads
+.PHONY: test-packages test-serve test-models test-torch bench lint format clean
 
 build: setup
 	@$(CONFIGURE) -B build -DPRECAST_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) >/dev/null
@@ -33,18 +34,36 @@ test: build
 test-gpu: build
 	$(PYTEST) -n $(JOBS) -k cuda
 
-# The GPU tests on the CPU, through tests/emulator. All of them take about an hour on two cores.
+# The GPU tests on the CPU, through tests/emulator.
 EMULATED ?= cuda
 test-emulator: build
 	LD_LIBRARY_PATH=$(CURDIR)/build/tests/emulator $(PYTEST) -n $(JOBS) -k "$(EMULATED)"
 
-SANITIZE ?= address,undefined,fuzzer-no-link
-SANITIZED := build/$(firstword $(subst $(shell echo ,), ,$(SANITIZE)))
-test-sanitized: setup
-	$(CONFIGURE) -B $(SANITIZED) -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1" \
-	    -DPRECAST_SANITIZE=$(SANITIZE) >/dev/null
-	cmake --build $(SANITIZED)
-	ctest --test-dir $(SANITIZED) -j $(JOBS) --output-on-failure
+SANITIZED = $(CONFIGURE) -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1" >/dev/null
+
+build-sanitized: build
+	$(SANITIZED) -B build/address -DPRECAST_SANITIZE=address,undefined,fuzzer-no-link
+	cmake --build build/address
+
+test-sanitized: build-sanitized
+	ctest --test-dir build/address -j $(JOBS) --output-on-failure
+	$(PYTHON) tests/fuzz/run.py build/address
+
+FUZZ_SECONDS ?= 1200
+fuzz: build-sanitized
+	$(PYTHON) tests/fuzz/run.py build/address --seconds $(FUZZ_SECONDS)
+
+test-threads: setup
+	$(SANITIZED) -B build/thread -DPRECAST_SANITIZE=thread
+	cmake --build build/thread --target test_soak
+	ctest --test-dir build/thread -R test_soak --output-on-failure
+
+test-packages: build
+	$(PYTEST) tests/packages
+
+test-serve: build
+	$(PYTHON) -m pip install -q -r tests/serve/requirements.txt
+	$(PYTEST) tests/serve
 
 test-models: build
 	$(PYTHON) -m pip install -q -r tests/models/requirements.txt

@@ -86,7 +86,8 @@ def check_sizes(session, score, precision, features, channels, sizes):
 @pytest.mark.parametrize("score", ["none", "by_key"])
 @pytest.mark.parametrize(
     "tactic",
-    [f"wgmma.{t}" for t in ("64x64s2", "64x64s3", "64x128s2", "128x64s3", "128x128s2", "256x64s3")]
+    [f"wgmma.{t}.mapped" for t in ("64x64s2", "64x64s3", "64x128s2", "128x64s3")]
+    + [f"wgmma.{t}" for t in ("64x64s2", "64x128s2", "128x64s3")]
     + [f"mma.{t}" for t in ("64x64s2", "128x64s3", "32x128s2", "64x32s2", "64x32s2.wide")],
 )
 def test_each_tactic(gpu, tactic, score):
@@ -115,6 +116,16 @@ def test_masks_and_head_sizes(gpu, family, score, precision, features, channels)
 def test_float32(gpu, precision, score, features):
     session = open_with("attention.mma*", attention_model(score, features, features), gpu, precision)
     check_sizes(session, score, precision, features, features, [(2, 33, 70)])
+
+
+@pytest.mark.parametrize("tactic", ["wgmma.64x64s2.mapped", "wgmma.64x64s2", "mma.64x64s2"])
+def test_growing_scores_beside_a_sequence_of_nans(gpu, tactic):
+    session = open_with(f"attention.{tactic}", attention_model("none", 64, 64), gpu, "fp16")
+    feeds = request(2, 20, 300, 64, 64)
+    feeds["xk"] = (feeds["xk"] * np.linspace(0.1, 8, 300)[:, None]).astype(np.float16).astype(np.float32)
+    feeds["xq"] = feeds["xq"].astype(np.float16).astype(np.float32)
+    feeds["xk"][1] = feeds["xv"][1] = np.nan
+    assert relative_error(session.run(None, feeds)[0][0], expected("none", feeds)[0]) < BOUNDS["fp16"]
 
 
 def test_more_keys_than_the_window_of_biases(gpu):

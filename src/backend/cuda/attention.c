@@ -3,7 +3,7 @@
 
 /* As in the kernel. */
 typedef enum mask_kind { NO_BIAS, BIAS_BY_KEY, BIAS_BY_PAIR, ANY_SCORE } mask_kind;
-enum { ROW_BYTES = 128, BIAS_BYTES = 4096 + 32 };
+enum { ROW_BYTES = 128, BARRIER_BYTES = 64, BIAS_BYTES = 4096 + 32 };
 
 /* Element (row, i) is at start + row * row_stride + i * stride. */
 typedef struct operand {
@@ -11,6 +11,7 @@ typedef struct operand {
     pc_tensor *tensor;
     pc_expr start, row_stride, stride;
     bool vectors; /* each row is whole aligned vectors of 16 bytes */
+    pc_expr rows; /* of the whole tensor, if a tensor map can cover it as a matrix; otherwise NULL */
 } operand;
 
 typedef struct problem {
@@ -27,6 +28,7 @@ typedef struct problem {
 typedef struct tiling {
     bool warpgroups;
     int queries, keys, stages;
+    bool mapped;
 } tiling;
 
 /* ---- The score ---- */
@@ -112,6 +114,9 @@ static bool read_operand(const problem *p, operand *o, pc_expr load, int row_var
     int64_t chunk = 16 / (int64_t)precast_dtype_size(o->tensor->dtype);
     o->vectors = pc_is_int(o->stride, 1) && width % chunk == 0 && pc_divisor(o->row_stride) % chunk == 0 &&
                  pc_divisor(o->start) % chunk == 0;
+    if (o->vectors && o->tensor->storage == PC_LOCAL && pc_is_const(o->row_stride) && o->row_stride->lo >= width &&
+        pc_mod(o->start, o->row_stride)->hi <= o->row_stride->lo - width)
+        o->rows = pc_divide_exactly(pc_shape_elements(load->pool, &o->tensor->shape), o->row_stride);
     return true;
 }
 
@@ -122,6 +127,35 @@ static void write_operand(const problem *p, pc_writer *w, const operand *o, cons
     pc_write_dim(w, pc_format(arena, "%s_row_stride", o->name), o->row_stride);
     pc_write_dim(w, pc_format(arena, "%s_stride", o->name), o->stride);
     pc_write_index(w, &(pc_signature){pc_format(arena, "%s_start", o->name), {PC_VAR_BATCH, PC_VAR_HEAD}, 2}, o->start);
+}
+
+static void write_mapped_operand(const problem *p, pc_writer *w, const operand *o, int tile_rows) {
+    pc_arena *arena = p->offer->plan->arena;
+    pc_tensor_map map = {.dtype = o->tensor->dtype,
+                         .rank = 2,
+                         .sizes = {o->row_stride, pc_max(pc_capacity(o->rows), pc_int(o->rows->pool, 1))},
+                         .strides = {pc_muli(o->stride, p->element_bytes), pc_muli(o->row_stride, p->element_bytes)},
+                         .box = {ROW_BYTES / p->element_bytes, tile_rows},
+                         .swizzle = ROW_BYTES};
+    pc_write_arg(w, "const TensorMap *", pc_format(arena, "%s_map", o->name),
+                 (pc_arg){PC_ARG_TENSOR_MAP, o->tensor, NULL, pc_copy(arena, &map, sizeof map)});
+    pc_signature corner = {pc_format(arena, "%s_row", o->name), {PC_VAR_BATCH, PC_VAR_HEAD}, 2};
+    pc_write_index(w, &corner, pc_div(o->start, o->row_stride));
+    corner.name = pc_format(arena, "%s_column", o->name);
+    pc_write_index(w, &corner, pc_mod(o->start, o->row_stride));
+}
+
+static void write_operands(const problem *p, pc_writer *w, tiling t) {
+    pc_write_define(w, "MAPPED", t.mapped);
+    if (t.mapped) {
+        write_mapped_operand(p, w, &p->q, t.queries);
+        write_mapped_operand(p, w, &p->k, t.keys);
+        write_mapped_operand(p, w, &p->v, t.keys);
+    } else {
+        write_operand(p, w, &p->q, "Q");
+        write_operand(p, w, &p->k, "K");
+        write_operand(p, w, &p->v, "V");
+    }
 }
 
 /* The width of a tile of values: one that wgmma has. Wider heads are cut into slices. */
@@ -161,7 +195,7 @@ static int padded_row(const problem *p, int width) {
 
 static int shared_bytes(const problem *p, tiling t) {
     int k = padded_row(p, p->features), v = padded_row(p, p->channels);
-    return t.queries * k + t.stages * t.keys * (k + v) + (p->mask == BIAS_BY_KEY ? BIAS_BYTES : 0);
+    return t.queries * k + t.stages * t.keys * (k + v) + BARRIER_BYTES + (p->mask == BIAS_BY_KEY ? BIAS_BYTES : 0);
 }
 
 static int blocks_per_multiprocessor(const problem *p, tiling t) {
@@ -177,7 +211,8 @@ static pc_expr real(pc_expr x, double factor) {
 
 /* A lone block is bound by the latency of each tile, and many by the multiprocessors' throughput. */
 static pc_expr estimate(const problem *p, tiling t, pc_expr blocks) {
-    double slowdown = p->element_bytes == 2 ? (t.warpgroups ? 1 : 1.5) : p->offer->plan->tf32 ? 4 : 9;
+    double slowdown = p->element_bytes == 2 ? (t.mapped ? 1.1 : t.warpgroups ? 1.4 : 2) : p->offer->plan->tf32 ? 5 : 12;
+    slowdown *= t.queries > 128 || t.queries * t.keys > 8192 ? 1.25 : 1;
     slowdown *= (p->q.vectors && p->k.vectors && p->v.vectors ? 1 : 3) * (p->mask >= BIAS_BY_PAIR ? 1.5 : 1);
     double per_key = slowdown * (0.002 + 2e-5 * (p->features + p->channels)); /* microseconds for 64 queries */
     pc_expr tiles = pc_ceil_divi(p->step->attention.keys, t.keys);
@@ -211,8 +246,11 @@ static bool offer_tiling(const problem *p, tiling t, bool wide) {
         return false;
     const pc_step *step = p->step;
     const pc_expr *dims = step->domain.dims;
-    pc_tactic *tactic = pc_new_tactic(p->offer, "attention.%s.%dx%ds%d%s", t.warpgroups ? "wgmma" : "mma", t.queries,
-                                      t.keys, t.stages, wide ? ".wide" : "");
+    pc_tactic *tactic =
+        pc_new_tactic(p->offer, "attention.%s.%dx%ds%d%s", t.warpgroups ? "wgmma" : "mma", t.queries, t.keys, t.stages,
+                      wide       ? ".wide"
+                      : t.mapped ? ".mapped"
+                                 : "");
     if (!wide)
         tactic->guard = pc_fits_32_bits(p->offer, step);
     int width = dims[PC_VAR_CHANNEL]->value.i % 4 ? 1 : 4;
@@ -232,9 +270,7 @@ static bool offer_tiling(const problem *p, tiling t, bool wide) {
     pc_write_dim(w, "channels", dims[PC_VAR_CHANNEL]);
     pc_write_dim(w, "keys", step->attention.keys);
     pc_write_dim(w, "features", step->attention.features);
-    write_operand(p, w, &p->q, "Q");
-    write_operand(p, w, &p->k, "K");
-    write_operand(p, w, &p->v, "V");
+    write_operands(p, w, t);
     write_score(p, w);
     pc_signature store = {"store", {PC_VAR_BATCH, PC_VAR_HEAD, PC_VAR_QUERY, PC_VAR_CHANNEL}, 4, PC_VAR_CHANNEL, width};
     pc_write_stores(w, &store, step->stores.items, step->stores.count, true);
@@ -250,16 +286,19 @@ static bool offer_tiling(const problem *p, tiling t, bool wide) {
 }
 
 void pc_offer_attention(pc_offer *offer) {
-    static const tiling hopper[] = {{true, 64, 64, 2},  {true, 64, 64, 3},   {true, 64, 128, 2},
-                                    {true, 128, 64, 3}, {true, 128, 128, 2}, {true, 256, 64, 3}};
+    static const tiling hopper[] = {{true, 64, 64, 2, true},  {true, 64, 64, 3, true}, {true, 64, 128, 2, true},
+                                    {true, 128, 64, 3, true}, {true, 64, 64, 2},       {true, 64, 128, 2},
+                                    {true, 128, 64, 3}};
     static const tiling portable[] = {{false, 64, 64, 2}, {false, 128, 64, 3}, {false, 32, 128, 2}, {false, 64, 32, 2}};
     static const tiling general[] = {{false, 64, 32, 2}, {false, 16, 32, 2}};
     problem p = {.offer = offer, .step = offer->step, .q.name = "q", .k.name = "k", .v.name = "v"};
     if (!read_problem(&p))
         return;
     bool half = p.element_bytes == 2, light = p.channels <= 64 && p.mask <= BIAS_BY_KEY;
+    /* A map brings whole rows of 128 bytes, so padded features would hold the next head's. */
+    bool mappable = p.q.rows && p.k.rows && p.v.rows && pc_is_int(p.step->attention.features, p.features);
     for (int i = 0; i < PC_COUNT(hopper) && half && offer->target->hopper; i++)
-        if (light || (hopper[i].keys == 64 && hopper[i].queries <= 128))
+        if ((light || hopper[i].keys == 64) && (mappable || !hopper[i].mapped))
             offer_tiling(&p, hopper[i], false);
     for (int i = 0; i < PC_COUNT(portable); i++)
         if (portable[i].keys <= (half && light ? 128 : 64))

@@ -20,11 +20,14 @@ constexpr float HIDDEN = -1e29f;
 constexpr int FEW_KEYS = MASK == BIAS_BY_KEY || KEYS > 64 ? 32 : 16;
 // The biases of this many keys are kept in shared memory, with a byte of flags for each 32.
 constexpr int BIAS_WINDOW = 1024 / KEYS * KEYS;
+// A row's top moves only for a score that would otherwise weigh more than 2 to this power.
+constexpr float HEADROOM = 6;
 constexpr int VISIBLE = 1, BIASED = 2;
 
 struct Shared {
     alignas(1024) unsigned char q[QueryTile::BYTES];
     unsigned char k[STAGES][KeyTile::BYTES], v[STAGES][ValueTile::BYTES];
+    u64 arrivals[8]; // a barrier for each stage, if MAPPED
     float biases[BIAS_WINDOW];
     u8 flags[BIAS_WINDOW / 32];
 };
@@ -42,10 +45,12 @@ struct Block {
     const Step &s;
     Shared &shared;
     index_t batch, head, query, channel;
+#if !MAPPED
     const Element *k, *v;
+#endif
 
     float sums[CHANNELS / 2] = {};
-    float tops[2] = {-infinity(), -infinity()}; // each row's greatest score, unscaled
+    float tops[2] = {-infinity(), -infinity()}; // near each row's greatest score, unscaled
     float totals[2] = {};                       // of this lane's weights
 
     INLINE Block(const Step &s) : s(s), shared(*(Shared *)shared_memory()) {
@@ -67,6 +72,56 @@ struct Block {
         return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
     }
 
+#if MAPPED
+    INLINE u32 barrier(int stage) const {
+        return shared_address(shared.arrivals + stage);
+    }
+
+    INLINE void prepare() const {
+        if (threadIdx.x)
+            return;
+        prefetch_tensor_map(s.q_map);
+        prefetch_tensor_map(s.k_map);
+        prefetch_tensor_map(s.v_map);
+        for (int stage = 0; stage < STAGES; stage++)
+            barrier_init(barrier(stage), 1);
+        barrier_init_fence();
+    }
+
+    INLINE void start_loads() const {
+#pragma unroll
+        for (int stage = 0; stage < STAGES; stage++)
+            load_keys(stage, stage * KEYS, stage == 0);
+    }
+
+    INLINE void load_keys(int stage, index_t first, bool with_queries = false) const {
+        if (threadIdx.x >= WARP || first >= s.keys || !elect_one())
+            return;
+        barrier_arrive_expecting(barrier(stage), KeyTile::BYTES + ValueTile::BYTES + with_queries * QueryTile::BYTES);
+        if (with_queries)
+            QueryTile{shared.q}.fetch(s.q_map, barrier(stage), s.q_column(batch, head), s.q_row(batch, head) + query);
+        KeyTile{shared.k[stage]}.fetch(s.k_map, barrier(stage), s.k_column(batch, head), s.k_row(batch, head) + first);
+        ValueTile{shared.v[stage]}.fetch(s.v_map, barrier(stage), s.v_column(batch, head) + channel,
+                                         s.v_row(batch, head) + first);
+    }
+
+    // Refills the stage that was read last, and waits for this one. The rows after the last key are another
+    // sequence's, or garbage.
+    INLINE void take_tile(int stage, index_t first) const {
+        __syncthreads();
+        if (first)
+            load_keys(stage ? stage - 1 : STAGES - 1, first + (STAGES - 1) * KEYS);
+        barrier_wait(barrier(stage), (u32)first / (STAGES * KEYS) % 2);
+        if (s.keys - first < KEYS) {
+            KeyTile{shared.k[stage]}.clear_rows(s.keys - first, KEYS);
+            ValueTile{shared.v[stage]}.clear_rows(s.keys - first, KEYS);
+            publish_tiles();
+            __syncthreads();
+        }
+    }
+#else
+    INLINE void prepare() const {}
+
     INLINE void start_loads() {
         QueryTile{shared.q}.load<Q_VECTORS>(s.q + (s.q_start(batch, head) + query * s.q_row_stride), s.q_row_stride,
                                             s.q_stride, s.queries - query, s.features);
@@ -86,6 +141,19 @@ struct Block {
         }
         copy_commit();
     }
+
+    // Waits for this stage, and refills the one that was read last.
+    INLINE void take_tile(int stage, index_t first) {
+        if (first)
+            copy_wait<STAGES - 2>();
+        else
+            copy_wait<STAGES - 1>();
+        publish_tiles();
+        __syncthreads();
+        if (first)
+            load_keys(stage ? stage - 1 : STAGES - 1, first + (STAGES - 1) * KEYS);
+    }
+#endif
 
 #if MASK == BIAS_BY_KEY
     INLINE void load_biases(index_t first) {
@@ -136,22 +204,21 @@ struct Block {
 #endif
     }
 
-    // Turns scores into weights against each row's new top, and rescales what was summed against the old one.
-    template <int COUNT> INLINE void weigh(float (&scores)[COUNT], bool biased) {
-        const float to_log2 = scale() * LOG2E;
-        float shifts[2];
+    // Moves the tops that the scores have outgrown, and rescales what was summed against the old ones.
+    template <int COUNT> INLINE void raise_tops(const float (&scores)[COUNT], float to_log2) {
+        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < COUNT; i++)
+            peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
+        const float greatest[2] = {fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])}, room = HEADROOM / to_log2;
+        if (!__any_sync(ALL_LANES, greatest[0] - tops[0] > room || greatest[1] - tops[1] > room))
+            return;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float even = tops[half], odd = scores[2 * half + 1];
-#pragma unroll
-            for (int i = 2 * half; i < COUNT; i += 4) {
-                even = fmaxf(even, scores[i]);
-                odd = fmaxf(odd, scores[i + 1]);
-            }
-            const float top = warp_max<4>(fmaxf(even, odd));
-            shifts[half] = top == -infinity() ? 0 : top;
-            const float rescale = fast_exp2((tops[half] - shifts[half]) * to_log2);
-            tops[half] = top;
+            const float top = warp_max<4>(greatest[half]);
+            const bool outgrown = top - tops[half] > room;
+            const float rescale = outgrown ? fast_exp2((tops[half] - top) * to_log2) : 1;
+            tops[half] = outgrown ? top : tops[half];
             totals[half] *= rescale;
 #pragma unroll
             for (int i = 2 * half; i < CHANNELS / 2; i += 4) {
@@ -159,6 +226,13 @@ struct Block {
                 sums[i + 1] *= rescale;
             }
         }
+    }
+
+    // Turns scores into weights against each row's top.
+    template <int COUNT> INLINE void weigh(float (&scores)[COUNT], bool biased) {
+        const float to_log2 = scale() * LOG2E;
+        raise_tops(scores, to_log2);
+        float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
         // One multiply-add does it, unless the top may be so large that its product's rounding would show.
         if (biased) {
 #pragma unroll
@@ -199,15 +273,7 @@ struct Block {
                 load_biases(first);
             }
 #endif
-            if (first)
-                copy_wait<STAGES - 2>();
-            else
-                copy_wait<STAGES - 1>();
-            publish_tiles();
-            __syncthreads();
-            if (first)
-                load_keys(stage ? stage - 1 : STAGES - 1, first + (STAGES - 1) * KEYS);
-
+            take_tile(stage, first);
             int needed = minimum<index_t>(s.keys - first, KEYS);
             int flags[2] = {needed < FEW_KEYS ? BIASED : 0, needed < KEYS ? BIASED : 0}; // of a few keys, and of all
             if (MASK == BIAS_BY_KEY) {
@@ -227,7 +293,8 @@ struct Block {
             else if (needed)
                 attend<FEW_KEYS>(stage, first, MASK >= BIAS_BY_PAIR || flags[0] & BIASED);
         }
-        copy_wait<0>();
+        if (!MAPPED)
+            copy_wait<0>();
     }
 
     // For a width of 4, neighbouring lanes trade pairs, so that a row's 4 lanes store 16 channels in a run.
@@ -262,6 +329,7 @@ struct Block {
 __device__ void run(const Step &s) {
     Block block(s);
     const bool has_work = block.batch < s.batches && block.head < s.heads && block.query < s.queries;
+    block.prepare();
 #if MASK == BIAS_BY_KEY && BIAS_EARLY
     if (has_work)
         block.load_biases(0);

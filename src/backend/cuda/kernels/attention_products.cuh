@@ -1,7 +1,7 @@
 // Attention's tiles in shared memory, and its two products on the tensor cores.
 //
-// Defines: Element; WARPGROUPS if the products use wgmma; EXACT if floats must keep more than TF32's bits; QUERIES
-// and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros.
+// Defines: Element; WARPGROUPS if the products use wgmma; MAPPED if the copy engine loads; EXACT if floats must keep
+// more than TF32's bits; QUERIES and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros.
 #pragma once
 
 #if WARPGROUPS
@@ -28,6 +28,22 @@ template <int ROWS, int COLUMNS> struct Tile {
     INLINE u32 address(int row, int index) const {
         return shared_address(start) + index / 8 * PANEL_BYTES + swizzled(row, index % 8);
     }
+
+#if MAPPED
+    // One thread has the copy engine bring the tile whose corner is (column, row) of a map.
+    INLINE void fetch(const TensorMap *map, u32 barrier, int column, int row) const {
+#pragma unroll
+        for (int panel = 0; panel < BYTES / PANEL_BYTES; panel++)
+            tensor_load(address(0, 8 * panel), map, barrier, column + 8 * PER_CHUNK * panel, row);
+    }
+
+    INLINE void clear_rows(int from, int to) const {
+        for (int at = 8 * from + threadIdx.x; at < 8 * to; at += THREADS)
+#pragma unroll
+            for (int panel = 0; panel < BYTES / PANEL_BYTES; panel++)
+                ((uint4 *)(start + panel * PANEL_BYTES))[at] = uint4{};
+    }
+#endif
 
     // The block starts to copy `rows` x `width` elements, and makes the rest zero: what lies beyond may be NaN.
     template <bool VECTORS>
@@ -73,7 +89,8 @@ INLINE void publish_tiles() {
 
 // scores = q * k, or += where `accumulate`, for the tile's first 2 * COUNT keys.
 template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile q, KeyTile k, bool accumulate) {
-    const u64 a = tile_descriptor(q.address(threadIdx.x / 128 * 64, 0)), b = tile_descriptor(k.address(0, 0));
+    const u64 a = tile_descriptor(q.address(QUERIES > 64 ? threadIdx.x / 128 * 64 : 0, 0)),
+              b = tile_descriptor(k.address(0, 0));
     wgmma_settle(scores);
     wgmma_fence();
 #pragma unroll
