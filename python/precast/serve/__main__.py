@@ -1,0 +1,131 @@
+"""The command line of `precast serve`. It builds one engine file, and every replica loads that."""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from .. import _native
+from ..errors import Error
+from ..options import create_options
+
+_RUN_OPTION = 2
+# Ray reads these as it is imported. The first keeps all of a local Ray on loopback, as it is on macOS by default.
+_LOCAL_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+}
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
+    return int(text)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="an ONNX file or an engine file")
+    add("--name", help="the model's name in URLs; by default the file's")
+    add("--host", default="127.0.0.1", help="where to listen; default %(default)s")
+    add("--port", type=_positive, default=8000, help="default %(default)s")
+    add("--route-prefix", default="/", help="the path before /v2, for several models on one cluster")
+    add("--address", help="a Ray cluster to join; by default a local Ray is started")
+    add("--replicas", type=_positive, help="by default one for each GPU, or one on the CPU")
+    add("--max-batch", type=_positive, default=32, help="the most rows that are joined; default %(default)s")
+    add("--max-queued", type=_positive, default=256, help="waiting requests, past which 503; default %(default)s")
+    add("--max-request-bytes", type=_positive, default=64 << 20, help="past which 413; default %(default)s")
+    add("--json", action="store_true", help="prints the line that says that it is ready as JSON")
+    group = parser.add_argument_group("options of the engine")
+    for name, _, values, _, help_text in _native.option_table():
+        switch = {"nargs": "?", "const": "on"} if values == "on|off" else {}
+        group.add_argument(_flag(name), metavar=values, help=help_text, **switch)  # type: ignore[arg-type]
+    return parser
+
+
+def _precast(*words: str) -> str:
+    """In a process of its own, so that this one never holds a GPU."""
+    done = subprocess.run([sys.executable, "-m", "precast", *words], stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout
+
+
+def _engine_file(model: Path, options: dict[str, str], folder: Path) -> tuple[Path, str]:
+    """The file and its target."""
+    flags = [f"{_flag(name)}={value}" for name, value in options.items()]
+    with open(model, "rb") as file:
+        is_engine = file.read(8) == b"\x89PRECAST"
+    if not is_engine:
+        _precast("build", str(model.absolute()), "--output", str(folder / "model.precast"), *flags)
+        model = folder / "model.precast"
+    return model, json.loads(_precast("explain", str(model.absolute()), "--json", *flags))["target"]
+
+
+def _options_of_replicas(options: dict[str, str]) -> dict[str, str]:
+    """Ray gives each replica its GPU and another folder, and the rest of the build is in the file."""
+    settings = create_options(options, (), None)
+    chosen = {}
+    for name, kind, values, _, _ in _native.option_table():
+        value = settings.get(name)
+        if value is not None and (kind == _RUN_OPTION or name == "plugins"):
+            is_path = values in ("FILE", "FILES", "FOLDER")
+            chosen[name] = ",".join(map(os.path.abspath, value.split(","))) if is_path else value
+    return chosen
+
+
+def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_options: dict[str, str]) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not arguments.address:
+        os.environ.update(_LOCAL_RAY)
+    with tempfile.TemporaryDirectory() as folder:
+        engine, target = _engine_file(arguments.model, options, Path(folder))
+        from .cluster import serving
+
+        with serving(arguments, engine, target.startswith("sm_"), replica_options) as replicas:
+            stop = threading.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: stop.set())
+            host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+            url = f"http://{host}:{arguments.port}{arguments.route_prefix.rstrip('/')}/v2/models/{arguments.name}"
+            ready = {"url": url, "target": target, "replicas": replicas}
+            print(json.dumps(ready) if arguments.json else f"serving {url} from {replicas} x {target}", flush=True)
+            stop.wait()
+
+
+def main() -> None:
+    parser = _parser()
+    arguments = parser.parse_args()
+    arguments.name = arguments.name or re.sub(r"[^\w.-]", "_", arguments.model.stem, flags=re.ASCII)
+    if not re.fullmatch(r"[\w.-]+", arguments.name, flags=re.ASCII):
+        parser.error("a name may hold only letters, digits, and _ . -")
+    options = {row[0]: value for row in _native.option_table() if (value := getattr(arguments, row[0])) is not None}
+    try:
+        replica_options = _options_of_replicas(options)
+    except Error as error:
+        parser.error(str(error))
+    if not importlib.util.find_spec("ray") or not importlib.util.find_spec("starlette"):
+        sys.exit("precast serve needs Ray Serve: pip install 'precast[serve]'")
+    try:
+        _serve(arguments, options, replica_options)
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"precast serve: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Starts or joins Ray, and deploys an engine file on Ray Serve."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray import serve
+
+from .metrics import Board
+from .replica import Replica, Setup
+
+
+def _start_local_ray(replicas: int) -> None:
+    # Ray's dashboard process asks cloud metadata services where it runs, even with the dashboard and usage reporting
+    # off, and no setting stops it. Serve does not need that process. If Ray renames the function, this fails.
+    with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+        ray.init("local", num_cpus=max(replicas, os.cpu_count() or 1), include_dashboard=False)
+
+
+def _replica_count(arguments: Namespace, on_gpu: bool) -> int:
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if on_gpu and gpus < (arguments.replicas or 1):
+        raise ValueError(f"each replica of this engine needs a GPU, and Ray has {gpus}")
+    return int(arguments.replicas or (gpus if on_gpu else 1))
+
+
+@contextmanager
+def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str]) -> Iterator[int]:
+    """Gives the number of replicas once they are all ready, and takes them down at the end."""
+    if arguments.address:
+        ray.init(arguments.address)
+    else:
+        _start_local_ray(arguments.replicas or 1)
+    try:
+        replicas = _replica_count(arguments, on_gpu)
+        if not on_gpu and not arguments.address and "threads" not in options:
+            options = options | {"threads": str(max(len(os.sched_getaffinity(0)) // replicas, 1))}
+        board: Any = ray.remote(Board).options(num_cpus=0, max_restarts=-1).remote()
+        setup = Setup(
+            arguments.name,
+            ray.put(engine.read_bytes()),
+            options,
+            arguments.max_batch,
+            arguments.max_request_bytes,
+            not arguments.address,
+            board,
+        )
+        deployment: Any = serve.deployment(Replica).options(
+            num_replicas=replicas,
+            ray_actor_options={"num_gpus": int(on_gpu)},
+            max_ongoing_requests=2 * arguments.max_batch,
+            max_queued_requests=arguments.max_queued,
+            health_check_period_s=1,
+            logging_config={"enable_access_log": False},
+        )
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": arguments.host, "port": arguments.port},
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )
+        serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
+        try:
+            yield replicas
+        finally:
+            serve.delete(arguments.name)
+    finally:
+        ray.shutdown()

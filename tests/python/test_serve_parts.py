@@ -1,0 +1,113 @@
+"""The parts of `precast serve` that need no Ray: the protocol and the batcher. tests/serve has the whole."""
+
+import asyncio
+import json
+import sys
+
+import numpy as np
+import pytest
+from support import assert_close, command, make_model, open_session, random
+
+import precast
+from precast.serve import protocol
+from precast.serve.batching import Batcher
+
+ECHO = """g (string[N] words, bool[2] flags, uint8[N] bytes) => (string[N] same, bool[2] flipped) {
+    same = Identity(words)
+    flipped = Not(flags)
+}"""
+
+
+@pytest.fixture(scope="module")
+def echo():
+    session = open_session(ECHO)
+    return session, *({port.name: port for port in ports} for ports in (session._pool.inputs, session._pool.outputs))
+
+
+def tensor(name, datatype, shape, **rest):
+    return {"name": name, "datatype": datatype, "shape": shape, **rest}
+
+
+def read(echo, inputs, binary=b"", **rest):
+    text = json.dumps({"inputs": inputs, **rest}).encode()
+    return protocol.read_request(text + binary, str(len(text)), *echo[1:])
+
+
+def test_binary_and_json_tensors_mix_in_both_directions(echo):
+    strings = b"\2\0\0\0\xc3\xa9" + b"\1\0\0\0\xff"
+    inputs = [
+        tensor("words", "BYTES", [2], parameters={"binary_data_size": len(strings)}),
+        tensor("bytes", "UINT8", [2], data=[[1], [255]]),
+        tensor("flags", "BOOL", [2], parameters={"binary_data_size": 2}),
+    ]
+    outputs = [{"name": "flipped"}, {"name": "same", "parameters": {"binary_data": True}}]
+    request = read(echo, inputs, strings + b"\0\7", outputs=outputs)
+    results = dict(zip(request.outputs, echo[0].run(list(request.outputs), request.inputs), strict=True))
+    body, length = protocol.write_reply("m", request, results, echo[2])
+    assert json.loads(body[:length])["outputs"] == [
+        tensor("flipped", "BOOL", [2], data=[True, False]),
+        tensor("same", "BYTES", [2], parameters={"binary_data_size": len(strings)}),
+    ]
+    assert body[length:] == strings
+
+
+@pytest.mark.parametrize(
+    ("inputs", "binary", "message"),
+    [
+        ("all", b"", "'inputs' is missing or is no list"),
+        ([7], b"", "expected an object"),
+        ([tensor("word", "BYTES", [0], data=[])], b"", "'word' is not one of words, flags, bytes"),
+        ([tensor("bytes", "UINT8", [0], data=[])] * 2, b"", "given twice"),
+        ([tensor("bytes", "INT8", [1], data=[1])], b"", "it is INT8, but the model takes UINT8"),
+        ([tensor("bytes", "UINT8", [-1], data=[1])], b"", "whole numbers"),
+        ([tensor("bytes", "UINT8", [2**60], data=[1])], b"", "it has 1 elements"),
+        ([tensor("bytes", "UINT8", [1], data=[1.5])], b"", "not all UINT8"),
+        ([tensor("bytes", "UINT8", [1], data=[256])], b"", "out of bounds"),
+        ([tensor("bytes", "UINT8", [3], data=[[1], [2, 3]])], b"", "not all UINT8"),
+        ([tensor("bytes", "UINT8", [2], parameters={"binary_data_size": 2})], b"x", "1 are left"),
+        ([tensor("bytes", "UINT8", [1], data=[1])], b"x", "belong to no input"),
+        ([tensor("words", "BYTES", [1], parameters={"binary_data_size": 5})], b"\2\0\0\0x", "runs past the end"),
+        ([tensor("bytes", "UINT8", [1], parameters={"shared_memory_region": "r"})], b"", "not supported"),
+    ],
+)
+def test_a_malformed_request_is_refused_with_its_cause(echo, inputs, binary, message):
+    with pytest.raises(protocol.Refusal, match=message) as caught:
+        read(echo, inputs, binary)
+    assert caught.value.status == 400
+
+
+def run_together(session, requests, max_rows):
+    async def gather():
+        batcher = Batcher(session, max_rows)
+        return await asyncio.gather(*(batcher.run(feeds, ("y",)) for feeds in requests), return_exceptions=True)
+
+    return asyncio.run(gather())
+
+
+def test_requests_that_fit_together_share_a_run(device):
+    session = open_session("g (float[B,T] x) => (float[B,T] y) { y = Softmax(x) }", device)
+    requests = [
+        {"x": random(*shape, seed=i)} for i, shape in enumerate([(1, 4), (2, 5), (3, 4), (0, 4), (1, 5), (1, 4)])
+    ]
+    replies = run_together(session, requests, 4)
+    assert session.stats()["runs"] == 3
+    assert_close([reply["y"] for reply in replies], [session.run(None, feeds)[0] for feeds in requests])
+
+
+def test_rows_that_affect_each_other_are_never_joined():
+    session = open_session("g (float[B,T] x) => (float[B,T] y) { y = Softmax<axis=0>(x) }")
+    replies = run_together(session, [{"x": random(1, 4, seed=seed)} for seed in range(3)], 4)
+    assert [reply["y"].tolist() for reply in replies] == [[[1] * 4]] * 3
+
+
+def test_a_bad_request_fails_alone(device):
+    session = open_session(make_model("g (int64[B] i) => (float[B,2] y) { y = Gather(w, i) }", w=random(3, 2)), device)
+    first, bad, last = run_together(session, [{"i": np.array([i])} for i in (0, 9, 2)], 4)
+    assert isinstance(bad, precast.OutOfRange)
+    assert_close([first["y"], last["y"]], [random(3, 2)[[0]], random(3, 2)[[2]]])
+
+
+def test_wrong_usage(monkeypatch):
+    monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
+    assert "did you mean 'frozen'" in command("serve", "m.onnx", "--cache-mode=frozn", status=2).stderr
+    assert "1 or more" in command("serve", "m.onnx", "--replicas=0", status=2).stderr

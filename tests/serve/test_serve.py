@@ -1,0 +1,207 @@
+"""`precast serve` with a real Ray on loopback and the stock Triton client: `make test-serve`."""
+
+import http.client
+import ipaddress
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+import tritonclient.http as triton
+from support import BUILD, ROOT, assert_close, make_model, random
+
+TABLE, W = random(50, 16), random(16, 8)
+EMBED = make_model(
+    "g (int64[B,T] ids) => (float[B,T,8] y) { e = Gather(table, ids)\n y = MatMul(e, w) }", table=TABLE, w=W
+)
+LIMIT = 100_000
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process, self.port = process, port
+
+    def client(self):
+        return triton.InferenceServerClient(f"127.0.0.1:{self.port}", network_timeout=120)
+
+    def request(self, method, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        try:
+            connection.request(method, path, body)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def metric(self, name):
+        """By the process id of each replica."""
+        rows = re.findall(
+            rf'^{name}{{[^}}]*replica="[^"]*:(\d+)"[^}}]*}} (\S+)', self.request("GET", "/metrics")[1], re.MULTILINE
+        )
+        return {int(pid): float(value) for pid, value in rows}
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def serving(folder, model, *flags):
+    onnx.save(model, folder / "my model.onnx")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    line = [sys.executable, "-m", "precast", "serve", "my model.onnx", "--device=cpu", f"--port={port}", "--json"]
+    process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, stdout=subprocess.PIPE, text=True)
+    try:
+        ready = json.loads(next(text for text in process.stdout if text.startswith("{")))
+        assert ready["url"] == f"http://127.0.0.1:{port}/v2/models/my_model"
+        (folder / "my model.onnx").unlink()
+        server = Server(process, port)
+        yield server
+        family = server.family()
+    finally:
+        process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == 0
+    _, left = psutil.wait_procs(family, 30)
+    assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("serve"), EMBED, "--replicas=2", f"--max-request-bytes={LIMIT}") as running:
+        yield running
+
+
+def infer(client, ids, binary=True, **keywords):
+    tensor = triton.InferInput("ids", ids.shape, "INT64").set_data_from_numpy(ids, binary_data=binary)
+    wanted = [triton.InferRequestedOutput("y", binary_data=binary)]
+    return client.infer("my_model", [tensor], outputs=wanted, **keywords)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return result
+
+
+def test_health_and_metadata(server):
+    client = server.client()
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("my_model", "1")
+    assert not client.is_model_ready("another")
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    metadata = client.get_model_metadata("my_model")
+    assert metadata["inputs"] == [{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}]
+    assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1, -1, 8]}]
+
+
+@pytest.mark.parametrize("keywords", [{}, {"binary": False}, {"request_compression_algorithm": "gzip"}])
+def test_inference(server, keywords):
+    ids = np.arange(12).reshape(3, 4)
+    result = infer(server.client(), ids, request_id="mine", **keywords)
+    assert_close(result.as_numpy("y"), TABLE[ids] @ W)
+    assert result.get_response()["id"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("ids", "keywords", "status", "message"),
+    [
+        (np.array([[50]]), {}, "400", "e_node"),
+        (np.array([1]), {}, "400", "rank"),
+        (np.zeros((1, LIMIT // 8 + 1), np.int64), {}, "413", f"larger than {LIMIT}"),
+        (np.zeros((1, LIMIT // 8 + 1), np.int64), {"request_compression_algorithm": "gzip"}, "413", "larger"),
+    ],
+    ids=["index", "rank", "size", "size once inflated"],
+)
+def test_bad_requests(server, ids, keywords, status, message):
+    with pytest.raises(triton.InferenceServerException, match=message) as caught:
+        infer(server.client(), ids, **keywords)
+    assert caught.value.status() == status
+
+
+def test_everything_listens_on_loopback_and_no_dashboard_runs(server):
+    family = [psutil.Process(server.process.pid), *server.family()]
+    sockets = [each for process in family for each in process.net_connections("inet")]
+    assert server.port in [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
+    addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+    assert not [process for process in family if any(word.endswith("dashboard.py") for word in process.cmdline())]
+
+
+def test_a_replica_is_killed_under_load_and_returns_without_a_build(server):
+    stop, answered = threading.Event(), []
+
+    def load(seed):
+        client, draw = server.client(), np.random.default_rng(seed)
+        while not stop.is_set():
+            ids = draw.integers(0, 50, (draw.integers(1, 4), draw.integers(4, 6)))
+            for attempt in range(20):
+                try:
+                    assert_close(infer(client, ids).as_numpy("y"), TABLE[ids] @ W)
+                    break
+                except triton.InferenceServerException as error:
+                    assert error.status() in ("500", "503") and attempt < 19
+            answered.append(seed)
+
+    with ThreadPoolExecutor(6) as pool:
+        clients = [pool.submit(load, seed) for seed in range(6)]
+        try:
+            wait_until(lambda: len(answered) > 50 and len(server.metric("precast_runs_total")) == 2)
+            first = set(server.metric("precast_runs_total"))
+            (victim,) = (process for process in server.family() if process.pid == min(first))
+            victim.send_signal(signal.SIGKILL)
+            (new,) = wait_until(
+                lambda: [pid for pid, runs in server.metric("precast_runs_total").items() if runs and pid not in first]
+            )
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+    assert wait_until(lambda: server.metric("precast_builds_total"))[new] == 0
+
+
+def test_back_pressure_and_a_device_fault(tmp_path):
+    source = ROOT / "tests" / "serve" / "faulty.c"
+    subprocess.run(
+        [
+            "cc",
+            "-shared",
+            "-fPIC",
+            f"-I{ROOT}/include",
+            source,
+            "-L",
+            BUILD,
+            "-lprecast",
+            f"-Wl,-rpath,{BUILD}",
+            "-o",
+            tmp_path / "faulty.so",
+        ],
+        check=True,
+    )
+    model = make_model("g (float[1] x) => (float[1] y) { y = test.Faulty(x) }", domains={"test": 1})
+    with serving(tmp_path, model, "--plugins=faulty.so", "--max-batch=1", "--max-queued=2") as server:
+
+        def post(x):
+            body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [x]}]})
+            return server.request("POST", "/v2/models/my_model/infer", body)
+
+        with ThreadPoolExecutor(12) as pool:
+            assert {status for status, _ in pool.map(post, [500] * 12)} == {200, 503}
+
+        (first,) = wait_until(lambda: server.metric("precast_runs_total"))
+        status, text = post(-1)
+        assert (status, "a planted fault" in text) == (503, True)
+        assert server.request("GET", "/v2/health/ready")[0] == 503
+        wait_until(lambda: post(0)[0] == 200)
+        assert set(server.metric("precast_runs_total")) - {first}
