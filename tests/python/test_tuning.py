@@ -1,0 +1,104 @@
+"""The choice of tactics: timing, its budget, and the libraries."""
+
+import numpy as np
+import pytest
+from graphs import steps_of
+from support import make_model, open_session, random, reference, relative_error
+
+EPILOGUES = {
+    "none": "y0 = Identity(p)",
+    "bias_relu": "s = Add(p, bias) \n y0 = Relu(s)",
+    "residual": "s = Add(p, bias) \n y0 = Add(s, h)",
+    "other": "y0 = Tanh(p)",
+}
+
+
+def product(epilogue):
+    """A library reaches only the engine's own memory, so other steps stand on both sides."""
+    return make_model(
+        f"""product (float[n,128] x) => (float[n,128] y) {{
+            h = MatMul(x, first)
+            p = MatMul(h, second)
+            {EPILOGUES[epilogue]}
+            y = Softmax(y0)
+        }}""",
+        first=random(128, 128) / 11,
+        second=random(128, 128, seed=1) / 11,
+        bias=random(128),
+    )
+
+
+def convolution(group):
+    return make_model(
+        f"""convolution (float[n,32,14,14] x) => (float[n,32,14,14] y) {{
+            h = Conv<pads=[1,1,1,1]>(x, first)
+            p = Conv<pads=[1,1,1,1], group={group}>(h, second, bias)
+            y = Relu(p)
+        }}""",
+        first=random(32, 32, 3, 3) / 17,
+        second=random(32, 32 // group, 3, 3, seed=1) / 17,
+        bias=random(32),
+    )
+
+
+def tactics_of(session):
+    return [tactic for step in steps_of(session) for tactic in step["tactics"]]
+
+
+def open_tuned(model, device, shape, **options):
+    return open_session(
+        model, device, tuning_seconds=0.01, opt_shapes=f"x:{shape}", disable_passes="compose", **options
+    )
+
+
+def check_library(name, model, device, precision, rest):
+    shape = "x".join(map(str, (48, *rest)))
+    session = open_tuned(model, device, shape, precision=precision, prefer_tactics=f"{name}*")
+    if not any(tactic["name"].startswith(name) for tactic in tactics_of(session)):
+        pytest.skip(f"{name} is not here, or offers nothing")
+    for rows in (48, 37, 48, 5):  # its whole bucket, a part of it, and another
+        feeds = {"x": random(rows, *rest)}
+        error = relative_error(session.run(None, feeds)[0], reference(model, feeds)[0])
+        assert error < (1e-5 if precision == "fp32" else 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "precision"),
+    [("none", "tf32"), ("bias_relu", "fp16"), ("residual", "fp16"), ("residual", "fp32"), ("other", "fp16")],
+)
+def test_cublaslt(gpu, epilogue, precision):
+    check_library("cublaslt", product(epilogue), gpu, precision, (128,))
+
+
+@pytest.mark.parametrize(("group", "precision"), [(1, "fp16"), (4, "fp16"), (1, "fp32")])
+def test_cudnn(gpu, group, precision):
+    check_library("cudnn", convolution(group), gpu, precision, (32, 14, 14))
+
+
+def test_own_tactics_call_no_library(gpu):
+    session = open_tuned(product("none"), gpu, "48x128", tactics="own", prefer_tactics="cublaslt*")
+    assert not any(tactic["name"].startswith("cublaslt") for tactic in tactics_of(session))
+
+
+def test_estimates_decide_without_a_budget(gpu, cache_dir):
+    session = open_session(product("other"), gpu, precision="fp16")
+    assert session.stats()["tactics_timed"] == 0
+    assert not any(tactic["tuned"] for tactic in tactics_of(session))
+
+
+def test_a_step_is_not_timed_where_it_would_leave_its_tensors(gpu, cache_dir):
+    """Past 24 rows no request is valid, and the product's epilogue would read beyond the table."""
+    model = make_model(
+        """limited (float[n,64] x) => (float[n,64] y) {
+            n = Shape<end=1>(x)
+            rows = Slice(table, zero, n)
+            p = MatMul(x, w)
+            y = Add(p, rows)
+        }""",
+        table=random(24, 64),
+        zero=np.array([0]),
+        w=random(64, 64) / 8,
+    )
+    session = open_session(model, gpu, precision="fp16", tuning_seconds=0.01)
+    feeds = {"x": random(20, 64)}
+    assert relative_error(session.run(None, feeds)[0], reference(model, feeds)[0]) < 3e-3
