@@ -15,22 +15,21 @@ typedef struct configuration {
     bool paired;
 } configuration;
 
+// clang-format off
 static const configuration configurations[] = {
-    {64, 16, SINGLE, 2, 1},      {64, 32, SINGLE, 2, 1},
-    {64, 48, SINGLE, 2, 1},      {64, 64, SINGLE, 2, 1},
-    {64, 96, SINGLE, 2, 1},      {64, 128, SINGLE, 2, 1},
-    {128, 64, SINGLE, 2, 1},     {64, 16, SINGLE, 2, 2},
-    {64, 32, SINGLE, 2, 2},      {64, 64, SINGLE, 2, 2},
-    {64, 16, SINGLE, 2, 4},      {64, 32, SINGLE, 2, 4},
-    {64, 48, SINGLE, 2, 4},      {64, 64, SINGLE, 2, 4},
-    {64, 32, SINGLE, 2, 8},      {128, 96, TOGETHER, 1, 1},
-    {128, 128, TOGETHER, 1, 1},  {128, 192, TOGETHER, 1, 1},
-    {128, 256, TOGETHER, 1, 1},  {128, 256, TOGETHER, 1, 1, true},
-    {128, 64, ALTERNATE, 1, 1},  {128, 96, ALTERNATE, 1, 1},
-    {128, 192, ALTERNATE, 1, 1}, {128, 192, ALTERNATE, 1, 1, true},
-    {128, 160, TOGETHER, 1, 1},  {64, 128, SINGLE, 3, 1},
-    {128, 128, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1, true},
+    {32, 16, SINGLE, 2, 1}, {32, 32, SINGLE, 2, 1}, {32, 64, SINGLE, 2, 1},
+    {64, 16, SINGLE, 2, 1}, {64, 32, SINGLE, 2, 1}, {64, 48, SINGLE, 2, 1}, {64, 64, SINGLE, 2, 1},
+    {64, 96, SINGLE, 2, 1}, {64, 128, SINGLE, 2, 1}, {64, 128, SINGLE, 3, 1},
+    {128, 64, SINGLE, 2, 1}, {128, 96, SINGLE, 2, 1},
+    {32, 32, SINGLE, 2, 2}, {64, 32, SINGLE, 2, 2}, {64, 64, SINGLE, 2, 2}, {64, 96, SINGLE, 2, 3},
+    {32, 32, SINGLE, 2, 4}, {64, 32, SINGLE, 2, 4}, {64, 64, SINGLE, 2, 4},
+    {32, 32, SINGLE, 2, 8}, {64, 32, SINGLE, 2, 8},
+    {128, 64, TOGETHER, 1, 1}, {128, 96, TOGETHER, 1, 1}, {128, 128, TOGETHER, 1, 1}, {128, 160, TOGETHER, 1, 1},
+    {128, 192, TOGETHER, 1, 1}, {128, 256, TOGETHER, 1, 1},
+    {128, 64, ALTERNATE, 1, 1}, {128, 96, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1}, {128, 160, ALTERNATE, 1, 1},
+    {128, 192, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1, true}, {128, 192, ALTERNATE, 1, 1, true},
 };
+// clang-format on
 
 /* An operand as the copy engine can see it: lines of constant length at a constant stride. */
 typedef struct mapping {
@@ -188,7 +187,7 @@ static int cluster(const configuration *c) {
 }
 
 static int consumer_rows(const configuration *c) {
-    return c->schedule == TOGETHER ? c->rows / 2 : c->rows;
+    return PC_MAX(c->schedule == TOGETHER ? c->rows / 2 : c->rows, 64);
 }
 
 static int accumulators(const configuration *c) {
@@ -220,12 +219,17 @@ static int consumer_registers(const configuration *c, const pc_tiling *tiling) {
 static int shared_bytes(const configuration *c, const pc_tiling *tiling, int stages) {
     const int parcel_bytes = 128 * tiling->width, parcels = c->rows * c->columns * 4 / parcel_bytes;
     const int inbox = c->split > 1 ? (parcels + c->split - 1) / c->split * c->split * parcel_bytes : 0;
-    return stages * ((c->rows + c->columns) * PC_GEMM_ROW_BYTES + 16) + inbox + 24;
+    /* wgmma reads 64 rows of even a lower tile. */
+    const int overhang = PC_MAX(64 - c->rows - c->columns, 0) * PC_GEMM_ROW_BYTES;
+    return stages * ((c->rows + c->columns) * PC_GEMM_ROW_BYTES + 16) + inbox + 24 + overhang;
 }
 
 static int choose_stages(const survey *s, const configuration *c, const pc_tiling *tiling) {
     /* The system keeps 1 KiB of each block's share. */
-    const int budget = (s->product.offer->target->shared_bytes + 1024) / c->blocks - 1024;
+    int budget = (s->product.offer->target->shared_bytes + 1024) / c->blocks - 1024;
+    /* The epilogue's loads need room in the L1 cache, which is what shared memory leaves. */
+    if (c->schedule != SINGLE && s->product.fetched_bytes && s->steps->hi <= 16)
+        budget = PC_MIN(budget, (s->steps->hi <= 4 && c->columns <= 128 ? 131 : c->columns <= 192 ? 163 : 195) * 1024);
     int stages = 16;
     if (c->schedule == SINGLE && s->steps->hi < (int64_t)stages * c->split)
         stages = (int)(s->steps->hi + c->split - 1) / c->split;
@@ -254,7 +258,7 @@ static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *ti
     tiling->stages = choose_stages(s, c, tiling);
     if (c->split > 1 && (tiling->width < 4 || s->steps->lo < 2 * c->split))
         return false;
-    if (((c->paired || c->blocks > 2) && gathers(tiling)) || (tiling->width == 1 && accumulators(c) > 64))
+    if (((c->paired || c->blocks > 2 || spare < 16) && gathers(tiling)) || (tiling->width == 1 && accumulators(c) > 64))
         return false;
     /* wgmma truncates float32 operands, and only the copy engine rounds them first. */
     if (s->product.dtype == PRECAST_FLOAT32 && gathers(tiling))
@@ -297,6 +301,43 @@ static const char *suffix(const pc_product *product, const configuration *c) {
                      c->paired ? ".paired" : "");
 }
 
+/* A block that fills its multiprocessor starts late, and more weights would only delay its first rows. */
+static int early_steps(const survey *s, const configuration *c, const pc_tiling *tiling) {
+    if (!s->b.possible || s->product.b.tensor->storage != PC_CONSTANT)
+        return 0;
+    return c->schedule == SINGLE ? tiling->stages : 2;
+}
+
+/* A small tile's step is so short that the loop around it counts. */
+static int unrolled_steps(const survey *s, const configuration *c) {
+    const bool is_short =
+        pc_is_const(s->steps) && s->steps->value.i <= 18 * c->split && s->steps->value.i % c->split == 0;
+    return c->schedule == SINGLE && c->rows * c->columns <= 64 * 64 && is_short ? 18 : 1;
+}
+
+static pc_tensor *constant_weights(const pc_plan *plan, const pc_step *step) {
+    pc_tensor *weights = NULL;
+    if (step->kind == PC_STEP_CONV)
+        weights = step->inputs.items[1];
+    else if (step->kind == PC_STEP_MATMUL && step->matmul.b->op == PC_LOAD)
+        weights = pc_tensor_of(plan, step->matmul.b);
+    return weights && weights->storage == PC_CONSTANT ? weights : NULL;
+}
+
+/* Those of a product soon after this one, as far as they are sure to stay in the L2 cache until then. */
+static void write_next_weights(pc_writer *w, const pc_offer *offer) {
+    enum { REACH = 3, MOST_BYTES = 8 << 20 };
+    pc_pool *pool = offer->plan->pool;
+    pc_tensor *next = NULL;
+    for (int i = offer->position + 1; !next && i <= offer->position + REACH && i < offer->block->steps.count; i++)
+        if (offer->block->steps.items[i]->segment == offer->step->segment)
+            next = constant_weights(offer->plan, offer->block->steps.items[i]);
+    const int64_t bytes = next ? pc_shape_elements(pool, &next->shape)->value.i * pc_dtype_bits(next->dtype) / 8 : 0;
+    pc_write_arg(w, "const u8 *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
+    pc_write_arg(w, "u32", "next_bytes",
+                 (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(pool, PC_MIN(bytes, MOST_BYTES))});
+}
+
 static void write_tactic(const survey *s, const configuration *c, const pc_tiling *tiling) {
     const pc_product *product = &s->product;
     pc_writer *w = pc_writer_create(product->offer, false);
@@ -306,7 +347,9 @@ static void write_tactic(const survey *s, const configuration *c, const pc_tilin
     pc_write_define(w, "SPLIT", c->split);
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(c, tiling));
     pc_write_define(w, "A_MAPPED_WINDOWS", s->windows);
-    pc_write_define(w, "B_CONSTANT", product->b.tensor->storage == PC_CONSTANT);
+    pc_write_define(w, "EARLY_STEPS", early_steps(s, c, tiling));
+    pc_write_define(w, "UNROLLED", unrolled_steps(s, c));
+    write_next_weights(w, product->offer);
     pc_write_product(w, product, tiling);
     pc_write_dim(w, "steps", s->steps);
     if (s->windows)

@@ -220,6 +220,19 @@ static int64_t panel_tiles(const pc_product *product, int tile_columns) {
     return fitting > 8 ? fitting : 8;
 }
 
+/* A product starts at the end at which the step before it stopped, whose last rows are still in the L2 cache. Other
+ * kinds of step run forwards. */
+static bool runs_backwards(const pc_offer *offer) {
+    bool backwards = false;
+    for (int i = offer->position; i >= 0; i--) {
+        const pc_step_kind kind = offer->block->steps.items[i]->kind;
+        if (kind != PC_STEP_MATMUL && kind != PC_STEP_CONV)
+            break;
+        backwards = !backwards;
+    }
+    return backwards;
+}
+
 void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *tiling) {
     pc_write_define(w, "TILE_M", tiling->rows);
     pc_write_define(w, "TILE_N", tiling->columns);
@@ -231,7 +244,8 @@ void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *
     pc_write_define(w, "B_LOADER", tiling->b);
     pc_write_define(w, "CONVOLUTION", product->rank);
     pc_write_product_sizes(w, product);
-    pc_write_dim(w, "backwards", pc_int(product->pool, 0));
+    pc_write_arg(w, "bool", "backwards",
+                 (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, runs_backwards(product->offer))});
     if (tiling->a != PC_TENSOR_MAP)
         write_operand(w, product->offer->plan->arena, "a", &product->a);
     if (tiling->b != PC_TENSOR_MAP)

@@ -1,19 +1,24 @@
 // Matrix products and convolutions on sm_90a. A producer fills a ring of STAGES buffers, by the copy engine or by
-// gathering, while CONSUMERS warpgroups multiply with wgmma. A block takes tiles until none is left.
+// gathering, while CONSUMERS warpgroups multiply with wgmma. With one consumer a block makes one tile; with two it
+// takes tiles until none is left.
 //
 //   ALTERNATE   each consumer makes whole tiles, so that one's epilogue hides behind the other's products;
 //               otherwise they share each tile's rows
 //   PAIRED      a cluster of two blocks makes tiles that lie one above the other, and each block loads half of
 //               the second operand for both
 //   SPLIT       a cluster of this many blocks shares the depth of one tile
-//   B_CONSTANT  the second operand may be loaded while the previous kernel still runs
+//   EARLY_STEPS the second operand is constant, and this many buffers get it while the previous kernel still runs
+//   UNROLLED    the steps along the depth that are spelled out
 //   STATISTICS  it also makes this many numbers from each row of the first operand, such as a norm needs
 #include "gemm_gather.cuh"
 #include "hopper.cuh"
 
 constexpr int GROUP = 4 * WARP;
 constexpr int SHARERS = ALTERNATE ? 1 : CONSUMERS; // consumers that read each buffer
-constexpr int GROUP_M = TILE_M / SHARERS, SLABS = GROUP_M / 64;
+constexpr int GROUP_M = TILE_M / SHARERS, SLABS = ceil_div(GROUP_M, 64);
+// wgmma always takes 64 rows. In a lower tile the last warps multiply whatever follows it, and store nothing.
+constexpr int LIVE_WARPS = GROUP_M < 64 ? GROUP_M / 16 : 4;
+constexpr bool ONE_TILE = CONSUMERS == 1;
 constexpr int PAIR = PAIRED ? 2 : 1, CLUSTER = PAIR * SPLIT;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES, STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr bool A_MAPPED = A_LOADER == TENSOR_MAP, B_MAPPED = B_LOADER == TENSOR_MAP;
@@ -23,7 +28,7 @@ constexpr int MAPPED_BYTES = A_MAPPED * A_BYTES + B_MAPPED * B_BYTES;
 typedef Fragments<SLABS, 64, TILE_N> Sums;
 
 // A split tile's sums are dealt out to the cluster's blocks in parcels, each one piece from every lane of a warp.
-constexpr int PARCELS = 4 * Sums::LINES * Sums::PIECES, PARCEL_BYTES = WARP * WIDTH * 4;
+constexpr int PARCELS = LIVE_WARPS * Sums::LINES * Sums::PIECES, PARCEL_BYTES = WARP * WIDTH * 4;
 constexpr int SLOTS = ceil_div(PARCELS, SPLIT), INBOX_BYTES = SPLIT > 1 ? SLOTS *SPLIT *PARCEL_BYTES : 0;
 
 // ---- Shared memory: the ring, the inbox, then the barriers ----
@@ -66,14 +71,15 @@ struct Stage {
     }
 };
 
-// This block's share: the tiles first, first + stride..., and the steps [begin, end) of each one's depth.
+// This block's share: the tiles first, first + stride..., and `steps` steps of each one's depth from `begin` on.
 struct Work {
     Tiling<PAIR * TILE_M> tiling;
-    int rank, first, stride, begin, end;
+    int rank, first, stride, begin, steps;
 
     INLINE Work(const Step &s)
         : tiling(s), rank(blockIdx.x % CLUSTER), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
-          begin(SPLIT > 1 ? s.steps * rank / SPLIT : 0), end(SPLIT > 1 ? s.steps * (rank + 1) / SPLIT : s.steps) {}
+          begin(SPLIT > 1 ? s.steps * rank / SPLIT : 0),
+          steps(s.steps % SPLIT ? s.steps * (rank + 1) / SPLIT - begin : s.steps / SPLIT) {}
 
     INLINE Tile tile(const Step &s, int number) const {
         Tile tile = tiling.at(s, number);
@@ -90,8 +96,9 @@ INLINE void set_up_barriers(const Work &work) {
         if (ALTERNATE && threadIdx.x < CONSUMERS)
             barrier_init(turn_barrier(threadIdx.x), 4);
         if (SPLIT > 1 && threadIdx.x == 0) {
-            barrier_init(inbox_barrier(), 1);
-            barrier_arrive_expecting(inbox_barrier(), ceil_div(PARCELS - work.rank, SPLIT) * SPLIT * PARCEL_BYTES);
+            barrier_init(inbox_barrier(), 1 + GROUP);
+            barrier_arrive_expecting(inbox_barrier(),
+                                     ceil_div(PARCELS - work.rank, SPLIT) * (SPLIT - 1) * PARCEL_BYTES);
         }
         barrier_init_fence();
     }
@@ -177,9 +184,18 @@ template <typename S> INLINE void load_weights_early(const S &s, const Work &wor
     }
     if (tile.row == 0 && work.tiling.count <= work.stride) {
 #pragma unroll 1
-        for (int step = work.begin + count; step < work.end; step++)
-            b.prefetch(s, step);
+        for (int step = count; step < work.steps; step++)
+            b.prefetch(s, work.begin + step);
     }
+}
+
+// The next product cannot start beside a large block, and would then wait for its weights to come from memory.
+INLINE void prefetch_next_weights(const Step &s, const Work &work) {
+    constexpr u32 GRAIN = 4096;
+    const u32 blocks = minimum<u32>(gridDim.x, work.tiling.count * CLUSTER);
+#pragma unroll 1
+    for (u32 at = blockIdx.x * GRAIN; at + GRAIN <= s.next_bytes; at += blocks * GRAIN)
+        prefetch_l2_range(s.next_weights + at, GRAIN);
 }
 
 template <typename S> INLINE auto loader_a(const S &s, const Tile &tile, int rank) {
@@ -199,26 +215,25 @@ template <typename S> INLINE auto loader_b(const S &s, const Tile &tile, int ran
 // The leader drives the copy engine. With nothing to gather it is alone here.
 template <typename S> INLINE void produce(const S &s, const Work &work, bool leader) {
     int early = 0;
-    if constexpr (A_MAPPED) {
+    if constexpr (EARLY_STEPS) {
+        early = minimum(EARLY_STEPS, work.steps);
         if (leader)
-            prefetch_tensor_map(s.a_map);
-    }
-    if constexpr (B_MAPPED && B_CONSTANT) {
-        early = work.first < work.tiling.count ? minimum(STAGES, work.end - work.begin) : 0;
-        if (leader && early)
             load_weights_early(s, work, early);
     }
     Stage stage = {};
-    for (int number = work.first; number < work.tiling.count; number += work.stride) {
+    int number = work.first;
+    do {
         const Tile tile = work.tile(s, number);
         const auto a = loader_a(s, tile, work.rank);
         const auto b = loader_b(s, tile, work.rank);
         if (number == work.first)
             wait_for_previous();
-#pragma unroll 1
-        for (int step = work.begin; step < work.end; step++, early--, stage.advance()) {
+#pragma unroll(GATHERS ? 1 : UNROLLED)
+        for (int i = 0; i < work.steps; i++, early--, stage.advance()) {
+            const int step = work.begin + i;
             if (early <= 0) {
-                barrier_wait(stage.empty(), stage.lap ^ 1);
+                if (!ONE_TILE || i >= STAGES)
+                    barrier_wait(stage.empty(), stage.lap ^ 1);
                 if (MAPPED_BYTES && leader)
                     barrier_arrive_expecting(stage.full(), MAPPED_BYTES);
                 if constexpr (!B_MAPPED)
@@ -233,7 +248,10 @@ template <typename S> INLINE void produce(const S &s, const Work &work, bool lea
             if constexpr (GATHERS)
                 barrier_arrive_after_copies(stage.full());
         }
-    }
+        number += work.stride;
+    } while (!ONE_TILE && number < work.tiling.count);
+    if (leader)
+        prefetch_next_weights(s, work);
     if constexpr (GATHERS) {
         copy_commit();
         copy_wait<0>();
@@ -255,8 +273,8 @@ INLINE void multiply(Sums &sums, const Stage &stage, int row, bool accumulate) {
     barrier_wait(stage.full(), stage.lap);
     if constexpr (GATHERS)
         async_proxy_fence();
-    const u32 address = shared_address(stage.data());
-    const u64 a = tile_descriptor(address + row * ROW_BYTES), b = tile_descriptor(address + A_BYTES);
+    const u64 buffer = tile_descriptor(shared_address(shared_memory())) + stage.index * (STAGE_BYTES / 16);
+    const u64 a = buffer + row * (ROW_BYTES / 16), b = buffer + A_BYTES / 16;
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < ROW_BYTES / 32; slice++) {
@@ -280,13 +298,17 @@ struct Finisher {
         return (slot * SPLIT + sender) * PARCEL_BYTES + (quarter * WARP + threadIdx.x % WARP) * 16;
     }
 
-    INLINE Finisher(const Tile &warp_corner)
-        : rank(blockIdx.x % SPLIT), warp(threadIdx.x / WARP), batch(warp_corner.batch) {
+    static INLINE float *own(u32 place) {
+        return (float *)(shared_memory() + STAGES * STAGE_BYTES + place);
+    }
+
+    INLINE Finisher(const Step &, const Tile &tile, int)
+        : rank(blockIdx.x % SPLIT), warp(threadIdx.x / WARP), batch(tile.batch) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
-            const int parcel = minimum((turn * 4 + warp) * SPLIT + rank, PARCELS - 1);
-            rows[turn] = warp_corner.row + (parcel % 4 - warp) * 16 + Sums::row(parcel / 4 % Sums::LINES);
-            columns[turn] = warp_corner.column + Sums::column(parcel / 4 / Sums::LINES);
+            const u32 parcel = minimum((turn * 4 + warp) * SPLIT + rank, PARCELS - 1);
+            rows[turn] = tile.row + parcel % LIVE_WARPS * 16 + Sums::row(parcel / LIVE_WARPS % Sums::LINES);
+            columns[turn] = tile.column + Sums::column(parcel / LIVE_WARPS / Sums::LINES);
         }
     }
 
@@ -296,22 +318,29 @@ struct Finisher {
             fetch_piece<LOADS>(s, batch, rows[turn], columns[turn], inputs[turn]);
     }
 
+    // The way between blocks is narrow, so a block's own parcels stay off it.
     INLINE void send(const Sums &sums) const {
 #pragma unroll
-        for (int i = 0; i < PARCELS / 4; i++) {
-            const u32 parcel = i * 4 + warp, box = cluster_address(inbox(), parcel % SPLIT);
+        for (int i = 0; i < PARCELS / LIVE_WARPS; i++) {
+            const u32 parcel = i * LIVE_WARPS + warp, box = cluster_address(inbox(), parcel % SPLIT);
             float values[WIDTH];
             sums.get(i % Sums::LINES, i / Sums::LINES, values);
 #pragma unroll
-            for (int quarter = 0; quarter < WIDTH / 4; quarter++)
-                cluster_send(box + place(parcel / SPLIT, rank, quarter), values + 4 * quarter, box + INBOX_BYTES);
+            for (int quarter = 0; quarter < WIDTH / 4; quarter++) {
+                const u32 to = place(parcel / SPLIT, rank, quarter);
+                if (parcel % SPLIT == rank)
+                    store_vector(own(to), pack<float, 4>(values + 4 * quarter));
+                else
+                    cluster_send(box + to, values + 4 * quarter, box + INBOX_BYTES);
+            }
         }
     }
 
     INLINE void finish(const Step &s, const Sums &sums) {
-        send(sums);
+        if (warp < LIVE_WARPS)
+            send(sums);
+        barrier_arrive(inbox_barrier());
         barrier_wait(inbox_barrier(), 0);
-        const u8 *box = shared_memory() + STAGES * STAGE_BYTES;
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
             const int slot = turn * 4 + warp;
@@ -322,7 +351,7 @@ struct Finisher {
             for (int sender = 0; sender < SPLIT; sender++) {
 #pragma unroll
                 for (int quarter = 0; quarter < WIDTH / 4; quarter++) {
-                    const Vector<float, 4> part = load_vector<4>((const float *)(box + place(slot, sender, quarter)));
+                    const Vector<float, 4> part = load_vector<4>(own(place(slot, sender, quarter)));
 #pragma unroll
                     for (int i = 0; i < 4; i++)
                         total[4 * quarter + i] += part[i];
@@ -333,35 +362,41 @@ struct Finisher {
     }
 };
 #else
-typedef Epilogue<Sums> Finisher;
+struct Finisher : Epilogue<Sums> {
+    INLINE Finisher(const Step &s, const Tile &tile, int warp_row)
+        : Epilogue<Sums>(
+              {tile.batch, LIVE_WARPS == 4 || warp_row < TILE_M ? tile.row + warp_row : s.rows, tile.column}) {}
+};
 #endif
 
 #if STATISTICS
-// The sums of each row of the first operand and of its squares, which the lanes add up while they wait for wgmma.
+// The sums of each row of the first operand and of its squares, from the tensor cores. Eight rows, with eight rows
+// of ones below them, are multiplied by their own transpose: the squares are on the diagonal, and the sums under it.
 struct Moments {
-    float sums[Sums::LINES], squares[Sums::LINES];
+    float products[Sums::LINES][4];
 
     INLINE void add(const Stage &stage, int warp_row) {
+        const u32 ones = pack2<Element>(1, 1), lane = threadIdx.x % WARP;
 #pragma unroll
-        for (int i = 0; i < 2 * Sums::LINES; i++) {
-            const u32 place = swizzled(warp_row + Sums::row(i / 2), threadIdx.x % 4 * 2 + i % 2);
-            const Vector<Element, CHUNK> chunk = load_vector<CHUNK>((const Element *)(stage.data() + place));
-            float sum = chunk[0], square = chunk[0] * chunk[0];
+        for (int i = 0; i < 4 * SLABS; i++) {
+            const int slab = i / 4, slice = i % 4;
+            u32 a[4];
+            load_matrices(a, shared_address(stage.data()) +
+                                 swizzled(warp_row + slab * 64 + lane % 16, slice * 2 + lane / 16));
 #pragma unroll
-            for (int e = 1; e < CHUNK; e++) {
-                sum += chunk[e];
-                square = fmaf(chunk[e], chunk[e], square);
-            }
-            sums[i / 2] += sum;
-            squares[i / 2] += square;
+            for (int half = 0; half < 2; half++)
+                mma<Element>(products[2 * slab + half], {a[half], ones, a[half + 2], ones}, a[half], a[half + 2]);
         }
     }
 
     INLINE void finish(const Step &s, Finisher &finisher, bool stores) const {
+        const int g = threadIdx.x % WARP / 4, holder = 4 * g + g / 2;
 #pragma unroll
         for (int line = 0; line < Sums::LINES; line++) {
+            const float(&own)[4] = products[line];
+            s.find_statistics(__shfl_sync(ALL_LANES, g % 2 ? own[3] : own[2], holder),
+                              __shfl_sync(ALL_LANES, g % 2 ? own[1] : own[0], holder), finisher.statistics[line]);
             const index_t row = finisher.corner.row + Sums::row(line);
-            s.find_statistics(warp_sum<4>(sums[line]), warp_sum<4>(squares[line]), finisher.statistics[line]);
             if (stores && threadIdx.x % 4 == 0 && row < s.rows) {
                 s.statistic0[row] = finisher.statistics[line][0];
 #if STATISTICS == 2
@@ -380,19 +415,15 @@ struct Moments {
 
 INLINE void consume(const Step &s, const Work &work, int consumer) {
     constexpr int TEAMS = CONSUMERS / SHARERS;
-    const int team = ALTERNATE ? consumer : 0, row = ALTERNATE ? 0 : consumer * GROUP_M;
-    const int steps = work.end - work.begin;
+    const int team = ALTERNATE ? consumer : 0, row = SHARERS > 1 ? consumer * GROUP_M : 0;
+    const int warp_row = row + threadIdx.x % GROUP / WARP * 16, first = work.first + team * work.stride;
     Stage stage = {};
-    stage.skip(team * steps);
+    stage.skip(team * work.steps);
     u32 turn = team == 0;
-    const int first = work.first + team * work.stride;
-    if (first >= work.tiling.count)
-        wait_for_previous();
 
     for (int number = first; number < work.tiling.count; number += TEAMS * work.stride) {
         const Tile tile = work.tile(s, number);
-        const int warp_row = row + threadIdx.x % GROUP / WARP * 16;
-        Finisher finisher({tile.batch, tile.row + warp_row, tile.column});
+        Finisher finisher(s, tile, warp_row);
         finisher.start<EARLY>(s);
         if (number == first) {
             wait_for_previous();
@@ -407,33 +438,50 @@ INLINE void consume(const Step &s, const Work &work, int consumer) {
         Sums sums;
         Moments moments = {};
         Stage previous = stage;
-#pragma unroll 1
-        for (int step = 0; step < steps; step++, stage.advance()) {
+#pragma unroll UNROLLED
+        for (int step = 0; step < work.steps; step++, stage.advance()) {
             multiply(sums, stage, row, step > 0);
             moments.add(stage, warp_row);
-            wgmma_wait<1>();
-            if (step > 0)
+            if (step > 0 && (!ONE_TILE || step + STAGES <= work.steps)) {
+                wgmma_wait<1>();
                 release(previous);
+            }
             previous = stage;
         }
         if constexpr (ALTERNATE) {
             if (threadIdx.x % WARP == 0)
                 barrier_arrive(turn_barrier(team ^ 1));
-            stage.skip(steps);
+            stage.skip(work.steps);
         }
         moments.finish(s, finisher, tile.column == 0);
         wgmma_wait<0>();
 #pragma unroll
         for (int m = 0; m < SLABS; m++)
             wgmma_settle(sums.values[m]);
-        release(previous);
+        if constexpr (!ONE_TILE)
+            release(previous);
         finisher.finish(s, sums);
+        if constexpr (ONE_TILE)
+            break;
     }
 }
 
+template <typename S> INLINE void prefetch_tensor_maps(const S &s) {
+    if constexpr (A_MAPPED)
+        prefetch_tensor_map(s.a_map);
+    if constexpr (B_MAPPED)
+        prefetch_tensor_map(s.b_map);
+}
+
 INLINE void run(const Step &s) {
+    if (threadIdx.x == CONSUMERS * GROUP)
+        prefetch_tensor_maps(s);
     const Work work(s);
     set_up_barriers(work);
+    if (work.first >= work.tiling.count) {
+        wait_for_previous();
+        return;
+    }
     // The shuffle shows the compiler that a warp's role is uniform.
     const int warp = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
     if (warp >= 4 * CONSUMERS) {

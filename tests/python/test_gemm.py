@@ -1,0 +1,263 @@
+"""The GEMM family, tactic by tactic. Operands are small integers, so every precision must give the exact answer."""
+
+import json
+
+import numpy as np
+import pytest
+from support import make_model, open_session, random, reference, relative_error
+
+PORTABLE = ["128x128", "128x64", "64x64", "128x32", "32x32"]
+HOPPER = [
+    "32x16",
+    "32x64",
+    "64x16",
+    "64x32",
+    "64x48",
+    "64x64",
+    "64x96",
+    "64x128",
+    "64x128.shallow",
+    "128x64",
+    "32x32.split4",
+    "64x96.split3",
+    "64x32.split2",
+    "64x64.split2",
+    "64x32.split4",
+    "64x64.split4",
+    "64x32.split8",
+    "128x96.together",
+    "128x160.together",
+    "128x192.together",
+    "128x256.together",
+    "128x64.alternate",
+    "128x128.alternate",
+    "128x128.alternate.paired",
+    "128x192.alternate",
+]
+
+
+def integers(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(-1, 3, shape).astype(np.float32)
+
+
+def run_tactic(tactic, model, requests, **options):
+    """The outputs of each request, after making sure that the tactic made them."""
+    session = open_session(model, "cuda", prefer_tactics=tactic, **options)
+    if ".wgmma." in tactic and json.loads(session.explain("json"))["target"] != "sm_90a":
+        pytest.skip("wgmma needs sm_90a")
+    assert tactic in [step["tactic"] for step in session.profile(requests[0])["steps"]]
+    return [session.run(None, feeds) for feeds in requests]
+
+
+def check_exact(tactic, text, *requests, precision="fp16", **weights):
+    """`text` is a graph with the type T: float16 for that precision, otherwise float."""
+
+    def typed(arrays):
+        return {name: a.astype(np.float16) if precision == "fp16" else a for name, a in arrays.items()}
+
+    model = make_model(text.replace("T[", "float16[" if precision == "fp16" else "float["), **typed(weights))
+    results = run_tactic(tactic, model, [typed(feeds) for feeds in requests], precision=precision)
+    for feeds, outputs in zip(requests, results, strict=True):
+        expected = reference(make_model(text.replace("T[", "float["), **weights), feeds)
+        for actual, exact in zip(outputs, expected, strict=True):
+            np.testing.assert_array_equal(actual, exact.astype(actual.dtype))
+
+
+def check_layer(tactic, rows, columns, depth, precision="fp16"):
+    """Abs puts the operand in the arena, where a tensor map can reach it."""
+    text = f"""g (T[M,{depth}] x, T[M,{columns}] r) => (T[M,{columns}] y) {{
+        a = Abs(x)
+        p = MatMul(a, w)
+        q = Add(p, bias)
+        s = Sub(q, r)
+        y = Relu(s) }}"""
+    requests = [{"x": integers(m, depth), "r": integers(m, columns, seed=1)} for m in rows]
+    check_exact(tactic, text, *requests, precision=precision, w=integers(depth, columns), bias=integers(columns))
+
+
+@pytest.mark.parametrize(
+    "tactic", [f"gemm.wgmma.{name}" for name in HOPPER] + [f"gemm.mma.{name}" for name in PORTABLE]
+)
+def test_tactic_with_partial_tiles(gpu, tactic):
+    check_layer(tactic, [131, 1, 0], 288, 1096 if "split" in tactic else 200)
+
+
+@pytest.mark.parametrize("tactic", ["128x64.alternate", "128x96.together", "128x128.alternate.paired"])
+def test_blocks_that_take_several_tiles(gpu, tactic):
+    check_layer(f"gemm.wgmma.{tactic}", [128 * 140 + 9], 192, 136)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "precision"),
+    [
+        ("gemm.wgmma.64x64", "bf16"),
+        ("gemm.wgmma.64x64", "tf32"),
+        ("gemm.mma.64x64", "bf16"),
+        ("gemm.mma.64x64", "tf32"),
+        ("gemm.fma.64x64", "fp32"),
+        ("gemm.fma.128x128", "fp32"),
+    ],
+)
+def test_precision(gpu, tactic, precision):
+    check_layer(tactic, [70], 96, 920, precision)
+
+
+@pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.mma.64x64"])
+@pytest.mark.parametrize("columns", [80, 70, 67])
+def test_columns_that_allow_only_narrow_stores(gpu, tactic, columns):
+    check_layer(tactic, [33], columns, 72)
+
+
+@pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.mma.64x64"])
+def test_tf32_rounds_to_nearest(gpu, tactic):
+    x, w = np.abs(random(64, 256)), np.abs(random(256, 64))
+    model = make_model("g (float[64,256] x) => (float[64,64] y) { a = Abs(x) y = MatMul(a, w) }", w=w)
+    [[y]] = run_tactic(tactic, model, [{"x": x}], precision="tf32")
+    # Truncation would make every one of these positive terms too small, by 7e-4 on average.
+    assert relative_error(y, x.astype(np.float64) @ w) < 1e-4
+
+
+@pytest.mark.parametrize("first", ["mk", "km"])
+@pytest.mark.parametrize("second", ["kn", "nk"])
+@pytest.mark.parametrize(("tactic", "precision"), [("gemm.mma.64x64", "fp16"), ("gemm.general", "fp32")])
+def test_batches_of_any_order_and_size(gpu, first, second, tactic, precision):
+    text = f"""g (T[b,{",".join(first)}] x, T[b,{",".join(second)}] z) => (T[b,m,n] y) {{
+        left = Transpose<perm = [0, {first.index("m") + 1}, {first.index("k") + 1}]>(x)
+        right = Transpose<perm = [0, {second.index("k") + 1}, {second.index("n") + 1}]>(z)
+        y = MatMul(left, right) }}"""
+    requests = [
+        {"x": integers(2, *map(size.get, first)), "z": integers(2, *map(size.get, second), seed=1)}
+        for size in [{"m": 72, "n": 80, "k": 136}, {"m": 67, "n": 5, "k": 71}, {"m": 9, "n": 8, "k": 0}]
+    ]
+    check_exact(tactic, text, *requests, precision=precision)
+
+
+def test_hopper_gathers_batches_of_inputs(gpu):
+    text = """g (T[B,M,72] x, T[B,N,72] z) => (T[B,M,N] y) {
+        right = Transpose<perm = [0, 2, 1]>(z)
+        y = MatMul(x, right) }"""
+    check_exact("gemm.wgmma.64x64", text, {"x": integers(3, 67, 72), "z": integers(3, 70, 72)})
+
+
+def test_hopper_maps_batches(gpu):
+    text = "g (T[3,M,72] x) => (T[3,M,96] y) { a = Abs(x) y = MatMul(a, w) }"
+    check_exact("gemm.wgmma.64x64", text, {"x": integers(3, 67, 72)}, w=integers(3, 72, 96))
+
+
+def test_a_tail_of_the_depth_ignores_what_lies_beyond(gpu):
+    text = """g (float16[M,144] x) => (float16[M,64] y, float16[M,72] rest) {
+        a = Abs(x)
+        first, second = Split<axis = 1, num_outputs = 2>(a)
+        rest = Softmax(second)
+        y = MatMul(first, w) }"""
+    x, w = integers(20, 144).astype(np.float16), integers(72, 64).astype(np.float16)
+    x[:, 72:] = np.nan
+    for tactic in ["gemm.mma.64x64", "gemm.wgmma.64x64"]:
+        [[y, _]] = run_tactic(tactic, make_model(text, w=w), [{"x": x}], precision="fp16")
+        np.testing.assert_array_equal(y, np.abs(x[:, :72]) @ w)
+
+
+# ---- Convolutions ----
+
+
+def check_conv(tactic, image, weights, attributes, dynamic=False, precision="fp16"):
+    sizes = ",".join(f"S{i}" if dynamic else str(size) for i, size in enumerate(image[2:]))
+    text = f"""g (T[N,{image[1]},{sizes}] x) => (T[N,{weights[0]},{",".join("?" * len(image[2:]))}] y) {{
+        c = Conv<{attributes}>(x, w, bias)
+        y = Relu(c) }}"""
+    check_exact(
+        tactic, text, {"x": integers(*image)}, precision=precision, w=integers(*weights), bias=integers(weights[0])
+    )
+
+
+CONVS = {
+    "padded": ((3, 64, 9, 7), (64, 64, 3, 3), "pads = [1, 1, 1, 1]"),
+    "uneven": ((2, 120, 11, 12), (40, 120, 2, 3), "pads = [0, 2, 1, 0], strides = [2, 3], dilations = [3, 2]"),
+    "rows_folded": ((2, 16, 12, 13), (64, 16, 4, 4), "strides = [1, 2]"),
+    "few_channels": ((2, 8, 9, 9), (64, 8, 3, 3), "pads = [1, 1, 1, 1]"),
+    "grouped": ((2, 128, 6, 6), (96, 64, 3, 3), "pads = [1, 1, 1, 1], group = 2"),
+    "one_axis": ((2, 64, 75), (48, 64, 5), "pads = [4, 4], dilations = [2]"),
+    "three_axes": ((2, 16, 4, 5, 6), (40, 16, 3, 2, 3), "pads = [1, 0, 1, 1, 1, 0], strides = [1, 2, 1]"),
+}
+
+
+@pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.mma.64x64"])
+@pytest.mark.parametrize("case", CONVS)
+def test_conv(gpu, tactic, case):
+    check_conv(tactic, *CONVS[case])
+
+
+@pytest.mark.parametrize("tactic", ["64x32.split4", "128x64.alternate", "128x128.alternate.paired"])
+def test_conv_schedules(gpu, tactic):
+    check_conv(f"gemm.wgmma.{tactic}", (3, 64, 7, 9), (128, 64, 3, 3), "pads = [1, 1, 1, 1]")
+
+
+@pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.wgmma.128x64.alternate", "gemm.mma.64x64"])
+def test_conv_of_any_image_size(gpu, tactic):
+    check_conv(tactic, *CONVS["uneven"], dynamic=True)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_conv_with_odd_groups(gpu, precision):
+    check_conv("gemm.general", (2, 9, 8, 7), (15, 3, 3, 2), "group = 3, pads = [1, 0, 2, 1]", True, precision)
+
+
+@pytest.mark.parametrize("pixels", [1, 4])
+@pytest.mark.parametrize(
+    ("image", "kernel", "attributes", "precision"),
+    [
+        ((2, 136, 9, 10), (3, 3), "pads = [1, 1, 1, 1]", "fp16"),
+        ((1, 6, 13, 17), (5, 4), "pads = [2, 0, 1, 3], strides = [2, 2], dilations = [1, 2]", "fp32"),
+        ((2, 5, 3, 4, 7), (2, 3, 3), "pads = [1, 1, 1, 0, 1, 1]", "fp16"),
+    ],
+)
+def test_depthwise(gpu, pixels, image, kernel, attributes, precision):
+    weights = (image[1], 1, *kernel)
+    check_conv(f"gemm.depthwise.{pixels}", image, weights, f"{attributes}, group = {image[1]}", True, precision)
+
+
+# ---- Layer norms between products ----
+
+
+def block_with_norm(residual):
+    text = f"""g (float[B,L,64] x) => (float[B,L,136] y) {{
+        p = MatMul(x, w0)
+        h = Add(p, offset)
+        n = LayerNormalization(h, scale, shift)
+        q = MatMul(n, w1)
+        u = Add(q, bias)
+        v = Relu(u)
+        o = MatMul(v, w2)
+        y = Add(o, {residual}) }}"""
+    return make_model(
+        text,
+        w0=random(64, 136) / 8,
+        offset=np.float32(2),
+        scale=1 + random(136) / 4,
+        shift=random(136, seed=1),
+        w1=random(136, 192) / 12,
+        bias=random(192),
+        w2=random(192, 136) / 14,
+    )
+
+
+@pytest.mark.parametrize("residual", ["n", "h"], ids=["post_norm", "pre_norm"])
+def test_a_norm_between_products_stores_only_its_statistics(accelerator, residual):
+    model, feeds = block_with_norm(residual), {"x": random(2, 35, 64)}
+    session = open_session(model, accelerator, precision="fp16")
+    steps = json.loads(session.explain("json"))["plans"][0]["segments"][0]["steps"]
+    [norm] = [step for step in steps if any(node["name"] == "n_node" for node in step["nodes"])]
+    assert {len(tensor["shape"]) for tensor in norm["writes"]} == {1}
+    assert relative_error(session.run(None, feeds)[0], reference(model, feeds)[0]) < 1e-3
+
+
+@pytest.mark.parametrize("residual", ["n", "h"], ids=["post_norm", "pre_norm"])
+@pytest.mark.parametrize("tactic", ["32x32", "64x64", "128x96.together", "128x64.alternate"])
+def test_a_product_absorbs_the_statistics(gpu, tactic, residual):
+    model, feeds = block_with_norm(residual), {"x": random(2, 75, 64)}
+    [[y]] = run_tactic(f"gemm.wgmma.{tactic}.norm", model, [feeds], precision="fp16")
+    errors = [
+        relative_error(a, b)
+        for a, b in zip(y.reshape(150, -1), reference(model, feeds)[0].reshape(150, -1), strict=True)
+    ]
+    assert max(errors) < 2e-3
