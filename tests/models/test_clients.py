@@ -26,5 +26,7 @@ def test_client_gives_its_usual_results(client, tmp_path):
     assert str(ours.pop("engine")).startswith("precast")
     if client == "rapidocr":
         assert list(ours.pop("text")) == list(usual.pop("text")) == catalogue.SENTENCES[:2]
+        # Boxes are whole pixels at a threshold, and ONNX Runtime's own means over this page are off by 4e-4.
+        np.testing.assert_allclose(ours.pop("boxes"), usual.pop("boxes"), atol=1)
     for name, expected in usual.items():
         np.testing.assert_allclose(ours[name], expected, atol=1e-3, strict=True, err_msg=name)

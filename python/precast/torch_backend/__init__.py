@@ -1,0 +1,85 @@
+"""The `torch.compile` backend: `torch.compile(model, backend="precast")`. It needs the `onnx` package.
+
+AOTAutograd reduces each graph to functional ATen operators. Those that have a conversion gather into regions,
+each region becomes an ONNX model and an engine, and PyTorch runs what lies between them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+
+from ..options import create_options
+from .convert import has_conversion
+from .partition import split_into_regions
+from .region import live_sessions
+
+__all__ = ["compile_graph", "live_sessions"]
+
+# Holds a setting from one trace of a frame to the next. Dynamo compiles one frame at a time.
+_retrace = contextlib.ExitStack()
+
+
+def _needs_gradients(graph: fx.GraphModule) -> bool:
+    results = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
+    return torch.is_grad_enabled() and any(getattr(result, "requires_grad", False) for result in results)
+
+
+def _fix_module_floats(graph: fx.GraphModule) -> None:
+    """Has Dynamo trace again with constant floats if the only symbolic ones are modules' attributes.
+
+    Under `dynamic=True` each epsilon and dropout rate is otherwise boxed in a tensor on every call, which takes
+    longer than a small model does.
+    """
+    _retrace.close()
+    arguments = (node.meta.get("grapharg") for node in graph.graph.find_nodes(op="placeholder"))
+    floats = [x.source for x in arguments if x and x.pass_arg_as_tensor and x.fake_tensor.is_floating_point()]
+    if floats and all(source.guard_source.is_unspecialized_nn_module() for source in floats):
+        _retrace.enter_context(torch._dynamo.config.patch(specialize_float=True))
+        InstructionTranslator.current_tx().speculation_log.clear()  # the next trace takes another path
+        raise TensorifyScalarRestartAnalysis
+
+
+def _weight_positions() -> set[int]:
+    """Which arguments of the ATen graph are parameters and buffers that it leaves unchanged."""
+    metadata = TracingContext.get().fw_metadata
+    return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
+
+
+def compile_graph(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What `backend="precast"` names. `options` are Precast's."""
+    _fix_module_floats(graph)
+    settings = dict(options or {})
+    create_options(settings, (), None)  # reports a wrong option even for a graph that has no region
+    if _needs_gradients(graph):
+        message = "Precast does not compute gradients, so PyTorch runs this graph; call the model in torch.no_grad()"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return graph.forward
+
+    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        split_into_regions(aten, _weight_positions(), settings)
+        forward = aten.forward
+
+        def run(arguments: list[Any]) -> Any:
+            return forward(*arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    decompositions = {op: rule for op, rule in core_aten_decompositions().items() if not has_conversion(op)}
+    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions)(
+        graph, example_inputs
+    )
+    return compiled

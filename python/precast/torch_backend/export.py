@@ -1,0 +1,155 @@
+"""A region as an ONNX model that still lacks its weights."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.printers import PythonPrinter
+
+from .builder import DTYPES, OPSET, Builder, Operand, expression
+from .convert import convert
+
+
+def is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def size_function(sizes: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
+    """A function from the symbols' values to a size, or to nested lists of sizes."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(text, value))}]"
+        return str(PythonPrinter().doprint(expression(value)))
+
+    names = (str(symbol) if symbol.is_Symbol else f"_{i}" for i, symbol in enumerate(symbols))
+    function: Callable[..., Any] = eval(f"lambda {', '.join(names)}: {text(sizes)}", {"math": math, "torch": torch})
+    return function
+
+
+def memory_order(x: torch.Tensor) -> tuple[list[int], bool]:
+    """The axes from the outermost in memory, and whether the elements lie densely in that order."""
+
+    def is_dense(order: list[int]) -> bool:
+        step: Any = 1
+        for axis in reversed(order):
+            if not statically_known_true(x.shape[axis] == 1) and not statically_known_true(x.stride(axis) == step):
+                return False
+            step = step * x.shape[axis]
+        return True
+
+    def hint(size: Any) -> int:
+        return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+    plain = list(range(x.ndim))
+    if is_dense(plain):
+        return plain, True
+    by_stride = sorted(plain, key=lambda axis: -hint(x.stride(axis)))
+    return (by_stride, True) if is_dense(by_stride) else (plain, False)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@dataclass(frozen=True)
+class Port:
+    """The model takes and gives each tensor with its axes in memory order, so that nothing is copied."""
+
+    dtype: torch.dtype
+    order: list[int] | None  # None where that is the plain order
+
+    def in_memory_order(self, x: torch.Tensor) -> torch.Tensor:
+        return (x if self.order is None else x.permute(self.order)).contiguous()
+
+
+def _port_of(x: torch.Tensor) -> Port:
+    order = memory_order(x)[0]
+    return Port(x.dtype, None if order == sorted(order) else order)
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: onnx.ModelProto  # its inputs are the tensors, weights included, and then some of the symbols
+    inputs: list[Port]
+    outputs: list[Port]
+    weights: list[int]  # positions among the inputs
+    symbol_inputs: list[int]  # positions among the symbols
+    output_shapes: Callable[..., list[list[int]]]  # in memory order, from the symbols' values
+    dtypes: set[torch.dtype]
+
+    def save(self, folder: Path, weights: dict[int, torch.Tensor]) -> Path:
+        """Writes the model with these inputs as constants, in a file of their own so that any size will do."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        with open(folder / "weights", "wb") as file:
+            for position, weight in weights.items():
+                values = self.inputs[position].in_memory_order(weight.detach()).cpu()
+                tensor = model.graph.initializer.add(name=model.graph.input[position].name, dims=values.shape)
+                tensor.data_type, tensor.data_location = DTYPES[values.dtype], TensorProto.EXTERNAL
+                for key, value in ("location", "weights"), ("offset", file.tell()), ("length", values.nbytes):
+                    tensor.external_data.add(key=key, value=str(value))
+                file.write(values.reshape(-1).view(torch.uint8).numpy().data)
+                file.write(bytes(-file.tell() % 64))
+        for position in sorted(weights, reverse=True):
+            del model.graph.input[position]
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        return folder / "model.onnx"
+
+
+def _memory_shape(node: fx.Node) -> list[Any]:
+    value = node.meta["val"]
+    return [value.shape[axis] for axis in memory_order(value)[0]]
+
+
+def export(
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    weights: Container[fx.Node],
+    symbols: Sequence[Any],
+) -> Exported:
+    g = Builder()
+    names: dict[fx.Node, list[str | None]] = {}
+
+    def operand_of(node: fx.Node) -> Any:
+        value = node.meta["val"]
+        return value if is_size(node) else Operand(str(names[node][0]), value.dtype, tuple(value.shape))
+
+    for position, node in enumerate(inputs):
+        g.add_input(f"input_{position}", node.meta["val"].dtype, _memory_shape(node))
+        names[node] = [g.transpose(f"input_{position}", inverse(memory_order(node.meta["val"])[0]))]
+    for node in nodes:
+        if node.target is operator.getitem:
+            source, index = node.args
+            assert isinstance(source, fx.Node) and isinstance(index, int)
+            names[node] = [names[source][index]]
+        else:
+            names[node] = convert(g, node, operand_of)
+    results = []
+    for node in outputs:
+        name = g.transpose(operand_of(node), memory_order(node.meta["val"])[0])
+        results.append(helper.make_tensor_value_info(name, DTYPES[node.meta["val"].dtype], None))
+
+    # The FX graph's text travels in the description: a capture keeps that, and the cache's key leaves it out.
+    text = "\n".join(str(node.format_node()) for node in (*inputs, *nodes))
+    graph = helper.make_graph(g.nodes, "torch.compile", g.inputs, results)
+    return Exported(
+        helper.make_model(graph, doc_string=text, opset_imports=[helper.make_opsetid("", OPSET)]),
+        [_port_of(node.meta["val"]) for node in inputs],
+        [_port_of(node.meta["val"]) for node in outputs],
+        [position for position, node in enumerate(inputs) if node in weights],
+        [symbols.index(symbol) for symbol in g.symbol_inputs],
+        size_function([_memory_shape(node) for node in outputs], symbols),
+        {x.dtype for node in (*inputs, *nodes) if isinstance(x := node.meta["val"], torch.Tensor)},
+    )

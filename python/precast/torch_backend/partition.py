@@ -1,0 +1,173 @@
+"""Gathers the nodes of an ATen graph that have conversions into as few regions as their dependencies allow.
+
+Views, and whatever follows from weights and sizes alone, belong to no region. Each region that needs one takes a copy,
+and PyTorch keeps its own if it needs it too. So weights are folded where they are used, and an output that is a view
+of an input still is one.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
+
+from .builder import DTYPES, Builder, NotConvertible, Operand, expression
+from .convert import convert, has_conversion
+from .export import export, is_size, memory_order, size_function
+from .region import Region
+
+_MAX_RANK = 11
+
+
+class _Partition:
+    def __init__(self, module: fx.GraphModule, weight_positions: set[int]) -> None:
+        self.module = module
+        self.order = {node: position for position, node in enumerate(module.graph.nodes)}
+        inputs = module.graph.find_nodes(op="placeholder")
+        self.symbols = {expression(node.meta["val"]): node for node in inputs if is_size(node)}
+        self.weights = {inputs[i] for i in weight_positions} | set(module.graph.find_nodes(op="get_attr"))
+        tensors = [x for node in self.order for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+        self.device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+        self.shared: set[fx.Node] = set()
+        self.stages: dict[fx.Node, int] = {}  # odd ones are regions, and even ones PyTorch's
+        self._assign_stages()
+
+    def fits(self, value: Any) -> bool:
+        if not isinstance(value, (torch.Tensor, torch.SymInt)) or not set(free_symbols(value)) <= self.symbols.keys():
+            return False
+        if isinstance(value, torch.SymInt):
+            return True
+        is_here = value.device == self.device or (value.is_cpu and value.ndim == 0)
+        return is_here and value.dtype in DTYPES and value.layout == torch.strided and value.ndim <= _MAX_RANK
+
+    def _is_convertible(self, node: fx.Node) -> bool:
+        if not has_conversion(node.target) or not all(self.fits(x.meta.get("val")) for x in node.all_input_nodes):
+            return False
+
+        def stand_in(source: fx.Node) -> Any:
+            value = source.meta["val"]
+            return value if is_size(source) else Operand("x", value.dtype, tuple(value.shape))
+
+        try:
+            names = convert(Builder(), node, stand_in)
+        except NotConvertible:
+            return False
+        results = [node]
+        if not isinstance(node.meta["val"], torch.Tensor):
+            results = list(node.users)
+            if not all(user.target is operator.getitem and user.args[1] in range(len(names)) for user in results):
+                return False
+        values = [result.meta.get("val") for result in results]
+        # A region's results are dense. Views are never its results, and a copy only feeds a scatter.
+        any_strides = _is_view(node) or node.target is torch.ops.aten.copy.default
+        return all(self.fits(x) and x.device == self.device and (any_strides or memory_order(x)[1]) for x in values)
+
+    def _assign_stages(self) -> None:
+        constant, last_effect = set(self.weights), 0
+        for node in self.order:
+            sources = [x for x in node.all_input_nodes if not is_size(x) or not self.fits(x.meta["val"])]
+            stage = max((self.stages[x] for x in sources), default=0)
+            if node.target is operator.getitem:
+                is_shared = sources[0] in self.shared
+            elif self._is_convertible(node):
+                is_shared = _is_view(node) or constant.issuperset(sources)
+                stage += not is_shared and stage % 2 == 0
+            else:
+                is_shared = False
+                stage += stage % 2
+                if node.op == "call_function" and node.is_impure():
+                    stage = last_effect = max(stage, last_effect)
+            self.stages[node] = stage
+            if is_shared:
+                self.shared.add(node)
+                if constant.issuperset(sources):
+                    constant.add(node)
+
+    def regions(self) -> dict[int, list[fx.Node]]:
+        """Each region's nodes in order, with its copies of shared ones."""
+        regions: dict[int, set[fx.Node]] = {}
+        for node, stage in self.stages.items():
+            pending = [node] if stage % 2 and node not in self.shared else []
+            while pending:
+                member = pending.pop()
+                regions.setdefault(stage, set()).add(member)
+                pending += [x for x in member.all_input_nodes if x in self.shared and x not in regions[stage]]
+        return {stage: sorted(members, key=self.order.__getitem__) for stage, members in sorted(regions.items())}
+
+
+def _is_view(node: fx.Node) -> bool:
+    target = node.target
+    return isinstance(target, torch._ops.OpOverload) and (target.is_view or target.name() == "aten::_unsafe_view")
+
+
+def _needed_outside(partition: _Partition, regions: Mapping[int, list[fx.Node]]) -> set[fx.Node]:
+    """The nodes that PyTorch's graph has to hold: those that it runs, and those that pass from or to a region."""
+    needed = {x for members in regions.values() for x in _inputs_of(members)}
+    for node in reversed(partition.order):
+        is_own = partition.stages[node] % 2 == 0 and node not in partition.shared
+        if is_own and not is_size(node):
+            needed.add(node)
+        if node in needed and (is_own or node in partition.shared) and not _follows_from_symbols(partition, node):
+            needed.update(node.all_input_nodes)
+    return needed
+
+
+def _follows_from_symbols(partition: _Partition, node: fx.Node) -> bool:
+    return is_size(node) and partition.fits(node.meta["val"])
+
+
+def _inputs_of(members: list[fx.Node]) -> list[fx.Node]:
+    inside = set(members)
+    sources = (x for node in members for x in node.all_input_nodes if x not in inside and not is_size(x))
+    return list(dict.fromkeys(sources))
+
+
+def split_into_regions(module: fx.GraphModule, weight_positions: set[int], options: Mapping[str, Any]) -> None:
+    """Replaces the module's graph by one that calls a Region for each region."""
+    module.graph.eliminate_dead_code()
+    partition = _Partition(module, weight_positions)
+    regions = partition.regions()
+    needed = _needed_outside(partition, regions)
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def call(function: Any, *arguments: Any) -> fx.Node:
+        name = f"precast_{len(graph.nodes)}"
+        setattr(module, name, function)
+        return graph.call_method("__call__", (graph.get_attr(name), *arguments))
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies and _follows_from_symbols(partition, node) and node.op != "placeholder":
+            copies[node] = call(size_function(node.meta["val"], list(partition.symbols)), *symbols())
+        elif node not in copies:
+            copies[node] = graph.node_copy(node, copy_of)
+        return copies[node]
+
+    def symbols() -> list[fx.Node]:
+        return [copy_of(node) for node in partition.symbols.values()]
+
+    def call_region(members: list[fx.Node]) -> None:
+        sources = _inputs_of(members)
+        results = [node for node in members if node in needed and node not in partition.shared]
+        exported = export(members, sources, results, partition.weights, list(partition.symbols))
+        region = Region(exported, partition.device, options)
+        values = call(region, [copy_of(x) for x in sources], symbols())
+        for position, node in enumerate(results):
+            copies[node] = graph.call_function(operator.getitem, (values, position))
+
+    output = module.graph.output_node()
+    for node in module.graph.find_nodes(op="placeholder"):
+        copy_of(node)
+    for node in sorted(partition.order, key=partition.stages.__getitem__):
+        stage = partition.stages[node]
+        if stage in regions:
+            call_region(regions.pop(stage))
+        elif stage % 2 == 0 and node in needed and node is not output:
+            copy_of(node)
+    graph.node_copy(output, copy_of)
+    module.graph = graph
