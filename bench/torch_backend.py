@@ -1,9 +1,13 @@
 """Times a case through torch.compile(backend="precast"), as peers.py times PyTorch's own backend.
 
 python torch_backend.py [CASE]     on a GPU in fp16; bert:mixed by default, or any case with one output
+
+With WAIT_FOR=FILE it compiles, and then waits to time until that file exists, so that other work can share the card
+during the compile.
 """
 
 import json
+import os
 import sys
 import time
 
@@ -34,6 +38,8 @@ def main(case: str) -> None:
     for feed in feeds:
         compiled(*feed)
     report(compile_s=round(time.perf_counter() - start, 1), engines=len(live_sessions()))
+    while not os.path.exists(os.environ.get("WAIT_FOR", ".")):
+        time.sleep(0.05)
     report(compiled=peers.time_us(compiled, feeds))
     for label, call in ("fp16_error", compiled), ("peer_fp16_error", model):
         errors = [((call(*feed).float() - y).norm() / y.norm()).item() for feed, y in zip(feeds, exact, strict=False)]
