@@ -213,6 +213,31 @@ static void softmax_is_right_along_each_axis(void **state) {
     }
 }
 
+/* One after another, 70,000 terms of 0.1 are off by 6e-4. */
+static void long_sums_stay_accurate_along_either_axis(void **state) {
+    (void)state;
+    for (int axis = 0; axis < 2; axis++) {
+        rig r;
+        rig_open(&r, 0);
+        pc_expr index[2];
+        pc_shape shape = {.rank = 2};
+        index[axis] = pc_reduce_var(shape.dims[axis] = rig_symbol(&r, 70000));
+        index[!axis] = pc_var(0, shape.dims[!axis] = pc_int(r.pool, 24));
+        pc_tensor *input = rig_tensor(&r, PRECAST_FLOAT32, shape);
+        for (int64_t i = 0; i < r.elements[input->id]; i++)
+            ((float *)r.data[input->id])[i] = 0.1F;
+        pc_step *step = pc_step_create(r.plan, PC_STEP_MAP);
+        step->domain = PC_SHAPE(shape.dims[!axis]);
+        pc_expr sum = pc_reduce(PC_ADD, index[axis], pc_read(r.plan, input, index));
+        const float *sums = r.data[rig_store(&r, step, PRECAST_FLOAT32, sum)->id];
+        pc_step_flatten(r.plan, step);
+        rig_run(&r, pc_cpu_prepare(r.plan, step, false), NULL);
+        for (int i = 0; i < 24; i++)
+            assert_true(fabs(sums[i] / 7000.0 - 1) < 1e-5);
+        rig_close(&r);
+    }
+}
+
 /* ---- Single operations ---- */
 
 static double ulps_apart(float got, double want) {
@@ -326,10 +351,15 @@ static void operations_agree_on_awkward_values(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(random_maps_match_plain_evaluation), cmocka_unit_test(scatters_apply_in_order),
-        cmocka_unit_test(every_transposition_is_exact),       cmocka_unit_test(softmax_is_right_along_each_axis),
-        cmocka_unit_test(functions_are_within_a_few_ulp),     cmocka_unit_test(half_types_convert_as_scalars_do),
-        cmocka_unit_test(operations_agree_on_awkward_values), cmocka_unit_test(a_nan_anywhere_makes_an_extreme_nan),
+        cmocka_unit_test(random_maps_match_plain_evaluation),
+        cmocka_unit_test(scatters_apply_in_order),
+        cmocka_unit_test(every_transposition_is_exact),
+        cmocka_unit_test(softmax_is_right_along_each_axis),
+        cmocka_unit_test(functions_are_within_a_few_ulp),
+        cmocka_unit_test(half_types_convert_as_scalars_do),
+        cmocka_unit_test(operations_agree_on_awkward_values),
+        cmocka_unit_test(a_nan_anywhere_makes_an_extreme_nan),
+        cmocka_unit_test(long_sums_stay_accurate_along_either_axis),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -20,9 +20,10 @@ typedef enum pc_opcode {
     PC_DO_READ_ACC,
     PC_DO_WRITE_ACC,
     /* Sets `out` to the identity and loops over the next `length` instructions. in[0] is the extent,
-     * and in[1] the counter, or PC_NO_REGISTER if the variable takes the lanes. */
+     * and in[1] the counter, or PC_NO_REGISTER if the variable takes the lanes. A float32 sum that may
+     * be long has in[2], a zeroed register in which it collects the sums of its blocks. */
     PC_DO_REDUCE,
-    PC_DO_FOLD_EACH, /* either of these ends such a body: joins in[0] into `out` */
+    PC_DO_FOLD_EACH, /* either of these ends such a body: joins in[0] into `out`; in[1] keeps the loop's in[2] alive */
     PC_DO_FOLD_LANES,
 } pc_opcode;
 
@@ -30,6 +31,9 @@ typedef enum pc_opcode {
  * for the lane. A part is a stride if its register is PC_SINGLE, and otherwise holds the offsets
  * themselves; those for the lanes may vary by row. All but the base and the value may be absent. */
 enum { PC_IN_BASE, PC_IN_ROW, PC_IN_LANE, PC_IN_GUARD, PC_IN_VALUE, PC_OPERANDS };
+
+/* The fewest steps in a block of a sum. */
+#define PC_SUM_BLOCK 128
 
 /* Register 0 is never used, so that a zeroed operand is absent. */
 #define PC_NO_REGISTER 0

@@ -239,6 +239,11 @@ static int compile_reduce(compiler *c, scope *at, pc_expr x, pc_form form) {
     bool takes_lanes = !(form & PC_LANES);
     pc_fold_loops loops = fold_loops(c, (pc_op)x->value.i, x->type);
     int extent = compile(c, at, var->args[0]);
+    int collected = PC_NO_REGISTER;
+    if (x->value.i == PC_ADD && x->type == PC_F32 && var->args[0]->hi > PC_SUM_BLOCK)
+        collected = emit(c, at, sizeof(float),
+                         (pc_instruction){PC_DO_EXPAND, form, .in = {compile(c, at, pc_like(x, 0))},
+                                          .unary = c->loops->splat[PC_F32]});
     int total = new_register(c, at, form, pc_class_size(x->type));
 
     scope *body = open_scope(c, at, (int)var->value.i, takes_lanes ? PC_LANES : PC_SINGLE);
@@ -247,11 +252,11 @@ static int compile_reduce(compiler *c, scope *at, pc_expr x, pc_form form) {
            (pc_instruction){takes_lanes ? PC_DO_FOLD_LANES : PC_DO_FOLD_EACH,
                             form,
                             total,
-                            {term},
+                            {term, collected},
                             .unary = takes_lanes ? loops.all : loops.each});
 
     pc_instruction loop = {
-        PC_DO_REDUCE, form, total, {extent, body->counter}, .node = x, .unary = c->loops->splat[x->type]};
+        PC_DO_REDUCE, form, total, {extent, body->counter, collected}, .node = x, .unary = c->loops->splat[x->type]};
     PC_PUSH(c->arena, at->code, (entry){loop, at, body});
     return total;
 }

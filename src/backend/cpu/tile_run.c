@@ -1,4 +1,5 @@
 /* Runs tile programs. */
+#include <math.h>
 #include <string.h>
 
 #include "backend/cpu/strided.h"
@@ -85,30 +86,50 @@ static const void *read_acc(const pc_machine *machine, size_t size, void *out) {
     return out;
 }
 
+/* Runs the body for its variable in [from, to). */
+static void run_body(pc_machine *machine, const pc_instruction *loop, int64_t from, int64_t to) {
+    const pc_instruction *body = loop + 1, *end = body + loop->length;
+    if (loop->in[1] != PC_NO_REGISTER) {
+        int64_t *counter = memory_of(machine, loop->in[1]);
+        machine->values[loop->in[1]] = counter;
+        for (*counter = from; *counter < to; ++*counter)
+            execute(machine, body, end);
+        return;
+    }
+    int64_t outer_first = machine->first_lane;
+    int outer_lanes = machine->lanes;
+    for (int64_t first = from; first < to; first += machine->width) {
+        machine->first_lane = first;
+        machine->lanes = (int)PC_MIN(machine->width, to - first);
+        execute(machine, body, end);
+    }
+    machine->first_lane = outer_first;
+    machine->lanes = outer_lanes;
+}
+
+/* Summing n terms in blocks of about the root of n makes the error grow with that root, not with n. */
 static void reduce(pc_machine *machine, const pc_instruction *loop, int count, void *total) {
     pc_expr x = loop->node;
     pc_scalar identity[1];
     pc_vector_set(x->type, identity, 0, pc_reduce_identity((pc_op)x->value.i, x->type));
     loop->unary(count, total, identity);
 
-    const pc_instruction *body = loop + 1, *end = body + loop->length;
     int64_t extent = *(const int64_t *)machine->values[loop->in[0]];
-    if (loop->in[1] != PC_NO_REGISTER) {
-        int64_t *counter = memory_of(machine, loop->in[1]);
-        machine->values[loop->in[1]] = counter;
-        for (*counter = 0; *counter < extent; ++*counter)
-            execute(machine, body, end);
+    int64_t step = loop->in[1] == PC_NO_REGISTER ? machine->width : 1;
+    if (loop->in[2] == PC_NO_REGISTER || extent <= PC_SUM_BLOCK * step) {
+        run_body(machine, loop, 0, extent);
         return;
     }
-    int64_t outer_first = machine->first_lane;
-    int outer_lanes = machine->lanes;
-    for (int64_t first = 0; first < extent; first += machine->width) {
-        machine->first_lane = first;
-        machine->lanes = (int)PC_MIN(machine->width, extent - first);
-        execute(machine, body, end);
+    pc_unary_loop *add = machine->program->isa->elements->fold[PC_F32][PC_ADD].each;
+    void *collected = memory_of(machine, loop->in[2]);
+    int64_t block = step * (int64_t)fmax(PC_SUM_BLOCK, sqrt((double)extent / (double)step)), from = 0;
+    for (; extent - from > block; from += block) {
+        run_body(machine, loop, from, from + block);
+        add(count, collected, total);
+        loop->unary(count, total, identity);
     }
-    machine->first_lane = outer_first;
-    machine->lanes = outer_lanes;
+    run_body(machine, loop, from, extent);
+    add(count, total, collected);
 }
 
 static void fold_lanes(const pc_machine *machine, const pc_instruction *fold, int rows, char *total) {
