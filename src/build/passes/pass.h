@@ -84,6 +84,10 @@ bool pc_is_fixed(pc_pass *pass, pc_step *step);
 /* A dim's value if every symbol had a middling size. */
 double pc_typical(pc_expr dim);
 double pc_typical_elements(const pc_shape *shape);
+/* What decides whether an island repays its copies: a kernel step's arithmetic at typical sizes, and the
+ * operations that a CPU does in the time of one copy. */
+double pc_operations_of(pc_pass *pass, pc_step *step);
+double pc_copy_cost(double elements);
 #define PC_MAX_FOLDED_OPERATIONS 4e9
 /* Whether a constant may be made of these many elements, from constants with `source_elements` in all. */
 bool pc_worth_folding(double elements, double source_elements);

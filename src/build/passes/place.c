@@ -85,7 +85,7 @@ static bool computes_on_host(const pc_step *step) {
            (pc_is_kernel(step) || step->kind == PC_STEP_LATE || step->kind == PC_STEP_CUSTOM);
 }
 
-static double operations_of(pc_pass *pass, pc_step *step) {
+double pc_operations_of(pc_pass *pass, pc_step *step) {
     double points = pc_typical_elements(&step->domain);
     if (step->kind == PC_STEP_MATMUL)
         return points * pc_typical(step->matmul.depth);
@@ -101,14 +101,14 @@ static double operations_of(pc_pass *pass, pc_step *step) {
     return points;
 }
 
-static double copy_cost(const pc_tensor *tensor) {
-    return OPERATIONS_PER_COPY + OPERATIONS_PER_ELEMENT * pc_typical_elements(&tensor->shape);
+double pc_copy_cost(double elements) {
+    return OPERATIONS_PER_COPY + OPERATIONS_PER_ELEMENT * elements;
 }
 
 /* `islands` is by tensor id. */
 static island *survey(pc_pass *pass, pc_step *step, island **islands) {
     island *own = PC_NEW(pass->arena, island);
-    own->operations = operations_of(pass, step);
+    own->operations = pc_operations_of(pass, step);
     pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step), writes = pc_step_writes(pass->arena, step);
     for (int i = 0; i < writes.count; i++) {
         const pc_steps *readers = &pc_usage_of(pass, writes.items[i])->readers;
@@ -118,7 +118,7 @@ static island *survey(pc_pass *pass, pc_step *step, island **islands) {
             own->anchored |= readers->items[j]->kind == PC_STEP_CUSTOM && readers->items[j]->place == PC_ON_DEVICE;
         }
         own->feeds_host |= copied;
-        own->copy_cost += copied ? copy_cost(writes.items[i]) : 0;
+        own->copy_cost += copied ? pc_copy_cost(pc_typical_elements(&writes.items[i]->shape)) : 0;
         islands[writes.items[i]->id] = own;
     }
     for (int i = 0; i < reads.count; i++) {
@@ -127,7 +127,7 @@ static island *survey(pc_pass *pass, pc_step *step, island **islands) {
             join(islands[reads.items[i]->id], own);
         } else if (writer && computes_on_host(writer)) {
             root_of(own)->fed_by_host = true;
-            root_of(own)->copy_cost += copy_cost(reads.items[i]);
+            root_of(own)->copy_cost += pc_copy_cost(pc_typical_elements(&reads.items[i]->shape));
         } else if (writer) {
             root_of(own)->anchored = true;
         }
