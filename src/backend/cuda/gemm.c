@@ -29,7 +29,7 @@ static pc_expr estimate(const pc_product *product, const layout *shape, const pc
     const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(tiles, product->offer->target->multiprocessors));
     const pc_expr steps = pc_ceil_divi(product->depth, PC_GEMM_ROW_BYTES / product->element_bytes);
     const pc_expr cycles = pc_add(pc_mul(rounds, pc_affine(steps, step, epilogue)), pc_affine(steps, latency / 2, 0));
-    return pc_affine(pc_max(pc_affine(cycles, 1 / cycles_a_microsecond, 0), pc_memory_time(product)), 1, 3);
+    return pc_affine(pc_max(pc_affine(cycles, 1 / cycles_a_microsecond, 0), pc_memory_time(product)), 1.2, 3);
 }
 
 static void write_tactic(const pc_product *product, pc_tactic *tactic, const layout *shape, pc_tiling tiling,

@@ -268,25 +268,39 @@ static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *ti
 
 /* ---- Tactics ---- */
 
-static double larger(double a, double b) {
-    return a > b ? a : b;
+/* The constants of these three are microseconds, fitted to the tuner's timings of several models on an H200. */
+
+/* A multiprocessor takes in about one line a nanosecond. */
+static double step_time(const configuration *c, const pc_tiling *tiling) {
+    const double loads = (c->rows + (c->paired ? 0.67 : 1) * c->columns) * (gathers(tiling) ? 1.2e-3 : 1e-3);
+    const double products = PC_MAX(c->rows, 64) * c->columns * (c->schedule == SINGLE ? 1.7e-5 : 1.93e-5);
+    return PC_MAX(loads, products) + 0.04 * PC_MIN(loads, products) + (tiling->statistics ? 8e-4 * c->rows : 0);
+}
+
+static double epilogue_time(const pc_product *product, const configuration *c, const pc_tiling *tiling) {
+    const double area = c->rows * c->columns;
+    const double work = product->epilogue_instructions + 16.0 / tiling->width + 6 * product->fetched_bytes;
+    return area / c->split * work * 2.7e-6 + (c->split > 1 ? 0.3 + 1.2e-4 * area : 0);
 }
 
 static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling *tiling) {
     const pc_product *product = &s->product;
-    const double cycles_a_microsecond = 1700, area = c->rows * c->columns;
-    const double loads = (c->rows + (c->paired ? 0.5 : 1) * c->columns) * (gathers(tiling) ? 3.2 : 2.4);
-    const double step = larger(area / 32 * 1.1, loads) + (tiling->statistics ? 0.5 * c->rows : 0);
-    const double epilogue = area / c->split * (product->epilogue_instructions + 24.0 / tiling->width) / 100;
-
+    /* Large clusters do not pack into the groups of multiprocessors. */
+    const int usable = product->offer->target->multiprocessors - (cluster(c) > 4 ? 20 : cluster(c) > 2 ? 12 : 0);
     const pc_expr tiles = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
-    const pc_expr rounds = pc_ceil_divi(tiles, product->offer->target->multiprocessors / cluster(c));
-    const pc_expr loop = pc_affine(pc_ceil_divi(s->steps, c->split), step, 0);
-    const pc_expr round =
-        c->schedule == TOGETHER ? pc_affine(loop, 1, epilogue) : pc_max(loop, pc_like(loop, epilogue));
-    const pc_expr cycles = pc_affine(pc_mul(pc_cast(PC_F64, rounds), round), 1, c->schedule == TOGETHER ? 0 : epilogue);
-    const pc_expr time = pc_affine(cycles, 1 / cycles_a_microsecond, 0), memory = pc_memory_time(product);
-    return pc_add(pc_max(time, memory), pc_affine(pc_min(time, memory), 0.1, c->split > 1 ? 2.2 : 1.7));
+    const pc_expr blocks = pc_muli(tiles, cluster(c)), rounds = pc_cast(PC_F64, pc_ceil_divi(blocks, usable));
+    const pc_expr loop = pc_affine(pc_ceil_divi(s->steps, c->split), step_time(c, tiling), 0);
+    const pc_expr epilogue = pc_like(loop, epilogue_time(product, c, tiling));
+    pc_expr time = c->schedule == TOGETHER ? pc_mul(rounds, pc_add(loop, epilogue))
+                                           : pc_add(pc_mul(rounds, pc_max(loop, epilogue)), pc_min(loop, epilogue));
+    if (c->schedule == SINGLE) {
+        /* Blocks that must wait for room start with nothing in flight. */
+        const pc_expr later_waves = pc_affine(pc_ceil_divi(blocks, (int64_t)usable * c->blocks), 1, -1);
+        time = pc_add(pc_affine(time, 1.04, 0), pc_mul(later_waves, pc_affine(loop, 1.3, 0.05)));
+    }
+    const pc_expr memory = pc_affine(pc_memory_time(product), 0.55, 0);
+    const double start = 1.06 + (c->schedule == SINGLE ? 0 : 0.1) + (c->paired ? 0.16 : 0);
+    return pc_add(pc_max(time, memory), pc_affine(pc_min(time, memory), 0.63, start));
 }
 
 static const char *suffix(const pc_product *product, const configuration *c) {
@@ -348,7 +362,7 @@ static void write_tactic(const survey *s, const configuration *c, const pc_tilin
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(c, tiling));
     pc_write_define(w, "A_MAPPED_WINDOWS", s->windows);
     pc_write_define(w, "EARLY_STEPS", early_steps(s, c, tiling));
-    pc_write_define(w, "UNROLLED", unrolled_steps(s, c));
+    pc_write_define(w, "UNROLLED", tiling->statistics ? 1 : unrolled_steps(s, c));
     write_next_weights(w, product->offer);
     pc_write_product(w, product, tiling);
     pc_write_dim(w, "steps", s->steps);
