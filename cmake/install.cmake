@@ -22,7 +22,7 @@ endif()
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(precast_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-install(TARGETS precast precast_static precast_cli ${modules})
+install(TARGETS precast precast_static precast_cli ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES include/precast.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/precast)

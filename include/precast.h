@@ -331,6 +331,73 @@ PRECAST_API int64_t precast_engine_counter(const precast_engine *engine, const c
 PRECAST_CHECKED precast_status *precast_parse_shapes(const precast_engine *engine, const char *text,
                                                      precast_tensor *inputs);
 
+/* ---- Graphs ---------------------------------------------------------------------------------- */
+
+/* A model built node by node, with ONNX's operators and meanings: how a framework hands over its own. The
+ * functions copy what they are given, unless they say otherwise. */
+typedef struct precast_graph precast_graph;
+
+PRECAST_CHECKED precast_status *precast_graph_create(precast_graph **graph);
+/* A graph for an attribute of one of `parent`'s nodes. It may read the values around it, and `parent` owns it. */
+PRECAST_CHECKED precast_status *precast_graph_create_nested(precast_graph *parent, precast_graph **graph);
+PRECAST_API void precast_graph_free(precast_graph *graph);
+
+/* These ignore a port's `type`. An output needs only its name. */
+PRECAST_CHECKED precast_status *precast_graph_add_input(precast_graph *graph, const precast_port *port);
+PRECAST_CHECKED precast_status *precast_graph_add_output(precast_graph *graph, const precast_port *port);
+/* Says what the framework knows of a value: of one that a node makes, or of one in another part of its model.
+ * Shape ranges may name it. */
+PRECAST_CHECKED precast_status *precast_graph_describe(precast_graph *graph, const precast_port *port);
+/* A host tensor. With `borrow` its elements are not copied, and must last as long as the graph. */
+PRECAST_CHECKED precast_status *precast_graph_add_constant(precast_graph *graph, const char *name,
+                                                           const precast_tensor *tensor, bool borrow);
+
+typedef enum precast_attribute_kind {
+    PRECAST_ATTRIBUTE_INT = 0,    /* int64_t */
+    PRECAST_ATTRIBUTE_FLOAT = 1,  /* float */
+    PRECAST_ATTRIBUTE_STRING = 2, /* precast_string */
+    PRECAST_ATTRIBUTE_TENSOR = 3, /* precast_tensor; no lists */
+    PRECAST_ATTRIBUTE_GRAPH = 4   /* a nested precast_graph, which is complete; no lists */
+} precast_attribute_kind;
+
+typedef struct precast_attribute {
+    const char *name;
+    precast_attribute_kind kind;
+    bool is_list;
+    size_t count; /* of a list */
+    const void *values;
+} precast_attribute;
+
+typedef struct precast_node {
+    size_t size;
+    const char *name, *domain; /* either may be NULL */
+    const char *op_type;
+    int32_t opset;             /* of its domain */
+    const char *const *inputs; /* "" for an omitted one */
+    size_t input_count;
+    const char *const *outputs;
+    size_t output_count;
+    const precast_attribute *attributes;
+    size_t attribute_count;
+} precast_node;
+
+/* Nodes may come in any order. */
+PRECAST_CHECKED precast_status *precast_graph_add_node(precast_graph *graph, const precast_node *node);
+
+/* Divides the nodes between Precast and the framework. `parts` has an entry for each node, in the order in which
+ * they were added: the number of its part, from 0, or -1 for a node that the framework should run. The parts are as
+ * large as they can be if each is to run as one step. Only tensors with a type pass in and out of a part, and only
+ * those with a rank pass in. A part with too little arithmetic to repay its copies is left out, unless it is the whole
+ * graph. So are nodes that `exclude_ops` names. It builds nothing and touches no GPU. */
+PRECAST_CHECKED precast_status *precast_graph_partition(precast_graph *graph, const precast_options *options,
+                                                        int32_t *parts);
+/* Why the last partition left a node to the framework; NULL if it did not. */
+PRECAST_API const char *precast_graph_reason(const precast_graph *graph, size_t node);
+
+/* As precast_engine_open. The caller may free the graph on return. */
+PRECAST_CHECKED precast_status *precast_engine_open_graph(precast_graph *graph, const precast_options *options,
+                                                          precast_engine **engine);
+
 /* ---- Contexts -------------------------------------------------------------------------------- */
 
 /* One caller's bindings, stream, working memory and graphs. Contexts share their engine's weights. */

@@ -70,6 +70,8 @@ static const pc_ranges *wanted_ranges(const pc_order *order) {
         pc_strings values = pc_names_of(order->arena, order->model->graph).values;
         for (int i = 0; i < values.count; i++)
             pc_table_put_text(&inner, values.items[i], values.items[i]);
+        for (int i = 0; i < order->model->outer_names.count; i++)
+            pc_table_put_text(&inner, order->model->outer_names.items[i], order->model);
     }
     return pc_ranges_from_options(order->arena, options, &order->model->graph->inputs, &inner);
 }

@@ -4,15 +4,11 @@
 #include "eval/setup.h"
 
 #define MAX_ROUNDS 3
-/* How many nodes may be lowered, counting repeats. */
-#define BASE_BUDGET 20000
-#define BUDGET_PER_NODE 16
 
 typedef struct model_lowering {
     pc_arena *arena;
     const pc_graph *graph;
     pc_lowering_setup setup;
-    int node_count;
     pc_lowering *state;
     bool shares_symbols;
 } model_lowering;
@@ -115,7 +111,6 @@ static pc_tensor *output_tensor(pc_lower *l, const precast_port *port, const pc_
 static void lower_round(model_lowering *m, pc_lowering *earlier) {
     const pc_graph *graph = m->graph;
     m->state = pc_lowering_create(m->arena, &m->setup, graph);
-    m->state->node_budget = BASE_BUDGET + (int64_t)BUDGET_PER_NODE * m->node_count;
     pc_lower l = pc_lower_outside(m->state);
 
     pc_shape *shapes = PC_ARRAY(m->arena, pc_shape, graph->inputs.count);
@@ -145,7 +140,7 @@ pc_plan *pc_lower_model(pc_arena *arena, const pc_model *model, const pc_eval_se
                         bool *assumed) {
     model_lowering m = {.arena = arena, .graph = model->graph, .setup = pc_lowering_setup_for(setup)};
     m.setup.optimistic = optimistic;
-    m.node_count = pc_check_operators(arena, &m.setup, model->graph);
+    pc_check_operators(arena, &m.setup, model->graph);
     pc_status status = pc_catch(lower_rounds, &m);
     if (status && optimistic && pc_is_runtime_failure(status)) {
         /* The guesses may contradict each other; the general plan says whether the model is at fault. */

@@ -24,6 +24,15 @@ pc_strings pc_node_reads(pc_arena *arena, const pc_node *node) {
     return reads;
 }
 
+int pc_count_nodes(const pc_graph *graph) {
+    int count = graph->nodes.count;
+    for (int i = 0; i < graph->nodes.count; i++)
+        for (int j = 0; j < graph->nodes.items[i]->attributes.count; j++)
+            if (graph->nodes.items[i]->attributes.items[j].graph)
+                count += pc_count_nodes(graph->nodes.items[i]->attributes.items[j].graph);
+    return count;
+}
+
 const char *pc_onnx_type_name(precast_dtype dtype) {
     static const char *const names[] = {"undefined",      "float",    "uint8",        "int8",           "uint16",
                                         "int16",          "int32",    "int64",        "string",         "bool",

@@ -80,6 +80,9 @@ const pc_attribute *pc_find_attribute(const pc_node *node, const char *name);
 /* The values that a node reads: its inputs, then the captures of its graphs. It may repeat a name. */
 pc_strings pc_node_reads(pc_arena *arena, const pc_node *node);
 
+/* With those of nested graphs. */
+int pc_count_nodes(const pc_graph *graph);
+
 /* Puts the nodes in order and sets `captures`; nested graphs must have been sorted before. Raises on a
  * cycle, on a value with two definitions and, unless the graph is `nested`, on a value with none. */
 void pc_graph_sort(pc_arena *arena, pc_graph *graph, bool nested);

@@ -2,6 +2,9 @@
 #include "ops/lowering.h"
 #include "ops/table.h"
 
+/* How many nodes may be lowered, counting repeats. */
+#define BASE_BUDGET 20000
+#define BUDGET_PER_NODE 16
 #define NAMES_PER_UNKNOWN_OPERATOR 5
 
 /* ---- Unknown operators ---- */
@@ -16,7 +19,6 @@ typedef struct census {
     const pc_lowering_setup *setup;
     pc_table by_name;
     PC_VEC(unknown_operator *) unknown;
-    int nodes;
 } census;
 
 static void count_unknown(census *c, const pc_node *node) {
@@ -32,7 +34,6 @@ static void count_unknown(census *c, const pc_node *node) {
 }
 
 static void take_census(census *c, const pc_graph *graph) {
-    c->nodes += graph->nodes.count;
     for (int i = 0; i < graph->nodes.count; i++) {
         const pc_node *node = graph->nodes.items[i];
         if (!pc_find_custom(c->setup, node) && !pc_find_operator(node->domain, node->op_type))
@@ -43,11 +44,11 @@ static void take_census(census *c, const pc_graph *graph) {
     }
 }
 
-int pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph) {
+void pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph) {
     census c = {.arena = arena, .setup = setup, .by_name.arena = arena};
     take_census(&c, graph);
     if (!c.unknown.count)
-        return c.nodes;
+        return;
     pc_text list = {.arena = arena};
     for (int i = 0; i < c.unknown.count; i++) {
         const unknown_operator *entry = c.unknown.items[i];
@@ -99,11 +100,12 @@ void pc_merge_scope(pc_lowering *state, pc_scope *inner) {
 
 pc_lowering *pc_lowering_create(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph) {
     pc_lowering *state = PC_NEW(arena, pc_lowering);
-    *state = (pc_lowering){.plan = pc_plan_create(arena),
-                           .setup = *setup,
-                           .node_indices.arena = arena,
-                           .last_readers.arena = arena,
-                           .node_budget = INT64_MAX};
+    *state = (pc_lowering){
+        .plan = pc_plan_create(arena),
+        .setup = *setup,
+        .node_indices.arena = arena,
+        .last_readers.arena = arena,
+        .node_budget = setup->evaluating ? INT64_MAX : BASE_BUDGET + (int64_t)BUDGET_PER_NODE * pc_count_nodes(graph)};
     state->plan->assumption = pc_bool(state->plan->pool, true);
     state->walk = pc_walk_create(state, graph);
     state->scope = pc_scope_create(state);

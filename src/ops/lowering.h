@@ -90,8 +90,8 @@ typedef struct pc_lowering {
 
 /* Starts a plan, with a walk and a scope for `graph`. */
 pc_lowering *pc_lowering_create(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph);
-/* Raises if the graph has operators that nothing implements, and lists them all. Returns how many nodes it has. */
-int pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph);
+/* Raises if the graph has operators that nothing implements, and lists them all. */
+void pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const pc_graph *graph);
 /* A context for work that belongs to no node. */
 pc_lower pc_lower_outside(pc_lowering *state);
 
