@@ -101,10 +101,9 @@ static json_t *list(pc_arena *arena, pc_cache *cache, const task *job) {
     check timings = {arena, &(pc_cache_file){.path = pc_timings_path(arena, cache)}};
     pc_status status = pc_catch(read_timings, &timings);
     const char *problem = status ? pc_keep_message(arena, status) : NULL;
-    json_t *report =
-        pc_json(arena, "{sOs{sisI}sOsIsI}", "engines", engines, "kernels", "count", kernels.count, "bytes",
-                (json_int_t)kernel_bytes, "timings", count_timings(arena, timings.timings), "bytes",
-                (json_int_t)(engine_bytes + kernel_bytes), "limit", (json_int_t)cache->options->cache_limit);
+    json_t *report = pc_json(arena, "{sOs{sisI}sOsIsI}", "engines", engines, "kernels", "count", kernels.count, "bytes",
+                             (json_int_t)kernel_bytes, "timings", count_timings(arena, timings.timings), "bytes",
+                             (json_int_t)engine_bytes + kernel_bytes, "limit", (json_int_t)cache->options->cache_limit);
     if (problem)
         pc_json_set(report, "timings_problem", pc_json_text(arena, problem));
     return report;

@@ -25,17 +25,6 @@ typedef struct codec {
     pc_table weight_copies;
 } codec;
 
-void pc_pieces_add(pc_arena *arena, pc_pieces *pieces, pc_bytes bytes) {
-    if (bytes.size)
-        PC_PUSH(arena, pieces->list, bytes);
-    pieces->size += bytes.size;
-}
-
-void pc_pieces_align(pc_arena *arena, pc_pieces *pieces, size_t alignment) {
-    static const uint8_t zeros[4096];
-    pc_pieces_add(arena, pieces, (pc_bytes){zeros, (alignment - pieces->size % alignment) % alignment});
-}
-
 /* A writer's object, or a new one for a reader to fill. */
 static void *object(codec *c, const void *existing, size_t size) {
     return c->wire.reading ? pc_alloc(c->wire.arena, 1, size) : (void *)existing;
@@ -469,50 +458,6 @@ static void step_details(codec *c, pc_step *s) {
     pc_wire_end(wire, record);
 }
 
-static bool is_load(pc_expr x) {
-    return x->op == PC_LOAD;
-}
-
-/* Whether a step has the parts that ir/plan.h gives its kind. */
-static bool is_complete(const pc_step *s) {
-    int inputs = s->inputs.count;
-    int outputs = s->outputs.count;
-    switch (s->kind) {
-    case PC_STEP_MAP:
-    case PC_STEP_REQUIRE:
-    case PC_STEP_LATE:
-    case PC_STEP_CUSTOM:
-        return true;
-    case PC_STEP_MATMUL:
-        return s->domain.rank == 3 && is_load(s->matmul.a) && is_load(s->matmul.b);
-    case PC_STEP_CONV:
-        return s->domain.rank == 3 && inputs == 2 && s->inputs.items[0]->shape.rank == s->conv.rank + 2 &&
-               s->inputs.items[1]->shape.rank == s->conv.rank + 2;
-    case PC_STEP_ATTENTION:
-        return s->domain.rank == 4 && is_load(s->attention.q) && is_load(s->attention.k) && is_load(s->attention.v);
-    case PC_STEP_SCATTER:
-        return inputs == 1 && outputs == 1 && s->stores.count == 1;
-    case PC_STEP_SCAN:
-        return inputs == 1 && outputs == 1 && s->inputs.items[0]->shape.rank == 3;
-    case PC_STEP_SORT:
-        return inputs == 1 && outputs == 1 && s->inputs.items[0]->shape.rank == 2 &&
-               s->outputs.items[0]->shape.rank == 2;
-    case PC_STEP_COMPACT:
-        return inputs == 1 && outputs == 2 && s->inputs.items[0]->shape.rank == 1;
-    case PC_STEP_NMS:
-        return inputs == 4 && outputs == 1 && s->inputs.items[0]->shape.rank == 3;
-    case PC_STEP_FETCH:
-        return inputs == s->symbols.count && inputs == s->fetch.offsets.count;
-    case PC_STEP_COPY:
-        return inputs == 1 && outputs == 1;
-    case PC_STEP_IF:
-        return s->branch.then.results.count == outputs && s->branch.otherwise.results.count == outputs;
-    case PC_STEP_LOOP:
-        return s->loop.parameters.count == inputs && s->loop.body.results.count == outputs && inputs <= outputs;
-    }
-    return false;
-}
-
 static void step(codec *c, pc_step *s, int position) {
     pc_wire *wire = &c->wire;
     size_t record = pc_wire_begin(wire);
@@ -529,7 +474,7 @@ static void step(codec *c, pc_step *s, int position) {
     for (int i = 0; i < s->symbols.count; i++)
         symbol(c, &s->symbols.items[i]);
     step_details(c, s);
-    if (!is_complete(s))
+    if (!pc_step_is_complete(s))
         pc_fail(PRECAST_DAMAGED, "the program has a step of kind %d that lacks a part", (int)s->kind);
 
     pc_wire_text_or_null(wire, &s->label);
@@ -637,7 +582,7 @@ static void metadata(codec *c, pc_metadata *m) {
     pc_wire_end(wire, record);
 }
 
-static void program(codec *c, pc_program *p) {
+static void whole_program(codec *c, pc_program *p) {
     pc_wire *wire = &c->wire;
     c->program = p;
     size_t record = pc_wire_begin(wire);
@@ -659,14 +604,14 @@ static void program(codec *c, pc_program *p) {
     pc_wire_end(wire, record);
 }
 
-void pc_program_encode(pc_arena *arena, pc_program *source, pc_pieces *structure, pc_pieces *kernels,
+void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structure, pc_pieces *kernels,
                        pc_pieces *weights) {
     codec c = {.wire = pc_wire_writer(arena),
                .kernel_pieces = kernels,
                .weight_pieces = weights,
                .weights_by_address = {.arena = arena},
                .weights_by_content = {.arena = arena}};
-    program(&c, source);
+    whole_program(&c, program);
     pc_pieces_add(arena, structure, (pc_bytes){(const uint8_t *)c.wire.output.data, c.wire.output.length});
 }
 
@@ -678,6 +623,6 @@ pc_program *pc_program_decode(pc_arena *arena, pc_arena *scratch, pc_bytes struc
                .weight_copies = {.arena = scratch}};
     pc_program *result = PC_NEW(arena, pc_program);
     result->weights = weights;
-    program(&c, result);
+    whole_program(&c, result);
     return result;
 }

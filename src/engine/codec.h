@@ -2,18 +2,8 @@
 #ifndef PC_ENGINE_CODEC_H
 #define PC_ENGINE_CODEC_H
 
+#include "engine/pieces.h"
 #include "engine/program.h"
-
-/* Bytes that are not gathered in one place, so that weights are never copied. */
-typedef struct pc_pieces {
-    PC_VEC(pc_bytes) list;
-    size_t size;
-} pc_pieces;
-
-/* Borrows the bytes. */
-void pc_pieces_add(pc_arena *arena, pc_pieces *pieces, pc_bytes bytes);
-/* Adds zeros up to a multiple of `alignment`, which is at most 4096. */
-void pc_pieces_align(pc_arena *arena, pc_pieces *pieces, size_t alignment);
 
 /* Stores only what a plan's inputs, steps and results reach. The same program gives the same bytes. */
 void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structure, pc_pieces *kernels,
@@ -23,5 +13,8 @@ void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structur
  * constants that stay on the host, so that nothing reads `weights` once the others are on the device. */
 pc_program *pc_program_decode(pc_arena *arena, pc_arena *scratch, pc_bytes structure, pc_bytes kernels,
                               pc_bytes weights, bool copy_host_weights);
+
+/* Whether a step has the parts that ir/plan.h gives its kind. */
+bool pc_step_is_complete(const pc_step *s);
 
 #endif

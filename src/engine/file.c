@@ -1,9 +1,6 @@
 #include "engine/file.h"
 
 #include <string.h>
-#include <sys/mman.h>
-
-#include "base/fault.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "engine files are little-endian, and are used as they lie");
 
@@ -110,29 +107,6 @@ pc_pieces pc_engine_file_write(pc_arena *arena, pc_program *program, const json_
     memcpy(front->header.magic, MAGIC, sizeof MAGIC);
     front->header.checksum = header_checksum((const uint8_t *)front, SECTIONS);
     return file;
-}
-
-static void unmap(void *resource) {
-    const pc_bytes *mapping = resource;
-    munmap((void *)mapping->data, mapping->size);
-}
-
-pc_bytes pc_pieces_gather(pc_arena *arena, const pc_pieces *pieces) {
-    pc_bytes *mapping = PC_NEW(arena, pc_bytes);
-    size_t size = PC_MAX(pieces->size, 1);
-    uint8_t *memory = pc_fault_strikes(PC_FAULT_ALLOCATION)
-                          ? MAP_FAILED
-                          : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED)
-        pc_raise(pc_out_of_memory());
-    madvise(memory, size, MADV_HUGEPAGE);
-    *mapping = (pc_bytes){memory, size};
-    pc_defer(arena, unmap, mapping);
-    for (int i = 0; i < pieces->list.count; i++) {
-        memcpy(memory, pieces->list.items[i].data, pieces->list.items[i].size);
-        memory += pieces->list.items[i].size;
-    }
-    return (pc_bytes){mapping->data, pieces->size};
 }
 
 /* ---- Reading ---- */

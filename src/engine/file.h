@@ -13,8 +13,6 @@ bool pc_is_engine_file(pc_bytes bytes);
 
 /* The file's bytes, in pieces that borrow the program's weights. `threads` may be NULL. */
 pc_pieces pc_engine_file_write(pc_arena *arena, pc_program *program, const json_t *manifest, pc_threads *threads);
-/* Gathers pieces into page-aligned memory that lasts as long as the arena. */
-pc_bytes pc_pieces_gather(pc_arena *arena, const pc_pieces *pieces);
 
 /* Checks the header, the size and the manifest, and touches nothing else. */
 json_t *pc_engine_file_manifest(pc_arena *arena, pc_bytes file);

@@ -40,7 +40,7 @@ def _source(model):
 
 
 def open_session(model, device="cpu", **options):
-    """`model` is a ModelProto, a graph's text, bytes or a path. Products are plain fp32 unless a test says otherwise."""
+    """`model` is a ModelProto, a graph's text, bytes or a path. Products are plain fp32 by default."""
     return precast.InferenceSession(_source(model), device=device, **{"precision": "fp32", **options})
 
 

@@ -112,7 +112,8 @@ def test_the_log_level_comes_from_the_session_or_the_process(log):
     assert [line.split()[0] for line in log] == ["built", "built"]
 
 
-MATCHER = """g (float[1,M,2] kpts0, float[1,M,16] desc0, float[1,N,2] kpts1, float[1,N,16] desc1) => (int64[3,K] matches) {
+MATCHER = """g (float[1,M,2] kpts0, float[1,M,16] desc0, float[1,N,2] kpts1, float[1,N,16] desc1)
+    => (int64[3,K] matches) {
     p0 = MatMul(kpts0, w)
     p1 = MatMul(kpts1, w)
     d0 = Add(desc0, p0)
@@ -135,7 +136,8 @@ SCRIPT = """
             "device_id": 0, "trt_fp16_enable": True, "trt_max_workspace_size": 2147483648,
             "trt_engine_cache_enable": True, "trt_engine_cache_path": "weights/cache",
             "trt_timing_cache_enable": True, "trt_timing_cache_path": "weights/timings",
-            "trt_profile_min_shapes": shapes(1), "trt_profile_opt_shapes": shapes(8), "trt_profile_max_shapes": shapes(16),
+            "trt_profile_min_shapes": shapes(1), "trt_profile_opt_shapes": shapes(8),
+            "trt_profile_max_shapes": shapes(16),
         }),
         ("CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC"}),
         "CPUExecutionProvider",
@@ -145,7 +147,8 @@ SCRIPT = """
     first = ort.InferenceSession("matcher.onnx", sess_options=options, providers=providers)
     session = ort.InferenceSession("matcher.onnx", sess_options=options, providers=providers)
     eye = 8 * np.eye(16, dtype=np.float32)[None]
-    feeds = {"kpts0": np.ones((1, 3, 2), "f"), "desc0": eye[:, :3], "kpts1": np.ones((1, 16, 2), "f"), "desc1": eye[:, ::-1]}
+    feeds = {"kpts0": np.ones((1, 3, 2), "f"), "desc0": eye[:, :3],
+             "kpts1": np.ones((1, 16, 2), "f"), "desc1": eye[:, ::-1]}
     print(json.dumps([first.stats()["builds"], session.run(None, feeds)[0].tolist(), session.manifest()]))
 """
 

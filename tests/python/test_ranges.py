@@ -164,13 +164,17 @@ def test_an_input_given_twice_while_another_has_no_range(log):
 # Files.
 
 LEFT = {"left": ([1, 2], [2, 16], [4, 64])}
-OWN = '{"format": "precast-ranges", "version": 1, "tensors": [\n{"name": "left", "shape": {"min": [1, 2], "opt": [2, 16], "max": [4, 64]}}]}\n'
+OWN = """{"format": "precast-ranges", "version": 1, "tensors": [
+{"name": "left", "shape": {"min": [1, 2], "opt": [2, 16], "max": [4, 64]}}]}
+"""
 FILES = {
     "own": OWN,
     "own edited": "// ranges\n" + OWN.replace("]}}]", "],},}, # the last\n]"),
     "paddle": PADDLE,
-    "paddle in lists": "# note\nshape_range_info: < opt_shape: [2, 16]; max_shape: [4,64,] min_shape: [1, 2], name: 'left' >",
-    "trtexec": "trtexec --onnx=m.onnx --minShapes=left:1x2 \\\n  --optShapes='left':2x16 --maxShapes left:4x64 --fp16\n",
+    "paddle in lists": "# note\nshape_range_info: < opt_shape: [2, 16]; max_shape: [4,64,] "
+    "min_shape: [1, 2], name: 'left' >",
+    "trtexec": "trtexec --onnx=m.onnx --minShapes=left:1x2 \\\n"
+    "  --optShapes='left':2x16 --maxShapes left:4x64 --fp16\n",
     "provider": json.dumps(
         {
             f"trt_profile_{k}_shapes": f"left:{v}"
@@ -178,7 +182,8 @@ FILES = {
         },
         indent=1,
     ),
-    "python": "{'trt_fp16_enable': True, 'trt_profile_min_shapes': 'left:1x2',\n'trt_profile_opt_shapes': 'left:2x16', 'trt_profile_max_shapes': 'left:4x64'}",
+    "python": "{'trt_fp16_enable': True, 'trt_profile_min_shapes': 'left:1x2',\n"
+    "'trt_profile_opt_shapes': 'left:2x16', 'trt_profile_max_shapes': 'left:4x64'}",
     "settings": "min_shapes = left:1x2\nopt_shapes = left:2x16\nmax_shapes = left:4x64\n",
 }
 

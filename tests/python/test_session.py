@@ -107,7 +107,8 @@ def test_strings(device):
 
 
 def test_sequences_and_optionals(device):
-    text = """g (seq(float[N]) items, optional(float[N]) maybe) => (seq(float[N]) same, bool has, optional(float[N]) echo) {
+    text = """g (seq(float[N]) items, optional(float[N]) maybe)
+        => (seq(float[N]) same, bool has, optional(float[N]) echo) {
         same = Identity(items)
         has = OptionalHasElement(maybe)
         echo = Identity(maybe)

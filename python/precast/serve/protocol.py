@@ -22,6 +22,7 @@ _DATATYPES = {
     **{name: name.upper() for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()},
     **{"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"},
 }
+_JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}  # by NumPy's kind
 
 
 class Refusal(Exception):
@@ -114,8 +115,7 @@ def _from_binary(data: memoryview, port: Port) -> NDArray[Any]:
 def _from_list(data: list[Any], port: Port) -> NDArray[Any]:
     given = np.array(data, object).ravel()
     dtype = _convert.numpy_dtype(port.dtype)
-    allowed = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}.get(dtype.kind, {int, float})
-    if not set(map(type, given)) <= allowed:
+    if not set(map(type, given)) <= _JSON_TYPES.get(dtype.kind, {int, float}):
         raise ValueError(f"its data is not all {datatype(port)}")
     try:
         return np.array(given.tolist(), dtype)

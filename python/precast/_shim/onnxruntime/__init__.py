@@ -11,8 +11,9 @@ from . import capi as capi
 __version__ = "1.23.0"
 
 # ONNX Runtime's tools in pure Python, such as `onnxruntime.quantization`, come from the real package if it is there.
-__path__.extend(
+_folders = sys.modules[__name__].__path__
+_folders.extend(
     folder
     for folder in (os.path.join(entry, "onnxruntime") for entry in sys.path)
-    if folder not in __path__ and os.path.isfile(os.path.join(folder, "__init__.py"))
+    if folder not in _folders and os.path.isfile(os.path.join(folder, "__init__.py"))
 )
