@@ -303,6 +303,9 @@ void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *la
     pc_launch *launch = pc_writer_finish(w, t->tactic, "rows.cu", threads, 0);
     launch->grid[0] = pc_ceil_divi(pc_capacity(layout->rows), (int64_t)per_block * shape.rows);
     launch->shared_bytes = 2 * exchange_bytes;
+    /* Only the larger teams of the columns layout can need this much, and never alone in an offer. */
+    if (launch->shared_bytes > t->offer->target->shared_bytes)
+        t->tactic->guard = pc_bool(map->pool, false);
 
     int passes = 1 + pc_collect(pc_map_roots(map), PC_REDUCE).count;
     pc_expr trips = pc_ceil_divi(layout->length, (int64_t)members * (layout->columns ? 1 : layout->width));
