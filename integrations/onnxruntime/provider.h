@@ -79,12 +79,12 @@ typedef struct model_inputs {
 
 /* Builds or loads the engine for one fused node. */
 OrtStatus *part_create(const OrtGraph *source, const OrtNode *fused, const precast_options *options,
-                       const model_inputs *inputs, OrtNodeComputeInfo **part);
-void part_free(OrtNodeComputeInfo *part);
+                       const model_inputs *inputs, OrtNodeComputeInfo **result);
+void part_free(OrtNodeComputeInfo *base);
 
 /* ---- provider.c ---- */
 
-OrtStatus *provider_create(const OrtSessionOptions *session_options, const OrtLogger *logger, OrtEp **provider);
-void provider_free(OrtEp *provider);
+OrtStatus *provider_create(const OrtSessionOptions *session_options, const OrtLogger *logger, OrtEp **result);
+void provider_free(OrtEp *base);
 
 #endif

@@ -37,7 +37,7 @@ typedef struct pc_trials {
 } pc_trials;
 
 /* Builds, runs and compares in a child process. `option` may be NULL. */
-pc_outcome pc_run_trial(pc_trials *trials, const pc_case *trial, const char *option, const char *value);
+pc_outcome pc_run_trial(pc_trials *trials, const pc_case *source, const char *option, const char *value);
 bool pc_fails_alike(const pc_outcome *a, const pc_outcome *b);
 /* The case as the public callbacks take it. */
 precast_case pc_publish_case(pc_arena *arena, const pc_case *source);
@@ -59,8 +59,8 @@ pc_ints pc_downstream_first(const pc_cutter *cutter, pc_ints nodes);
 /* A model of these nodes. What they take from the others is frozen to its reference value. */
 pc_case pc_cut(const pc_cutter *cutter, pc_ints nodes);
 /* The sizes above 1 among the inputs' axes, the largest first. */
-pc_ints pc_input_sizes(pc_arena *arena, const pc_case *source);
+pc_ints pc_input_sizes(pc_arena *arena, const pc_case *from);
 /* The case with every axis of size `from`, in its inputs and floating weights, cut to its first `to`. */
-pc_case pc_shrink(pc_arena *arena, const pc_case *source, int from, int to);
+pc_case pc_shrink(pc_arena *arena, const pc_case *original, int from, int to);
 
 #endif

@@ -171,6 +171,14 @@ def test_a_faulty_rewrite_is_found_from_a_capture_and_its_pass_named(device, tmp
     assert command(*again).returncode == 0
 
 
+def test_a_faulty_tactic_is_named(gpu, tmp_path):
+    model = make_model("g (float[64,64] x) => (float[64,64] y) { p = MatMul(x, w) y = Softmax(p) }", w=random(64, 64))
+    open_session(model, gpu, tactics="own", capture=tmp_path / "capture").run(None, {"x": random(64, 64)})
+    tactic = next(iter(json.loads((tmp_path / "capture/engine-0001/engine.json").read_text())["tactics"]))
+    found = reduce(tmp_path, tmp_path / "capture", "--prefer-tactics", tactic, program=FAULTY)
+    assert (op_types(found), found["pass"], found["tactic"]) == (["MatMul"], None, tactic)
+
+
 def chain(middle, **keywords):
     return make_model(
         f"""g (float[N,6] x) => (float[N,6] y) {{
