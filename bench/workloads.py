@@ -174,7 +174,7 @@ class Matcher(nn.Module):
 
     def forward(self, image0: Tensor, image1: Tensor) -> tuple[Tensor, ...]:
         (points0, a, rotary0), (points1, b, rotary1) = self.detect(image0), self.detect(image1)
-        for own, cross in zip(self.blocks[::2], self.blocks[1::2]):
+        for own, cross in zip(self.blocks[::2], self.blocks[1::2], strict=True):
             a, b = own(a, a, rotary0), own(b, b, rotary1)
             a, b = cross(a, b), cross(b, a)
         similarity = (self.project(a) @ self.project(b).transpose(1, 2))[0]

@@ -12,8 +12,8 @@ typedef struct pc_builder {
     pc_threads *threads;
     pc_target target;
     pc_compiler *compiler; /* NULL unless the target is a GPU */
-    pc_table kernels; /* every kernel that was offered, by key */
-    pc_table wanted;  /* those that a tactic in use launches, by key */
+    pc_table kernels;      /* every kernel that was offered, by key */
+    pc_table wanted;       /* those that a tactic in use launches, by key */
     int dumps;
 } pc_builder;
 

@@ -187,7 +187,8 @@ static const pc_code *code_for(pc_timer *t, const pc_launch *launch) {
         return known;
     PC_PUSH(t->arena, t->codes, NULL);
     pc_code **code = &t->codes.items[t->codes.count - 1];
-    pc_check(kernel ? t->device->load_kernel(t->device, kernel, code) : t->device->plan_library(t->device, launch, code));
+    pc_check(kernel ? t->device->load_kernel(t->device, kernel, code)
+                    : t->device->plan_library(t->device, launch, code));
     if (kernel)
         pc_table_put(&t->loaded, &kernel->key, sizeof kernel->key, *code);
     return *code;

@@ -1,6 +1,6 @@
 /* Turns the winners of a family's contests into each member's list of guarded tactics. */
-#include "base/log.h"
 #include "build/tune.h"
+#include "base/log.h"
 
 /* A winner keeps the next size unless a rival is faster by this factor: fewer kernels, fewer graphs. */
 static const double WORTH_A_CHANGE = 1.015;
@@ -176,7 +176,8 @@ pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
         decide(t, t->families.items[i]);
     int done = 0, queued = 0;
     pc_compiler_progress(b->compiler, &done, &queued);
-    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "%d kinds of step; %d kernels to compile so far", t->families.count, queued);
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "%d kinds of step; %d kernels to compile so far",
+           t->families.count, queued);
     return t;
 }
 

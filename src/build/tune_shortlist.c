@@ -138,7 +138,8 @@ static void explore(pc_tuner *t) {
         double time = typical_time(family);
         for (int j = 0; j < pc_family_tactics(family)->count && time > 0; j++)
             if (!family->listed[j])
-                PC_PUSH(b->arena, prospects, {family, j, prospects.count, promise_of(family, j) * sqrt(time / model_time)});
+                PC_PUSH(b->arena, prospects,
+                        {family, j, prospects.count, promise_of(family, j) * sqrt(time / model_time)});
     }
     if (prospects.count)
         qsort(prospects.items, (size_t)prospects.count, sizeof(prospect), compare_prospects);

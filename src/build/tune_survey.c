@@ -168,8 +168,8 @@ static void hold_contests(pc_tuner *t, pc_family *family) {
         while (at < family->contests.count && compare_contests(&family->contests.items[at], &contest))
             at++;
         bool is_new = at == family->contests.count;
-        if ((!is_new && family->contests.items[at].rung->weight >= rung->weight) ||
-            !is_wanted(family, &contest) || !pc_step_has_work(first->step, rung->symbols))
+        if ((!is_new && family->contests.items[at].rung->weight >= rung->weight) || !is_wanted(family, &contest) ||
+            !pc_step_has_work(first->step, rung->symbols))
             continue;
         enter_tactics(t, first, &contest);
         if (!contest.entrants.count ||

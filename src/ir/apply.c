@@ -91,11 +91,10 @@ static int64_t apply_integer(pc_op op, int64_t a, int64_t b) {
 /* In double for both classes: rounding that to float gives float's own sum, product and quotient. */
 static double apply_float(pc_op op, double a, double b) {
     static double (*const functions[])(double) = {
-        [PC_ABS] = fabs,  [PC_FLOOR] = floor, [PC_CEIL] = ceil,   [PC_RINT] = rint,   [PC_SQRT] = sqrt,
-        [PC_EXP] = exp,   [PC_LOG] = log,     [PC_LOG1P] = log1p, [PC_EXPM1] = expm1, [PC_ERF] = erf,
-        [PC_TANH] = tanh, [PC_SIN] = sin,     [PC_COS] = cos,     [PC_TAN] = tan,     [PC_ASIN] = asin,
-        [PC_ACOS] = acos, [PC_ATAN] = atan,   [PC_SINH] = sinh,   [PC_COSH] = cosh,   [PC_ASINH] = asinh,
-        [PC_ACOSH] = acosh, [PC_ATANH] = atanh};
+        [PC_ABS] = fabs,  [PC_FLOOR] = floor, [PC_CEIL] = ceil,   [PC_RINT] = rint,  [PC_SQRT] = sqrt, [PC_EXP] = exp,
+        [PC_LOG] = log,   [PC_LOG1P] = log1p, [PC_EXPM1] = expm1, [PC_ERF] = erf,    [PC_TANH] = tanh, [PC_SIN] = sin,
+        [PC_COS] = cos,   [PC_TAN] = tan,     [PC_ASIN] = asin,   [PC_ACOS] = acos,  [PC_ATAN] = atan, [PC_SINH] = sinh,
+        [PC_COSH] = cosh, [PC_ASINH] = asinh, [PC_ACOSH] = acosh, [PC_ATANH] = atanh};
     switch (op) {
     case PC_NEG:
         return -a;

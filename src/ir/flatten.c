@@ -86,8 +86,8 @@ static pc_expr define_attention(const pc_attention *attention) {
     pc_expr weight = pc_unary(PC_EXP, pc_sub(score, top));
     pc_expr total = reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, weight);
     pc_expr mean = pc_div(reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, pc_mul(weight, attention->v)), total);
-    pc_expr empty = attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY))
-                                               : pc_eq(attention->keys, pc_int(top->pool, 0));
+    pc_expr empty =
+        attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY)) : pc_eq(attention->keys, pc_int(top->pool, 0));
     return pc_select(empty, pc_like(mean, 0), mean);
 }
 

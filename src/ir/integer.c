@@ -371,8 +371,8 @@ bool pc_linear(pc_expr x, int var_id, pc_expr *stride, pc_expr *rest) {
 static int64_t divisor_within(pc_expr x, int depth) {
     if (pc_is_const(x))
         return pc_gcd(x->value.i, 0);
-    bool joins = x->op == PC_ADD || x->op == PC_MUL || x->op == PC_MOD || x->op == PC_MINIMUM ||
-                 x->op == PC_MAXIMUM || x->op == PC_SELECT;
+    bool joins = x->op == PC_ADD || x->op == PC_MUL || x->op == PC_MOD || x->op == PC_MINIMUM || x->op == PC_MAXIMUM ||
+                 x->op == PC_SELECT;
     if (!joins || !depth)
         return 1;
     int64_t b = divisor_within(x->args[x->count - 1], depth - 1), product;

@@ -121,7 +121,8 @@ pc_expr pc_read_if(pc_plan *plan, const pc_tensor *tensor, const pc_expr *index,
         args[i + 1] = index[i];
         fixed &= pc_is_const(index[i]);
     }
-    pc_expr known = fixed ? known_element(plan->pool, tensor, pc_ravel(plan->pool, &tensor->shape, index), guard) : NULL;
+    pc_expr known =
+        fixed ? known_element(plan->pool, tensor, pc_ravel(plan->pool, &tensor->shape, index), guard) : NULL;
     return known ? known : access(PC_READ, tensor, args, tensor->shape.rank + 1);
 }
 

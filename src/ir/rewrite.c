@@ -102,7 +102,10 @@ pc_scalar pc_reduce_identity(pc_op op, pc_class type) {
         return (pc_scalar){.f = op == PC_MINIMUM ? INFINITY : op == PC_MAXIMUM ? -INFINITY : (double)(op == PC_MUL)};
     if (type == PC_BOOL)
         return (pc_scalar){.i = op == PC_AND || op == PC_MINIMUM || op == PC_MUL};
-    return (pc_scalar){.i = op == PC_MINIMUM ? INT64_MAX : op == PC_MAXIMUM ? INT64_MIN : op == PC_AND ? -1 : op == PC_MUL};
+    return (pc_scalar){.i = op == PC_MINIMUM   ? INT64_MAX
+                            : op == PC_MAXIMUM ? INT64_MIN
+                            : op == PC_AND     ? -1
+                                               : op == PC_MUL};
 }
 
 static pc_expr close_reduction(pc_op op, pc_expr var, pc_expr body) {

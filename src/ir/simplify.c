@@ -84,9 +84,9 @@ pc_expr pc_unbits(precast_dtype dtype, pc_expr bits) {
 
 /* Whether `part` is one of the operands of a short chain of `op`. */
 static bool chain_holds(pc_expr chain, pc_op op, pc_expr part, int depth) {
-    return chain == part || (depth && chain->op == op &&
-                             (chain_holds(chain->args[0], op, part, depth - 1) ||
-                              chain_holds(chain->args[1], op, part, depth - 1)));
+    return chain == part ||
+           (depth && chain->op == op &&
+            (chain_holds(chain->args[0], op, part, depth - 1) || chain_holds(chain->args[1], op, part, depth - 1)));
 }
 
 /* A constant operand, if there is one, is `b`. */
@@ -296,41 +296,41 @@ pc_expr pc_or(pc_expr a, pc_expr b) {
 }
 
 pc_expr pc_ne(pc_expr a, pc_expr b) {
- return pc_not(pc_eq(a, b));
+    return pc_not(pc_eq(a, b));
 }
 
 pc_expr pc_not(pc_expr x) {
- return pc_unary(PC_NOT, x);
+    return pc_unary(PC_NOT, x);
 }
 
 pc_expr pc_neg(pc_expr x) {
- return pc_unary(PC_NEG, x);
+    return pc_unary(PC_NEG, x);
 }
 
 pc_expr pc_addi(pc_expr a, int64_t b) {
- return pc_add(a, pc_int(a->pool, b));
+    return pc_add(a, pc_int(a->pool, b));
 }
 
 pc_expr pc_muli(pc_expr a, int64_t b) {
- return pc_mul(a, pc_int(a->pool, b));
+    return pc_mul(a, pc_int(a->pool, b));
 }
 
 pc_expr pc_divi(pc_expr a, int64_t b) {
- return pc_div(a, pc_int(a->pool, b));
+    return pc_div(a, pc_int(a->pool, b));
 }
 
 pc_expr pc_modi(pc_expr a, int64_t b) {
- return pc_mod(a, pc_int(a->pool, b));
+    return pc_mod(a, pc_int(a->pool, b));
 }
 
 pc_expr pc_ceil_divi(pc_expr a, int64_t b) {
- return pc_ceil_div(a, pc_int(a->pool, b));
+    return pc_ceil_div(a, pc_int(a->pool, b));
 }
 
 pc_expr pc_ceil_div(pc_expr a, pc_expr b) {
- return pc_div(pc_add(a, pc_addi(b, -1)), b);
+    return pc_div(pc_add(a, pc_addi(b, -1)), b);
 }
 
 pc_expr pc_within(pc_expr index, pc_expr size) {
- return pc_and(pc_le(pc_int(index->pool, 0), index), pc_lt(index, size));
+    return pc_and(pc_le(pc_int(index->pool, 0), index), pc_lt(index, size));
 }

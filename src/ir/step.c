@@ -37,13 +37,14 @@ void pc_step_store(pc_plan *plan, pc_step *step, pc_tensor *tensor, const pc_exp
 }
 
 const char *pc_step_kind_name(pc_step_kind kind) {
-    static const char *const names[] = {
-        [PC_STEP_MAP] = "map",         [PC_STEP_MATMUL] = "matmul",   [PC_STEP_CONV] = "conv",
-        [PC_STEP_ATTENTION] = "attention", [PC_STEP_SCATTER] = "scatter", [PC_STEP_SCAN] = "scan",
-        [PC_STEP_SORT] = "sort",       [PC_STEP_COMPACT] = "compact", [PC_STEP_NMS] = "nms",
-        [PC_STEP_FETCH] = "fetch",     [PC_STEP_REQUIRE] = "require", [PC_STEP_COPY] = "copy",
-        [PC_STEP_IF] = "if",           [PC_STEP_LOOP] = "loop",       [PC_STEP_LATE] = "late",
-        [PC_STEP_CUSTOM] = "custom"};
+    static const char *const names[] = {[PC_STEP_MAP] = "map",         [PC_STEP_MATMUL] = "matmul",
+                                        [PC_STEP_CONV] = "conv",       [PC_STEP_ATTENTION] = "attention",
+                                        [PC_STEP_SCATTER] = "scatter", [PC_STEP_SCAN] = "scan",
+                                        [PC_STEP_SORT] = "sort",       [PC_STEP_COMPACT] = "compact",
+                                        [PC_STEP_NMS] = "nms",         [PC_STEP_FETCH] = "fetch",
+                                        [PC_STEP_REQUIRE] = "require", [PC_STEP_COPY] = "copy",
+                                        [PC_STEP_IF] = "if",           [PC_STEP_LOOP] = "loop",
+                                        [PC_STEP_LATE] = "late",       [PC_STEP_CUSTOM] = "custom"};
     return (unsigned)kind < (unsigned)PC_COUNT(names) && names[kind] ? names[kind] : "unknown";
 }
 

@@ -82,7 +82,8 @@ static void lanes_of_a_vector_share_their_terms(void **state) {
 
 static void capacities_scale(void **state) {
     (void)state;
-    const int64_t sizes[] = {0, 1, 3, 4, 5, 7, 9, 13, 128, 129, 193}, buckets[] = {0, 1, 3, 4, 6, 8, 12, 16, 128, 192, 256};
+    const int64_t sizes[] = {0, 1, 3, 4, 5, 7, 9, 13, 128, 129, 193},
+                  buckets[] = {0, 1, 3, 4, 6, 8, 12, 16, 128, 192, 256};
     for (int i = 0; i < PC_COUNT(sizes); i++)
         assert_int_equal(pc_bucket(sizes[i]), buckets[i]);
     pc_expr rows = pc_muli(batch, 197);
@@ -113,12 +114,11 @@ static void small_floats_round_to_even(void **state) {
         precast_dtype dtype;
         double value;
         uint64_t bits;
-    } cases[] = {{PRECAST_FLOAT16, 1, 0x3c00},         {PRECAST_FLOAT16, 65519, 0x7bff},
-                 {PRECAST_FLOAT16, 65520, 0x7c00},     {PRECAST_FLOAT16, 0x1p-24, 1},
-                 {PRECAST_FLOAT16, 0x1p-25, 0},        {PRECAST_FLOAT16, 2049, 0x6800},
-                 {PRECAST_BFLOAT16, -2, 0xc000},       {PRECAST_FLOAT8_E4M3FN, 448, 0x7e},
-                 {PRECAST_FLOAT8_E4M3FN, 480, 0x7f},   {PRECAST_FLOAT8_E4M3FNUZ, -0.0, 0},
-                 {PRECAST_FLOAT8_E5M2FNUZ, NAN, 0x80}, {PRECAST_FLOAT4_E2M1, 100, 7}};
+    } cases[] = {
+        {PRECAST_FLOAT16, 1, 0x3c00},       {PRECAST_FLOAT16, 65519, 0x7bff},     {PRECAST_FLOAT16, 65520, 0x7c00},
+        {PRECAST_FLOAT16, 0x1p-24, 1},      {PRECAST_FLOAT16, 0x1p-25, 0},        {PRECAST_FLOAT16, 2049, 0x6800},
+        {PRECAST_BFLOAT16, -2, 0xc000},     {PRECAST_FLOAT8_E4M3FN, 448, 0x7e},   {PRECAST_FLOAT8_E4M3FN, 480, 0x7f},
+        {PRECAST_FLOAT8_E4M3FNUZ, -0.0, 0}, {PRECAST_FLOAT8_E5M2FNUZ, NAN, 0x80}, {PRECAST_FLOAT4_E2M1, 100, 7}};
     for (int i = 0; i < PC_COUNT(cases); i++)
         assert_int_equal(pc_scalar_to_bits(cases[i].dtype, (pc_scalar){.f = cases[i].value}), cases[i].bits);
     for (uint64_t bits = 0; bits <= 0x7c00; bits++)
@@ -164,7 +164,8 @@ static sample constant(int64_t value) {
 
 static sample combine(pc_op op, sample a, sample b) {
     bool compares = op == PC_LT || op == PC_EQ;
-    pc_expr plain = pc_make_exact(pool, op, compares ? PC_BOOL : PC_INT, (pc_scalar){0}, 0, 0, (pc_expr[]){a.x, b.x}, 2);
+    pc_expr plain =
+        pc_make_exact(pool, op, compares ? PC_BOOL : PC_INT, (pc_scalar){0}, 0, 0, (pc_expr[]){a.x, b.x}, 2);
     sample s = {pc_cast(PC_INT, pc_binary(op, a.x, b.x))};
     for (int i = 0; i < POINTS; i++) {
         s.values[i] = pc_apply(plain, (pc_scalar[]){{.i = a.values[i]}, {.i = b.values[i]}}).i;
@@ -180,12 +181,14 @@ static sample random_divisor(void) {
 }
 
 static sample random_sample(int depth) {
-    static const pc_op ops[] = {PC_ADD, PC_ADD, PC_ADD, PC_SUB, PC_MUL, PC_DIV, PC_MOD, PC_MINIMUM, PC_MAXIMUM, PC_LT, PC_EQ};
+    static const pc_op ops[] = {PC_ADD, PC_ADD,     PC_ADD,     PC_SUB, PC_MUL, PC_DIV,
+                                PC_MOD, PC_MINIMUM, PC_MAXIMUM, PC_LT,  PC_EQ};
     if (!depth || !draw(6))
         return draw(4) ? leaves[draw(LEAVES)] : constant(draw(17) - 4);
     pc_op op = ops[draw(PC_COUNT(ops))];
     sample a = random_sample(depth - 1);
-    return combine(op, a, op == PC_DIV || op == PC_MOD || (op == PC_MUL && draw(4)) ? random_divisor() : random_sample(depth - 1));
+    return combine(
+        op, a, op == PC_DIV || op == PC_MOD || (op == PC_MUL && draw(4)) ? random_divisor() : random_sample(depth - 1));
 }
 
 static void simplifying_keeps_values(void **state) {
@@ -209,9 +212,12 @@ static void simplifying_keeps_values(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(reshapes_cancel),          cmocka_unit_test(bounds_settle_clamps), cmocka_unit_test(lanes_of_a_vector_share_their_terms),
-        cmocka_unit_test(capacities_scale),         cmocka_unit_test(substitution_captures_no_variable),
-        cmocka_unit_test(small_floats_round_to_even), cmocka_unit_test(simplifying_keeps_values)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(reshapes_cancel),
+                                       cmocka_unit_test(bounds_settle_clamps),
+                                       cmocka_unit_test(lanes_of_a_vector_share_their_terms),
+                                       cmocka_unit_test(capacities_scale),
+                                       cmocka_unit_test(substitution_captures_no_variable),
+                                       cmocka_unit_test(small_floats_round_to_even),
+                                       cmocka_unit_test(simplifying_keeps_values)};
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
