@@ -48,7 +48,8 @@ typedef struct pc_product {
     /* For each output element. */
     double epilogue_instructions;
     int stored_bytes;
-    int fetched_bytes, fetched_column_bytes; /* loads that depend on the row, and the others */
+    int fetched_bytes; /* by loads that depend on the row and the column */
+    int fetched_row_bytes, fetched_column_bytes;
 } pc_product;
 
 /* How a kernel cuts up the product and reads its operands. */
@@ -69,7 +70,9 @@ pc_loader pc_element_loader(const pc_operand *operand);
 pc_loader pc_gather_loader(const pc_product *product, const pc_operand *operand, pc_expr *guard);
 /* The greatest useful width, for warps with this many columns, that divides the product's. */
 int pc_store_width(const pc_product *product, int warp_columns);
-/* The fetch_ahead that fits into `registers`, where a lane has `lines` rows. */
+/* What the loads for one column of pieces take, where a lane has `lines` rows. */
+int pc_fetch_registers(const pc_product *product, int width, int lines);
+/* The fetch_ahead that fits into `registers`. */
 int pc_fetch_ahead(const pc_product *product, int width, int lines, int registers);
 
 /* The operands' type, and the members for the sizes and the axes. */

@@ -254,7 +254,11 @@ static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *ti
                           .a = s->windows || s->a.possible ? PC_TENSOR_MAP : PC_VECTORS_ALONG_DEPTH,
                           .b = s->b.possible ? PC_TENSOR_MAP : PC_VECTORS_ALONG_DEPTH};
     const int spare = consumer_registers(c, tiling) - accumulators(c) - 32;
-    tiling->fetch_ahead = pc_fetch_ahead(&s->product, tiling->width, consumer_rows(c) / 32, spare < 72 ? spare : 72);
+    const int lines = consumer_rows(c) / 32;
+    /* Such an epilogue would spill, and a smaller tile is then faster. */
+    if (accumulators(c) > 96 && pc_fetch_registers(&s->product, tiling->width, lines) > spare + 16)
+        return false;
+    tiling->fetch_ahead = pc_fetch_ahead(&s->product, tiling->width, lines, PC_MIN(spare, 72));
     tiling->stages = choose_stages(s, c, tiling);
     if (c->split > 1 && (tiling->width < 4 || s->steps->lo < 2 * c->split))
         return false;

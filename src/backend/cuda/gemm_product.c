@@ -73,9 +73,14 @@ static bool read_conv(pc_product *product, const pc_step *step) {
 
 static void weigh_node(void *user, pc_expr x) {
     pc_product *product = user;
-    if (x->op == PC_LOAD && pc_uses_var(x, PC_VAR_COLUMN)) {
+    if (x->op == PC_LOAD) {
         const int bytes = (pc_dtype_bits(pc_tensor_of(product->offer->plan, x)->dtype) + 7) / 8;
-        *(pc_uses_var(x, PC_VAR_ROW) ? &product->fetched_bytes : &product->fetched_column_bytes) += bytes;
+        if (!pc_uses_var(x, PC_VAR_COLUMN))
+            product->fetched_row_bytes += bytes;
+        else if (!pc_uses_var(x, PC_VAR_ROW))
+            product->fetched_column_bytes += bytes;
+        else
+            product->fetched_bytes += bytes;
     }
     if (x->type >= PC_F32 && x->count)
         product->epilogue_instructions += x->op >= PC_SQRT && x->op <= PC_ATANH ? 9 : 1;
@@ -161,10 +166,13 @@ int pc_store_width(const pc_product *product, int warp_columns) {
     return width;
 }
 
+int pc_fetch_registers(const pc_product *product, int width, int lines) {
+    const int of_a_line = (width * product->fetched_bytes + product->fetched_row_bytes + 3) / 4;
+    return (width * product->fetched_column_bytes + 3) / 4 + lines * of_a_line;
+}
+
 int pc_fetch_ahead(const pc_product *product, int width, int lines, int registers) {
-    const int needed =
-        (width * product->fetched_column_bytes + 3) / 4 + lines * ((width * product->fetched_bytes + 3) / 4);
-    return needed && registers / needed > 1 ? registers / needed : 1;
+    return PC_MAX(registers / PC_MAX(pc_fetch_registers(product, width, lines), 1), 1);
 }
 
 /* ---- Writing ---- */
