@@ -93,34 +93,14 @@ static bool build_library(const struct CUfunc_st *function, const char *stem, co
         if (access(twin_path(twin, name), R_OK))
             write_source(folder, name, next(name), NULL);
 
-    char *const command[] = {"clang++",
-                             "-std=c++17",
-                             "-O1",
-                             "-w",
-                             "-fPIC",
-                             "-shared",
-                             "-nostdlib",
-                             "-march=native",
-                             "-fno-exceptions",
-                             "-fno-strict-aliasing",
-                             "-fwrapv",
-                             "-fno-math-errno",
-                             "-fno-unroll-loops",
-                             "-Wno-c++11-narrowing",
-                             "-fsanitize=alignment",
-                             "-fsanitize-trap=alignment",
-                             "-Wl,-Bsymbolic",
-                             target,
-                             "-include",
-                             EMULATOR_SOURCE "/device.h",
-                             "-I",
-                             EMULATOR_SOURCE "/twins",
-                             "-I",
-                             folder,
-                             source,
-                             "-o",
-                             output,
-                             NULL};
+    char built_ins[] = EMULATOR_SOURCE "/device.h", twins[] = EMULATOR_SOURCE "/twins";
+    // clang-format off
+    char *const command[] = {
+        "clang++", "-std=c++17", "-O1", "-w", "-fPIC", "-shared", "-nostdlib", "-march=native", "-fno-exceptions",
+        "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-unroll-loops", "-Wno-c++11-narrowing",
+        "-fsanitize=alignment", "-fsanitize-trap=alignment", "-Wl,-Bsymbolic", target, "-include", built_ins,
+        "-I", twins, "-I", folder, source, "-o", output, NULL};
+    // clang-format on
     pid_t child;
     int status = 0;
     return !posix_spawnp(&child, command[0], NULL, NULL, command, environ) && waitpid(child, &status, 0) == child &&
