@@ -31,6 +31,8 @@ static void add(void *user) {
         job->path
             ? pc_ranges_read(arena, job->path)
             : pc_parse_shape_texts(arena, job->texts, (const char *const[]){"min_shapes", "opt_shapes", "max_shapes"});
+    if (job->path && !pc_map_file(arena, job->path).size)
+        pc_fail(PRECAST_INVALID_ARGUMENT, "%s is empty", job->path);
     pc_ranges merged = {0};
     pc_ranges_merge(arena, &merged, &job->into->ranges);
     pc_ranges_merge(arena, &merged, added);

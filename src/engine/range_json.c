@@ -1,4 +1,5 @@
 /* Precast's own range file. docs/formats.md specifies it. */
+#include <math.h>
 #include <string.h>
 
 #include "engine/range_text.h"
@@ -82,9 +83,12 @@ json_t *pc_ranges_to_json(pc_arena *arena, const pc_ranges *ranges) {
 /* ---- Reading. Members that this release does not know are ignored ---- */
 
 static int64_t read_integer(const json_t *value, const char *place, int64_t low, int64_t high) {
-    if (!json_is_integer(value))
+    /* Some tools write 2 as 2.0. */
+    double real = json_real_value(value);
+    bool whole = json_is_real(value) && fabs(real) <= 0x1p53 && real == floor(real);
+    if (!json_is_integer(value) && !whole)
         pc_fail(BAD, "%s: expected a whole number", place);
-    int64_t number = json_integer_value(value);
+    int64_t number = whole ? (int64_t)real : json_integer_value(value);
     if (number < low || number > high)
         pc_fail(BAD, "%s: %lld is not from %lld to %lld", place, (long long)number, (long long)low, (long long)high);
     return number;

@@ -53,10 +53,12 @@ static const char *const spellings[][2] = {{"\r\n", "\n"},  {"\r", "\n"},     {"
                                            {"\uff1a", ":"}, {"\u3000", " "}};
 enum { LINE_SPELLINGS = 2 };
 
-/* The length of the comment or continuation mark at `at`, which follows `before`. */
+/* The length of the comment, Markdown fence or continuation mark at `at`, which follows `before`. */
 static size_t ignorable(const char *at, char before) {
     bool word_starts = before == ' ' || before == '\n' || before == ',';
-    if ((*at == '#' && (word_starts || isdigit((unsigned char)before))) || (starts_with(at, "//") && word_starts))
+    bool comment =
+        (*at == '#' && (word_starts || isdigit((unsigned char)before))) || (starts_with(at, "//") && word_starts);
+    if (comment || (before == '\n' && starts_with(at, "```")))
         return strcspn(at, "\r\n");
     return (*at == '\\' || *at == '^') && (at[1] == '\r' || at[1] == '\n');
 }

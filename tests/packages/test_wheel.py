@@ -39,5 +39,10 @@ def test_a_clean_environment_runs_a_model(tmp_path, source):
     assert output_of(programs / "python", ROOT / "examples" / "deploy.py", ".", cwd=tmp_path).startswith("(500, 10)")
     flags = ["--precision=fp16", "--cache-dir=cache", "--cache-mode=frozen", "--shapes=x:3x64"]
     assert "3x10" in output_of(programs / "precast", "run", "model.onnx", *flags, cwd=tmp_path)
+    if "ONNXRUNTIME_ROOT" in CLEAN:
+        load = "import ctypes, precast.provider; ctypes.CDLL(precast.provider.library_path()).CreateEpFactories"
+        output_of(programs / "python", "-c", load, cwd=tmp_path)
+    backends = "from importlib.metadata import entry_points; print(*entry_points(group='torch_dynamo_backends').names)"
+    assert output_of(programs / "python", "-c", backends, cwd=tmp_path) == "precast\n"
     (tmp_path / "program.py").write_text("import onnxruntime; print(onnxruntime.InferenceSession.__module__)")
     assert output_of(programs / "python", "-m", "precast.compat", "program.py", cwd=tmp_path) == "precast.session\n"

@@ -170,6 +170,7 @@ OWN = """{"format": "precast-ranges", "version": 1, "tensors": [
 FILES = {
     "own": OWN,
     "own edited": "// ranges\n" + OWN.replace("]}}]", "],},}, # the last\n]"),
+    "own pasted": "```json\n" + OWN.replace("16", "16.0") + "```\n",
     "paddle": PADDLE,
     "paddle in lists": "# note\nshape_range_info: < opt_shape: [2, 16]; max_shape: [4,64,] "
     "min_shape: [1, 2], name: 'left' >",
@@ -240,6 +241,13 @@ def test_a_malformed_file_is_an_error_with_its_place(tmp_path, text, message):
     (tmp_path / "r.txt").write_text(text)
     with pytest.raises(precast.InvalidArgument, match=message):
         open_session(PAIR, ranges=tmp_path / "r.txt")
+
+
+def test_an_empty_file_is_never_taken_in_silence(tmp_path, log):
+    (tmp_path / "r.txt").touch()
+    assert "is empty" in command("ranges", "show", tmp_path / "r.txt", status=1).stderr
+    open_session(PAIR, ranges=tmp_path / "r.txt")
+    assert "no range for any input" in log[0]
 
 
 def test_a_file_of_a_later_version_or_for_another_model(tmp_path, log):
