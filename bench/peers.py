@@ -4,7 +4,8 @@
 
 A figure is the median wall time of one request, inputs already on the GPU, waited for. A mixed
 case gives the mean over a stream of changing shapes. Cases compile side by side, one process
-each, and are timed one at a time.
+each, and are timed one at a time. With WAIT_FOR set, the compiled models are timed once that file
+exists, so that compiling can share the machine with other work.
 """
 
 import json
@@ -103,6 +104,9 @@ def measure(case: str, autotune: bool, out: str, gpu: Any, barrier: list[Any]) -
         report(compile_failed=str(error)[:200])
         compiled = None
     meet(COMPILE_LIMIT_S - (time.perf_counter() - start))
+
+    while not os.path.exists(os.environ.get("WAIT_FOR", ".")):
+        time.sleep(0.1)
 
     if compiled is not None:
         with gpu, torch._inductor.config.patch(freezing=True):

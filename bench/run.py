@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--build", type=Path, default=HERE.parent / "build", help="CMake's build folder")
     parser.add_argument("--folder", type=Path, help="for models and requests, which are kept; BUILD/workloads")
     parser.add_argument("--logs", type=Path, help="for build logs, profiles and results.json; FOLDER")
-    parser.add_argument("--peer", action="store_true", help="time PyTorch again, as any card but an H100 needs")
+    parser.add_argument("--peer", type=Path, help="what peers.py wrote on this card; any card but an H100 needs it")
     parser.add_argument("--profile", action="store_true", help="write each case's time per step")
     parser.add_argument("--hints", action="store_true", help="give a model with only fixed cases their shapes")
     parser.add_argument("--flag", action="append", default=[], help="for `precast build`: --flag=--tactics=own")
@@ -67,11 +67,7 @@ def measure(args: argparse.Namespace) -> Rows:
 
 def add_peer(args: argparse.Namespace, rows: Rows) -> None:
     """The peer is torch.compile, in a CUDA graph where the shapes are fixed."""
-    figures = HERE / "peers_h100.jsonl"
-    if args.peer:
-        figures = args.logs / "peers.jsonl"
-        figures.unlink(missing_ok=True)
-        subprocess.run([sys.executable, HERE / "peers.py", figures, *args.cases], check=True)
+    figures = args.peer or HERE / "peers_h100.jsonl"
     for line in map(json.loads, figures.read_text().splitlines()):
         row, column = rows.get(line["case"]), "compiled_graph" if cases.is_fixed(line["case"]) else "compiled"
         if row and column in line and (args.peer or row["card"] == RECORDED_CARD):
