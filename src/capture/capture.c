@@ -24,6 +24,8 @@ struct pc_capture {
     pthread_mutex_t lock;
     pc_recorder *current[ROLES];
     pc_recorder *newest; /* of all; other threads may still be in a run with one that was replaced */
+
+    pc_capture *next, **link; /* among those of the process, under the session's lock */
 };
 
 static struct {
@@ -31,17 +33,57 @@ static struct {
     precast_options *options;
     atomic_int number; /* 0 while there is none */
     int started;
+    pc_capture *captures;
 } session = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void lock_session(void) {
+    pthread_mutex_lock(&session.lock);
+}
+
+static void unlock_session(void) {
+    pthread_mutex_unlock(&session.lock);
+}
+
+/* The threads that held these are gone. A child starts recorders of its own, so it takes none of their locks. */
+static void reset_in_child(void) {
+    for (pc_capture *capture = session.captures; capture; capture = capture->next)
+        pthread_mutex_init(&capture->lock, NULL);
+    unlock_session();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(lock_session, unlock_session, reset_in_child);
+}
+
+static void enlist(pc_capture *capture) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    lock_session();
+    capture->next = session.captures;
+    capture->link = &session.captures;
+    if (capture->next)
+        capture->next->link = &capture->next;
+    session.captures = capture;
+    unlock_session();
+}
+
+static void delist(pc_capture *capture) {
+    lock_session();
+    *capture->link = capture->next;
+    if (capture->next)
+        capture->next->link = capture->link;
+    unlock_session();
+}
 
 pc_status pc_capture_set_session(const precast_options *options) {
     precast_options *copy = NULL;
     if (options)
         PC_TRY(precast_options_copy(options, &copy));
-    pthread_mutex_lock(&session.lock);
+    lock_session();
     precast_options_free(session.options);
     session.options = copy;
     atomic_store(&session.number, copy ? ++session.started : 0);
-    pthread_mutex_unlock(&session.lock);
+    unlock_session();
     return NULL;
 }
 
@@ -129,12 +171,12 @@ static pc_recorder *start_recorder(pc_capture *capture, int role, const pc_captu
     recorder->older = capture->newest;
     capture->newest = recorder;
 
-    pthread_mutex_lock(&session.lock);
+    lock_session();
     start job = {capture, recorder, role == OWN ? capture->options : session.options, source};
     recorder->session = role == OWN ? 0 : atomic_load(&session.number);
     if (job.settings)
         pc_recorder_try(recorder, take_settings, &job);
-    pthread_mutex_unlock(&session.lock);
+    unlock_session();
     if (!job.settings)
         return NULL;
     const pc_recorder *own = capture->current[OWN];
@@ -167,6 +209,7 @@ pc_capture *pc_capture_begin(const precast_options *options, const pc_capture_so
         return NULL;
     capture->options = options;
     pthread_mutex_init(&capture->lock, NULL);
+    enlist(capture);
     char resolved[PATH_MAX];
     if (source->path && realpath(source->path, resolved) && !stat(resolved, &capture->file))
         capture->path = pc_strdup(*source->path == '/' ? source->path : resolved);
@@ -202,6 +245,7 @@ void pc_capture_end(pc_capture *capture, const pc_capture_result *result, const 
 void pc_capture_free(pc_capture *capture) {
     if (!capture)
         return;
+    delist(capture);
     while (capture->newest) {
         pc_recorder *recorder = capture->newest;
         capture->newest = recorder->older;

@@ -12,6 +12,7 @@ typedef struct replayer {
     const precast_replay_setup *setup;
     pc_engine_file_fn *file_of;
     bool agrees, whole;
+    int results;
 } replayer;
 
 /* The replay of one engine. */
@@ -34,6 +35,7 @@ static void set_result(engine_replay *e, json_t *report, bool agrees, const char
     pc_json_set(report, "agrees", json_boolean(agrees));
     pc_json_set(report, "result", pc_json_text(e->arena, result));
     e->replayer->agrees &= agrees;
+    e->replayer->results++;
     NOTE(e, "    %s%s", agrees ? "" : "DIFFERS: ", result);
 }
 
@@ -169,10 +171,8 @@ static void add_difference(engine_replay *e, const char *what, const char *then,
     NOTE(e, "    %s", line);
 }
 
-static void list_differences(engine_replay *e) {
+static void list_differences(engine_replay *e, const json_t *now) {
     const json_t *record = e->recorded.record, *then = json_object_get(record, "manifest");
-    const char *text = precast_engine_manifest(e->engine);
-    const json_t *now = pc_json_parse(e->arena, (pc_bytes){(const uint8_t *)text, strlen(text)}, PRECAST_INTERNAL);
     const precast_device *device = precast_device_of(e->engine);
     add_difference(e, "the target", pc_json_string(then, "target"), pc_json_string(now, "target"));
     if (device && json_object_get(record, "gpu"))
@@ -191,16 +191,33 @@ static void list_differences(engine_replay *e) {
     }
 }
 
+/* The cache may have given the application an engine that was built from a copy of its model, with other
+ * names or metadata. That is the same code all the same. */
+static bool is_same_build(const json_t *then, const json_t *now) {
+    static const char *const members[] = {"key", "builder", "ranges", "tuning_seconds", "timings"};
+    for (int i = 0; i < PC_COUNT(members); i++)
+        if (!json_equal(json_object_get(then, members[i]), json_object_get(now, members[i])))
+            return false;
+    return true;
+}
+
 static void compare_engines(engine_replay *e, pc_bytes file) {
-    const char *recorded = pc_json_string(e->recorded.record, "engine_hash");
+    const char *recorded = pc_json_string(e->recorded.record, "engine_hash"),
+               *text = precast_engine_manifest(e->engine);
+    const json_t *then = json_object_get(e->recorded.record, "manifest");
+    const json_t *now = pc_json_parse(e->arena, (pc_bytes){(const uint8_t *)text, strlen(text)}, PRECAST_INTERNAL);
     bool same = !strcmp(recorded, pc_hash_hex(pc_hash_bytes(file.data, file.size)).digits);
-    if (e->engine)
-        list_differences(e);
+    bool alike = same || is_same_build(then, now);
+    list_differences(e, now);
     /* On a CPU the last bits depend on its instruction set and on oneDNN. */
-    e->exact = same && !json_array_size(json_object_get(e->report, "differences")) &&
-               !strncmp(pc_json_string(json_object_get(e->recorded.record, "manifest"), "target"), "sm_", 3);
+    e->exact = alike && !json_array_size(json_object_get(e->report, "differences")) &&
+               !strncmp(pc_json_string(then, "target"), "sm_", 3);
     pc_json_set(e->report, "same_bytes", json_boolean(same));
-    set_result(e, e->report, true, same ? "the same bytes" : *recorded ? "other bytes" : "built");
+    set_result(e, e->report, true,
+               same        ? "the same bytes"
+               : alike     ? "the same build in other bytes, as when the cache served it from a copy with other names"
+               : *recorded ? "other bytes"
+                           : "built");
 }
 
 static void close_descriptor(void *descriptor) {
@@ -296,5 +313,8 @@ json_t *pc_replay(pc_arena *arena, const char *folder, const precast_options *op
     }
     if (!json_array_size(engines))
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s has no engine %d", folder, setup->engine);
+    if (!setup->list && !r.results)
+        pc_fail(PRECAST_IO, "nothing in %s can be replayed: %s", folder,
+                pc_json_string(json_array_get(engines, 0), "cut_short"));
     return pc_json(arena, "{sbsbsO}", "agrees", r.agrees, "whole", r.whole, "engines", engines);
 }

@@ -220,6 +220,22 @@ def test_an_engine_file_is_captured_as_that_file_and_can_be_written_back(device,
     assert (tmp_path / "second.precast").read_bytes() == (tmp_path / "first.precast").read_bytes()
 
 
+def test_an_engine_file_without_its_weights_leaves_nothing_to_replay(tmp_path):
+    open_session(dense()).save(tmp_path / "model.precast")
+    open_session(tmp_path / "model.precast", capture=tmp_path / "capture", capture_omit="weights")
+    assert "can be replayed" in refusal(tmp_path / "capture", "--trust")
+
+
+def test_an_engine_cached_from_a_copy_of_the_model_is_the_same_build(device, tmp_path, cache_dir):
+    copy = dense()
+    copy.doc_string = "another"
+    open_session(copy, device)
+    open_session(dense(), device, capture=tmp_path / "capture").run(None, {"x": random(2, 24)})
+    engine = replay(tmp_path / "capture")["engines"][0]
+    assert engine["result"].startswith("the same build")
+    assert engine["requests"][0]["same_bits"]
+
+
 def test_a_build_alone_replays_to_the_same_file(tmp_path):
     onnx.save(dense(), tmp_path / "model.onnx")
     (tmp_path / "ranges.txt").write_text("x:7x24")
