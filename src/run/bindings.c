@@ -36,6 +36,29 @@ static bool same_form(const precast_tensor *a, const precast_tensor *b) {
     return true;
 }
 
+static pc_status check_rank(const precast_port *port, const precast_tensor *tensor, int rank) {
+    if (tensor->rank == rank)
+        return NULL;
+    return pc_error(PRECAST_INVALID_ARGUMENT, "input '%s' has the shape %s, of rank %d, but the model takes rank %d",
+                    port->name, pc_format_shape(tensor->rank, tensor->shape).text, tensor->rank, rank);
+}
+
+static pc_status size_error(const precast_port *port, const precast_tensor *tensor, int axis, int64_t size) {
+    return pc_error(PRECAST_INVALID_ARGUMENT,
+                    "input '%s' has the shape %s, but its axis %d must have the size %" PRId64, port->name,
+                    pc_format_shape(tensor->rank, tensor->shape).text, axis, size);
+}
+
+/* No plan has a shape for a boxed input, so the model's own is checked. */
+static pc_status check_boxed_shape(const precast_port *port, const precast_tensor *tensor) {
+    if (port->rank >= 0)
+        PC_TRY(check_rank(port, tensor, port->rank));
+    for (int axis = 0; axis < port->rank; axis++)
+        if (port->shape[axis] >= 0 && tensor->shape[axis] != port->shape[axis])
+            return size_error(port, tensor, axis, port->shape[axis]);
+    return NULL;
+}
+
 static pc_status check_form(const precast_context *context, int index, const precast_tensor *tensor, size_t *bytes) {
     const precast_port *port = input_port(context, index);
     if (port->kind != PRECAST_TENSOR)
@@ -49,6 +72,8 @@ static pc_status check_form(const precast_context *context, int index, const pre
                         precast_dtype_name(tensor->dtype), precast_dtype_name(port->dtype));
     if (tensor->dtype == PRECAST_STRING && tensor->device != PRECAST_HOST)
         return pc_error(PRECAST_INVALID_ARGUMENT, "input '%s' holds strings, which must be on the host", port->name);
+    if (context->frames->routine->inputs[index].tensor->storage == PC_BOXED)
+        PC_TRY(check_boxed_shape(port, tensor));
     return check_device(context, "input", port->name, tensor->device);
 }
 
@@ -121,10 +146,7 @@ static pc_status check_present(const precast_context *context, const precast_ten
             continue;
         if (inputs[i].dtype == PRECAST_UNDEFINED)
             return pc_error(PRECAST_INVALID_ARGUMENT, "input '%s' is missing", port->name);
-        if (inputs[i].rank != tensor->shape.rank)
-            return pc_error(PRECAST_INVALID_ARGUMENT,
-                            "input '%s' has the shape %s, of rank %d, but the model takes rank %d", port->name,
-                            pc_format_shape(inputs[i].rank, inputs[i].shape).text, inputs[i].rank, tensor->shape.rank);
+        PC_TRY(check_rank(port, &inputs[i], tensor->shape.rank));
     }
     return NULL;
 }
@@ -166,14 +188,12 @@ static bool serves(pc_frame *frame, const precast_tensor *inputs, misfit *why) {
 static pc_status misfit_error(const precast_context *context, const precast_tensor *inputs, misfit why) {
     if (why.input < 0)
         return pc_error(PRECAST_INTERNAL, "no plan of the engine serves these shapes");
-    const char *name = input_port(context, why.input)->name;
-    pc_shape_text shape = pc_format_shape(inputs[why.input].rank, inputs[why.input].shape);
+    const precast_port *port = input_port(context, why.input);
+    const precast_tensor *input = &inputs[why.input];
     if (why.least == why.most)
-        return pc_error(PRECAST_INVALID_ARGUMENT,
-                        "input '%s' has the shape %s, but its axis %d must have the size %" PRId64, name, shape.text,
-                        why.axis, why.least);
+        return size_error(port, input, why.axis, why.least);
     return pc_error(PRECAST_LIMIT, "input '%s' has the shape %s, but its axis %d must be from %" PRId64 " to %" PRId64,
-                    name, shape.text, why.axis, why.least, why.most);
+                    port->name, pc_format_shape(input->rank, input->shape).text, why.axis, why.least, why.most);
 }
 
 pc_status pc_choose_frame(precast_context *context, const precast_tensor *inputs, pc_frame **frame) {

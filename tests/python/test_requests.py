@@ -44,6 +44,15 @@ def test_a_bad_input_is_named_and_the_next_run_is_right(device, b, words):
     assert_array_equal(context.run(a, a[:1])[0], a + a[:1])
 
 
+def test_an_optional_input_has_its_shape_checked_too(device):
+    context = Context(Engine(parse("(optional(float[N,2]) x) => (bool y) { y = OptionalHasElement(x) }"), device))
+    with fails(capi.INVALID_ARGUMENT, "'x'", "[5]", "rank 2"):
+        context.run(random(5))
+    with fails(capi.INVALID_ARGUMENT, "'x'", "[5,3]", "axis 1"):
+        context.run(random(5, 3))
+    assert [context.run(x)[0] for x in (random(5, 2), None)] == [True, False]
+
+
 def test_calls_out_of_turn_are_errors(device):
     context = Context(Engine(parse(DOUBLE), device))
     with fails(capi.INVALID_ARGUMENT, "until a run succeeds"):
