@@ -340,3 +340,14 @@ def test_attention_stays_fused_when_its_mask_broadcasts(device):
     session = check(g, [y], device, [feeds[1] | {"mask": feeds[1]["mask"][2:]}], split_ops="attention")
     for plan in json.loads(session.explain("json"))["plans"]:
         assert [step["label"] for step in steps_in(plan["segments"])].count("attention") == 1
+
+
+@pytest.mark.parametrize("table", ["fill", "broadcast", "one_row"])
+def test_a_bad_index_is_reported_even_where_every_row_is_the_same(device, table):
+    g = Graph()
+    x = g.input("x", [1, 4])
+    rows = {"fill": g.ConstantOfShape([3, 4]), "broadcast": g.Expand(x, [3, 4]), "one_row": g.Relu(x)}[table]
+    y = g.Gather(rows, g.input("index", [1], np.int64), name="pick")
+    session = check(g, [y], device, [g.feed() | {"index": np.array([-1])}])
+    with pytest.raises(precast.OutOfRange, match="pick"):
+        session.run(None, g.feed() | {"index": np.array([3])})

@@ -269,6 +269,17 @@ static bool can_repeat(const candidate *c, const root *r, const survey *use) {
     return (whole_rows || !(value->flags & PC_HAS_CHECK)) && count * c->body.cost <= LAUNCH_COST;
 }
 
+/* A gather along an axis that the map ignores, as a fill does, must still report a bad index. */
+static bool loses_check(const candidate *c, const survey *use) {
+    for (int i = 0; i < use->accesses.count; i++) {
+        pc_expr read = use->accesses.items[i].read;
+        for (int axis = 0; axis + 1 < read->count; axis++)
+            if (read->args[axis + 1]->flags & PC_HAS_CHECK && !pc_uses_var(c->store->value, axis))
+                return true;
+    }
+    return false;
+}
+
 typedef enum verdict { REFUSED, ONCE, REPEATED } verdict;
 
 static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
@@ -285,6 +296,8 @@ static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
         return ONCE; /* an earlier substitution simplified the reads away */
     for (int i = 0; i < use.accesses.count; i++)
         r->guarded |= !c->view && !pc_is_int(use.accesses.items[i].read->args[0], true);
+    if (loses_check(c, &use))
+        return REFUSED;
     int nodes = use.nodes + use.accesses.count * c->body.nodes;
     if (use.depth + c->body.depth > MAX_DEPTH || (c->body.nesting && use.nesting + c->body.nesting > MAX_NESTING) ||
         nodes > (c->view ? MAX_VIEW_NODES : MAX_NODES))
@@ -490,9 +503,11 @@ static pc_expr tidy(context *c, pc_expr x, int *budget) {
 
 static void finish_root(pc_pass *pass, const root *r) {
     pc_sort_nodes(&r->step->nodes);
-    for (int i = 0; r->guarded && i < r->step->stores.count; i++) {
+    for (int i = 0; i < r->step->stores.count; i++) {
         pc_store *store = &r->step->stores.items[i];
-        store->value = tidy(&(context){.done = {.arena = pass->arena}}, store->value, &(int){4 * MAX_NODES});
+        store->value = pc_read_constants(pass, store->value);
+        if (r->guarded)
+            store->value = tidy(&(context){.done = {.arena = pass->arena}}, store->value, &(int){4 * MAX_NODES});
     }
 }
 
