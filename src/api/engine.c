@@ -1,7 +1,9 @@
 /* The public functions of an engine that is open. */
 #include "api/engine.h"
 
+#include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "api/order.h"
 #include "capture/capture.h"
@@ -117,17 +119,39 @@ precast_status *precast_engine_metadata(const precast_engine *engine, char **jso
     return pc_with_arena(describe, &(query){engine, .json = json});
 }
 
-static void save(pc_arena *arena, void *user) {
+/* Touching a page past the end of a mapped file kills the process, but the kernel's own read of it only fails. */
+static bool is_cut_short(pc_bytes file) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        pc_fail(PRECAST_IO, "cannot check the engine's file: no descriptor is free");
+    bool cut = write(ends[1], file.data + file.size - 1, 1) != 1;
+    close(ends[0]);
+    close(ends[1]);
+    return cut;
+}
+
+/* A named file may have been overwritten in place since it was loaded. */
+static void check_file(pc_arena *arena, void *user) {
+    const precast_engine *engine = ((const query *)user)->engine;
+    if (is_cut_short(engine->file))
+        pc_fail(PRECAST_DAMAGED, "it is cut short");
+    pc_engine_file_verify(arena, engine->file, engine->threads);
+    pc_bytes manifest = pc_json_print(arena, pc_engine_file_manifest(arena, engine->file));
+    if (strcmp((const char *)manifest.data, engine->manifest) != 0)
+        pc_fail(PRECAST_DAMAGED, "it holds another engine now");
+}
+
+static void save(void *user) {
     const query *job = user;
     if (!job->text)
         pc_fail(PRECAST_INVALID_ARGUMENT, "the path is NULL");
     pc_check_engine_name(job->text);
-    pc_engine_file_verify(arena, job->engine->file, job->engine->threads);
+    pc_check(pc_annotate(pc_with_arena(check_file, user), "the file that the engine was loaded from"));
     pc_check(pc_write_file(job->text, &job->engine->file, 1, 0644, true));
 }
 
 precast_status *precast_engine_save(const precast_engine *engine, const char *path) {
-    return pc_with_arena(save, &(query){engine, path});
+    return pc_catch(save, &(query){engine, path});
 }
 
 static void parse_shapes(pc_arena *arena, void *user) {

@@ -63,8 +63,6 @@ static void prepare_part(void *user, int64_t part, int worker) {
 
 static const pc_ranges *wanted_ranges(const pc_order *order) {
     const precast_options *options = order->options;
-    if (options->recorded)
-        return pc_manifest_ranges(order->arena, options->recorded);
     pc_table inner = {.arena = order->arena};
     if (options->min_shapes || options->opt_shapes || options->max_shapes || options->ranges) {
         pc_strings values = pc_names_of(order->arena, order->model->graph).values;
@@ -118,6 +116,8 @@ pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
         job.setup.kernels = pc_kernel_store_open(arena, order->cache);
         job.setup.timings = pc_timings_open(arena, order->cache, to->target, own ? to->device->name : NULL);
     }
+    if (order->options->recorded)
+        job.setup.ranges = pc_manifest_ranges(arena, order->options->recorded);
     double start = pc_seconds();
     pc_status status = pc_catch(build_program, &job);
     pc_timings_flush(job.setup.timings);
@@ -125,7 +125,7 @@ pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
     atomic_fetch_add(&order->stats->builds, 1);
     job.program->names = pc_names_of(arena, order->model->graph);
     job.program->independent_rows = pc_rows_are_independent(job.program->plans.items[0]);
-    *manifest = pc_manifest_create(arena, job.program, order->options, order->key, order->ranges, to->can_time);
+    *manifest = pc_manifest_create(arena, job.program, order->options, order->key, job.setup.ranges, to->can_time);
     pc_json_set(*manifest, "timings", pc_timings_consulted(arena, job.setup.timings));
     pc_pieces file = pc_engine_file_write(arena, job.program, *manifest, order->threads);
     pc_log(order->options->log_level, PRECAST_LOG_INFO, "built %s for %s in %.2f s", model_name(order), to->target,

@@ -1,8 +1,8 @@
-/* Checks requests against an engine's ranges, and hands them to its recorder. */
+/* Checks requests against an engine's ranges, and hands them to its collector. */
 #include <string.h>
 
+#include "engine/collector.h"
 #include "engine/options.h"
-#include "engine/recorder.h"
 #include "ir/value.h"
 
 typedef struct watched_input {
@@ -15,7 +15,7 @@ struct pc_monitor {
     PC_VEC(watched_input) watched;
     bool refuse;
     pc_stats *stats;
-    pc_recorder *recorder; /* may be NULL */
+    pc_collector *collector; /* may be NULL */
 };
 
 pc_monitor *pc_monitor_create(pc_arena *arena, const pc_program *program, const pc_ranges *ranges,
@@ -27,8 +27,8 @@ pc_monitor *pc_monitor_create(pc_arena *arena, const pc_program *program, const 
             PC_PUSH(arena, monitor.watched, (watched_input){i, range->shape, range->values});
     }
     if (options->record_ranges)
-        monitor.recorder = pc_recorder_create(arena, program, options->record_ranges, options->log_level);
-    return monitor.watched.count || monitor.recorder ? pc_copy(arena, &monitor, sizeof monitor) : NULL;
+        monitor.collector = pc_collector_create(arena, program, options->record_ranges, options->log_level);
+    return monitor.watched.count || monitor.collector ? pc_copy(arena, &monitor, sizeof monitor) : NULL;
 }
 
 static pc_status outside(pc_monitor *monitor, const char *name, const char *what, const pc_numbers *given,
@@ -65,6 +65,6 @@ pc_status pc_monitor_admit(pc_monitor *monitor, const precast_tensor *inputs) {
 
 void pc_monitor_record(pc_monitor *monitor, const precast_tensor *inputs, const pc_plan *plan,
                        const pc_scalar *symbols) {
-    if (monitor && monitor->recorder)
-        pc_recorder_add(monitor->recorder, inputs, plan, symbols);
+    if (monitor && monitor->collector)
+        pc_collector_add(monitor->collector, inputs, plan, symbols);
 }

@@ -133,6 +133,19 @@ def test_replacing_the_file_does_not_harm_a_running_engine(device, tmp_path, rep
     assert_product_is_right(session)
 
 
+@pytest.mark.parametrize("other", [None, 2], ids=["emptied", "another engine"])
+def test_an_engine_whose_file_was_overwritten_cannot_be_saved(tmp_path, other):
+    def engine(value, name):
+        model = make_model("g (float[4096] x) => (float[4096] y) { y = Add(x, w) }", w=random(4096, seed=value))
+        return built(model, tmp_path, "--device=cpu", name=name)
+
+    path = engine(1, "first.precast")
+    session = precast.InferenceSession(path)
+    path.write_bytes(engine(other, "second.precast").read_bytes() if other else b"")
+    with pytest.raises(precast.Damaged, match="another engine" if other else "cut short"):
+        session.save(tmp_path / "saved.precast")
+
+
 def test_an_altered_or_cut_file_is_refused(tmp_path):
     path = built(make_model("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=random(2)), tmp_path, "--device=cpu")
     good = path.read_bytes()

@@ -1,4 +1,4 @@
-#include "engine/recorder.h"
+#include "engine/collector.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -36,13 +36,13 @@ typedef struct plan_symbols {
     pc_expr (*elements)[PC_RANGE_VALUES]; /* by input: those that are its elements, or NULL */
 } plan_symbols;
 
-struct pc_recorder {
+struct pc_collector {
     const pc_program *program;
     const char *path;
     precast_ranges_format format;
     int log_level;
     plan_symbols *symbols; /* by plan */
-    pc_recorder *next;
+    pc_collector *next;
 
     pthread_mutex_t writing; /* taken before `mutex` */
     bool warned;
@@ -56,7 +56,7 @@ struct pc_recorder {
 };
 
 static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
-static pc_recorder *registry;
+static pc_collector *registry;
 
 /* How many values of an input are recorded. */
 static int value_count(const precast_port *port, const precast_tensor *input) {
@@ -118,72 +118,72 @@ static void add_count(pc_arena *arena, const pc_program *program, pc_ranges *ran
 }
 
 typedef struct writing {
-    const pc_recorder *recorder;
+    const pc_collector *collector;
     const tally *tally; /* may be NULL */
 } writing;
 
 static void merge_into_file(pc_arena *arena, void *user) {
-    const pc_recorder *recorder = ((writing *)user)->recorder;
+    const pc_collector *collector = ((writing *)user)->collector;
     const tally *t = ((writing *)user)->tally;
     pc_ranges fresh = {0};
     for (int i = 0; t && i < t->sightings.count; i++) {
         if (t->sightings.items[i]->key[0] == REQUEST)
-            add_request(arena, &recorder->program->inputs, &fresh, t->sightings.items[i]);
+            add_request(arena, &collector->program->inputs, &fresh, t->sightings.items[i]);
         else
-            add_count(arena, recorder->program, &fresh, t->sightings.items[i]);
+            add_count(arena, collector->program, &fresh, t->sightings.items[i]);
     }
-    pc_lock(arena, &(pc_lock_request){.path = recorder->path});
-    pc_ranges *ranges = pc_ranges_read(arena, recorder->path);
+    pc_lock(arena, &(pc_lock_request){.path = collector->path});
+    pc_ranges *ranges = pc_ranges_read(arena, collector->path);
     pc_ranges_merge(arena, ranges, &fresh);
-    pc_bytes text = pc_ranges_print(arena, ranges, recorder->format);
-    pc_check(pc_write_file(recorder->path, &text, 1, 0644, true));
+    pc_bytes text = pc_ranges_print(arena, ranges, collector->format);
+    pc_check(pc_write_file(collector->path, &text, 1, 0644, true));
 }
 
-static void flush(pc_recorder *recorder) {
-    pthread_mutex_lock(&recorder->writing);
-    pthread_mutex_lock(&recorder->mutex);
-    tally *t = recorder->pending;
-    recorder->pending = NULL;
-    pthread_mutex_unlock(&recorder->mutex);
-    pc_status status = t ? pc_with_arena(merge_into_file, &(writing){recorder, t}) : NULL;
-    bool warn = status && !recorder->warned;
-    recorder->warned |= warn;
+static void flush(pc_collector *collector) {
+    pthread_mutex_lock(&collector->writing);
+    pthread_mutex_lock(&collector->mutex);
+    tally *t = collector->pending;
+    collector->pending = NULL;
+    pthread_mutex_unlock(&collector->mutex);
+    pc_status status = t ? pc_with_arena(merge_into_file, &(writing){collector, t}) : NULL;
+    bool warn = status && !collector->warned;
+    collector->warned |= warn;
     free_tally(t);
-    pthread_mutex_unlock(&recorder->writing);
+    pthread_mutex_unlock(&collector->writing);
     if (warn)
-        pc_log(recorder->log_level, PRECAST_LOG_WARNING, "record_ranges: %s", precast_status_message(status));
+        pc_log(collector->log_level, PRECAST_LOG_WARNING, "record_ranges: %s", precast_status_message(status));
     precast_status_free(status);
 }
 
 static void *write_while_running(void *user) {
-    pc_recorder *recorder = user;
-    pthread_mutex_lock(&recorder->mutex);
-    while (!recorder->stopping) {
-        if (!recorder->pending) {
-            pthread_cond_wait(&recorder->changed, &recorder->mutex);
+    pc_collector *collector = user;
+    pthread_mutex_lock(&collector->mutex);
+    while (!collector->stopping) {
+        if (!collector->pending) {
+            pthread_cond_wait(&collector->changed, &collector->mutex);
             continue;
         }
-        pthread_mutex_unlock(&recorder->mutex);
+        pthread_mutex_unlock(&collector->mutex);
         double start = pc_seconds();
-        flush(recorder);
+        flush(collector);
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_sec += 1 + (time_t)PC_MIN((pc_seconds() - start) / WRITING_SHARE, 9);
-        pthread_mutex_lock(&recorder->mutex);
-        while (!recorder->stopping && pthread_cond_timedwait(&recorder->changed, &recorder->mutex, &until) == 0) {
+        pthread_mutex_lock(&collector->mutex);
+        while (!collector->stopping && pthread_cond_timedwait(&collector->changed, &collector->mutex, &until) == 0) {
         }
     }
-    pthread_mutex_unlock(&recorder->mutex);
+    pthread_mutex_unlock(&collector->mutex);
     return NULL;
 }
 
 /* If the thread cannot start, the next run tries again, and the end writes what there is. */
-static void start_thread(pc_recorder *recorder) {
+static void start_thread(pc_collector *collector) {
     sigset_t all;
     sigset_t old;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
-    recorder->has_thread = pthread_create(&recorder->thread, NULL, write_while_running, recorder) == 0;
+    collector->has_thread = pthread_create(&collector->thread, NULL, write_while_running, collector) == 0;
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
@@ -210,7 +210,7 @@ static int64_t *pack(int64_t *key, int count, const int64_t *numbers) {
 }
 
 typedef struct observation {
-    pc_recorder *recorder;
+    pc_collector *collector;
     const precast_tensor *inputs;
     const pc_plan *plan;
     const pc_scalar *symbols;
@@ -218,7 +218,7 @@ typedef struct observation {
 
 /* Those of an input on the device are known if the run has fetched them all. */
 static pc_numbers values_of(const observation *run, const plan_symbols *symbols, int index) {
-    const precast_port *port = &run->recorder->program->inputs.items[index];
+    const precast_port *port = &run->collector->program->inputs.items[index];
     const precast_tensor *input = &run->inputs[index];
     if (input->device == PRECAST_HOST)
         return pc_shape_input_values(port, input);
@@ -233,13 +233,13 @@ static pc_numbers values_of(const observation *run, const plan_symbols *symbols,
 
 static void count_run(void *user) {
     const observation *run = user;
-    pc_recorder *recorder = run->recorder;
-    const pc_program *program = recorder->program;
+    pc_collector *collector = run->collector;
+    const pc_program *program = collector->program;
     int plan = 0;
     while (plan < program->plans.count - 1 && program->plans.items[plan] != run->plan)
         plan++;
-    const plan_symbols *symbols = &recorder->symbols[plan];
-    int64_t *end = recorder->key;
+    const plan_symbols *symbols = &collector->symbols[plan];
+    int64_t *end = collector->key;
     *end++ = REQUEST;
     for (int i = 0; i < program->inputs.count; i++) {
         const precast_tensor *input = &run->inputs[i];
@@ -250,63 +250,63 @@ static void count_run(void *user) {
         pc_numbers values = values_of(run, symbols, i);
         end = pack(pack(end, input->rank, input->shape), values.count, values.items);
     }
-    count_key(recorder->pending, recorder->key, (size_t)(end - recorder->key));
+    count_key(collector->pending, collector->key, (size_t)(end - collector->key));
     for (int i = 0; i < symbols->counted.count; i++) {
         int symbol = symbols->counted.items[i];
-        count_key(recorder->pending, (int64_t[]){plan, symbol, run->symbols[symbol].i}, COUNT_KEY);
+        count_key(collector->pending, (int64_t[]){plan, symbol, run->symbols[symbol].i}, COUNT_KEY);
     }
 }
 
 /* Short of memory, a run goes unrecorded. */
-void pc_recorder_add(pc_recorder *recorder, const precast_tensor *inputs, const pc_plan *plan,
-                     const pc_scalar *symbols) {
-    pthread_mutex_lock(&recorder->mutex);
-    if (!recorder->pending) {
-        recorder->pending = pc_calloc(1, sizeof(tally));
-        pthread_cond_signal(&recorder->changed);
+void pc_collector_add(pc_collector *collector, const precast_tensor *inputs, const pc_plan *plan,
+                      const pc_scalar *symbols) {
+    pthread_mutex_lock(&collector->mutex);
+    if (!collector->pending) {
+        collector->pending = pc_calloc(1, sizeof(tally));
+        pthread_cond_signal(&collector->changed);
     }
-    if (recorder->pending) {
-        recorder->pending->by_key.arena = &recorder->pending->arena;
-        precast_status_free(pc_catch(count_run, &(observation){recorder, inputs, plan, symbols}));
+    if (collector->pending) {
+        collector->pending->by_key.arena = &collector->pending->arena;
+        precast_status_free(pc_catch(count_run, &(observation){collector, inputs, plan, symbols}));
     }
-    if (!recorder->has_thread)
-        start_thread(recorder);
-    pthread_mutex_unlock(&recorder->mutex);
+    if (!collector->has_thread)
+        start_thread(collector);
+    pthread_mutex_unlock(&collector->mutex);
 }
 
 /* ---- Forks and exits ---- */
 
 static void before_fork(void) {
     pthread_mutex_lock(&registry_mutex);
-    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
-        pthread_mutex_lock(&recorder->writing);
-        pthread_mutex_lock(&recorder->mutex);
+    for (pc_collector *collector = registry; collector; collector = collector->next) {
+        pthread_mutex_lock(&collector->writing);
+        pthread_mutex_lock(&collector->mutex);
     }
 }
 
 static void after_fork(void) {
-    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
-        pthread_mutex_unlock(&recorder->mutex);
-        pthread_mutex_unlock(&recorder->writing);
+    for (pc_collector *collector = registry; collector; collector = collector->next) {
+        pthread_mutex_unlock(&collector->mutex);
+        pthread_mutex_unlock(&collector->writing);
     }
     pthread_mutex_unlock(&registry_mutex);
 }
 
 /* The parent writes what was pending, and keeps its thread. */
 static void after_fork_in_child(void) {
-    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next) {
-        free_tally(recorder->pending);
-        recorder->pending = NULL;
-        recorder->has_thread = false;
-        pthread_cond_init(&recorder->changed, NULL);
+    for (pc_collector *collector = registry; collector; collector = collector->next) {
+        free_tally(collector->pending);
+        collector->pending = NULL;
+        collector->has_thread = false;
+        pthread_cond_init(&collector->changed, NULL);
     }
     after_fork();
 }
 
 static void flush_all(void) {
     pthread_mutex_lock(&registry_mutex);
-    for (pc_recorder *recorder = registry; recorder; recorder = recorder->next)
-        flush(recorder);
+    for (pc_collector *collector = registry; collector; collector = collector->next)
+        flush(collector);
     pthread_mutex_unlock(&registry_mutex);
 }
 
@@ -318,21 +318,21 @@ static void watch_process(void) {
 /* ---- Life ---- */
 
 static void destroy(void *resource) {
-    pc_recorder *recorder = resource;
-    pthread_mutex_lock(&recorder->mutex);
-    recorder->stopping = true;
-    pthread_cond_signal(&recorder->changed);
-    pthread_mutex_unlock(&recorder->mutex);
-    if (recorder->has_thread)
-        pthread_join(recorder->thread, NULL);
-    flush(recorder);
+    pc_collector *collector = resource;
+    pthread_mutex_lock(&collector->mutex);
+    collector->stopping = true;
+    pthread_cond_signal(&collector->changed);
+    pthread_mutex_unlock(&collector->mutex);
+    if (collector->has_thread)
+        pthread_join(collector->thread, NULL);
+    flush(collector);
     pthread_mutex_lock(&registry_mutex);
-    pc_recorder **link = &registry;
-    while (*link != recorder)
+    pc_collector **link = &registry;
+    while (*link != collector)
         link = &(*link)->next;
-    *link = recorder->next;
+    *link = collector->next;
     pthread_mutex_unlock(&registry_mutex);
-    pthread_cond_destroy(&recorder->changed);
+    pthread_cond_destroy(&collector->changed);
 }
 
 static void note_element(plan_symbols *found, const pc_plan *plan, const pc_step *fetch, int position) {
@@ -366,28 +366,28 @@ static const char *resolve(pc_arena *arena, const char *path) {
     return resolved;
 }
 
-pc_recorder *pc_recorder_create(pc_arena *arena, const pc_program *program, const char *path, int log_level) {
+pc_collector *pc_collector_create(pc_arena *arena, const pc_program *program, const char *path, int log_level) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pc_recorder *recorder = PC_NEW(arena, pc_recorder);
-    *recorder = (pc_recorder){.program = program,
-                              .path = resolve(arena, path),
-                              .format = pc_matches("*.pbtxt", path) ? PRECAST_RANGES_PADDLE : PRECAST_RANGES_JSON,
-                              .log_level = log_level,
-                              .symbols = PC_ARRAY(arena, plan_symbols, program->plans.count),
-                              .key = PC_ARRAY(arena, int64_t, 1 + (size_t)program->inputs.count * KEY_PER_INPUT),
-                              .writing = PTHREAD_MUTEX_INITIALIZER,
-                              .mutex = PTHREAD_MUTEX_INITIALIZER,
-                              .changed = PTHREAD_COND_INITIALIZER};
+    pc_collector *collector = PC_NEW(arena, pc_collector);
+    *collector = (pc_collector){.program = program,
+                                .path = resolve(arena, path),
+                                .format = pc_matches("*.pbtxt", path) ? PRECAST_RANGES_PADDLE : PRECAST_RANGES_JSON,
+                                .log_level = log_level,
+                                .symbols = PC_ARRAY(arena, plan_symbols, program->plans.count),
+                                .key = PC_ARRAY(arena, int64_t, 1 + (size_t)program->inputs.count * KEY_PER_INPUT),
+                                .writing = PTHREAD_MUTEX_INITIALIZER,
+                                .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                .changed = PTHREAD_COND_INITIALIZER};
     for (int i = 0; i < program->plans.count; i++)
-        recorder->symbols[i] = find_symbols(arena, program->plans.items[i]);
-    pc_check(pc_annotate(pc_with_arena(merge_into_file, &(writing){recorder}), "record_ranges"));
-    recorder->path = resolve(arena, path);
+        collector->symbols[i] = find_symbols(arena, program->plans.items[i]);
+    pc_check(pc_annotate(pc_with_arena(merge_into_file, &(writing){collector}), "record_ranges"));
+    collector->path = resolve(arena, path);
 
     pthread_once(&once, watch_process);
     pthread_mutex_lock(&registry_mutex);
-    recorder->next = registry;
-    registry = recorder;
+    collector->next = registry;
+    registry = collector;
     pthread_mutex_unlock(&registry_mutex);
-    pc_defer(arena, destroy, recorder);
-    return recorder;
+    pc_defer(arena, destroy, collector);
+    return collector;
 }
