@@ -38,7 +38,7 @@ def test_a_clean_environment_runs_a_model(tmp_path, source):
     output_of(programs / "pip", "install", source(tmp_path), "onnx", cwd=tmp_path)
     assert output_of(programs / "python", ROOT / "examples" / "deploy.py", ".", cwd=tmp_path).startswith("(500, 10)")
     flags = ["--precision=fp16", "--cache-dir=cache", "--cache-mode=frozen", "--shapes=x:3x64"]
-    assert "3x10" in output_of(programs / "precast", "run", "model.onnx", *flags, cwd=tmp_path)
+    assert "y: float32 [3,10]" in output_of(programs / "precast", "run", "model.onnx", *flags, cwd=tmp_path)
     if "ONNXRUNTIME_ROOT" in CLEAN:
         load = "import ctypes, precast.provider; ctypes.CDLL(precast.provider.library_path()).CreateEpFactories"
         output_of(programs / "python", "-c", load, cwd=tmp_path)
