@@ -79,12 +79,15 @@ def check_layer(tactic, rows, columns, depth, precision="fp16"):
     "tactic", [f"gemm.wgmma.{name}" for name in HOPPER] + [f"gemm.mma.{name}" for name in PORTABLE]
 )
 def test_tactic_with_partial_tiles(gpu, tactic):
-    check_layer(tactic, [131, 1, 0], 288, 1096 if "split" in tactic else 200)
+    check_layer(tactic, [1, 131, 0], 288, 1096 if "split" in tactic else 520 if "128x" in tactic else 200)
 
 
-@pytest.mark.parametrize("tactic", ["128x64.alternate", "128x96.together", "128x128.alternate.paired"])
-def test_blocks_that_take_several_tiles(gpu, tactic):
-    check_layer(f"gemm.wgmma.{tactic}", [128 * 140 + 9], 192, 136)
+@pytest.mark.parametrize(
+    ("tactic", "tiles", "columns"),
+    [("128x64.alternate", 266, 64), ("128x64.together", 134, 64), ("128x128.alternate.paired", 134, 128)],
+)
+def test_blocks_that_take_several_tiles(gpu, tactic, tiles, columns):
+    check_layer(f"gemm.wgmma.{tactic}", [1, 128 * tiles + 9], columns, 136)
 
 
 @pytest.mark.parametrize(
@@ -261,3 +264,13 @@ def test_a_product_absorbs_the_statistics(gpu, tactic, residual):
         for a, b in zip(y.reshape(150, -1), reference(model, feeds)[0].reshape(150, -1), strict=True)
     ]
     assert max(errors) < 2e-3
+
+
+def test_a_norm_does_not_copy_shared_weights(accelerator):
+    text = """g (float16[M,64] x) => (float16[M,64] y) {
+        p = MatMul(x, w)
+        n = LayerNormalization(p, scale)
+        y = MatMul(n, w) }"""
+    model = make_model(text, w=random(64, 64, dtype=np.float16), scale=random(64, dtype=np.float16))
+    session = open_session(model, accelerator, precision="fp16")
+    assert json.loads(session.explain("json"))["weight_bytes"] < 2 * 64 * 64 * 2

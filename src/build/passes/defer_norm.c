@@ -76,7 +76,7 @@ static pc_expr step_var(const pc_step *step, int id) {
     return pc_var(id, id == PC_VAR_DEPTH ? step->matmul.depth : step->domain.dims[id]);
 }
 
-/* Whether the step multiplies whole rows of the norm's output by weights. */
+/* Whether the step multiplies whole rows of the norm's output by weights. Shared ones would be stored twice. */
 static bool multiplies(pc_pass *pass, const norm *n, const pc_step *step) {
     if (step->kind != PC_STEP_MATMUL || pc_tensor_of(pass->plan, step->matmul.a) != n->store->tensor ||
         step->matmul.depth != n->width || !pc_is_const(step->domain.dims[PC_VAR_COLUMN]))
@@ -85,7 +85,8 @@ static bool multiplies(pc_pass *pass, const norm *n, const pc_step *step) {
     for (int axis = 0; axis < n->last; axis++)
         if (pc_uses_var(a->args[1 + axis], PC_VAR_DEPTH))
             return false;
-    return a->args[1 + n->last] == depth && pc_usage_of(pass, pc_tensor_of(pass->plan, b))->fixed &&
+    const pc_usage *weights = pc_usage_of(pass, pc_tensor_of(pass->plan, b));
+    return a->args[1 + n->last] == depth && weights->fixed && weights->readers.count == 1 &&
            !pc_uses_var(b, PC_VAR_BATCH) && !(b->flags & PC_HAS_SYMBOL);
 }
 

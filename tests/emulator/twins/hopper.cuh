@@ -195,32 +195,49 @@ template <int PENDING> inline void wgmma_wait() {
 
 template <int COUNT> inline void wgmma_settle(float (&)[COUNT]) {}
 
-// The 32 bytes of depth of one row or column.
-template <bool TRANSPOSED> inline void read_line(u64 descriptor, u32 line, u32 (&words)[8]) {
-    const u32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
-    const u32 stride = (descriptor >> 32 & 0x3fff) * 16;
-    if (descriptor >> 62 != 1)
-        emulator_fail("wgmma is emulated for the 128-byte swizzle only");
-    if constexpr (TRANSPOSED) {
-        const u32 column = start + line / 64 * leading + line % 64 * 2;
-        for (u32 k = 0; k < 16; k++)
-            ((u16 *)words)[k] = *(const u16 *)swizzled_pointer(column + k / 8 * stride + k % 8 * 128, 128, 2);
-    } else {
-        const u32 row = start + line / 8 * stride + line % 8 * 128;
-        __builtin_memcpy(words, swizzled_pointer(row, 128, 16), 16);
-        __builtin_memcpy(words + 4, swizzled_pointer(row + 16, 128, 16), 16);
+// An operand in shared memory, whose bounds are checked once.
+template <bool TRANSPOSED> struct Described {
+    u32 start, leading, stride;
+    const u8 *origin; // of shared addresses
+
+    Described(u64 descriptor, u32 lines)
+        : start((descriptor & 0x3fff) * 16), leading((descriptor >> 16 & 0x3fff) * 16),
+          stride((descriptor >> 32 & 0x3fff) * 16), origin(emulator_shared_pointer(start) - start) {
+        if (descriptor >> 62 != 1)
+            emulator_fail("wgmma is emulated for the 128-byte swizzle only");
+        emulator_shared_pointer(address(lines - 1, 15) | 127);
     }
-}
+
+    // Of the k-th pair of bytes, before swizzling.
+    u32 address(u32 line, u32 k) const {
+        return TRANSPOSED ? start + line / 64 * leading + line % 64 * 2 + k / 8 * stride + k % 8 * 128
+                          : start + line / 8 * stride + line % 8 * 128 + 2 * k;
+    }
+
+    // The 32 bytes of depth of one row or column.
+    __attribute__((always_inline)) void read(u32 line, u32 (&words)[8]) const {
+        constexpr u32 ADJACENT = TRANSPOSED ? 1 : 8;
+#pragma unroll
+        for (u32 k = 0; k < 16; k += ADJACENT) {
+            const u32 at = address(line, k);
+            __builtin_memcpy((u16 *)words + k, origin + (at ^ (at >> 3 & 112)), 2 * ADJACENT);
+        }
+    }
+};
 
 template <typename T, bool TRANSPOSED, int COUNT> inline void multiply_lane(const Product &started) {
     Product product = started;
-    for (int half = 0; product.a_descriptor && half < 2; half++) {
-        const int row = emulator_current->index % 128 / 32 * 16 + half * 8 + emulator_lane() / 4;
-        read_line<false>(product.a_descriptor, row, product.a[half]);
+    const int lane = emulator_lane(), row = emulator_current->index % 128 / 32 * 16 + lane / 4;
+    if (product.a_descriptor) {
+        const Described<false> a(product.a_descriptor, 64);
+        a.read(row, product.a[0]);
+        a.read(row + 8, product.a[1]);
     }
+    const Described<TRANSPOSED> b(product.b_descriptor, 2 * COUNT);
     for (int n = 0; n < COUNT / 2; n++) {
         u32 column[8];
-        read_line<TRANSPOSED>(product.b_descriptor, n / 2 * 8 + emulator_lane() % 4 * 2 + n % 2, column);
+        b.read(n / 2 * 8 + lane % 4 * 2 + n % 2, column);
+#pragma unroll
         for (int half = 0; half < 2; half++) {
             float &sum = product.d[n / 2 * 4 + half * 2 + n % 2];
             sum = (product.accumulate ? sum : 0) + dot<T>(product.a[half], column);
