@@ -1,5 +1,5 @@
 /* Attention and rotary embeddings. Each attention is a product, a map of scores, a softmax and a product,
- * which is what exporters spell out too, so one pass fuses them all. */
+ * which is what exporters spell out too, so one pass serves them all. */
 #include "ops/common.h"
 #include "ops/lowering.h"
 
@@ -235,9 +235,10 @@ static pc_tensor *emit_rotation(pc_lower *l, pc_tensor *x, const rotation *r) {
     pc_shape angles = PC_SHAPE(x->shape.dims[0], x->shape.dims[2], r->cosines->shape.dims[rank - 1]);
     pc_index angle = PC_INDEX(i.at[0], i.at[2], pair);
     if (r->positions) {
-        pc_expr position = pc_stretched(l, PC_INT, r->positions, &PC_SHAPE(angles.dims[0], angles.dims[1]), angle);
+        pc_shape tokens = PC_SHAPE(angles.dims[0], angles.dims[1]);
+        pc_expr position = pc_stretched(l, PC_INT, r->positions, &tokens, angle);
         angles = r->cosines->shape;
-        angle = PC_INDEX(pc_position(l, position, angles.dims[0], &x->shape, false), pair);
+        angle = PC_INDEX(pc_position(l, position, angles.dims[0], &tokens, false), pair);
     }
     pc_expr own = pc_at(l, x, i), along = pc_mul(own, pc_stretched(l, own->type, r->cosines, &angles, angle));
     pc_expr across = pc_mul(pc_at(l, x, partner), pc_stretched(l, own->type, r->sines, &angles, angle));

@@ -222,10 +222,10 @@ pc_expr pc_stretched(pc_lower *l, pc_class type, const pc_tensor *x, const pc_sh
     return pc_cast(type, pc_read_broadcast(l, x, shape, index.at));
 }
 
-pc_expr pc_position(pc_lower *l, pc_expr index, pc_expr size, const pc_shape *domain, bool wraps) {
+pc_expr pc_position(pc_lower *l, pc_expr index, pc_expr size, const pc_shape *indices, bool wraps) {
     pc_expr zero = pc_int(l->pool, 0);
     pc_expr position = wraps ? pc_select(pc_lt(index, zero), pc_add(index, size), index) : index;
-    pc_expr unused = pc_eq(pc_shape_elements(l->pool, domain), zero);
+    pc_expr unused = pc_eq(pc_shape_elements(l->pool, indices), zero);
     if (pc_is_host(position)) {
         pc_require_that(l, pc_or(unused, pc_within(position, size)), "index {} is out of range for an axis of size {}",
                         index, size);

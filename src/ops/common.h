@@ -79,9 +79,9 @@ pc_expr pc_at_offset(pc_lower *l, const pc_tensor *x, pc_expr offset);
 pc_expr pc_only(pc_lower *l, const pc_tensor *x);
 /* The element of `x`, in class `type`, at `index` of a shape to which it must broadcast without enlarging it. */
 pc_expr pc_stretched(pc_lower *l, pc_class type, const pc_tensor *x, const pc_shape *shape, pc_index index);
-/* An index that a request gives, as a position in [0, size). `domain` is the shape of the step that uses it.
- * With `wraps`, a negative one counts from the end. */
-pc_expr pc_position(pc_lower *l, pc_expr index, pc_expr size, const pc_shape *domain, bool wraps);
+/* One of the indices that a request gives, as a position in [0, size). With `wraps`, a negative one counts from the
+ * end. `indices` is the shape of all of them, not of the result: passes may use a position where that is empty. */
+pc_expr pc_position(pc_lower *l, pc_expr index, pc_expr size, const pc_shape *indices, bool wraps);
 /* A variable for one reduction over the masked axes, which it writes into `index`. */
 pc_expr pc_sweep(pc_lower *l, const pc_shape *shape, unsigned mask, pc_index *index);
 pc_expr pc_masked_product(pc_lower *l, const pc_shape *shape, unsigned mask);

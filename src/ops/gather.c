@@ -22,7 +22,8 @@ static void lower_gather(pc_lower *l) {
     pc_push_dims(l, &shape, &indices->shape, 0, added);
     pc_push_dims(l, &shape, &x->shape, axis + 1, x->shape.rank);
     pc_index to = pc_vars(&shape), from = to;
-    from.at[axis] = pc_position(l, pc_at(l, indices, index_from(to, axis, added)), x->shape.dims[axis], &shape, true);
+    from.at[axis] =
+        pc_position(l, pc_at(l, indices, index_from(to, axis, added)), x->shape.dims[axis], &indices->shape, true);
     for (int i = axis + 1; i < x->shape.rank; i++)
         from.at[i] = to.at[i + added - 1];
     pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, pc_at(l, x, from)));
@@ -63,7 +64,7 @@ static pc_index tuple_places(pc_lower *l, const pc_tensor *x, pc_tensor *indices
     pc_index point = pc_vars(shape), place = point, tuple = point;
     for (int axis = first; axis < rest; axis++) {
         tuple.at[outer] = pc_int(l->pool, axis - first);
-        place.at[axis] = pc_position(l, pc_at(l, indices, tuple), x->shape.dims[axis], shape, true);
+        place.at[axis] = pc_position(l, pc_at(l, indices, tuple), x->shape.dims[axis], &indices->shape, true);
     }
     for (int axis = rest; axis < x->shape.rank; axis++)
         place.at[axis] = point.at[outer + axis - rest];
@@ -144,7 +145,8 @@ static void lower_tensor_scatter(pc_lower *l) {
         at = pc_add(at, pc_at(l, starts, place));
     }
     bool circular = PC_CHOICE(l, "mode", "linear", "circular") == 1;
-    place.at[axis] = circular ? pc_mod(at, size) : pc_position(l, at, size, &domain, false);
+    place.at[axis] =
+        circular ? pc_mod(at, size) : pc_position(l, at, size, &PC_SHAPE(domain.dims[0], domain.dims[axis]), false);
     pc_output(l, 0, pc_emit_scatter(l, cache, PC_CONST, &domain, place.at, value, pc_bool(l->pool, true)));
 }
 
@@ -177,7 +179,7 @@ static void lower_reverse_sequence(pc_lower *l) {
     pc_tensor *lengths = pc_with_shape(l, pc_integer_input(l, 1), PC_SHAPE(x->shape.dims[batch]), "the lengths");
     pc_index index = pc_vars(&x->shape);
     pc_expr length = pc_at(l, lengths, PC_INDEX(index.at[batch])), at = index.at[time];
-    length = pc_position(l, length, pc_addi(x->shape.dims[time], 1), &x->shape, false);
+    length = pc_position(l, length, pc_addi(x->shape.dims[time], 1), &lengths->shape, false);
     index.at[time] = pc_select(pc_lt(at, length), pc_addi(pc_sub(length, at), -1), at);
     pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, pc_at(l, x, index)));
 }

@@ -83,7 +83,7 @@ static void lower_grouped_matmul(pc_lower *l) {
     pc_expr rows = pc_require_equal(l, x->shape.dims[0], choices->shape.dims[0], "the numbers of rows");
     pc_shape shape = PC_SHAPE(rows, choices->shape.dims[1], w->shape.dims[2]);
     pc_index i = pc_vars(&shape);
-    pc_expr group = pc_position(l, pc_at(l, choices, i), w->shape.dims[0], &shape, false);
+    pc_expr group = pc_position(l, pc_at(l, choices, i), w->shape.dims[0], &choices->shape, false);
     pc_expr k = pc_reduce_var(pc_require_equal(l, x->shape.dims[1], w->shape.dims[1], "the inner sizes"));
     pc_expr value =
         pc_reduce(PC_ADD, k, pc_mul(pc_at(l, x, PC_INDEX(i.at[0], k)), pc_at(l, w, PC_INDEX(group, k, i.at[2]))));

@@ -88,7 +88,9 @@ static void lower_skip_layer_norm(pc_lower *l) {
 static pc_expr embedding(pc_lower *l, int input, pc_expr id, const pc_shape *shape) {
     pc_tensor *table = pc_with_rank(l, pc_input_like(l, input, pc_input(l, 2)), 2, 2, "an embedding table");
     pc_require_equal(l, table->shape.dims[1], shape->dims[2], "the widths of the embeddings");
-    return pc_at(l, table, PC_INDEX(pc_position(l, id, table->shape.dims[0], shape, false), pc_vars(shape).at[2]));
+    return pc_at(
+        l, table,
+        PC_INDEX(pc_position(l, id, table->shape.dims[0], &pc_input(l, 0)->shape, false), pc_vars(shape).at[2]));
 }
 
 static void lower_embed_layer_norm(pc_lower *l) {

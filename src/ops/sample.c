@@ -182,7 +182,7 @@ static void lower_roi_align(pc_lower *l) {
         PC_SHAPE(rois->shape.dims[0], x->shape.dims[1], pc_int(l->pool, pc_attr_count(l, "output_height", 1)),
                  pc_int(l->pool, pc_attr_count(l, "output_width", 1)));
     pc_index i = pc_vars(&shape);
-    pc_expr image = pc_position(l, pc_at(l, images, i), x->shape.dims[0], &shape, false);
+    pc_expr image = pc_position(l, pc_at(l, images, i), x->shape.dims[0], &images->shape, false);
     bin_axis rows = bin_axis_of(l, x, rois, &shape, 2), columns = bin_axis_of(l, x, rois, &shape, 3);
     pc_op op = PC_CHOICE(l, "mode", "avg", "max") == 0 ? PC_ADD : PC_MAXIMUM;
     pc_expr one = pc_like(rows.fraction, 1), zero = pc_like(one, 0), value = NULL;
@@ -231,7 +231,7 @@ static void lower_max_roi_pool(pc_lower *l) {
         PC_SHAPE(rois->shape.dims[0], x->shape.dims[1], pc_int(l->pool, bins[0]), pc_int(l->pool, bins[1]));
     pc_index from = pc_vars(&shape);
     pc_expr image = pc_cast(PC_INT, pc_at(l, rois, PC_INDEX(from.at[0], pc_int(l->pool, 0))));
-    from.at[0] = pc_position(l, image, x->shape.dims[0], &shape, false);
+    from.at[0] = pc_position(l, image, x->shape.dims[0], &rois->shape, false);
     pc_expr inside = pc_bool(l->pool, true), filled = inside, vars[2];
     for (int axis = 2; axis < 4; axis++) {
         pc_expr start, end;

@@ -111,12 +111,13 @@ def failure_of(case, make_session):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_cases(device, cases, shard):
+    mode = "read-write" if device == "cuda" else "off"  # only compiled kernels are worth sharing
     failures = [
         f"{case.name}: {failure}"
         for case in cases[shard::SHARDS]
         if not is_known_failure(case.name)
         and not expects_undefined_value(case)
-        and (failure := failure_of(case, lambda model: open_session(model, device)))
+        and (failure := failure_of(case, lambda model: open_session(model, device, cache_mode=mode)))
     ]
     assert not failures, "\n".join(failures)
 

@@ -255,3 +255,9 @@ REFUSED = [
 def test_names_what_is_wrong(device, param, message):
     with pytest.raises(precast.Error, match=message):
         first_output(device, param)
+
+
+def test_an_index_is_checked_even_where_the_rows_are_empty(device):
+    model, requests, _ = case("ScatterND", floats("H", "P"), [[10**11]], floats(1, "P")).values
+    with pytest.raises(precast.Error, match="out of range"):
+        open_session(model, device).run(None, requests[-1])

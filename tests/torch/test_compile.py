@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support import ROOT
 from torch import nn
 
 import precast
@@ -227,3 +229,15 @@ def test_gradients_and_wrong_options_are_reported():
     assert model.bias.grad.tolist() == [2] * 4
     with pytest.raises(Exception, match="precision"):
         compiled(model, precison="fp16")(x)
+
+
+def test_pytorch_finds_it_by_the_packages_entry_point(engines, tmp_path, monkeypatch):
+    declared = re.search(r"torch_dynamo_backends\]\n(.*)", (ROOT / "pyproject.toml").read_text())[1].replace('"', "")
+    (tmp_path / "precast-0.dist-info").mkdir()
+    (tmp_path / "precast-0.dist-info" / "METADATA").write_text("Name: precast\nVersion: 0\n")
+    (tmp_path / "precast-0.dist-info" / "entry_points.txt").write_text(f"[torch_dynamo_backends]\n{declared}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    torch._dynamo.backends.registry._discover_entrypoint_backends()
+    model = nn.Linear(4, 4)
+    check(model, torch.compile(model, backend="precast", options={"threads": 1}), [torch.randn(2, 4)])
+    assert len(engines()) == 1

@@ -66,7 +66,8 @@ def compile_graph(
     if _needs_gradients(graph):
         message = "Precast does not compute gradients, so PyTorch runs this graph; call the model in torch.no_grad()"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return graph.forward
+        eager: Callable[..., Any] = graph.forward
+        return eager
 
     def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
         split_into_regions(aten, _weight_positions(), settings)
