@@ -274,3 +274,15 @@ def test_a_norm_does_not_copy_shared_weights(accelerator):
     model = make_model(text, w=random(64, 64, dtype=np.float16), scale=random(64, dtype=np.float16))
     session = open_session(model, accelerator, precision="fp16")
     assert json.loads(session.explain("json"))["weight_bytes"] < 2 * 64 * 64 * 2
+
+
+def test_a_folded_norm_bears_a_large_mean(accelerator):
+    text = """g (float16[M,256] x) => (float16[M,64] y) {
+        n = LayerNormalization(x, scale)
+        y = MatMul(n, w) }"""
+    x, w = (random(40, 256) + 20).astype(np.float16), (random(256, 64) / 16).astype(np.float16)
+    scale = (1 + random(256) / 4).astype(np.float16)
+    [y] = open_session(make_model(text, w=w, scale=scale), accelerator, precision="fp16").run(None, {"x": x})
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    # Weights that are merely centred and rounded give 4e-3.
+    assert relative_error(y, centred / centred.std(1, keepdims=True) * scale @ w) < 1e-3

@@ -148,14 +148,27 @@ static pc_expr column_sums(pc_pass *pass, const pc_step *step, pc_expr terms, pc
                           &PC_SHAPE(step_var(step, PC_VAR_COLUMN)));
 }
 
+/* Weights whose columns sum to 0. Rounding spoils that, and what is left would be multiplied by each row's mean. So
+ * the column's smallest weights, whose steps are the finest, share out the remainder. */
+static pc_expr centred(pc_pass *pass, const pc_step *step, precast_dtype dtype, pc_expr weights, pc_steps *steps) {
+    const pc_shape vars = PC_SHAPE(step_var(step, PC_VAR_DEPTH), step_var(step, PC_VAR_COLUMN));
+    const pc_expr count = pc_cast(PC_F32, step->matmul.depth), zero = pc_like(weights, 0);
+    const pc_expr mean = pc_div(column_sums(pass, step, weights, steps), count);
+    const pc_expr rounded =
+        pc_materialize(pass, steps, PRECAST_FLOAT32, pc_narrow(dtype, pc_sub(weights, mean)), &vars);
+    const pc_expr size = pc_unary(PC_ABS, rounded), typical = pc_div(column_sums(pass, step, size, steps), count);
+    const pc_expr small = pc_lt(size, pc_mul(typical, pc_like(size, 0.125)));
+    const pc_expr share =
+        pc_div(column_sums(pass, step, rounded, steps), column_sums(pass, step, pc_cast(PC_F32, small), steps));
+    return pc_materialize(pass, steps, dtype, pc_sub(rounded, pc_select(small, share, zero)), &vars);
+}
+
 static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_steps *steps) {
     const pc_expr depth = step_var(step, PC_VAR_DEPTH), weights = step->matmul.b, acc = pc_acc(pass->pool, PC_F32);
     const pc_index at = pc_index_of_read(step->matmul.a);
     const pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
-    const pc_expr means = pc_div(column_sums(pass, step, scaled, steps), pc_cast(PC_F32, n->width));
     step->matmul.a = pc_element(pass, n->source, at.at);
-    step->matmul.b = pc_materialize(pass, steps, n->source->dtype, pc_sub(scaled, means),
-                                    &PC_SHAPE(depth, step_var(step, PC_VAR_COLUMN)));
+    step->matmul.b = centred(pass, step, n->source->dtype, scaled, steps);
     pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
     if (n->shift != pc_like(acc, 0))
         product = pc_add(product,
