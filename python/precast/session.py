@@ -17,7 +17,7 @@ from ._native import Value
 from ._pool import Hook, Pool, Worker, run_cancellable
 from .binding import IOBinding
 from .custom import CustomOp
-from .errors import Error, InvalidArgument
+from .errors import InvalidArgument
 from .options import (
     CPU_PROVIDER,
     GPU_PROVIDERS,
@@ -188,8 +188,8 @@ class InferenceSession:
         def work(feed: Mapping[str, Any]) -> None:
             try:
                 outputs, message = self.run(output_names, feed, run_options), ""
-            except Error as error:
-                outputs, message = [], str(error)
+            except Exception as error:
+                outputs, message = [], str(error) or repr(error)
             callback(outputs, user_data, message)
 
         threading.Thread(target=work, args=(dict(input_feed),)).start()

@@ -126,7 +126,7 @@ static pc_tensor_range read_block(reader *r) {
         else
             expected(r, "name, min_shape, opt_shape, max_shape, min_value, opt_value, max_value or '}'");
     }
-    if (!range.name)
+    if (!range.name || !*range.name)
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s: the block has no name", range.place);
     range.shape = make_span(fields, &range, "shape");
     range.values = make_span(fields + FIRST_VALUE_FIELD, &range, "value");

@@ -142,6 +142,8 @@ static const char *read_name(pc_arena *arena, const json_t *object, const char *
 
 static void read_tensor(pc_arena *arena, pc_ranges *ranges, const json_t *object, const char *place) {
     pc_tensor_range range = {.name = read_name(arena, object, place), .place = place};
+    if (!*range.name)
+        pc_fail(BAD, "%s: the name is empty", place);
     range.shape = read_span(arena, object, &range, true);
     range.values = read_span(arena, object, &range, false);
     const json_t *histograms = json_object_get(object, "histograms");

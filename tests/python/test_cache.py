@@ -250,11 +250,11 @@ def test_verbose_names_each_miss_write_and_hit(cache_dir, log):
 
 
 def test_a_cache_filled_elsewhere_serves_frozen_to_another_user(device, cache_dir, tmp_path):
-    here = open_session(product(), device, cache_mode="off")
-    expected = here.run(None, {"x": np.ones((5, 64), np.float32)})[0].sum()
-    target = here.manifest()["target"]
+    target = open_session(product(), device, cache_mode="off").manifest()["target"]
     path = saved(product(), tmp_path / "model.onnx")
     command("build", path, "--target", target, "--precision=fp32", env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    ones = np.ones((5, 64), np.float32)
+    assert_right(open_session(path, device, cache_mode="frozen"), x=ones)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(cache_dir, Path(folder, "cache"))
         shutil.copy(path, Path(folder, "renamed.onnx"))
@@ -262,9 +262,9 @@ def test_a_cache_filled_elsewhere_serves_frozen_to_another_user(device, cache_di
         before = snapshot(Path(folder))
         code = """
             import os, sys, numpy, precast
-            if sys.argv[2] == "cuda":  # the library's files may be closed to the other user
-                precast.OrtValue.ortvalue_from_shape_and_type([1], "float32", "cuda")
-            if os.getuid() == 0:
+            # The driver's files may be closed to the other user, and the emulator needs its own at each launch.
+            emulated = sys.argv[2] == "cuda" and "emulat" in precast.values.open_device("cuda").name.lower()
+            if os.getuid() == 0 and not emulated:
                 os.setuid(65534)
             session = precast.InferenceSession(sys.argv[1] + "/renamed.onnx", device=sys.argv[2], precision="fp32",
                                                cache_dir=sys.argv[1] + "/cache", cache_mode="frozen")
@@ -272,7 +272,7 @@ def test_a_cache_filled_elsewhere_serves_frozen_to_another_user(device, cache_di
         """
         total, hits = python(code, folder, device).split()
         assert snapshot(Path(folder)) == before
-    assert float(total) == pytest.approx(expected, rel=1e-4)
+    assert float(total) == pytest.approx(np.maximum(ones @ random(64, 32), 0).sum(), rel=1e-4)
     assert hits == "1"
 
 

@@ -234,6 +234,7 @@ def test_paddle_writes_a_scalar_as_one_element(tmp_path):
         (OWN.replace("[2, 16]", '[2, "16"]'), r"r\.txt: tensors\[0\]\.shape\.opt: expected a whole number"),
         (OWN.replace("]", ", 1]", 3), r"r\.txt: tensors\[0\]: 'left' is given 3 axes"),
         ('{"a": 1}', 'is not "precast-ranges"'),
+        (OWN.replace("left", ""), r"tensors\[0\]: the name is empty"),
         ("ab\0c", "not text"),
     ],
 )
