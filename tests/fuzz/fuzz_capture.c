@@ -1,6 +1,7 @@
 /* A capture, through its replay on the CPU. The input holds the engine's record, a request's record and
  * the blobs, with a separator between them. */
 #include <ftw.h>
+#include <unistd.h>
 
 #include "capture/format.h"
 #include "fuzz.h"
@@ -33,7 +34,10 @@ static const char *unpack(pc_arena *arena, pc_bytes rest) {
     const char *engine = pc_format(arena, "%s/" PC_ENGINE_FOLDER, root, 1);
     const char *records[] = {pc_format(arena, "%s/" PC_ENGINE_RECORD, engine),
                              pc_format(arena, "%s/" PC_REQUEST_RECORD, engine, 1LL)};
+    /* The model's blobs are the capture's and a request's the engine's; here one folder serves both. */
     fuzz_require(pc_make_folders(pc_blob_path(arena, engine, ""), 0700));
+    if (symlink(pc_blob_path(arena, engine, ""), pc_format(arena, "%s/blobs", root)) != 0)
+        fuzz_report("cannot make a link", root);
     for (int i = 0; rest.size && i < MOST_FILES; i++) {
         pc_bytes file = next_file(&rest);
         const char *blob = pc_blob_path(arena, engine, pc_hash_hex(pc_hash_bytes(file.data, file.size)).digits);

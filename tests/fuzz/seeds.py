@@ -21,6 +21,10 @@ GRAPHS = [
         normal = LayerNormalization(product, BIAS, BIAS)
         y = Erf(normal)
     }""",
+    """(float[n,20] x) => (float y) {
+        product = MatMul(x, WIDE)
+        y = Relu(product)
+    }""",
     """(float[n,2,h,6] x) => (float y) {
         conv = Conv<pads = [1, 1, 1, 1], strides = [1, 2], dilations = [1, 1], group = 1>(x, KERNEL)
         pooled = MaxPool<kernel_shape = [2, 2], ceil_mode = 1>(conv)
@@ -72,6 +76,7 @@ GRAPHS = [
 
 INITIALIZERS = {
     "MATRIX": np.arange(16, dtype=np.float32).reshape(4, 4),
+    "WIDE": np.ones((20, 20), np.float32),
     "BYTES": np.arange(8, dtype=np.int8).reshape(4, 2),
     "KERNEL": np.ones((2, 2, 3, 3), np.float32),
     "BIAS": np.ones(4, np.float32),
@@ -130,7 +135,7 @@ def engine_seeds(folder):
         open_session(make_model(graph), device="mirror").save(folder / "seed.precast")
         yield (folder / "seed.precast").read_bytes()
     # Tactics are only in a GPU's engine, which needs NVRTC.
-    (folder / "seed.onnx").write_bytes(make_model(GRAPHS[3]))
+    (folder / "seed.onnx").write_bytes(make_model(GRAPHS[4]))
     with contextlib.suppress(precast.NoDevice):
         precast.build(folder / "seed.onnx", folder / "seed.precast", target="sm_80", ptx=True, cache_mode="off")
         yield (folder / "seed.precast").read_bytes()
@@ -140,7 +145,7 @@ def capture_seeds(folder):
     for number, omit in enumerate(["", "weights,inputs"]):
         open_session(make_model(GRAPHS[0]), capture=folder / str(number), capture_omit=omit).run(None, request(2))
         engine = folder / str(number) / "engine-0001"
-        files = [engine / "engine.json", engine / "request-000001.json", *sorted(engine.glob("blobs/*"))]
+        files = [engine / "engine.json", engine / "request-000001.json", *sorted(engine.parent.glob("**/blobs/*"))]
         yield b"\n--next file--\n".join(file.read_bytes() for file in files)
 
 
