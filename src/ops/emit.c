@@ -199,7 +199,10 @@ static pc_expr matrix_element(pc_lower *l, const pc_tensor *x, const pc_shape *b
     index[shape.rank + 1] = column;
     shape.dims[shape.rank++] = x->shape.dims[x->shape.rank - 2];
     shape.dims[shape.rank++] = x->shape.dims[x->shape.rank - 1];
-    return pc_read_broadcast(l, x, &shape, index);
+    /* An operand stays a tensor element even where it is a known constant. */
+    pc_tensor opaque = *x;
+    opaque.storage = PC_LOCAL;
+    return pc_read_broadcast(l, &opaque, &shape, index);
 }
 
 /* Whether rows that run through all these axes are still equally far apart. */
