@@ -351,3 +351,10 @@ def test_a_bad_index_is_reported_even_where_every_row_is_the_same(device, table)
     session = check(g, [y], device, [g.feed() | {"index": np.array([-1])}])
     with pytest.raises(precast.OutOfRange, match="pick"):
         session.run(None, g.feed() | {"index": np.array([3])})
+
+
+@pytest.mark.parametrize("passes", ["", "*"])
+def test_a_product_with_a_single_constant(device, passes):
+    g = Graph()
+    outputs = [g.MatMul(g.input("x", ["n", 1]), [[1.5]]), g.MatMul([[2.5]], g.input("y", [1, "n"]))]
+    check(g, outputs, device, [g.feed(n=5)], disable_passes=passes)
