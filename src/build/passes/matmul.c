@@ -42,17 +42,6 @@ static void stack_batches(pc_pass *pass, pc_step *step) {
     step->domain.dims[PC_VAR_ROW] = pc_mul(batches, rows);
 }
 
-static void unroll_if_scalar(pc_pass *pass, pc_step *step, void *user) {
-    (void)user;
-    if (step->kind == PC_STEP_MATMUL && (pc_is_const(step->matmul.a) || pc_is_const(step->matmul.b)))
-        unroll(pass, step);
-}
-
-/* Lowering reads a constant of one element as its value, but later passes take operands for tensors. */
-void pc_unroll_scalar_products(pc_pass *pass) {
-    pc_each_step(pass, unroll_if_scalar, NULL);
-}
-
 static void simplify(pc_pass *pass, pc_step *step, void *user) {
     (void)user;
     if (step->kind != PC_STEP_MATMUL)

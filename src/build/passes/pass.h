@@ -95,7 +95,6 @@ bool pc_worth_folding(double elements, double source_elements);
 /* ---- The passes, in the order in which they first run ---- */
 
 void pc_remove_dead(pc_pass *pass);
-void pc_unroll_scalar_products(pc_pass *pass);
 void pc_fold_small_constants(pc_pass *pass);
 void pc_round_equalities(pc_pass *pass);
 void pc_share_common(pc_pass *pass);

@@ -19,7 +19,6 @@ static void pin_visible(pc_pass *pass) {
 static const stage stages[] = {
     {"pin", pin_visible},
     {"dead", pc_remove_dead},
-    {"scalars", pc_unroll_scalar_products},
     {"fold", pc_fold_small_constants},
     {"equalities", pc_round_equalities},
     {"common", pc_share_common, true},
