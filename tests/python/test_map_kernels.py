@@ -1,5 +1,7 @@
 """The GPU's kernels for maps, each at sizes that leave its blocks and vectors ragged."""
 
+import math
+
 import numpy as np
 import pytest
 from support import assert_close, open_session, random
@@ -62,6 +64,13 @@ def test_integer_data_keeps_64_bits():
     x = np.array([3_000_000_000, -2_999_999_999, 7, -7, 0])
     requests = [{"x": x, "d": np.array([7, 1 << 33, -2, 2, 5])}]
     check_tactic("map.points*", text, requests, initializers={"zero": 0, "step": 1 << 40})
+
+
+def test_fast_gelu_keeps_its_negative_tail():
+    session = open_session("g (float16[N] x) => (float16[N] y) { y = Gelu(x) }", "cuda", precision="fp16")
+    x = np.arange(-6, 6, 1 / 256).astype(np.float16)
+    exact = np.array([value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()])
+    assert_close(session.run(None, {"x": x})[0], exact.astype(np.float16), 1e-3, 2e-7)
 
 
 def test_an_index_is_rounded_exactly_beside_fast_maths():

@@ -269,13 +269,14 @@ INLINE float fast_exp(float x) {
     return fast_exp2(x * LOG2E);
 }
 
-// 1 - erf(|x|) is 2 to the power of a polynomial, a minimax fit with a relative error of 7e-7 in erf.
+// 1 - erf(|x|) is 2 to the power of a polynomial, a minimax fit. Its relative error is 3e-5 in erf, and 2e-4 in the
+// tail itself, on which GELU of a negative number depends.
 INLINE float fast_erf(float x) {
     const float a = fabsf(x);
-    float power = fmaf(-0.00299615343f, a, 0.0297974292f);
-    power = fmaf(power, a, -0.148937106f);
-    power = fmaf(power, a, -0.918376446f);
-    power = fmaf(power, a, -1.62790823f);
+    float power = fmaf(-0.00235630313f, a, 0.0271047901f);
+    power = fmaf(power, a, -0.145579333f);
+    power = fmaf(power, a, -0.919532822f);
+    power = fmaf(power, a, -1.62785485f);
     return copysignf(1.0f - fast_exp2(power * a), x);
 }
 
