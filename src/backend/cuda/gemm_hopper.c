@@ -272,19 +272,21 @@ static bool choose_tiling(const survey *s, const configuration *c, pc_tiling *ti
 
 /* ---- Tactics ---- */
 
-/* The constants of these three are microseconds, fitted to the tuner's timings of several models on an H200. */
+/* The constants of these three are microseconds, fitted to the tuner's timings of several models on an H100 and an
+ * H200. */
 
 /* A multiprocessor takes in about one line a nanosecond. */
 static double step_time(const configuration *c, const pc_tiling *tiling) {
     const double loads = (c->rows + (c->paired ? 0.67 : 1) * c->columns) * (gathers(tiling) ? 1.2e-3 : 1e-3);
     const double products = PC_MAX(c->rows, 64) * c->columns * (c->schedule == SINGLE ? 1.7e-5 : 1.93e-5);
-    return PC_MAX(loads, products) + 0.04 * PC_MIN(loads, products) + (tiling->statistics ? 8e-4 * c->rows : 0);
+    const double step = PC_MAX(loads, products) + 0.04 * PC_MIN(loads, products);
+    return PC_MAX(step, 0.085) + (tiling->statistics ? 1.6e-3 * consumer_rows(c) : 0);
 }
 
 static double epilogue_time(const pc_product *product, const configuration *c, const pc_tiling *tiling) {
     const double area = c->rows * c->columns;
     const double work = product->epilogue_instructions + 16.0 / tiling->width + 6 * product->fetched_bytes;
-    return area / c->split * work * 2.7e-6 + (c->split > 1 ? 0.3 + 1.2e-4 * area : 0);
+    return area / c->split * work * 2.7e-6 + (c->split > 1 ? 0.45 + 1.1e-4 * area : 0);
 }
 
 static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling *tiling) {
@@ -302,7 +304,7 @@ static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling
         const pc_expr later_waves = pc_affine(pc_ceil_divi(blocks, (int64_t)usable * c->blocks), 1, -1);
         time = pc_add(pc_affine(time, 1.04, 0), pc_mul(later_waves, pc_affine(loop, 1.3, 0.05)));
     }
-    const pc_expr memory = pc_affine(pc_memory_time(product), 0.55, 0);
+    const pc_expr memory = pc_affine(pc_memory_time(product), 0.62, 0);
     const double start = 1.06 + (c->schedule == SINGLE ? 0 : 0.1) + (c->paired ? 0.16 : 0);
     return pc_add(pc_max(time, memory), pc_affine(pc_min(time, memory), 0.63, start));
 }

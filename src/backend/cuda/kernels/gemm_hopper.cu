@@ -370,33 +370,32 @@ struct Finisher : Epilogue<Sums> {
 #endif
 
 #if STATISTICS
-// The sums of each row of the first operand and of its squares, from the tensor cores. Eight rows, with eight rows
-// of ones below them, are multiplied by their own transpose: the squares are on the diagonal, and the sums under it.
+// The sums of each row of the first operand and of its squares, which the lanes add up while they wait for wgmma.
+// mma.sync would need fewer instructions, but between wgmma calls it measured twice as slow.
 struct Moments {
-    float products[Sums::LINES][4];
+    float sums[Sums::LINES], squares[Sums::LINES];
 
     INLINE void add(const Stage &stage, int warp_row) {
-        const u32 ones = pack2<Element>(1, 1), lane = threadIdx.x % WARP;
 #pragma unroll
-        for (int i = 0; i < 4 * SLABS; i++) {
-            const int slab = i / 4, slice = i % 4;
-            u32 a[4];
-            load_matrices(a, shared_address(stage.data()) +
-                                 swizzled(warp_row + slab * 64 + lane % 16, slice * 2 + lane / 16));
+        for (int i = 0; i < 2 * Sums::LINES; i++) {
+            const u32 place = swizzled(warp_row + Sums::row(i / 2), threadIdx.x % 4 * 2 + i % 2);
+            const Vector<Element, CHUNK> chunk = load_vector<CHUNK>((const Element *)(stage.data() + place));
+            float sum = chunk[0], square = chunk[0] * chunk[0];
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                mma<Element>(products[2 * slab + half], {a[half], ones, a[half + 2], ones}, a[half], a[half + 2]);
+            for (int e = 1; e < CHUNK; e++) {
+                sum += chunk[e];
+                square = fmaf(chunk[e], chunk[e], square);
+            }
+            sums[i / 2] += sum;
+            squares[i / 2] += square;
         }
     }
 
     INLINE void finish(const Step &s, Finisher &finisher, bool stores) const {
-        const int g = threadIdx.x % WARP / 4, holder = 4 * g + g / 2;
 #pragma unroll
         for (int line = 0; line < Sums::LINES; line++) {
-            const float(&own)[4] = products[line];
-            s.find_statistics(__shfl_sync(ALL_LANES, g % 2 ? own[3] : own[2], holder),
-                              __shfl_sync(ALL_LANES, g % 2 ? own[1] : own[0], holder), finisher.statistics[line]);
             const index_t row = finisher.corner.row + Sums::row(line);
+            s.find_statistics(warp_sum<4>(sums[line]), warp_sum<4>(squares[line]), finisher.statistics[line]);
             if (stores && threadIdx.x % 4 == 0 && row < s.rows) {
                 s.statistic0[row] = finisher.statistics[line][0];
 #if STATISTICS == 2
