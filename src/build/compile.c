@@ -8,7 +8,8 @@
 enum { MOST_WORKERS = 64, MOMENT_NANOSECONDS = 50000000 };
 
 typedef struct job {
-    struct job *next;
+    struct job *next;  /* in the queue */
+    struct job *older; /* among all */
     pc_kernel *kernel;
     void *image;
     size_t size;
@@ -21,13 +22,14 @@ struct pc_compiler {
     pc_target target;
     const char *version;
     pc_table jobs; /* by the kernel's key */
+    job *newest;
     pthread_t workers[MOST_WORKERS];
     int worker_count;
 
     /* The lock covers what follows, and a job's `next` and `done`. */
     pthread_mutex_t lock;
     pthread_cond_t queued, finished;
-    job *first, *last, *waiting;
+    job *waiting, *last; /* the ends of the queue */
     int queued_count, done_count;
     bool stopping;
 };
@@ -88,7 +90,7 @@ void pc_compiler_stop(pc_compiler *compiler) {
 
 static void free_jobs(void *resource) {
     const pc_compiler *c = resource;
-    for (const job *next = c->first; next; next = next->next) {
+    for (const job *next = c->newest; next; next = next->older) {
         pc_free(next->image);
         precast_status_free(next->status);
     }
@@ -108,20 +110,27 @@ pc_compiler *pc_compiler_create(pc_arena *arena, const pc_build_setup *setup, co
 
 /* ---- The building thread ---- */
 
-static job *job_for(pc_compiler *c, pc_kernel *kernel) {
+static job *job_for(pc_compiler *c, pc_kernel *kernel, bool first) {
     job *next = pc_table_get(&c->jobs, &kernel->key, sizeof kernel->key);
     if (next)
         return next;
     if (!c->version)
         pc_check(pc_compiler_version(&c->version));
     next = PC_NEW(c->jobs.arena, job);
-    next->kernel = kernel;
+    *next = (job){.older = c->newest, .kernel = kernel};
+    c->newest = next;
     pc_table_put(&c->jobs, &kernel->key, sizeof kernel->key, next);
 
     pthread_mutex_lock(&c->lock);
-    *(c->last ? &c->last->next : &c->first) = next;
-    c->last = next;
-    c->waiting = c->waiting ? c->waiting : next;
+    if (!c->waiting) {
+        c->waiting = c->last = next;
+    } else if (first) {
+        next->next = c->waiting;
+        c->waiting = next;
+    } else {
+        c->last->next = next;
+        c->last = next;
+    }
     int unfinished = ++c->queued_count - c->done_count;
     pthread_cond_signal(&c->queued);
     pthread_mutex_unlock(&c->lock);
@@ -133,10 +142,10 @@ static job *job_for(pc_compiler *c, pc_kernel *kernel) {
     return next;
 }
 
-void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic) {
+void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, bool first) {
     for (int i = 0; i < tactic->launches.count; i++)
         if (tactic->launches.items[i].kernel)
-            job_for(compiler, tactic->launches.items[i].kernel);
+            job_for(compiler, tactic->launches.items[i].kernel, first);
 }
 
 static bool await_job(pc_compiler *c, job *awaited) {
@@ -162,7 +171,7 @@ static bool await_job(pc_compiler *c, job *awaited) {
 bool pc_await_kernels(pc_compiler *compiler, const pc_tactic *tactic) {
     for (int i = 0; i < tactic->launches.count; i++) {
         pc_kernel *kernel = tactic->launches.items[i].kernel;
-        if (kernel && !kernel->image.data && !await_job(compiler, job_for(compiler, kernel)))
+        if (kernel && !kernel->image.data && !await_job(compiler, job_for(compiler, kernel, true)))
             return false;
     }
     return true;

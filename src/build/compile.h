@@ -16,8 +16,8 @@ void pc_compiler_stop(pc_compiler *compiler);
 /* Adds the tactic's kernels to the list, unless `seen` has their keys already. */
 void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic);
 
-/* Queues the tactic's kernels, unless they have been queued before. */
-void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic);
+/* Queues the tactic's kernels, unless they have been queued before; with `first`, ahead of the others. */
+void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, bool first);
 /* Waits a moment for the tactic's kernels, which it queues if need be; true once they have their images. */
 bool pc_await_kernels(pc_compiler *compiler, const pc_tactic *tactic);
 void pc_compiler_progress(pc_compiler *compiler, int *done, int *queued);

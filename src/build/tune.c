@@ -149,9 +149,10 @@ static void apply_guests(const pc_tuner *t, const pc_family *family) {
     }
 }
 
+/* General kernels take the longest to compile, so they must not be the last to start. */
 static void start_compiling(const pc_builder *b, const pc_step *step) {
     for (int i = 0; i < step->tactics.count; i++)
-        pc_start_compiling(b->compiler, step->tactics.items[i]);
+        pc_start_compiling(b->compiler, step->tactics.items[i], true);
 }
 
 static void decide(const pc_tuner *t, const pc_family *family) {

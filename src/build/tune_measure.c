@@ -77,7 +77,7 @@ static void ask_for(measurement *m, pending next) {
         *next.time = microseconds(nanoseconds);
     } else if (can_time(b)) {
         PC_PUSH(b->arena, m->pending, next);
-        pc_start_compiling(b->compiler, next.trial.tactic);
+        pc_start_compiling(b->compiler, next.trial.tactic, false);
     }
 }
 

@@ -7,7 +7,7 @@
 /* One core compiles about this many kernels a second. */
 static const double KERNELS_PER_CORE_SECOND = 1;
 /* A tactic with less promise is not tried. */
-static const double LEAST_PROMISE = 1.5e-3;
+static const double LEAST_PROMISE = 2.5e-3;
 
 static pc_expr hide_bucket(void *user, pc_expr x) {
     (void)user;

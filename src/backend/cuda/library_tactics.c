@@ -114,12 +114,20 @@ static bool read_conv(mapping *m, const pc_conv *conv) {
     return fits && p->result_type == p->operand_type;
 }
 
-/* The sums pass through memory in the operands' type only if every result is stored as narrowly. */
+static void find_scaling(void *user, pc_expr x) {
+    bool *scaled = user;
+    *scaled |= (x->op == PC_MUL || x->op == PC_DIV) && (x->args[0]->op == PC_ACC || x->args[1]->op == PC_ACC);
+}
+
+/* The sums pass through memory in the operands' type only if every result is stored as narrowly, and none
+ * scales them first: they may be far larger than what is stored. */
 static precast_dtype type_of_sums(const pc_step *step, precast_dtype operands) {
-    for (int i = 0; i < step->stores.count; i++)
-        if (step->stores.items[i].tensor->dtype != operands)
-            return PRECAST_FLOAT32;
-    return operands;
+    bool wide = false;
+    for (int i = 0; i < step->stores.count; i++) {
+        wide |= step->stores.items[i].tensor->dtype != operands;
+        pc_visit(&step->stores.items[i].value, 1, find_scaling, &wide);
+    }
+    return wide ? PRECAST_FLOAT32 : operands;
 }
 
 static bool read_mapping(pc_offer *offer, mapping *m) {
