@@ -39,14 +39,10 @@ KNOWN_FAILURES = {
     "test_logsoftmax_small_*_float[36]*_expanded": "expects digits that the expanded formula rounds away",
     "test_logsoftmax_small_*_float[36]*_expanded_ver18": "expects digits that the expanded formula rounds away",
 }
-KNOWN_GPU_FAILURES = {
-    "test_geglu_float16*": "the GPU's erf for 16-bit results is within 7e-7, which is 0.8% of gelu(-4)",
-}
 
 
-def is_known_failure(name, device):
-    patterns = KNOWN_FAILURES | (KNOWN_GPU_FAILURES if device == "cuda" else {})
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+def is_known_failure(name):
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in KNOWN_FAILURES)
 
 
 def expects_undefined_value(case):
@@ -119,7 +115,7 @@ def test_node_cases(device, cases, shard):
     failures = [
         f"{case.name}: {failure}"
         for case in cases[shard::SHARDS]
-        if not is_known_failure(case.name, device)
+        if not is_known_failure(case.name)
         and not expects_undefined_value(case)
         and (failure := failure_of(case, lambda model: open_session(model, device, cache_mode=mode)))
     ]
@@ -127,7 +123,7 @@ def test_node_cases(device, cases, shard):
 
 
 def test_known_failures_are_few(cases):
-    assert sum(is_known_failure(case.name, "cuda") for case in cases) <= 0.03 * len(cases)
+    assert sum(is_known_failure(case.name) or expects_undefined_value(case) for case in cases) <= 0.03 * len(cases)
 
 
 def test_backend_runs_nodes_and_models(cases):
