@@ -11,7 +11,7 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPRECAST_TESTS=ON $(HEADERS
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 
 .PHONY: build setup run test test-gpu test-emulator build-sanitized test-sanitized fuzz test-threads
-.PHONY: test-packages test-serve test-models test-torch bench lint format clean
+.PHONY: test-packages test-serve test-models test-small-models test-torch bench lint format clean
 
 build: setup
 	@$(CONFIGURE) -B build -DPRECAST_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) >/dev/null
@@ -68,6 +68,12 @@ test-serve: build
 test-models: build
 	$(PYTHON) -m pip install -q -r tests/models/requirements.txt
 	$(PYTEST) tests/models
+	PRECAST_TEST_HUGE=1 $(PYTEST) -k huge_table
+
+test-small-models: build
+	$(PYTHON) -m pip install -q huggingface_hub pillow tokenizers
+	$(PYTHON) -m pip install -q --no-deps rapidocr
+	$(PYTEST) tests/models/test_models.py -k '(ocr or minilm) and not minilm_fp16 and not mirror'
 
 test-torch: build
 	$(PYTHON) -m pip install -q -r bench/requirements.txt

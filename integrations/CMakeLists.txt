@@ -10,7 +10,7 @@ if(ONNXRUNTIME_INCLUDE)
   string(REGEX MATCH "[0-9]+" version "${version}")
 endif()
 if(NOT ONNXRUNTIME_INCLUDE OR version LESS 24)
-  message(STATUS "No ONNX Runtime provider: set ONNXRUNTIME_ROOT to a folder with the headers of 1.24 or later")
+  message(NOTICE "No ONNX Runtime provider: set ONNXRUNTIME_ROOT to a folder with the headers of 1.24 or later")
   return()
 endif()
 

@@ -287,6 +287,22 @@ static void inline_call(importer *im, function *callee, pc_node *caller, pc_grap
     im->depth--;
 }
 
+/* A Constant's list of numbers is a weight like any other, to hash as one and to leave out of a capture. */
+static void make_list_a_tensor(pc_arena *arena, pc_node *node) {
+    pc_attribute *list = node->attributes.items;
+    if (*node->domain || strcmp(node->op_type, "Constant") != 0 || node->attributes.count != 1 || !list->is_list ||
+        strncmp(list->name, "value", 5) != 0 || (list->kind != PC_ATTRIBUTE_INTS && list->kind != PC_ATTRIBUTE_FLOATS))
+        return;
+    bool ints = list->kind == PC_ATTRIBUTE_INTS;
+    precast_tensor tensor = {.dtype = ints ? PRECAST_INT64 : PRECAST_FLOAT32,
+                             .device = PRECAST_HOST,
+                             .rank = 1,
+                             .shape = {list->count},
+                             .data = ints ? (void *)list->ints : (void *)list->floats};
+    *list = (pc_attribute){
+        .name = "value", .kind = PC_ATTRIBUTE_TENSOR, .count = 1, .tensor = pc_copy(arena, &tensor, sizeof tensor)};
+}
+
 static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes message) {
     pc_arena *arena = im->arena;
     function *callee = callee_of(im, message);
@@ -311,6 +327,7 @@ static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes
         else if (field.number == NODE_ATTRIBUTE)
             add_attribute(im, in, node, pc_field_bytes(&field));
     }
+    make_list_a_tensor(arena, node);
     if (callee)
         inline_call(im, callee, node, graph);
     else

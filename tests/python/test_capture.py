@@ -275,6 +275,22 @@ def test_what_is_omitted_leaves_no_bytes(tmp_path):
     assert (request["agrees"], request["same_bits"]) == (True, False)
 
 
+@pytest.mark.parametrize("values", [random(64), 7919 * np.arange(1 << 40, (1 << 40) + 64)], ids=["floats", "ints"])
+def test_a_constants_list_is_omitted_too(tmp_path, values):
+    kind, attribute = ("float", "value_floats") if values.dtype == np.float32 else ("int64", "value_ints")
+    model = make_model(f"g ({kind}[64] x) => ({kind}[64] y) {{ w = Constant<{attribute}=[1]>() y = Add(x, w) }}")
+    model.graph.node[0].attribute[0].CopyFrom(onnx.helper.make_attribute(attribute, values.tolist()))
+    with precast.capture(tmp_path, omit=["weights", "inputs"]):
+        np.testing.assert_array_equal(open_session(model).run(None, {"x": np.zeros_like(values)})[0], values)
+    everything = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    for secret in values:
+        in_a_list = onnx.helper.make_attribute("", [secret.item()])
+        in_a_list.ClearField("name")
+        in_a_list.ClearField("type")
+        assert secret.tobytes() not in everything
+        assert in_a_list.SerializeToString() not in everything
+
+
 def test_strings_sequences_and_empty_optionals_replay(tmp_path):
     model = """g (string[N] text, seq(float[2]) list, optional(float[2]) maybe)
         => (string[N] a, seq(float[2]) b, bool c) {

@@ -40,8 +40,11 @@ def test_stays_close_in_fp16(accelerator, workload):
         assert_near(session.run(None, request), expected, 3e-3)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize(
+    ("workload", "target"),
+    [(workload, target) for workload in WORKLOADS for target in ("sm_80", "sm_90a")]
+    + [(DENSE[1], target) for target in ("sm_86", "sm_87", "sm_89", "sm_100", "sm_120")],
+)
 def test_every_kernel_compiles(tmp_path, workload, target):
     source, engine = tmp_path / "model.onnx", tmp_path / "model.precast"
     source.write_bytes(prepared(workload)[0])
