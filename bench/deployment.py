@@ -1,7 +1,7 @@
 """Measures what a deployment sees: a frozen server on unseen shapes, the start from a warm cache, and the cost of
 recording ranges and of Python. It uses the models that `run.py --prepare-only` exports.
 
-python deployment.py FOLDER [frozen] [start] [overhead]
+python deployment.py FOLDER [frozen] [start] [overhead] [unseen]
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from typing import Any
 
 import cases
 import numpy as np
+import onnx
 
 import precast
 
@@ -118,8 +119,29 @@ def overhead(models: Path, scratch: Path) -> dict[str, Any]:
     return {name: 1e6 * statistics.median(each) for name, each in times.items()}
 
 
+def unseen(models: Path, scratch: Path) -> dict[str, Any]:
+    """What each of 200 new shapes costs beyond its own repeat, in six 3x3 convolutions."""
+    random = np.random.default_rng(0)
+    layers = " ".join(f"x{i + 1} = Conv<pads=[1,1,1,1]>(x{i}, w{i})" for i in range(6))
+    header = '<ir_version: 10, opset_import: ["": 21]> g (float[B,3,48,W] x0) => (float[B,32,48,W] x6)'
+    model = onnx.parser.parse_model(f"{header} {{ {layers} }}")
+    for i in range(6):
+        weight = random.standard_normal((32, 32 if i else 3, 3, 3), np.float32) / 16
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{i}"))
+    session = precast.InferenceSession(model.SerializeToString(), device="cuda", precision="fp16", cache_dir=scratch)
+    binding = session.io_binding()
+    binding.bind_output("x6", "cuda")
+    extras = []
+    for _ in range(200):
+        x = random.standard_normal((random.integers(1, 9), 3, 48, random.integers(90, 481)), np.float32)
+        binding.bind_ortvalue_input("x0", precast.OrtValue.ortvalue_from_numpy(x, "cuda"))
+        first, *repeats = (seconds(session.run_with_iobinding, binding) for _ in range(3))
+        extras.append(1e3 * (first - min(repeats)))
+    return {"first_extra_ms": extras[0], "greatest_later_extra_ms": max(extras[1:])}
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (frozen, start, overhead)}
+    parts = {part.__name__: part for part in (frozen, start, overhead, unseen)}
     for name in sys.argv[2:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             print(name, json.dumps(parts[name](Path(sys.argv[1]), Path(folder))), flush=True)

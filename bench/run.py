@@ -97,6 +97,13 @@ def print_table(rows: Rows) -> None:
         print(f"geometric mean of {len(speedups)} fixed cases: {statistics.geometric_mean(speedups):.2f}")
 
 
+def error_bound(case: str, row: dict[str, Any]) -> float:
+    """Twice the peer's error in fp16, and no less than 5% of detections or matches; 1e-4 in fp32."""
+    if "peer_error" not in row:
+        return 1e-4
+    return float(max(2 * row["peer_error"], 0.05 if cases.model_of(case) in cases.MIXED_PRECISION else 0))
+
+
 def main() -> int:
     args = parse_arguments()
     sys.path.insert(0, str(args.build / "python"))
@@ -110,7 +117,9 @@ def main() -> int:
         add_peer(args, rows)
         print(next(iter(rows.values()))["card"])
     print_table(rows)
-    return int(len(rows) < len(args.cases))
+    if wrong := [case for case, row in rows.items() if not row["error"] <= error_bound(case, row)]:
+        print(f"past the bound of error: {', '.join(wrong)}", file=sys.stderr)
+    return int(bool(wrong) or len(rows) < len(args.cases))
 
 
 if __name__ == "__main__":

@@ -250,7 +250,7 @@ typedef struct precast_custom_op {
     precast_call_fn *shape;
     precast_call_fn *compute; /* on host tensors; may be NULL if `launch` is set */
     precast_call_fn *launch;  /* enqueues GPU work on the call's stream; may be NULL */
-    bool capturable;          /* `launch` only enqueues, so that it can be recorded in a graph */
+    bool capturable;          /* `launch` only enqueues, so that the caller may record a run in a graph */
     void *user;               /* must outlive every engine that uses the operator */
 } precast_custom_op;
 

@@ -30,8 +30,8 @@ class CustomOp:
     `compute(inputs, attributes)` gives the output arrays from the input arrays, on the host.
 
     `launch(stream, inputs, outputs, attributes)` enqueues GPU work on a CUDA stream. Its `OrtValue`s are valid
-    only for that work. If it does nothing but enqueue, say that it is `capturable`: it is then recorded in a
-    graph once, and replays run the work without calling Python.
+    only for that work. If it does nothing but enqueue, say that it is `capturable`: the caller may then record
+    a whole run in a graph of its own.
 
     `version` enters the cache key.
     """

@@ -55,6 +55,10 @@ struct pc_collector {
     pthread_t thread;
 };
 
+/* An input so named is an inner tensor of a larger model, numbered within one of its parts. The parts share a
+ * file, in which the name would stand for several tensors. */
+static const char INNER_PREFIX[] = "precast/";
+
 static pthread_mutex_t registry_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pc_collector *registry;
 
@@ -98,6 +102,8 @@ static void add_request(pc_arena *arena, const pc_ports *inputs, pc_ranges *rang
         }
         pc_request_input input = {inputs->items[i].name};
         key = unpack(unpack(key, &input.shape), &input.values);
+        if (!strncmp(input.name, INNER_PREFIX, strlen(INNER_PREFIX)))
+            continue;
         PC_PUSH(arena, request.inputs, input);
         pc_tensor_range seen = {input.name,
                                 {true, input.shape, input.shape, input.shape},

@@ -178,6 +178,18 @@ class RandomGraph:
             updates = self.g.Slice(self.alike(x).name, [0], [len(rows)], [0])
             return Value(self.g.ScatterND(x.name, rows[:, None], updates), x.shape)
 
+    def op_select(self, x):
+        """Keeps every other row, by a mask whose count only a run knows."""
+        g, axis = self.g, int(self.random.integers(x.rank))
+        positions = g.Range(0, g.Squeeze(self.sizes(x, axis, axis + 1)), 1)
+        never = g.Cast(g.ReduceMax(g.Mul(self.values[0].name, 0.0), keepdims=0), to=TensorProto.INT64)
+        mask = g.Equal(g.Mod(positions, 2), never)
+        if self.chance(0.5):
+            y = g.Compress(x.name, mask, axis=axis)
+        else:
+            y = g.Gather(x.name, g.Squeeze(g.NonZero(mask), [0]), axis=axis)
+        return x.resized(y, axis, f"{x.shape[axis]}/2")
+
     def op_linear(self, x):
         if isinstance(x.shape[-1], int):
             size = self.pick([x.shape[-1], 3, 8, 16])

@@ -193,6 +193,26 @@ def test_a_frozen_miss_names_onnx_runtimes_rewrites_as_the_likely_cause(cache_di
         open_in_ort(model, level=LEVELS.ORT_DISABLE_ALL, cache_mode="frozen")
 
 
+def test_recorded_ranges_hold_the_models_inputs_and_load_again(device, tmp_path):
+    model = make_model(
+        """g (float[N,128,128] x, float[M,128] later) => (float[M,128] y) {
+            a = MatMul(x, w)  b = com.microsoft.Inverse(a)  c = MatMul(b, w)  d = ReduceSum<keepdims=0>(c, zero)
+            e = com.microsoft.Inverse(d)  f = MatMul(e, w)  y = MatMul(later, f) }""",
+        domains={"com.microsoft": 1},
+        w=weights(0),
+        zero=np.array([0]),
+    )
+    path = tmp_path / "ranges.json"
+    for options in ({"record_ranges": path}, {"ranges": path, "out_of_range": "refuse"}):
+        session = open_in_ort(model, device, **options)
+        for n in (1, 2, 2):
+            session.run(None, {"x": random(n, 128, 128), "later": random(200 * n, 128)})
+        del session
+    text = command("ranges", "convert", path, "--to", "trtexec").stdout
+    assert all(shape in text for shape in ("x:1x128x128", "x:2x128x128", "later:200x128", "later:400x128"))
+    assert "precast/" not in text
+
+
 def test_tensorrts_options_apply_and_each_part_takes_the_ranges_of_its_own_inputs(tmp_path):
     profiles = {
         f"trt_profile_{bound}_shapes": f"x:{n}x128x128,later:{n}x128x128" for bound, n in (("min", 1), ("max", 2))

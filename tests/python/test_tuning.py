@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import steps_of
-from support import make_model, open_session, random, reference, relative_error
+from support import make_model, open_session, python, random, reference, relative_error
 
 EPILOGUES = {
     "none": "y0 = Identity(p)",
@@ -102,3 +102,16 @@ def test_a_step_is_not_timed_where_it_would_leave_its_tensors(gpu, cache_dir):
     session = open_session(model, gpu, precision="fp16", tuning_seconds=0.01)
     feeds = {"x": random(20, 64)}
     assert relative_error(session.run(None, feeds)[0], reference(model, feeds)[0]) < 3e-3
+
+
+def test_an_engine_of_own_tactics_needs_only_the_driver(gpu, tmp_path):
+    open_tuned(product("other"), gpu, "48x128", tactics="own", precision="fp16").save(tmp_path / "own.precast")
+    code = """
+        import sys, numpy, precast
+        print(precast.InferenceSession(sys.argv[1]).run(None, {"x": numpy.ones((48, 128), "f")})[0].sum().round())
+        print(open("/proc/self/maps").read())
+    """
+    total, mapped = python(code, tmp_path / "own.precast").split("\n", 1)
+    assert float(total) == 48
+    assert "libcuda.so" in mapped
+    assert not any(name in mapped for name in ("libnvrtc", "libcublas", "libcudnn"))

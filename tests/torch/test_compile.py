@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT
+from support import ROOT, command, python
 from torch import nn
 
 import precast
@@ -47,6 +47,25 @@ def check(function, fast, *requests, tolerance=1e-4):
     for request in requests:
         actual, expected = fast(*request), function(*request)
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+def test_the_regions_of_a_model_record_their_ranges_in_one_file(place, tmp_path):
+    code = """
+        import sys, torch
+        from precast.torch_backend import compile_graph
+
+        @torch.compile(backend=compile_graph, dynamic=True, options={"record_ranges": sys.argv[1]})
+        def function(x, w):
+            y = (x @ w).sum(0)
+            torch._dynamo.graph_break()
+            return y @ w
+
+        for n in (2, 5):
+            function(torch.randn(n, 300, 128, device=sys.argv[2]), torch.randn(128, 128, device=sys.argv[2]))
+    """
+    python(code, tmp_path / "ranges.json", place)
+    text = command("ranges", "convert", tmp_path / "ranges.json", "--to", "trtexec").stdout
+    assert all(f":{shape}" in text for shape in ("2x300x128", "5x300x128", "300x128"))
 
 
 class Block(nn.Module):

@@ -127,8 +127,11 @@ def export(
         return value if is_size(node) else Operand(str(names[node][0]), value.dtype, tuple(value.shape))
 
     for position, node in enumerate(inputs):
-        g.add_input(f"input_{position}", node.meta["val"].dtype, _memory_shape(node))
-        names[node] = [g.transpose(f"input_{position}", inverse(memory_order(node.meta["val"])[0]))]
+        # A model's regions share one file of ranges, in which a name has one rank.
+        shape = _memory_shape(node)
+        name = f"input_{position}_{len(shape)}d"
+        g.add_input(name, node.meta["val"].dtype, shape)
+        names[node] = [g.transpose(name, inverse(memory_order(node.meta["val"])[0]))]
     for node in nodes:
         if node.target is operator.getitem:
             source, index = node.args
