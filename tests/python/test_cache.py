@@ -504,7 +504,10 @@ def test_progress_names_stages_and_cancels(device, cache_dir):
     assert builds(product(), device) == 1
 
 
-def test_an_interrupt_stops_a_build(cache_dir):
+def test_an_interrupt_stops_a_build(cache_dir, request):
+    # A process that a script starts in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         builds(product(), progress=lambda *_: signal.raise_signal(signal.SIGINT))
     assert builds(product()) == 1
