@@ -71,7 +71,7 @@ test-models: build
 	PRECAST_TEST_HUGE=1 $(PYTEST) -k huge_table
 
 test-small-models: build
-	$(PYTHON) -m pip install -q huggingface_hub pillow tokenizers
+	$(PYTHON) -m pip install -q huggingface_hub pillow 'tokenizers<1'
 	$(PYTHON) -m pip install -q --no-deps rapidocr
 	$(PYTEST) tests/models/test_models.py -k '(ocr or minilm) and not minilm_fp16 and not mirror'
 
