@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/text.h"
+#include "base/utf8.h"
 
 static void release(void *value) {
     json_decref(value);
@@ -26,24 +26,6 @@ json_t *pc_json(pc_arena *arena, const char *format, ...) {
     return hold(arena, value);
 }
 
-/* The length of the character at `text`, or 0 if it is not UTF-8. */
-static int character_length(const unsigned char *text) {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (text[0] < 0x80)
-        return 1;
-    if (text[0] < 0xc0 || text[0] >= 0xf8)
-        return 0;
-    int length = 2 + (text[0] >= 0xe0) + (text[0] >= 0xf0);
-    uint32_t code = text[0] & (0x7fU >> length);
-    for (int i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3fU);
-    }
-    bool surrogate = code >= 0xd800 && code <= 0xdfff;
-    return code >= least[length] && code <= 0x10ffff && !surrogate ? length : 0;
-}
-
 json_t *pc_json_text(pc_arena *arena, const char *text) {
     if (!text)
         return json_null();
@@ -51,13 +33,10 @@ json_t *pc_json_text(pc_arena *arena, const char *text) {
     if (value)
         return hold(arena, value);
     pc_text mended = {.arena = arena};
-    while (*text) {
-        int length = character_length((const unsigned char *)text);
-        if (length)
-            pc_append(&mended, text, (size_t)length);
-        else
-            pc_print(&mended, "\xef\xbf\xbd");
-        text += length ? length : 1;
+    for (const char *end = text + strlen(text); text < end;) {
+        uint32_t code;
+        text += pc_read_code_point(text, (size_t)(end - text), &code);
+        pc_append_code_point(&mended, code);
     }
     return hold(arena, json_string(pc_text_string(&mended)));
 }

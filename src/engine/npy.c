@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/text.h"
+#include "base/utf8.h"
 #include "ir/dtype.h"
 #include "ir/value.h"
 
@@ -37,8 +37,12 @@ _Noreturn static void malformed(void) {
     pc_fail(PRECAST_INVALID_ARGUMENT, "the array's header is malformed");
 }
 
-static bool skip(const char **text, const char *word) {
+static void skip_space(const char **text) {
     *text += strspn(*text, " \t\r\n");
+}
+
+static bool skip(const char **text, const char *word) {
+    skip_space(text);
     bool found = strncmp(*text, word, strlen(word)) == 0;
     *text += found ? strlen(word) : 0;
     return found;
@@ -60,7 +64,7 @@ static const char *read_quoted(pc_arena *arena, const char **text) {
 }
 
 static int64_t read_number(const char **text) {
-    skip(text, "");
+    skip_space(text);
     if (!isdigit((unsigned char)**text))
         malformed();
     int64_t number = 0;
@@ -83,7 +87,7 @@ static void read_type(pc_arena *arena, const char **text, header *found) {
             PRECAST_UNSUPPORTED,
             "the array holds pickled Python objects, which are never loaded; save it with a numeric or string type");
     rest += *rest != 0;
-    found->item_size = (size_t)read_number(&rest) * (found->kind == 'U' ? 4 : 1);
+    found->item_size = isdigit((unsigned char)*rest) ? (size_t)read_number(&rest) * (found->kind == 'U' ? 4 : 1) : 0;
     found->tensor.dtype = found->kind == 'U' || found->kind == 'S' ? PRECAST_STRING : PRECAST_UNDEFINED;
     for (int i = 0; i < PC_COUNT(types); i++)
         if (types[i].kind == found->kind && precast_dtype_size(types[i].dtype) == found->item_size)
@@ -153,17 +157,6 @@ static const uint8_t *swap_bytes(pc_arena *arena, const uint8_t *data, size_t si
     return out;
 }
 
-static void append_utf8(pc_text *out, uint32_t point) {
-    if (point > 0x10ffff)
-        pc_fail(PRECAST_INVALID_ARGUMENT, "the array holds text that is not Unicode");
-    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
-    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-    uint8_t bytes[4] = {(uint8_t)(leads[more] | point >> (6 * more))};
-    for (int i = 1; i <= more; i++)
-        bytes[i] = (uint8_t)(0x80 | (point >> (6 * (more - i)) & 0x3f));
-    pc_append(out, bytes, (size_t)more + 1);
-}
-
 /* Items are bytes or UTF-32, padded with zeros. */
 static precast_string *read_strings(pc_arena *arena, const header *found, const uint8_t *data, size_t count) {
     precast_string *strings = PC_ARRAY(arena, precast_string, count);
@@ -175,8 +168,13 @@ static precast_string *read_strings(pc_arena *arena, const header *found, const 
         if (found->kind == 'S')
             continue;
         pc_text text = {.arena = arena};
-        for (size_t at = 0; at < used; at += 4)
-            append_utf8(&text, (uint32_t)pc_load_scalar(PRECAST_UINT32, data + at, 0).i);
+        for (size_t at = 0; at < used; at += 4) {
+            uint32_t code;
+            memcpy(&code, data + at, sizeof code);
+            if (code > PC_LAST_CODE_POINT)
+                pc_fail(PRECAST_INVALID_ARGUMENT, "the array holds text that is not Unicode");
+            pc_append_code_point(&text, code);
+        }
         strings[i] = (precast_string){pc_text_string(&text), text.length};
     }
     return strings;
@@ -226,19 +224,14 @@ static void write_header(pc_text *out, char kind, size_t size, const precast_ten
     pc_append(out, text.data, text.length);
 }
 
-/* Returns how many code points the text has, and stores them if `points` is set. Bytes that are not
- * UTF-8 become U+FFFD. */
+/* Returns how many code points the text has, and stores them if `points` is set. */
 static size_t decode_utf8(precast_string text, uint32_t *points) {
-    const uint8_t *bytes = (const uint8_t *)text.data;
     size_t count = 0;
     for (size_t at = 0; at < text.size; count++) {
-        uint32_t lead = bytes[at++];
-        int more = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
-        uint32_t point = more ? lead & (0x3fU >> more) : lead;
-        for (; more && at < text.size && (bytes[at] & 0xc0) == 0x80; more--)
-            point = point << 6 | (bytes[at++] & 0x3f);
+        uint32_t code;
+        at += pc_read_code_point(text.data + at, text.size - at, &code);
         if (points)
-            points[count] = more || (lead & 0xc0) == 0x80 || point > 0x10ffff ? 0xfffd : point;
+            points[count] = code;
     }
     return count;
 }
@@ -276,8 +269,7 @@ static void write_numbers(pc_text *out, const precast_tensor *tensor, size_t cou
             pc_store_scalar(dtype, data, i, pc_load_scalar(tensor->dtype, tensor->data, i));
     }
     write_header(out, kind_of(dtype), precast_dtype_size(dtype), tensor);
-    if (count)
-        pc_append(out, data, count * precast_dtype_size(dtype));
+    pc_append(out, data, count * precast_dtype_size(dtype));
 }
 
 pc_bytes pc_npy_write(pc_arena *arena, const precast_tensor *tensor) {

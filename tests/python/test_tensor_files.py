@@ -86,6 +86,12 @@ def test_strings():
         assert round_trip(words.astype(object), "x.npy").tolist() == words.tolist()
 
 
+@pytest.mark.parametrize("text", [b"a\xc0\x80", b"\xed\xa0\x80b", b"\xf4\x90\x80\x80", b"\x80\xff"])
+def test_bytes_that_are_not_utf8_are_written_as_replacement_characters(text):
+    np.save("x.npy", np.array([text]))
+    assert round_trip(np.array([""], object), "x.npy").tolist() == [text.decode(errors="replace")]
+
+
 @pytest.mark.parametrize(("dtype", "widened"), [("bfloat16", "f4"), ("float8_e4m3fn", "f4"), ("int4", "i1")])
 def test_types_that_numpy_lacks(dtype, widened):
     array = np.array([-3, 0, 7]).astype(getattr(ml_dtypes, dtype))
@@ -108,6 +114,7 @@ REFUSED = {
     "PyTorch file": archive({"archive/data.pkl": b""}),
     "structured": npy(np.zeros(2, [("a", "f4")])),
     "type '<c8'": npy(ARRAY.astype(np.complex64)),
+    "type '<M8[s]'": npy(np.zeros(2, "datetime64[s]")),
     "14 of the 15 elements": npy(ARRAY)[:-1],
     "cut short in its header": npy(ARRAY)[:20],
     "header is malformed": npy(ARRAY).replace(b"shape", b"shope"),
