@@ -149,6 +149,8 @@ static void read_file(pc_arena *arena, void *user) {
 }
 
 precast_status *precast_tensors_add_file(precast_tensors *tensors, const char *path) {
+    if (!path)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the path is NULL");
     int before = tensors->list.count;
     pc_status status = pc_with_arena(read_file, &(reading){tensors, path});
     if (status)
@@ -192,6 +194,8 @@ static void save(pc_arena *arena, void *user) {
 }
 
 precast_status *precast_tensors_save(const precast_tensors *tensors, const char *path) {
+    if (!path)
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the path is NULL");
     return pc_with_arena(save, &(saving){tensors, path});
 }
 

@@ -109,8 +109,7 @@ static pc_bytes join_strings(pc_arena *arena, const precast_tensor *tensor) {
     const precast_string *strings = tensor->data;
     for (int64_t i = 0; i < pc_tensor_elements(tensor); i++) {
         pc_append(&text, &(uint64_t){strings[i].size}, sizeof(uint64_t));
-        if (strings[i].size)
-            pc_append(&text, strings[i].data, strings[i].size);
+        pc_append(&text, strings[i].data, strings[i].size);
     }
     return (pc_bytes){(const uint8_t *)pc_text_string(&text), text.length};
 }
@@ -178,8 +177,8 @@ static precast_value *read_tensor(const pc_blobs *blobs, const json_t *json, boo
         if (size > MAX_SEEDED_BYTES)
             pc_fail(PRECAST_LIMIT, "a tensor that the capture leaves out is above the limit of 16 GiB");
         *seeded |= size > 0;
-        return pc_seed_input(blobs->arena, tensor,
-                             pc_hash_bytes(pc_json_string(json, "name"), strlen(pc_json_string(json, "name"))).low);
+        const char *name = pc_json_string(json, "name");
+        return pc_seed_input(blobs->arena, tensor, pc_hash_bytes(name, strlen(name)).low);
     }
     pc_bytes bytes = pc_read_blob(blobs, data);
     if (tensor.dtype != PRECAST_STRING && bytes.size != size)
@@ -190,16 +189,16 @@ static precast_value *read_tensor(const pc_blobs *blobs, const json_t *json, boo
 }
 
 static precast_value *read_value(const pc_blobs *blobs, const json_t *json, bool *seeded, int depth) {
-    const json_t *sequence = json_object_get(json, "sequence");
     precast_value *value;
     if (depth > MAX_VALUE_NESTING)
         pc_fail(PRECAST_DAMAGED, "a value nests too deeply");
-    if (json_object_get(json, "none")) {
+    if (json_is_true(json_object_get(json, "none"))) {
         pc_check(precast_value_create_none(&value));
         return pc_hold_value(blobs->arena, value);
     }
-    if (!sequence)
+    if (!json_object_get(json, "sequence"))
         return read_tensor(blobs, json, seeded);
+    const json_t *sequence = pc_json_need(json, "sequence", JSON_ARRAY, PRECAST_DAMAGED);
     precast_value **items = PC_ARRAY(blobs->arena, precast_value *, json_array_size(sequence));
     for (size_t i = 0; i < json_array_size(sequence); i++)
         items[i] = read_value(blobs, json_array_get(sequence, i), seeded, depth + 1);

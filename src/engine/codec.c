@@ -30,8 +30,26 @@ static void *object(codec *c, const void *existing, size_t size) {
     return c->wire.reading ? pc_alloc(c->wire.arena, 1, size) : (void *)existing;
 }
 
+/* These three enums have gaps, which a later release may fill. */
+
+static bool is_known_dtype(int64_t number) {
+    return number == PRECAST_UNDEFINED ||
+           (number > 0 && number <= INT8_MAX && precast_dtype_size((precast_dtype)number));
+}
+
 static void dtype(codec *c, precast_dtype *type) {
-    *type = pc_wire_code(&c->wire, (int)*type, PRECAST_INT2);
+    *type = pc_wire_code(&c->wire, (int)*type, INT8_MAX);
+    pc_wire_expect_known(is_known_dtype(*type));
+}
+
+static void operation(codec *c, pc_op *op) {
+    *op = pc_wire_code(&c->wire, (int)*op, PC_UDIV);
+    pc_wire_expect_known(*op <= PC_ATANH || *op >= PC_ADD);
+}
+
+static void step_kind(codec *c, pc_step_kind *kind) {
+    *kind = pc_wire_code(&c->wire, (int)*kind, PC_STEP_CUSTOM);
+    pc_wire_expect_known(*kind <= PC_STEP_NMS || *kind >= PC_STEP_FETCH);
 }
 
 static void strings(codec *c, pc_strings *list) {
@@ -64,11 +82,14 @@ static void expr_value(codec *c, pc_op op, pc_scalar *value) {
         pc_wire_expect(value->i >= 0 && value->i < c->plan->symbols.count, "an unknown symbol");
     if (op == PC_CHECKED)
         pc_wire_expect(value->i >= -1 && value->i < c->plan->nodes.count, "an index check of an unknown node");
+    if (op == PC_NARROW || op == PC_BITS || op == PC_UNBITS)
+        pc_wire_expect_known(is_known_dtype(value->i));
 }
 
 static pc_expr expr_node(codec *c, pc_expr x) {
     pc_wire *wire = &c->wire;
-    pc_op op = pc_wire_code(wire, x ? (int)x->op : 0, PC_UDIV);
+    pc_op op = x ? x->op : PC_CONST;
+    operation(c, &op);
     pc_wire_expect(op != PC_READ, "a step that is not flattened");
     pc_class type = pc_wire_code(wire, x ? (int)x->type : 0, PC_F64);
     pc_scalar value = x ? x->value : (pc_scalar){0};
@@ -164,13 +185,12 @@ static void string_data(codec *c, pc_tensor *t, size_t count) {
     PC_VEC(precast_string) list = {(precast_string *)t->data, (int)count, (int)count};
     PC_WIRE_LIST(&c->wire, list);
     pc_wire_expect((size_t)list.count == count, "a string tensor of the wrong size");
-    for (int i = 0; c->wire.reading && i < list.count; i++) {
-        pc_bytes bytes = {0};
+    for (int i = 0; i < list.count; i++) {
+        pc_bytes bytes = {(const uint8_t *)list.items[i].data, list.items[i].size};
         pc_wire_bytes(&c->wire, &bytes);
-        list.items[i] = (precast_string){(const char *)bytes.data, bytes.size};
+        if (c->wire.reading)
+            list.items[i] = (precast_string){(const char *)bytes.data, bytes.size};
     }
-    for (int i = 0; !c->wire.reading && i < list.count; i++)
-        pc_wire_bytes(&c->wire, &(pc_bytes){(const uint8_t *)list.items[i].data, list.items[i].size});
     t->data = list.items;
 }
 
@@ -253,6 +273,7 @@ static void kernel_image(codec *c, pc_kernel *k) {
     if (c->wire.reading) {
         pc_wire_expect(offset < c->kernel_bytes.size && size < c->kernel_bytes.size - offset,
                        "a kernel outside its section");
+        pc_wire_expect(c->kernel_bytes.data[offset + size] == 0, "a kernel that no zero follows");
         k->image = (pc_bytes){c->kernel_bytes.data + offset, size};
     } else {
         pc_pieces_add(c->wire.scratch, c->kernel_pieces, k->image);
@@ -421,10 +442,10 @@ static void step_details(codec *c, pc_step *s) {
         attention(c, &s->attention);
         break;
     case PC_STEP_SCATTER:
-        s->scatter.combine = pc_wire_code(wire, (int)s->scatter.combine, PC_UDIV);
+        operation(c, &s->scatter.combine);
         break;
     case PC_STEP_SCAN:
-        s->scan.combine = pc_wire_code(wire, (int)s->scan.combine, PC_UDIV);
+        operation(c, &s->scan.combine);
         break;
     case PC_STEP_SORT:
         pc_wire_bool(wire, &s->sort.descending);
@@ -461,7 +482,7 @@ static void step_details(codec *c, pc_step *s) {
 static void step(codec *c, pc_step *s, int position) {
     pc_wire *wire = &c->wire;
     size_t record = pc_wire_begin(wire);
-    s->kind = pc_wire_code(wire, (int)s->kind, PC_STEP_CUSTOM);
+    step_kind(c, &s->kind);
     bounded_ints(c, &s->nodes, c->plan->nodes.count - 1);
     shape(c, &s->domain);
     PC_WIRE_LIST(wire, s->stores);

@@ -23,9 +23,10 @@ void pc_wire_expect(bool condition, const char *what) {
         pc_fail(PRECAST_DAMAGED, "the program has %s", what);
 }
 
-_Noreturn static void refuse_as_newer(void) {
-    pc_fail(PRECAST_UNSUPPORTED,
-            "it uses a feature that Precast " PRECAST_VERSION " lacks: upgrade, or build it again");
+void pc_wire_expect_known(bool known) {
+    if (!known)
+        pc_fail(PRECAST_UNSUPPORTED,
+                "it uses a feature that Precast " PRECAST_VERSION " lacks: upgrade, or build it again");
 }
 
 static size_t remaining(const pc_wire *wire) {
@@ -97,8 +98,7 @@ void pc_wire_ints(pc_wire *wire, int *values, int count) {
 int pc_wire_code(pc_wire *wire, int code, int last) {
     uint64_t value = (uint64_t)code;
     pc_wire_u64(wire, &value);
-    if (value > (uint64_t)last)
-        refuse_as_newer();
+    pc_wire_expect_known(value <= (uint64_t)last);
     return (int)value;
 }
 
@@ -212,8 +212,7 @@ void pc_wire_end(pc_wire *wire, size_t record) {
     wire->depth--;
     if (wire->reading) {
         while (remaining(wire))
-            if (next_byte(wire))
-                refuse_as_newer();
+            pc_wire_expect_known(next_byte(wire) == 0);
         wire->end += record;
         return;
     }

@@ -35,6 +35,8 @@ pc_wire pc_wire_reader(pc_arena *arena, pc_arena *scratch, pc_bytes input);
 
 /* Raises PRECAST_DAMAGED unless the condition holds. `what` completes "the program has". */
 void pc_wire_expect(bool condition, const char *what);
+/* Raises PRECAST_UNSUPPORTED unless a number has a meaning in this release. */
+void pc_wire_expect_known(bool known);
 
 void pc_wire_u64(pc_wire *wire, uint64_t *value);
 void pc_wire_i64(pc_wire *wire, int64_t *value);

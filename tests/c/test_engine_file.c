@@ -100,6 +100,43 @@ static void a_program_that_was_read_is_written_as_the_same_bytes(void **state) {
     assert_succeeds(pc_with_arena(encode_again, NULL));
 }
 
+static pc_program *sample_program(pc_arena *arena) {
+    return pc_engine_file_read(arena, arena, pc_map_file(arena, "formats/engine-1.precast"), true);
+}
+
+static void encode(pc_arena *arena, pc_program *program) {
+    pc_program_encode(arena, program, &(pc_pieces){0}, &(pc_pieces){0}, &(pc_pieces){0});
+}
+
+/* One description serves the reader and the writer, so the writer's verdict is the reader's. */
+static void use_an_unknown_step(pc_arena *arena, void *user) {
+    (void)user;
+    pc_program *program = sample_program(arena);
+    program->plans.items[0]->main.steps.items[0]->kind = PC_STEP_NMS + 1;
+    encode(arena, program);
+}
+
+static void use_an_unknown_type(pc_arena *arena, void *user) {
+    (void)user;
+    pc_program *program = sample_program(arena);
+    program->plans.items[0]->inputs.items[0]->dtype = PRECAST_UINT64 + 1;
+    encode(arena, program);
+}
+
+static void use_an_unknown_operation(pc_arena *arena, void *user) {
+    (void)user;
+    pc_program *program = sample_program(arena);
+    ((struct pc_expr_node *)program->plans.items[0]->assumption)->op = PC_ATANH + 1;
+    encode(arena, program);
+}
+
+static void a_number_in_a_gap_of_its_enum_is_a_later_release_and_no_damage(void **state) {
+    (void)state;
+    assert_int_equal(code_of(pc_with_arena(use_an_unknown_step, NULL)), PRECAST_UNSUPPORTED);
+    assert_int_equal(code_of(pc_with_arena(use_an_unknown_type, NULL)), PRECAST_UNSUPPORTED);
+    assert_int_equal(code_of(pc_with_arena(use_an_unknown_operation, NULL)), PRECAST_UNSUPPORTED);
+}
+
 static precast_code code_of_loading(const precast_options *options, const uint8_t *bytes, size_t size) {
     precast_engine *engine = NULL;
     precast_code code = code_of(precast_engine_load_memory(bytes, size, options, &engine));
@@ -143,6 +180,7 @@ int main(void) {
         cmocka_unit_test(a_later_release_reads_old_records),
         cmocka_unit_test(an_old_release_reads_what_uses_nothing_new_and_refuses_the_rest),
         cmocka_unit_test(a_program_that_was_read_is_written_as_the_same_bytes),
+        cmocka_unit_test(a_number_in_a_gap_of_its_enum_is_a_later_release_and_no_damage),
         cmocka_unit_test(every_altered_byte_and_every_cut_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
