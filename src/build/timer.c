@@ -85,6 +85,14 @@ static void allocate_region(pc_timer *t, region *r) {
     }
 }
 
+static void repeat_pattern(const pc_timer *t, char *address, size_t size, const void *pattern, size_t pattern_size) {
+    size_t filled = PC_MIN(size, pattern_size);
+    pc_check(t->device->copy(t->device, t->stream, PC_TO_DEVICE, address, pattern, filled));
+    for (; filled < size; filled *= 2)
+        pc_check(t->device->copy(t->device, t->stream, PC_WITHIN_DEVICE, address + filled, address,
+                                 PC_MIN(filled, size - filled)));
+}
+
 /* Each 16 bits are a float16 of about 0.1, and so the bytes are ordinary numbers in the other floating
  * types too. Zeros would run faster than real data. */
 static void fill_with_floats(pc_timer *t, const region *r) {
@@ -94,11 +102,7 @@ static void fill_with_floats(pc_timer *t, const region *r) {
         state = state * 1664525 + 1013904223;
         pattern[i] = (uint16_t)(0x2800 | ((state >> 16) & 0x87ff));
     }
-    size_t filled = PC_MIN(r->size, PATTERN_BYTES);
-    pc_check(t->device->copy(t->device, t->stream, PC_TO_DEVICE, r->base, pattern, filled));
-    for (; filled < r->size; filled *= 2)
-        pc_check(t->device->copy(t->device, t->stream, PC_WITHIN_DEVICE, r->base + filled, r->base,
-                                 PC_MIN(filled, r->size - filled)));
+    repeat_pattern(t, r->base, r->size, pattern, PATTERN_BYTES);
 }
 
 pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *plan) {
@@ -146,16 +150,11 @@ static char *take(trial_run *run, region *r, int64_t bytes) {
 }
 
 /* Integers are 1: a mask then hides nothing. */
-static void fill_with_ones(trial_run *run, char *address, precast_dtype dtype, int64_t bytes) {
-    pc_timer *t = run->timer;
+static void fill_with_ones(const pc_timer *t, char *address, precast_dtype dtype, int64_t bytes) {
     uint8_t ones[4096];
     for (size_t i = 0; i < sizeof ones / precast_dtype_size(dtype); i++)
         pc_store_scalar(dtype, ones, (int64_t)i, (pc_scalar){.i = 1});
-    size_t size = (size_t)bytes, filled = PC_MIN(size, sizeof ones);
-    pc_check(t->device->copy(t->device, t->stream, PC_TO_DEVICE, address, ones, filled));
-    for (; filled < size; filled *= 2)
-        pc_check(t->device->copy(t->device, t->stream, PC_WITHIN_DEVICE, address + filled, address,
-                                 PC_MIN(filled, size - filled)));
+    repeat_pattern(t, address, (size_t)bytes, ones, sizeof ones);
 }
 
 static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
@@ -171,7 +170,7 @@ static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
     if (is_written || !pc_is_float(tensor->dtype)) {
         where.address = take(run, &t->writes, bytes);
         if (run->fits && !is_written && bytes)
-            fill_with_ones(run, where.address, tensor->dtype, bytes);
+            fill_with_ones(t, where.address, tensor->dtype, bytes);
     } else {
         where.stride = run->trial->cold && tensor->storage == PC_CONSTANT ? padded(bytes) : 0;
         where.address = take(run, &t->reads, bytes + (int64_t)where.stride * (run->trial->repeats - 1));
