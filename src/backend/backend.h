@@ -56,6 +56,8 @@ typedef struct pc_binding {
 void pc_slots_fill(const pc_binding *binding, pc_scalar *values);
 /* How many 32-bit counters a tactic needs. All of its PC_ARG_COUNTERS arguments are the same words. */
 int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols);
+/* Visits the sizes that a graph of the tactic fixes: its workspace, grids and arguments outside the block. */
+void pc_visit_fixed_values(const pc_tactic *tactic, void (*visit)(void *user, pc_expr x), void *user);
 /* The 8 bytes of an argument; for a tensor map, the address at which it is based. */
 pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding);
 /* Whether a grid has no blocks. */

@@ -60,6 +60,28 @@ int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols) {
     return most;
 }
 
+static void visit_if_present(pc_expr x, void (*visit)(void *user, pc_expr x), void *user) {
+    if (x)
+        visit(user, x);
+}
+
+void pc_visit_fixed_values(const pc_tactic *tactic, void (*visit)(void *user, pc_expr x), void *user) {
+    visit_if_present(tactic->workspace, visit, user);
+    for (int i = 0; i < tactic->launches.count; i++) {
+        const pc_launch *launch = &tactic->launches.items[i];
+        for (int axis = 0; axis < 3; axis++)
+            visit_if_present(launch->grid[axis], visit, user);
+        for (int j = 0; j < launch->args.count; j++) {
+            const pc_arg *arg = &launch->args.items[j];
+            visit_if_present(is_slot(arg) ? NULL : arg->value, visit, user);
+            for (int axis = 0; arg->kind == PC_ARG_TENSOR_MAP && axis < arg->map->rank; axis++) {
+                visit_if_present(arg->map->sizes[axis], visit, user);
+                visit_if_present(axis ? arg->map->strides[axis] : NULL, visit, user);
+            }
+        }
+    }
+}
+
 pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding) {
     if (is_slot(arg)) {
         int64_t key = slot_key(arg);

@@ -47,7 +47,7 @@ static int winner_of(const pc_family *family, const pc_contest *contest, int inc
 static int understudy_of(const pc_family *family, const pc_contest *contest) {
     for (int i = 0; i < contest->entrants.count; i++) {
         int tactic = contest->entrants.items[i].tactic;
-        if (!pc_guard_is_exact(pc_family_tactics(family)->items[tactic]->guard))
+        if (!pc_family_tactics(family)->items[tactic]->guard->is_exact)
             return tactic;
     }
     return -1;
@@ -66,14 +66,29 @@ static pc_expr limit_of(const pc_family *family, int index) {
     return limit;
 }
 
+static void extend_rule(rule *known, rule next, bool widens) {
+    known->limit = widens ? next.limit : pc_or(known->limit, next.limit);
+    known->tuned |= next.tuned;
+}
+
 static void add_rule(pc_arena *arena, rules *list, rule next, bool widens) {
-    rule *last = list->count ? &list->items[list->count - 1] : NULL;
-    if (!last || last->tactic != next.tactic) {
+    if (list->count && list->items[list->count - 1].tactic == next.tactic)
+        extend_rule(&list->items[list->count - 1], next, widens);
+    else
         PC_PUSH(arena, *list, next);
+}
+
+/* A winner and its understudy. The same two at the size before are extended. */
+static void add_pair(pc_arena *arena, rules *list, rule winner, rule understudy, bool widens) {
+    rule *pair = list->count >= 2 ? &list->items[list->count - 2] : NULL;
+    if (pair && pair[0].tactic == winner.tactic && pair[1].tactic == understudy.tactic &&
+        pair[0].limit == pair[1].limit) {
+        extend_rule(&pair[0], winner, widens);
+        extend_rule(&pair[1], understudy, widens);
         return;
     }
-    last->limit = widens ? next.limit : pc_or(last->limit, next.limit);
-    last->tuned |= next.tuned;
+    add_rule(arena, list, winner, widens);
+    add_rule(arena, list, understudy, widens);
 }
 
 static rules make_rules(const pc_tuner *t, const pc_family *family) {
@@ -87,10 +102,12 @@ static rules make_rules(const pc_tuner *t, const pc_family *family) {
         const pc_contest *contest = &family->contests.items[i];
         winner = winner_of(family, contest, winner);
         any_preferred |= pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[winner]->name);
-        add_rule(arena, &list, (rule){winner, limit_of(family, i), was_timed(contest)}, one_row);
-        int understudy = pc_guard_is_exact(tactics->items[winner]->guard) ? understudy_of(family, contest) : -1;
+        rule next = {winner, limit_of(family, i), was_timed(contest)};
+        int understudy = tactics->items[winner]->guard->is_exact ? understudy_of(family, contest) : -1;
         if (understudy >= 0)
-            add_rule(arena, &list, (rule){understudy, limit_of(family, i), false}, one_row);
+            add_pair(arena, &list, next, (rule){understudy, next.limit, false}, one_row);
+        else
+            add_rule(arena, &list, next, one_row);
     }
     /* No size of the ladder has suited the preferred tactics, or any at all: try them as offered. */
     rules first = {0};

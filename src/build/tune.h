@@ -68,9 +68,6 @@ static inline double pc_entrant_estimate(const pc_entrant *entrant) {
     return entrant->estimate + entrant->charge;
 }
 
-/* Whether a guard can differ between two requests in one bucket. */
-bool pc_guard_is_exact(pc_expr guard);
-
 void pc_survey(pc_tuner *t);
 void pc_shortlist(pc_tuner *t);
 /* Looks the times up, and sets the compiler to work on the tactics that have none. */

@@ -9,15 +9,6 @@ static const double KERNELS_PER_CORE_SECOND = 1;
 /* A tactic with less promise is not tried. */
 static const double LEAST_PROMISE = 2.5e-3;
 
-static pc_expr hide_bucket(void *user, pc_expr x) {
-    (void)user;
-    return x->op == PC_BUCKET ? pc_acc(x->pool, PC_INT) : x;
-}
-
-bool pc_guard_is_exact(pc_expr guard) {
-    return pc_rewrite(guard, PC_HAS_SYMBOL, 0, hide_bucket, NULL)->flags & PC_HAS_SYMBOL;
-}
-
 static int new_kernels(const pc_builder *b, const pc_tactic *tactic) {
     int count = 0;
     for (int i = 0; i < tactic->launches.count; i++)

@@ -115,6 +115,7 @@ struct pc_expr_node {
     int depth; /* of the longest path to a leaf */
     uint8_t flags;
     bool is_size;    /* an integer made of sizes and indices, which is taken never to overflow */
+    bool is_exact;   /* it has a symbol outside any bucket, and so can change inside one */
     uint8_t nesting; /* of reductions */
     uint64_t vars;   /* a bit for each free variable */
     uint64_t order;  /* a hash of its structure without tensor ids, which orders operands */

@@ -69,11 +69,13 @@ static unsigned own_flags(pc_op op) {
 
 static void summarise(struct pc_expr_node *node) {
     node->flags = (uint8_t)own_flags(node->op);
+    node->is_exact = node->op == PC_SYMBOL;
     bool names_instance = node->flags & (PC_HAS_TENSOR | PC_HAS_CHECK);
     node->order = mix(mix(2, (uint64_t)node->op << 8 | node->type), names_instance ? 0 : (uint64_t)node->value.i);
     for (int i = 0; i < node->count; i++) {
         pc_expr arg = node->args[i];
         node->flags |= arg->flags;
+        node->is_exact |= arg->is_exact && node->op != PC_BUCKET;
         node->vars |= arg->vars;
         node->depth = PC_MAX(node->depth, arg->depth + 1);
         node->nesting = PC_MAX(node->nesting, arg->nesting);

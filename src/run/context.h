@@ -57,32 +57,35 @@ typedef struct pc_decision {
     size_t counters;         /* an offset in words */
 } pc_decision;
 
-/* A segment for one value of its key: its tactics, offsets and graph. */
+/* One way to run a segment: its tactics, offsets and graph. */
 typedef struct pc_variant {
     const pc_segment *segment;
-    uint64_t hash, last_used;
-    struct pc_variant *next; /* with the same hash bucket */
-    int64_t *key;
+    pc_hash signature;       /* of all that its launches and offsets depend on */
+    struct pc_variant *next; /* of its segment */
+    int route_count;
+    uint64_t last_used;
     size_t *offsets;        /* by local */
     pc_decision *decisions; /* by task */
     pc_job *jobs;           /* by task; NULL if its graph is a chain */
     size_t arena_bytes;
+    size_t counter_words;
     uint32_t *counters;
     int launch_count;
     pc_recording *recording;
 } pc_variant;
 
 typedef struct pc_segment_state {
-    pc_variant *variant; /* that of the segment's registers as they stand, or NULL */
-    bool block_written;  /* the device's block holds what `shadow` does */
+    struct pc_route *route; /* that of the segment's registers as they stand, or NULL */
+    pc_variant *variants;
+    bool block_written; /* the device's block holds what `shadow` does */
 } pc_segment_state;
 
-#define PC_VARIANT_BUCKETS 256
+#define PC_ROUTE_CHAINS 256
 #define PC_COUNTER_GENERATIONS 32
 
 typedef struct pc_variants {
-    pc_variant *buckets[PC_VARIANT_BUCKETS];
-    int count, recorded;
+    struct pc_route *chains[PC_ROUTE_CHAINS];
+    int route_count, recorded;
     uint64_t clock;
     /* Zeroed words for kernels to count in. Graphs keep their addresses, so growth adds a generation. */
     uint32_t *counters[PC_COUNTER_GENERATIONS];
@@ -261,13 +264,20 @@ PC_MUST_USE pc_status pc_run_segment(precast_context *context, const pc_stage *s
 /* Records the segment's graph for the symbols as they stand, and runs nothing. */
 PC_MUST_USE pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage);
 
-/* variants.c. The segment's registers must be up to date. */
+/* variant.c. The segment's registers must be up to date. A new variant has its tactics and its signature;
+ * completing it plans its lanes, offsets and counters. */
+PC_MUST_USE pc_status pc_variant_create(precast_context *context, const pc_stage *stage, pc_variant **variant);
+PC_MUST_USE pc_status pc_variant_complete(precast_context *context, const pc_stage *stage, pc_variant *variant);
+void pc_variant_free(pc_variant *variant);
+void pc_drop_counters(precast_context *context);
+
+/* routes.c */
+/* The variant for the symbols as they stand. */
 PC_MUST_USE pc_status pc_find_variant(precast_context *context, const pc_stage *stage, pc_variant **variant);
 /* Hands a graph to a variant, and drops the least recently used one if there are too many. */
 void pc_keep_recording(precast_context *context, pc_variant *variant, pc_recording *recording);
 /* The device's work must have ended. */
 void pc_drop_variants(precast_context *context);
-void pc_drop_counters(precast_context *context);
 
 /* profile.c */
 PC_MUST_USE pc_status pc_profile_request(precast_context *context, char **json);

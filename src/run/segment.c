@@ -9,22 +9,6 @@
 
 /* ---- Memory ---- */
 
-static pc_status find_variant(pc_pass *pass) {
-    precast_context *context = pass->context;
-    const pc_stage *stage = pass->stage;
-    pc_segment_state *state = &context->segments[stage->segment->index];
-    pc_update update = pc_formulas_update(&stage->formulas, context->frame->symbols, context->frame->registers);
-    if (update != PC_UNCHANGED)
-        state->variant = NULL;
-    if (update == PC_OVERFLOWED)
-        return pc_error(PRECAST_LIMIT, "the request makes a tensor of more than 2^63 elements");
-    if (!state->variant)
-        PC_TRY(pc_find_variant(context, stage, &state->variant));
-    pass->variant = state->variant;
-    pass->variant->last_used = ++context->variants.clock;
-    return NULL;
-}
-
 static bool takes_directly(const pc_output *output, pc_place place, size_t bytes) {
     return output->data && output->place == place && bytes && bytes <= output->capacity && !output->overlaps_input &&
            (uintptr_t)output->data % 16 == 0;
@@ -198,7 +182,7 @@ static pc_status launch(const pc_pass *pass) {
 pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
     const pc_segment *segment = stage->segment;
     pc_pass pass = {.context = context, .stage = stage};
-    PC_TRY(find_variant(&pass));
+    PC_TRY(pc_find_variant(context, stage, &pass.variant));
     PC_TRY(place_lasting(context, segment));
     PC_TRY(pc_acquire_arena(context, segment->place, pass.variant->arena_bytes, &pass.arena));
     PC_TRY(segment->launches ? launch(&pass) : compute(&pass));
@@ -207,7 +191,7 @@ pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
 
 pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage) {
     pc_pass pass = {.context = context, .stage = stage};
-    PC_TRY(find_variant(&pass));
+    PC_TRY(pc_find_variant(context, stage, &pass.variant));
     PC_TRY(pc_acquire_arena(context, stage->segment->place, pass.variant->arena_bytes, &pass.arena));
     return wants_graph(&pass) && !pass.variant->recording ? record(&pass, false) : NULL;
 }

@@ -11,34 +11,16 @@ typedef struct segment_loader {
     pc_formula_writer writer;
     pc_table writers; /* by the ids of tensors: the task */
     pc_table keyed;   /* by the ids of expressions */
-    pc_table exact;   /* by the ids of expressions: its answer for `is_exact` */
 } segment_loader;
 
 /* ---- The key ---- */
-
-/* Whether a value can change inside a bucket. */
-static bool is_exact(segment_loader *s, pc_expr x) {
-    static const bool answers[] = {false, true};
-    if (x->op == PC_SYMBOL)
-        return true;
-    if (x->op == PC_BUCKET || !(x->flags & PC_HAS_SYMBOL))
-        return false;
-    const bool *known = pc_table_get(&s->exact, &x->id, sizeof x->id);
-    if (known)
-        return *known;
-    bool exact = false;
-    for (int i = 0; i < x->count && !exact; i++)
-        exact = is_exact(s, x->args[i]);
-    pc_table_put(&s->exact, &x->id, sizeof x->id, &answers[exact]);
-    return exact;
-}
 
 /* A function of buckets is keyed by the buckets, of which a segment has few; anything else by itself. */
 static void add_to_key(segment_loader *s, pc_expr x) {
     if (!(x->flags & PC_HAS_SYMBOL) || pc_table_get(&s->keyed, &x->id, sizeof x->id))
         return;
     pc_table_put(&s->keyed, &x->id, sizeof x->id, x);
-    if (x->op == PC_BUCKET || is_exact(s, x)) {
+    if (x->op == PC_BUCKET || x->is_exact) {
         PC_PUSH(s->arena, s->segment->key, pc_formulas_add(&s->writer, x));
         return;
     }
@@ -46,30 +28,20 @@ static void add_to_key(segment_loader *s, pc_expr x) {
         add_to_key(s, x->args[i]);
 }
 
+typedef struct guarded {
+    segment_loader *loader;
+    pc_expr guard;
+} guarded;
+
 /* A tactic's exact sizes count only where it may run, so that they do not split other buckets. */
-static void add_under_guard(segment_loader *s, pc_expr x, pc_expr guard) {
-    if (x)
-        add_to_key(s, is_exact(s, x) ? pc_select(guard, x, pc_like(x, 0)) : x);
+static void add_under_guard(void *user, pc_expr x) {
+    const guarded *g = user;
+    add_to_key(g->loader, x->is_exact ? pc_select(g->guard, x, pc_like(x, 0)) : x);
 }
 
 static void add_tactic_to_key(segment_loader *s, const pc_tactic *tactic) {
-    pc_expr guard = tactic->guard;
-    add_to_key(s, guard);
-    add_under_guard(s, tactic->workspace, guard);
-    for (int i = 0; i < tactic->launches.count; i++) {
-        const pc_launch *launch = &tactic->launches.items[i];
-        for (int axis = 0; axis < 3; axis++)
-            add_under_guard(s, launch->grid[axis], guard);
-        for (int j = 0; j < launch->args.count; j++) {
-            const pc_arg *arg = &launch->args.items[j];
-            if (arg->kind != PC_ARG_VALUE_SLOT)
-                add_under_guard(s, arg->value, guard);
-            for (int axis = 0; arg->kind == PC_ARG_TENSOR_MAP && axis < arg->map->rank; axis++) {
-                add_under_guard(s, arg->map->sizes[axis], guard);
-                add_under_guard(s, axis ? arg->map->strides[axis] : NULL, guard);
-            }
-        }
-    }
+    add_to_key(s, tactic->guard);
+    pc_visit_fixed_values(tactic, add_under_guard, &(guarded){s, tactic->guard});
 }
 
 /* ---- Tensors ---- */
@@ -231,10 +203,8 @@ void pc_load_segment(pc_loader *loader, pc_stage *stage) {
         .stage = stage,
         .segment = segment,
         .writer = pc_formulas_begin(&runner->arena, loader->scratch, &loader->routine->registers, &stage->formulas),
-
         .writers = {.arena = loader->scratch},
-        .keyed = {.arena = loader->scratch},
-        .exact = {.arena = loader->scratch}};
+        .keyed = {.arena = loader->scratch}};
     find_lifetimes(&s);
     if (segment->launches) {
         load_tactics(&s);

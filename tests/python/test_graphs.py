@@ -59,9 +59,9 @@ class Driver:
 def test_new_buffers_and_sizes_never_change_a_kept_answer(device):
     engine = Engine(parse(DOUBLE), device)
     context, kept = Context(engine), []
-    buffers = {2: random(2), 5: random(5)}
+    buffers = {2: random(2), 5000: random(5000)}
     for run in range(10):
-        x = random((2, 5)[run % 2], seed=run)
+        x = random((2, 5000)[run % 2], seed=run)
         buffers[len(x)][:] = x
         context.run((x.copy(), buffers[len(x)], engine.device.upload(x))[run % 3])
         kept.append((context.take(0), 2 * x))
@@ -77,6 +77,14 @@ def test_one_graph_serves_a_bucket(gpu):
         assert_allclose(context.run(random(rows, 16))[0], mlp(random(rows, 16)), atol=1e-4)
     assert engine["graph_captures"] == 1
     assert engine["launches_direct"] == 0
+
+
+def test_buckets_with_the_same_launches_share_a_graph(gpu):
+    engine = Engine(parse(DOUBLE), gpu, tuning_seconds=0)
+    context = Context(engine)
+    for size in (2, 3, 5, 7, 11, 13, 2):
+        assert_array_equal(context.run(random(size))[0], 2 * random(size))
+    assert (engine["graph_captures"], engine["live_graphs"]) == (1, 1)
 
 
 def test_both_sides_of_a_count_replay(device):

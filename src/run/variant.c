@@ -1,29 +1,9 @@
-/* A segment's variants: choosing tactics and offsets for a key, and keeping a bounded number of them. */
+/* Making a variant of a segment: its tactics, lanes, offsets and counters for the sizes as they stand. */
 #include "run/work.h"
 
-#define FEWEST_VARIANTS 1024 /* that a context may keep; they are small without their graphs */
 #define FEWEST_COUNTERS 4096
 
-/* ---- Making one ---- */
-
-static pc_variant *allocate_variant(const pc_stage *stage) {
-    const pc_segment *segment = stage->segment;
-    size_t keys = (size_t)segment->key.count, locals = (size_t)segment->locals.count;
-    pc_variant *variant = pc_calloc(1, sizeof *variant + keys * sizeof(int64_t) + locals * sizeof(size_t) +
-                                           (size_t)stage->task_count * sizeof(pc_decision));
-    if (variant) {
-        variant->segment = segment;
-        variant->key = (int64_t *)(variant + 1);
-        variant->offsets = (size_t *)(variant->key + keys);
-        variant->decisions = (pc_decision *)(variant->offsets + locals);
-    }
-    return variant;
-}
-
-static void free_variant(pc_variant *variant) {
-    pc_free(variant->jobs);
-    pc_free(variant);
-}
+/* ---- Tactics ---- */
 
 static const pc_choice *first_that_holds(const pc_frame *frame, const pc_task *task) {
     for (int i = 0; i < task->choices.count; i++)
@@ -33,8 +13,7 @@ static const pc_choice *first_that_holds(const pc_frame *frame, const pc_task *t
 }
 
 /* From the last task to the first, since a tactic decides for the tasks that it absorbs. */
-static pc_status choose_tactics(precast_context *context, const pc_stage *stage, pc_variant *variant,
-                                size_t *counters) {
+static pc_status choose_tactics(precast_context *context, const pc_stage *stage, pc_variant *variant) {
     const pc_frame *frame = context->frame;
     for (int position = stage->task_count - 1; position >= 0; position--) {
         const pc_choice *choice = first_that_holds(frame, &stage->tasks[position]);
@@ -42,14 +21,40 @@ static pc_status choose_tactics(precast_context *context, const pc_stage *stage,
             return pc_blame(context, stage->tasks[position].step,
                             pc_error(PRECAST_LIMIT, "the engine has no kernel for tensors of this size"));
         const pc_tactic *tactic = choice->tactic;
-        variant->decisions[position] = (pc_decision){.choice = choice, .counters = *counters};
-        *counters += (size_t)(pc_tactic_counters(tactic, frame->symbols) + 63) / 64 * 64;
+        variant->decisions[position] = (pc_decision){.choice = choice, .counters = variant->counter_words};
+        variant->counter_words += (size_t)(pc_tactic_counters(tactic, frame->symbols) + 63) / 64 * 64;
         for (int i = 0; i < tactic->launches.count; i++)
             variant->launch_count += !pc_launch_is_empty(&tactic->launches.items[i], frame->symbols);
         position -= tactic->absorbs;
     }
     return NULL;
 }
+
+typedef struct signer {
+    const pc_frame *frame;
+    pc_hash hash;
+} signer;
+
+static void sign_value(void *user, pc_expr x) {
+    signer *s = user;
+    if (!pc_is_const(x))
+        pc_hash_add_int(&s->hash, pc_value_of(s->frame, x).i);
+}
+
+static pc_hash signature_of(const pc_frame *frame, const pc_stage *stage, const pc_variant *variant) {
+    signer s = {.frame = frame};
+    for (int i = 0; i < stage->segment->locals.count; i++)
+        pc_hash_add_int(&s.hash, frame->registers[stage->segment->locals.items[i].elements].i);
+    for (int position = 0; position < stage->task_count; position++) {
+        const pc_choice *choice = variant->decisions[position].choice;
+        pc_hash_add_int(&s.hash, choice ? choice - stage->tasks[position].choices.items : -1);
+        if (choice)
+            pc_visit_fixed_values(choice->tactic, sign_value, &s);
+    }
+    return s.hash;
+}
+
+/* ---- Lanes and offsets ---- */
 
 /* The moment of an absorbed task is that of the task that absorbs it. */
 static int moment_of(const pc_variant *variant, int position) {
@@ -136,6 +141,8 @@ static pc_status choose_offsets(const pc_frame *frame, const pc_stage *stage, pc
     return status;
 }
 
+/* ---- Counters ---- */
+
 /* Zeroes them on the context's own stream, which the caller cannot be recording. */
 static pc_status add_counters(precast_context *context, size_t words) {
     pc_variants *all = &context->variants;
@@ -157,79 +164,6 @@ static pc_status add_counters(precast_context *context, size_t words) {
     return NULL;
 }
 
-static pc_status fill_variant(precast_context *context, const pc_stage *stage, pc_variant *variant) {
-    const pc_segment *segment = stage->segment;
-    pc_variants *all = &context->variants;
-    for (int i = 0; i < segment->key.count; i++)
-        variant->key[i] = context->frame->registers[segment->key.items[i]].i;
-    size_t counters = 0;
-    if (segment->launches)
-        PC_TRY(choose_tactics(context, stage, variant, &counters));
-    if (segment->branches && context->runner->options->graphs)
-        PC_TRY(choose_lanes(context, stage, variant));
-    PC_TRY(choose_offsets(context->frame, stage, variant));
-    if (counters > all->counter_words)
-        PC_TRY(add_counters(context, counters));
-    variant->counters = counters ? all->counters[all->generations - 1] : NULL;
-    return NULL;
-}
-
-/* ---- Keeping them ---- */
-
-static void drop_recording(precast_context *context, pc_variant *variant) {
-    if (!variant->recording)
-        return;
-    context->device->destroy_recording(context->device, variant->recording);
-    variant->recording = NULL;
-    context->variants.recorded--;
-    pc_count(&context->runner->stats->live_graphs, -1);
-}
-
-static void drop_variant(precast_context *context, pc_variant **link) {
-    pc_variant *variant = *link;
-    pc_segment_state *state = &context->segments[variant->segment->index];
-    if (state->variant == variant)
-        state->variant = NULL;
-    drop_recording(context, variant);
-    *link = variant->next;
-    context->variants.count--;
-    free_variant(variant);
-}
-
-static pc_variant **least_recently_used(pc_variants *all, bool recorded) {
-    pc_variant **oldest = NULL;
-    for (int i = 0; i < PC_VARIANT_BUCKETS; i++)
-        for (pc_variant **link = &all->buckets[i]; *link; link = &(*link)->next)
-            if ((!recorded || (*link)->recording) && (!oldest || (*link)->last_used < (*oldest)->last_used))
-                oldest = link;
-    return oldest;
-}
-
-static void evict(precast_context *context, bool only_recording) {
-    pc_variant **oldest = least_recently_used(&context->variants, only_recording);
-    if (!oldest)
-        return;
-    pc_count(&context->runner->stats->graph_evictions, (*oldest)->recording != NULL);
-    if (only_recording)
-        drop_recording(context, *oldest);
-    else
-        drop_variant(context, oldest);
-}
-
-void pc_keep_recording(precast_context *context, pc_variant *variant, pc_recording *recording) {
-    if (context->variants.recorded >= context->runner->options->max_graphs)
-        evict(context, true);
-    variant->recording = recording;
-    context->variants.recorded++;
-    pc_count(&context->runner->stats->live_graphs, 1);
-}
-
-void pc_drop_variants(precast_context *context) {
-    for (int i = 0; i < PC_VARIANT_BUCKETS; i++)
-        while (context->variants.buckets[i])
-            drop_variant(context, &context->variants.buckets[i]);
-}
-
 void pc_drop_counters(precast_context *context) {
     pc_variants *all = &context->variants;
     while (all->generations)
@@ -237,49 +171,40 @@ void pc_drop_counters(precast_context *context) {
     all->counter_words = 0;
 }
 
-/* ---- Finding one ---- */
+/* ---- The whole ---- */
 
-static uint64_t hash_key(const pc_segment *segment, const pc_scalar *registers) {
-    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-    uint64_t hash = (uint64_t)(segment->index + 1) * golden_ratio;
-    for (int i = 0; i < segment->key.count; i++)
-        hash = (hash + (uint64_t)registers[segment->key.items[i]].i) * golden_ratio;
-    return hash >> 32;
-}
-
-static bool has_key(const pc_variant *variant, const pc_segment *segment, const pc_scalar *registers) {
-    if (variant->segment != segment)
-        return false;
-    for (int i = 0; i < segment->key.count; i++)
-        if (variant->key[i] != registers[segment->key.items[i]].i)
-            return false;
-    return true;
-}
-
-pc_status pc_find_variant(precast_context *context, const pc_stage *stage, pc_variant **variant) {
-    const pc_scalar *registers = context->frame->registers;
-    pc_variants *all = &context->variants;
-    uint64_t hash = hash_key(stage->segment, registers);
-    pc_variant **bucket = &all->buckets[hash % PC_VARIANT_BUCKETS];
-    for (pc_variant *known = *bucket; known; known = known->next)
-        if (known->hash == hash && has_key(known, stage->segment, registers)) {
-            *variant = known;
-            return NULL;
-        }
-    pc_variant *made = allocate_variant(stage);
+pc_status pc_variant_create(precast_context *context, const pc_stage *stage, pc_variant **variant) {
+    const pc_segment *segment = stage->segment;
+    size_t locals = (size_t)segment->locals.count;
+    pc_variant *made =
+        pc_calloc(1, sizeof *made + locals * sizeof(size_t) + (size_t)stage->task_count * sizeof(pc_decision));
     if (!made)
         return pc_out_of_memory();
-    pc_status status = fill_variant(context, stage, made);
+    made->segment = segment;
+    made->offsets = (size_t *)(made + 1);
+    made->decisions = (pc_decision *)(made->offsets + locals);
+    pc_status status = segment->launches ? choose_tactics(context, stage, made) : NULL;
     if (status) {
-        free_variant(made);
+        pc_variant_free(made);
         return status;
     }
-    if (all->count >= PC_MAX(context->runner->options->max_graphs, FEWEST_VARIANTS + context->runner->segment_count))
-        evict(context, false);
-    made->hash = hash;
-    made->next = *bucket;
-    *bucket = made;
-    all->count++;
+    made->signature = signature_of(context->frame, stage, made);
     *variant = made;
     return NULL;
+}
+
+pc_status pc_variant_complete(precast_context *context, const pc_stage *stage, pc_variant *variant) {
+    const pc_variants *all = &context->variants;
+    if (stage->segment->branches && context->runner->options->graphs)
+        PC_TRY(choose_lanes(context, stage, variant));
+    PC_TRY(choose_offsets(context->frame, stage, variant));
+    if (variant->counter_words > all->counter_words)
+        PC_TRY(add_counters(context, variant->counter_words));
+    variant->counters = variant->counter_words ? all->counters[all->generations - 1] : NULL;
+    return NULL;
+}
+
+void pc_variant_free(pc_variant *variant) {
+    pc_free(variant->jobs);
+    pc_free(variant);
 }
