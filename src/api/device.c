@@ -57,9 +57,7 @@ precast_status *precast_device_copy(precast_device *device, void *to, int32_t to
         memmove(to, from, size);
         return NULL;
     }
-    pc_direction direction = to_device == PRECAST_HOST     ? PC_TO_HOST
-                             : from_device == PRECAST_HOST ? PC_TO_DEVICE
-                                                           : PC_WITHIN_DEVICE;
+    pc_direction direction = pc_direction_of(to_device == PRECAST_HOST, from_device == PRECAST_HOST);
     PC_TRY(copier->copy(copier, stream, direction, to, from, size));
     return stream ? NULL : copier->wait(copier, NULL);
 }

@@ -22,6 +22,13 @@ typedef enum pc_memory_kind {
 
 typedef enum pc_direction { PC_TO_DEVICE, PC_TO_HOST, PC_WITHIN_DEVICE } pc_direction;
 
+/* Of a copy with at least one side on the device. */
+static inline pc_direction pc_direction_of(bool to_host, bool from_host) {
+    if (to_host)
+        return PC_TO_HOST;
+    return from_host ? PC_TO_DEVICE : PC_WITHIN_DEVICE;
+}
+
 /* ---- The parameter block ---- */
 
 /* One 8-byte slot: the address of `tensor`, or else the host expression `value`. */

@@ -192,9 +192,7 @@ pc_status pc_transfer(precast_context *context, void *to, pc_place to_place, con
         memmove(to, from, size);
         return NULL;
     }
-    pc_direction direction = to_place == PC_ON_HOST     ? PC_TO_HOST
-                             : from_place == PC_ON_HOST ? PC_TO_DEVICE
-                                                        : PC_WITHIN_DEVICE;
+    pc_direction direction = pc_direction_of(to_place == PC_ON_HOST, from_place == PC_ON_HOST);
     context->pending |= !context->in_capture;
     return context->device->copy(context->device, context->stream, direction, to, from, size);
 }
