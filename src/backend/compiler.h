@@ -3,6 +3,8 @@
 #ifndef PC_BACKEND_COMPILER_H
 #define PC_BACKEND_COMPILER_H
 
+#include <stdatomic.h>
+
 #include "ir/tactic.h"
 
 /* What code for an architecture may count on. It never depends on the card at hand. */
@@ -35,8 +37,10 @@ typedef struct pc_offer {
  * compiles nothing. */
 void pc_offer_tactics(pc_offer *offer);
 
-/* Compiles a kernel's source. Any thread may call it. `*image` is the caller's, for pc_free. */
-PC_MUST_USE pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, void **image, size_t *size);
+/* Compiles a kernel's source. Any thread may call it. `*image` is the caller's, for pc_free. Once
+ * another thread sets `*stop`, it may end early with PRECAST_CANCELLED. */
+PC_MUST_USE pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, atomic_bool *stop,
+                                        void **image, size_t *size);
 /* The compiler's version, such as "13.0", or a status that says how to get one. */
 PC_MUST_USE pc_status pc_compiler_version(const char **version);
 

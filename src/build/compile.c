@@ -31,7 +31,7 @@ struct pc_compiler {
     pthread_cond_t queued, finished;
     job *waiting, *last; /* the ends of the queue */
     int queued_count, done_count;
-    bool stopping;
+    atomic_bool stopping; /* compiles in flight read it without the lock */
 };
 
 void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic) {
@@ -46,12 +46,12 @@ void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic) 
 
 /* ---- Workers ---- */
 
-static void do_job(const pc_compiler *c, job *next) {
+static void do_job(pc_compiler *c, job *next) {
     pc_hash key = next->kernel->key;
     pc_hash_add_text(&key, c->version);
     if (pc_kernel_store_get(c->setup.kernels, key, &next->image, &next->size))
         return;
-    next->status = pc_compile_kernel(&c->target, next->kernel, &next->image, &next->size);
+    next->status = pc_compile_kernel(&c->target, next->kernel, &c->stopping, &next->image, &next->size);
     if (next->status)
         return;
     pc_kernel_store_put(c->setup.kernels, key, (pc_bytes){next->image, next->size});

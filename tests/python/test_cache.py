@@ -1,5 +1,6 @@
 """The cache: keyed by content, never half-written, and frozen on request."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -502,6 +503,20 @@ def test_progress_names_stages_and_cancels(device, cache_dir):
     assert len(seen) == 2
     assert not entries(cache_dir, "*")
     assert builds(product(), device) == 1
+
+
+def test_a_cancelled_build_does_not_wait_for_its_compiles(cache_dir, tmp_path):
+    """Its kernels take seconds to compile, and one that was finished would be in the cache."""
+    build_for("sm_90a", saved(make_model("g (float[1] x) => (float[1] y) { y = Neg(x) }"), tmp_path / "small.onnx"))
+    loaded = [word for word in Path("/proc/self/maps").read_text().split() if "libnvrtc.so" in word]
+    if not hasattr(ctypes.CDLL(loaded[0]), "nvrtcSetFlowCallback"):
+        pytest.skip("this NVRTC cannot be interrupted")
+    kernels = snapshot(cache_dir / "v1" / "kernels")
+    chain = " ".join(f"v{i + 1} = Tan(v{i})" for i in range(60))
+    path = saved(make_model(f"g (double[N] v0) => (double[N] v60) {{ {chain} }}"), tmp_path / "slow.onnx")
+    with pytest.raises(precast.Cancelled):
+        build_for("sm_90a", path, progress=lambda stage, *_: stage != "compiling")
+    assert snapshot(cache_dir / "v1" / "kernels").keys() == kernels.keys()
 
 
 def test_an_interrupt_stops_a_build(cache_dir, request):

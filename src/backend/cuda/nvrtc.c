@@ -28,6 +28,8 @@ static struct {
 #define MEMBER(function) __typeof__(function) *(function);
     NVRTC_FUNCTIONS(MEMBER)
 #undef MEMBER
+    /* NULL in an NVRTC that cannot be interrupted. */
+    nvrtcResult (*set_flow_callback)(nvrtcProgram program, int (*callback)(void *user, void *reserved), void *user);
     char version[32]; /* empty if it could not be opened */
 } nvrtc;
 
@@ -41,6 +43,7 @@ static void open_once(void) {
     complete = complete && nvrtc.function;
     NVRTC_FUNCTIONS(LOOK_UP)
 #undef LOOK_UP
+    *(void **)&nvrtc.set_flow_callback = dlsym(library, "nvrtcSetFlowCallback");
     int major, minor;
     if (complete && nvrtc.nvrtcVersion(&major, &minor) == NVRTC_SUCCESS)
         (void)snprintf(nvrtc.version, sizeof nvrtc.version, "%d.%d", major, minor);
@@ -89,12 +92,22 @@ static pc_status with_log(nvrtcProgram program, pc_status failure) {
     return status;
 }
 
-static pc_status compile(nvrtcProgram program, const pc_target *target) {
+static int must_stop(void *stop, void *reserved) {
+    (void)reserved;
+    return atomic_load((atomic_bool *)stop);
+}
+
+static pc_status compile(nvrtcProgram program, const pc_target *target, atomic_bool *stop) {
+    if (nvrtc.set_flow_callback)
+        PC_TRY(check(nvrtc.set_flow_callback(program, must_stop, stop)));
     char architecture[64];
     (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s%s", target->ptx ? "compute" : "sm",
                    strchr(target->name, '_'));
     const char *options[] = {architecture, "--std=c++17", "--disable-warnings"};
-    pc_status status = check(nvrtc.nvrtcCompileProgram(program, PC_COUNT(options), options));
+    nvrtcResult result = nvrtc.nvrtcCompileProgram(program, PC_COUNT(options), options);
+    if (result != NVRTC_SUCCESS && atomic_load(stop))
+        return pc_error(PRECAST_CANCELLED, "it was stopped");
+    pc_status status = check(result);
     return status ? with_log(program, status) : NULL;
 }
 
@@ -111,12 +124,13 @@ static pc_status take_image(nvrtcProgram program, bool ptx, void **image, size_t
     return status;
 }
 
-pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, void **image, size_t *size) {
+pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, atomic_bool *stop, void **image,
+                            size_t *size) {
     const char *version;
     nvrtcProgram program;
     PC_TRY(pc_compiler_version(&version));
     PC_TRY(create_program(kernel, &program));
-    pc_status status = compile(program, target);
+    pc_status status = compile(program, target, stop);
     if (!status)
         status = take_image(program, target->ptx, image, size);
     status = pc_first_error(status, check(nvrtc.nvrtcDestroyProgram(&program)));
