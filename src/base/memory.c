@@ -91,9 +91,13 @@ void pc_arena_free(pc_arena *arena) {
         old.chunks = chunk->next;
         pc_free(chunk);
     }
+    pc_budget_give(old.budget, old.taken);
 }
 
 static char *add_chunk(pc_arena *arena, size_t size) {
+    if (!pc_budget_take(arena->budget, size))
+        return NULL;
+    arena->taken += arena->budget ? size : 0;
     struct pc_chunk *chunk = size > LARGEST_ALLOCATION ? NULL : pc_calloc(1, sizeof *chunk + LINE + size);
     if (!chunk)
         return NULL;

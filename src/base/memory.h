@@ -2,7 +2,7 @@
 #ifndef PC_BASE_MEMORY_H
 #define PC_BASE_MEMORY_H
 
-#include "base/status.h"
+#include "base/budget.h"
 
 /* These return NULL on failure, and a valid pointer for a size of 0. */
 void *pc_malloc(size_t size);
@@ -17,6 +17,8 @@ typedef struct pc_arena {
     struct pc_chunk *chunks;
     struct pc_cleanup *cleanups;
     char *next, *end;
+    pc_budget *budget; /* if it is set, the arena's further memory counts against it */
+    size_t taken;      /* from the budget */
 } pc_arena;
 
 /* Runs the cleanups, last first, and frees the memory. The arena can be used again. */

@@ -11,6 +11,7 @@ typedef struct evaluator {
     pc_lowering_setup setup;
     pc_eval_watch_fn *watch;
     void *user;
+    pc_budget *budget; /* for the tensors that are made, and the arenas of lowered nodes and of loops */
 } evaluator;
 
 /* Holds one reference, until it is replaced or its arena is freed. */
@@ -55,6 +56,53 @@ static precast_value *value_of(const environment *env, const char *name) {
             return s->value;
     }
     pc_fail(PRECAST_INVALID_MODEL, "nothing defines '%s'", name);
+}
+
+/* ---- Tensors that count against the budget ---- */
+
+typedef struct charge {
+    pc_budget *budget;
+    size_t bytes;
+    precast_value *elements;
+} charge;
+
+static void settle(void *owner) {
+    charge *c = owner;
+    precast_value_release(c->elements);
+    pc_budget_give(c->budget, c->bytes);
+    pc_free(c);
+}
+
+static size_t bytes_of_copy(const precast_tensor *tensor) {
+    size_t count = (size_t)pc_tensor_elements(tensor);
+    size_t bytes = sizeof(precast_value) + count * precast_dtype_size(tensor->dtype);
+    for (size_t i = 0; tensor->dtype == PRECAST_STRING && i < count; i++)
+        bytes += ((const precast_string *)tensor->data)[i].size;
+    return bytes;
+}
+
+static pc_status copy_tensor(pc_budget *budget, const precast_tensor *tensor, precast_value **value) {
+    if (!budget)
+        return precast_value_create_tensor(tensor, value);
+    charge *c = pc_calloc(1, sizeof *c);
+    size_t bytes = bytes_of_copy(tensor);
+    if (!c || !pc_budget_take(budget, bytes)) {
+        pc_free(c);
+        return pc_out_of_memory();
+    }
+    *c = (charge){budget, bytes};
+    pc_status status = precast_value_create_tensor(tensor, &c->elements);
+    if (!status)
+        return pc_value_wrap(&c->elements->tensor, settle, c, value);
+    settle(c);
+    return status;
+}
+
+/* Fills a slot with a copy of the tensor. */
+static precast_value *make_tensor(pc_budget *budget, slot *s, const precast_tensor *tensor) {
+    clear_slot(s);
+    pc_check(copy_tensor(budget, tensor, &s->value));
+    return s->value;
 }
 
 /* One node's evaluation. */
@@ -106,9 +154,7 @@ static precast_value *from_tensor(translation *t, pc_tensor *tensor) {
         pc_fail(PRECAST_INTERNAL, "an output of constant inputs is not a constant");
     for (int axis = 0; axis < view.rank; axis++)
         view.shape[axis] = tensor->shape.dims[axis]->value.i;
-    slot *made = new_slot(t->l.arena);
-    pc_check(precast_value_create_tensor(&view, &made->value));
-    return made->value;
+    return make_tensor(t->l.arena->budget, new_slot(t->l.arena), &view);
 }
 
 static precast_value *from_item(translation *t, const pc_item *item) {
@@ -130,6 +176,7 @@ static precast_value *from_item(translation *t, const pc_item *item) {
 static void run_lowered(pc_arena *arena, void *user) {
     const node_run *run = user;
     const pc_node *node = run->node;
+    arena->budget = run->evaluator->budget;
     pc_graph graph = {0};
     PC_PUSH(arena, graph.nodes, (pc_node *)node);
     pc_lowering *state = pc_lowering_create(arena, &run->evaluator->setup, &graph);
@@ -231,15 +278,10 @@ static void push(stack *s, precast_value *value) {
         fill_slot(new_slot(s->bytes.arena), value); /* which owns the characters */
 }
 
-static precast_value *make_tensor(slot *s, const precast_tensor *tensor) {
-    clear_slot(s);
-    pc_check(precast_value_create_tensor(tensor, &s->value));
-    return s->value;
-}
-
 static void run_loop(pc_arena *arena, void *user) {
     const node_run *run = user;
     const pc_node *node = run->node;
+    pc_budget *budget = arena->budget = run->evaluator->budget;
     int carried = PC_MAX(node->inputs.count, 2) - 2;
     const pc_graph *body = graph_attribute(node, "body", carried + 2, 1 + PC_MAX(carried, node->outputs.count));
     int64_t limit = scalar_input(run, 0, PRECAST_INT64, "the trip count", INT64_MAX);
@@ -254,8 +296,8 @@ static void run_loop(pc_arena *arena, void *user) {
 
     precast_value **inputs = PC_ARRAY(arena, precast_value *, body->inputs.count);
     for (int64_t iteration = 0; again && iteration < limit; iteration++) {
-        inputs[0] = make_tensor(scalars[0], &(precast_tensor){PRECAST_INT64, PRECAST_HOST, .data = &iteration});
-        inputs[1] = make_tensor(scalars[1], &(precast_tensor){PRECAST_BOOL, PRECAST_HOST, .data = &again});
+        inputs[0] = make_tensor(budget, scalars[0], &(precast_tensor){PRECAST_INT64, PRECAST_HOST, .data = &iteration});
+        inputs[1] = make_tensor(budget, scalars[1], &(precast_tensor){PRECAST_BOOL, PRECAST_HOST, .data = &again});
         for (int i = 0; i < carried; i++)
             inputs[2 + i] = outputs[1 + i]->value;
         if (run->evaluator->watch) /* so that even a body with no nodes can be cancelled */
@@ -267,7 +309,7 @@ static void run_loop(pc_arena *arena, void *user) {
     }
     for (int i = 1; i < body->outputs.count; i++) {
         stacks[i].tensor.data = stacks[i].bytes.data;
-        set_output(run, i - 1, i <= carried ? outputs[i]->value : make_tensor(outputs[i], &stacks[i].tensor));
+        set_output(run, i - 1, i <= carried ? outputs[i]->value : make_tensor(budget, outputs[i], &stacks[i].tensor));
     }
 }
 
@@ -347,7 +389,7 @@ static void run_model(pc_arena *arena, void *user) {
         if (value->kind == PRECAST_TENSOR && !value->release) {
             precast_tensor borrowed = value->tensor;
             results[i] = new_slot(arena);
-            make_tensor(results[i], &borrowed);
+            make_tensor(run->graph.evaluator->budget, results[i], &borrowed);
         }
     }
     for (int i = 0; i < count; i++)
@@ -358,5 +400,14 @@ pc_status pc_eval_model(const pc_model *model, const pc_eval_setup *setup, preca
                         precast_value **outputs, pc_eval_watch_fn *watch, void *user) {
     evaluator ev = {pc_lowering_setup_for(setup), watch, user};
     ev.setup.evaluating = true;
-    return pc_with_arena(run_model, &(model_run){{&ev, NULL, model->graph, inputs}, outputs});
+    if (setup->memory_limit)
+        PC_TRY(pc_budget_open(setup->memory_limit, &ev.budget));
+    pc_status status = pc_with_arena(run_model, &(model_run){{&ev, NULL, model->graph, inputs}, outputs});
+    size_t wanted = pc_budget_wanted(ev.budget);
+    pc_budget_close(ev.budget);
+    if (!wanted || precast_status_code(status) != PRECAST_OUT_OF_MEMORY)
+        return status;
+    precast_status_free(status);
+    return pc_error(PRECAST_OUT_OF_MEMORY, "late nodes need at least %zu bytes on the host, and memory_limit is %zu",
+                    wanted, setup->memory_limit);
 }

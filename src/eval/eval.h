@@ -10,6 +10,7 @@ typedef struct pc_eval_setup {
     const precast_custom_op *custom_ops;
     int custom_op_count;
     pc_threads *threads; /* may be NULL */
+    size_t memory_limit; /* the most bytes that pc_eval_model holds at one time; 0 for no limit */
 } pc_eval_setup;
 
 /* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.

@@ -25,7 +25,9 @@ pc_status pc_run_late(precast_context *context, const pc_stage *stage) {
         PC_TRY(pc_datum_box(context, &datums[i]));
         inputs[i] = datums[i].value;
     }
-    PC_TRY(pc_eval_model(stage->tasks->model, &context->runner->eval, inputs, outputs, notice_cancel, context));
+    pc_eval_setup setup = context->runner->eval;
+    setup.memory_limit = (size_t)context->runner->options->memory_limit;
+    PC_TRY(pc_eval_model(stage->tasks->model, &setup, inputs, outputs, notice_cancel, context));
     for (int i = 0; i < step->outputs.count; i++)
         datums[step->inputs.count + i] = pc_datum_of_value(outputs[i]);
     return write_outputs(context, step, datums);

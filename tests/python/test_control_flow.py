@@ -252,6 +252,36 @@ def test_a_late_loop_that_never_ends_can_be_cancelled():
     timer.join()
 
 
+def test_late_nodes_obey_the_memory_limit(device, tmp_path):
+    model = make_model("g (float[1] x, int64[R] shape) => (float[] y) { y = Expand(x, shape) }")
+    assert "late" in step_kinds(model, tmp_path)
+    session = open_session(model, device, memory_limit="4M")
+    with pytest.raises(precast.OutOfMemory, match=r"late nodes need at least .* memory_limit is 4194304"):
+        session.run(None, {"x": random(1), "shape": ints(2048, 1024)})
+    kept = [session.run(None, {"x": random(1), "shape": ints(256, 1024)})[0] for _ in range(6)]
+    assert_close(kept, [np.tile(random(1), (256, 1024))] * 6)
+
+
+@pytest.mark.parametrize(
+    ("size", "iterations", "fits"), [(1 << 14, 100, True), (1 << 14, 400, False), (0, 10**9, False)]
+)
+def test_a_late_loop_is_held_to_what_it_keeps(size, iterations, fits):
+    """Each iteration makes three tensors and keeps one, or a string that doubles."""
+    session = open_session(
+        """g (float[N] x, string[1] text, int64 n) => (seq(float[N]) kept, string[1] longer) { none = SequenceEmpty()
+            kept, longer = Loop(n, , none, text) <body = b (int64 i, bool c, seq(float[N]) s, string[1] a)
+                => (bool c, seq(float[N]) t, string[1] b) {
+                p = Neg(x) q = Abs(p) r = Neg(q) t = SequenceInsert(s, r) b = StringConcat(a, a) }> }""",
+        memory_limit="8M",
+    )
+    request = {"x": random(size), "text": np.array(["" if size else "a"], object), "n": np.array(iterations)}
+    if fits:
+        assert_close(session.run(None, request)[0], [-np.abs(random(size))] * iterations)
+    else:
+        with pytest.raises(precast.OutOfMemory, match="memory_limit"):
+            session.run(None, request)
+
+
 def test_scan_takes_any_axes_and_directions(device, tmp_path):
     model = """g (float[2] start, float[2,T] a, float[T,2] b) => (float[2] end, float[2,T] y, float[T,2] z) {
         end, y, z = Scan(start, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [0, 1],
