@@ -11,6 +11,7 @@ SCORES = {
     "none": "s = Identity(scaled)",
     "by_key": "s = Add(scaled, by_key)",
     "by_pair": "s = Where(allowed, scaled, minus_infinity)",
+    "where_by_key": "kept = Greater(by_key, minus_five) \n s = Where(kept, scaled, lowest)",
     "capped": "t = Tanh(scaled) \n s = Mul(t, five)",
 }
 
@@ -39,6 +40,8 @@ def attention_model(score, features, channels, zero_empty_rows=False):
         scale=np.float32(features**-0.5),
         minus_infinity=np.float32(-np.inf),
         five=np.float32(5),
+        minus_five=np.float32(-5),
+        lowest=np.finfo(np.float32).min,
         zero=np.float32(0),
     )
 
@@ -61,6 +64,7 @@ def expected(score, feeds):
         "none": s,
         "by_key": s + feeds["by_key"],
         "by_pair": np.where(feeds["allowed"], s, -np.inf),
+        "where_by_key": np.where(feeds["by_key"] > -5, s, np.finfo(np.float32).min),
         "capped": 5 * np.tanh(s),
     }[score]
     with np.errstate(invalid="ignore"):
@@ -69,7 +73,8 @@ def expected(score, feeds):
 
 
 def open_with(tactic, model, device, precision):
-    session = open_session(model, device, precision=precision, prefer_tactics=tactic, disable_tactics="decode*")
+    rivals = "attention*" if tactic.startswith("decode") else "decode*"
+    session = open_session(model, device, precision=precision, prefer_tactics=tactic, disable_tactics=rivals)
     plan = json.dumps(session.explain("json"))
     if "wgmma" in tactic and "sm_90a" not in plan:
         pytest.skip("needs sm_90a")
@@ -126,6 +131,27 @@ def test_growing_scores_beside_a_sequence_of_nans(gpu, tactic):
     feeds["xq"] = feeds["xq"].astype(np.float16).astype(np.float32)
     feeds["xk"][1] = feeds["xv"][1] = np.nan
     assert relative_error(session.run(None, feeds)[0][0], expected("none", feeds)[0]) < BOUNDS["fp16"]
+
+
+@pytest.mark.parametrize("score", ["where_by_key", "by_pair"])
+@pytest.mark.parametrize(
+    ("tactic", "precision"),
+    [("attention.wgmma*", "fp16"), ("attention.mma*", "bf16"), ("attention.mma*", "fp32"), ("decode*", "fp16")],
+)
+def test_keys_that_a_where_hides_may_hold_anything(gpu, tactic, precision, score):
+    session = open_with(tactic, attention_model(score, 16, 16), gpu, precision)
+    feeds = request(2, 7, 150, 16, 16)
+    hidden = (np.arange(150) % 7 == 3) | (np.arange(150) > 100)
+    feeds["by_key"][:] = np.where(hidden, -9, 0)
+    feeds["allowed"][:] = ~hidden
+    right = expected(score, feeds)
+    for garbage in (np.nan, np.inf, -np.inf, 1e37):
+        feeds["xk"][:, :, hidden] = garbage
+        assert relative_error(session.run(None, feeds)[0], right) < BOUNDS[precision], garbage
+    feeds["xk"][1, 0, 4] = np.nan
+    y = session.run(None, feeds)[0]
+    assert np.isnan(y[1, 0]).all()
+    assert relative_error(y[1, 1], right[1, 1]) < BOUNDS[precision]
 
 
 def test_more_keys_than_the_window_of_biases(gpu):

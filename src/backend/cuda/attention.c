@@ -23,6 +23,7 @@ typedef struct problem {
     mask_kind mask;
     double scale;
     pc_expr bias;
+    bool bias_replaces;
 } problem;
 
 typedef struct tiling {
@@ -37,10 +38,12 @@ typedef struct tiling {
 typedef struct affine {
     double scale;
     pc_expr bias;
+    bool replaces; /* where the bias hides a key, ACC must not count even if it is NaN */
 } affine;
 
-static bool hides(pc_expr x) {
-    return pc_is_const(x) && x->value.f <= -1e30;
+/* A constant so low swallows any sound product that is added to it. */
+static bool hides(pc_expr x, double scale) {
+    return pc_is_const(x) && scale > 0 && x->value.f <= -1e30 * PC_MAX(scale, 1);
 }
 
 static bool find_affine(pc_expr x, affine *form, int depth) {
@@ -56,19 +59,22 @@ static bool find_affine(pc_expr x, affine *form, int depth) {
     }
     if (x->count < 2 || !find_affine(x->args[x->count - 2], &a, depth - 1))
         return false;
+    form->replaces = a.replaces || b.replaces;
     if (x->op == PC_ADD || x->op == PC_SUB) {
-        *form = (affine){x->op == PC_ADD ? a.scale + b.scale : a.scale - b.scale, pc_binary(x->op, a.bias, b.bias)};
+        form->scale = x->op == PC_ADD ? a.scale + b.scale : a.scale - b.scale;
+        form->bias = pc_binary(x->op, a.bias, b.bias);
         return true;
     }
     if ((x->op == PC_MUL || x->op == PC_DIV) && pc_is_const(x->args[1])) {
         double factor = x->args[1]->value.f;
-        *form = (affine){x->op == PC_MUL ? a.scale * factor : a.scale / factor, pc_binary(x->op, a.bias, b.bias)};
+        form->scale = x->op == PC_MUL ? a.scale * factor : a.scale / factor;
+        form->bias = pc_binary(x->op, a.bias, b.bias);
         return true;
     }
-    /* A constant so low swallows whatever is added to it. */
-    if (x->op != PC_SELECT || (x->args[0]->flags & PC_HAS_ACC) || !(hides(x->args[1]) || hides(x->args[2])))
+    if (x->op != PC_SELECT || (x->args[0]->flags & PC_HAS_ACC) ||
+        !(hides(x->args[1], b.scale) || hides(x->args[2], a.scale)))
         return false;
-    *form = (affine){a.scale + b.scale, pc_select(x->args[0], a.bias, b.bias)};
+    *form = (affine){a.scale + b.scale, pc_select(x->args[0], a.bias, b.bias), true};
     return true;
 }
 
@@ -81,6 +87,7 @@ static void read_score(problem *p) {
     }
     p->scale = form.scale;
     p->bias = form.bias;
+    p->bias_replaces = form.replaces;
     bool zero = pc_is_const(form.bias) && form.bias->value.f == 0;
     p->mask = zero ? NO_BIAS : pc_uses_var(form.bias, PC_VAR_QUERY) ? BIAS_BY_PAIR : BIAS_BY_KEY;
 }
@@ -231,6 +238,7 @@ static void write_score(const problem *p, pc_writer *w) {
     pc_write_define(w, "SCALE_BITS", (int64_t)pc_scalar_to_bits(PRECAST_FLOAT32, (pc_scalar){.f = p->scale}));
     pc_write_define(w, "ZERO_EMPTY_ROWS", p->step->attention.zero_empty_rows);
     pc_write_define(w, "BIAS_EARLY", p->mask == BIAS_BY_KEY && is_early(p->offer->plan, p->bias));
+    pc_write_define(w, "BIAS_REPLACES", p->bias_replaces);
     if (p->mask == BIAS_BY_KEY)
         pc_write_values(w, &(pc_signature){"bias", {PC_VAR_BATCH, PC_VAR_HEAD, PC_VAR_KEY}, 3, PC_VAR_KEY, 1}, p->bias,
                         false);

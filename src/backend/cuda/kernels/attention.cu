@@ -6,7 +6,8 @@
 //
 // Defines, besides those of attention_products.cuh: MASK, one of the kinds below; SCALE_BITS, a positive float;
 // STAGES of keys and values in flight; Q_VECTORS, K_VECTORS and V_VECTORS; WIDTH, the channels that s.store takes;
-// ZERO_EMPTY_ROWS; BIAS_EARLY if s.bias reads nothing that a kernel writes.
+// ZERO_EMPTY_ROWS; BIAS_EARLY if s.bias reads nothing that a kernel writes; BIAS_REPLACES if a bias that hides a key
+// stands in place of the product, as with a Where.
 #include "attention_products.cuh"
 
 #define NO_BIAS 0
@@ -16,6 +17,8 @@
 
 // Below this a score weighs exactly nothing beside any score above it.
 constexpr float HIDDEN = -1e29f;
+// A score above this may come from a key that is garbage.
+constexpr float ABSURD = 1e20f;
 // The last keys that matter in a tile may fit a cheaper product.
 constexpr int FEW_KEYS = MASK == BIAS_BY_KEY || KEYS > 64 ? 32 : 16;
 // The biases of this many keys are kept in shared memory, with a byte of flags for each 32.
@@ -170,25 +173,42 @@ struct Block {
     }
 #endif
 
+    // The bias of a lane's i-th score, unscaled.
+    INLINE float bias_of(int i, index_t first) const {
+#if MASK == BIAS_BY_KEY
+        return shared.biases[(u32)(first % BIAS_WINDOW) + key_of(i)];
+#else
+        const int left = minimum<index_t>(s.keys - first, KEYS);
+        float bias[1] = {};
+#if MASK == BIAS_BY_PAIR
+        s.bias(batch, head, minimum<index_t>(query_of(i / 2 % 2), s.queries - 1), first + minimum(key_of(i), left - 1),
+               bias);
+#endif
+        return key_of(i) < left ? unscaled(bias[0]) : -infinity();
+#endif
+    }
+
     // Sets the scores to their biases. False if the tile can be skipped.
     template <int COUNT> INLINE bool start_scores(float (&scores)[COUNT], index_t first) const {
-        const int left = minimum<index_t>(s.keys - first, KEYS);
         bool matters = !(tops[0] > HIDDEN / 8 && tops[1] > HIDDEN / 8);
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            float bias[1] = {};
-#if MASK == BIAS_BY_KEY
-            scores[i] = shared.biases[(u32)(first % BIAS_WINDOW) + key_of(i)];
-#else
-#if MASK == BIAS_BY_PAIR
-            s.bias(batch, head, minimum<index_t>(query_of(i / 2 % 2), s.queries - 1),
-                   first + minimum(key_of(i), left - 1), bias);
-#endif
-            scores[i] = key_of(i) < left ? unscaled(bias[0]) : -infinity();
+            scores[i] = bias_of(i, first);
             matters |= !(scores[i] < HIDDEN);
-#endif
         }
         return MASK != BIAS_BY_PAIR || __syncthreads_or(matters);
+    }
+
+    // Takes the products out of the hidden scores again, since a NaN or an infinity outweighs any bias. This is rare,
+    // and unrolled it would take registers from the usual case.
+    template <int COUNT> INLINE void restore_hidden(float (&scores)[COUNT], index_t first) const {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; i++) {
+            const float bias = bias_of(i, first);
+#pragma unroll
+            for (int j = 0; j < COUNT; j++)
+                scores[j] = j == i && bias < HIDDEN ? bias : scores[j];
+        }
     }
 
     template <int COUNT> INLINE void finish_scores(float (&scores)[COUNT], index_t first) const {
@@ -204,13 +224,19 @@ struct Block {
 #endif
     }
 
-    // Moves the tops that the scores have outgrown, and rescales what was summed against the old ones.
-    template <int COUNT> INLINE void raise_tops(const float (&scores)[COUNT], float to_log2) {
+    // Of a lane's scores in each of its rows; NaN if any is.
+    template <int COUNT> static INLINE void find_greatest(const float (&scores)[COUNT], float (&greatest)[2]) {
         float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
         for (int i = 4; i < COUNT; i++)
-            peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
-        const float greatest[2] = {fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])}, room = HEADROOM / to_log2;
+            peaks[i % 4] = maximum(peaks[i % 4], scores[i]);
+        greatest[0] = maximum(peaks[0], peaks[1]);
+        greatest[1] = maximum(peaks[2], peaks[3]);
+    }
+
+    // Moves the tops that the scores have outgrown, and rescales what was summed against the old ones.
+    INLINE void raise_tops(const float (&greatest)[2]) {
+        const float to_log2 = scale() * LOG2E, room = HEADROOM / to_log2;
         if (!__any_sync(ALL_LANES, greatest[0] - tops[0] > room || greatest[1] - tops[1] > room))
             return;
 #pragma unroll
@@ -231,7 +257,6 @@ struct Block {
     // Turns scores into weights against each row's top.
     template <int COUNT> INLINE void weigh(float (&scores)[COUNT], bool biased) {
         const float to_log2 = scale() * LOG2E;
-        raise_tops(scores, to_log2);
         float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
         // One multiply-add does it, unless the top may be so large that its product's rounding would show.
         if (biased) {
@@ -252,12 +277,20 @@ struct Block {
 
     // Takes in the first COUNT keys of a tile.
     template <int COUNT> INLINE void attend(int stage, index_t first, bool biased) {
-        float scores[COUNT / 2];
+        float scores[COUNT / 2], greatest[2];
         const bool started = biased && MASK != ANY_SCORE;
         if (started && !start_scores(scores, first))
             return;
         multiply_keys(scores, QueryTile{shared.q}, KeyTile{shared.k[stage]}, started);
         finish_scores(scores, first);
+        find_greatest(scores, greatest);
+        if constexpr (BIAS_REPLACES) {
+            if (started && __any_sync(ALL_LANES, !(maximum(greatest[0], greatest[1]) < ABSURD))) {
+                restore_hidden(scores, first);
+                find_greatest(scores, greatest);
+            }
+        }
+        raise_tops(greatest);
         weigh(scores, biased || !is_half<Element>);
         multiply_values(sums, scores, ValueTile{shared.v[stage]});
     }
