@@ -369,12 +369,18 @@ static const char *load_formula(pc_code *code, pc_expr x) {
 
 /* ---- Values ---- */
 
-static const char *declare(pc_code *code, pc_expr x, const char *text) {
+/* It is assigned, not initialised: at each use of a variable NVRTC's front end walks every initialiser that leads to
+ * it, which takes a second for a layer norm, and it does so under a lock that all threads share. */
+static const char *new_variable(pc_code *code, const char *type, const char *text) {
     const char *name = new_name(code);
-    if (x->type == PC_INT && pc_held_in_32_bits(code->w, x))
-        pc_code_line(code, "const int %s = (int)(%s);", name, text);
-    else
-        pc_code_line(code, "const %s %s = %s;", pc_class_type(x->type), name, text);
+    pc_code_line(code, "%s %s; %s = %s;", type, name, name, text);
+    return name;
+}
+
+static const char *declare(pc_code *code, pc_expr x, const char *text) {
+    const char *name = x->type == PC_INT && pc_held_in_32_bits(code->w, x)
+                           ? new_variable(code, "int", pc_format(code->arena, "(int)(%s)", text))
+                           : new_variable(code, pc_class_type(x->type), text);
     set_name(code->current, x, WHOLE, name);
     return name;
 }
@@ -477,8 +483,7 @@ static const char *low_32_bits(pc_code *code, pc_expr x) {
         return name;
     code->current = s;
     const char *first = low_32_bits(code, x->args[0]), *second = low_32_bits(code, x->args[1]);
-    name = new_name(code);
-    pc_code_line(code, "const int %s = %s %c %s;", name, first, x->op == PC_ADD ? '+' : '*', second);
+    name = new_variable(code, "int", pc_format(code->arena, "%s %c %s", first, x->op == PC_ADD ? '+' : '*', second));
     set_name(s, x, LOW_32_BITS, name);
     code->current = caller;
     return name;

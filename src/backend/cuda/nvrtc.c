@@ -31,6 +31,7 @@ static struct {
     /* NULL in an NVRTC that cannot be interrupted. */
     nvrtcResult (*set_flow_callback)(nvrtcProgram program, int (*callback)(void *user, void *reserved), void *user);
     char version[32]; /* empty if it could not be opened */
+    bool has_minimal; /* the option that leaves out the runtime's declarations, which are slow to parse */
 } nvrtc;
 
 static void open_once(void) {
@@ -45,8 +46,10 @@ static void open_once(void) {
 #undef LOOK_UP
     *(void **)&nvrtc.set_flow_callback = dlsym(library, "nvrtcSetFlowCallback");
     int major, minor;
-    if (complete && nvrtc.nvrtcVersion(&major, &minor) == NVRTC_SUCCESS)
-        (void)snprintf(nvrtc.version, sizeof nvrtc.version, "%d.%d", major, minor);
+    if (!complete || nvrtc.nvrtcVersion(&major, &minor) != NVRTC_SUCCESS)
+        return;
+    (void)snprintf(nvrtc.version, sizeof nvrtc.version, "%d.%d", major, minor);
+    nvrtc.has_minimal = major > 12 || minor >= 4;
 }
 
 pc_status pc_compiler_version(const char **version) {
@@ -103,8 +106,8 @@ static pc_status compile(nvrtcProgram program, const pc_target *target, atomic_b
     char architecture[64];
     (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s%s", target->ptx ? "compute" : "sm",
                    strchr(target->name, '_'));
-    const char *options[] = {architecture, "--std=c++17", "--disable-warnings"};
-    nvrtcResult result = nvrtc.nvrtcCompileProgram(program, PC_COUNT(options), options);
+    const char *options[] = {architecture, "--std=c++17", "--disable-warnings", "--minimal"};
+    nvrtcResult result = nvrtc.nvrtcCompileProgram(program, PC_COUNT(options) - !nvrtc.has_minimal, options);
     if (result != NVRTC_SUCCESS && atomic_load(stop))
         return pc_error(PRECAST_CANCELLED, "it was stopped");
     pc_status status = check(result);

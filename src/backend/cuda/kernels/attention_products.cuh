@@ -5,6 +5,7 @@
 #pragma once
 
 #if WARPGROUPS
+#define USES_WGMMA(N) (N <= 32 || N == KEYS || N == CHANNELS)
 #include "hopper.cuh"
 #endif
 #include "mma.cuh"

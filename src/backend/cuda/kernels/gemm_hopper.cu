@@ -10,6 +10,7 @@
 //   EARLY_STEPS the second operand is constant, and this many buffers get it while the previous kernel still runs
 //   UNROLLED    the steps along the depth that are spelled out
 //   STATISTICS  it also makes this many numbers from each row of the first operand, such as a norm needs
+#define USES_WGMMA(N) (N == TILE_N)
 #include "gemm_gather.cuh"
 #include "hopper.cuh"
 

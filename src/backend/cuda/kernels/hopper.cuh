@@ -1,4 +1,6 @@
 // Instructions of sm_90a: barriers in memory, the copy engine, clusters and warpgroup products.
+//
+// Defines: USES_WGMMA(N), whether the kernel has products of N columns. Each width is slow to parse.
 #pragma once
 
 #include "mma.cuh"
@@ -224,7 +226,7 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
 #define WGMMA_BY_TYPE(N, A, B, ACCUMULATE, TRANSPOSE, ...)                                                             \
     if constexpr (sizeof(T) == 4)                                                                                      \
         WGMMA(N, "k8.f32.tf32.tf32", A, B, ACCUMULATE, "", __VA_ARGS__);                                               \
-    else if constexpr (is_same<T, bf16>)                                                                                     \
+    else if constexpr (is_same<T, bf16>)                                                                               \
         WGMMA(N, "k16.f32.bf16.bf16", A, B, ACCUMULATE, TRANSPOSE, __VA_ARGS__);                                       \
     else                                                                                                               \
         WGMMA(N, "k16.f32.f16.f16", A, B, ACCUMULATE, TRANSPOSE, __VA_ARGS__)
@@ -232,23 +234,43 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
 // The further arguments name the operands that follow the accumulators.
 #define DEFINE_WGMMA(N, B, ACCUMULATE, TRANSPOSE, A0, A123)                                                            \
     template <typename T, bool TRANSPOSED = false>                                                                     \
-    INLINE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {     \
+    INLINE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {                                              \
         WGMMA_BY_TYPE(N, A0, B, ACCUMULATE, ", 0, " TRANSPOSE, "l"(a));                                                \
     }                                                                                                                  \
     template <typename T, bool TRANSPOSED = false>                                                                     \
-    INLINE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {   \
+    INLINE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {                                  \
         WGMMA_BY_TYPE(N, "{" A0 ", " A123 "}", B, ACCUMULATE, ", " TRANSPOSE,                                          \
                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                     \
     }
 
+#if USES_WGMMA(16)
 DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12, %13, %14")
+#endif
+#if USES_WGMMA(32)
 DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20, %21, %22")
+#endif
+#if USES_WGMMA(48)
 DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28, %29, %30")
+#endif
+#if USES_WGMMA(64)
 DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36, %37, %38")
+#endif
+#if USES_WGMMA(96)
 DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52, %53, %54")
+#endif
+#if USES_WGMMA(128)
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68, %69, %70")
+#endif
+#if USES_WGMMA(144)
 DEFINE_WGMMA(144, "%72", "%73", "%74", "%75", "%76, %77, %78")
+#endif
+#if USES_WGMMA(160)
 DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84, %85, %86")
+#endif
+#if USES_WGMMA(192)
 DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100, %101, %102")
+#endif
+#if USES_WGMMA(256)
 DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132, %133, %134")
+#endif
 // clang-format on
