@@ -102,11 +102,21 @@ def minilm(name, path):
 
 
 def minilm_fp16(path):
-    """Converted by ONNX Runtime's tool, because not every mirror of the hub has the published float16 file."""
+    """The published file. Not every mirror of the hub has it, and ONNX Runtime's tool then converts the float32 one."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return list(minilm("model_fp16", path))
+    except EntryNotFoundError:
+        requests = list(minilm("model", path))
+        convert_to_float16(path)
+        return requests
+
+
+def convert_to_float16(path):
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    yield from minilm("model", path)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = convert_float_to_float16(onnx.load(path), keep_io_types=True)
