@@ -204,7 +204,9 @@ static pc_verdict judge(checker *c, pc_model *model, precast_value *const *input
             pc_usual_tolerance(runner->options->precision, runner->device && !runner->device->host_view, w.narrowest);
 
     precast_value **expected = PC_ARRAY(c->arena, precast_value *, graph->outputs.count), *sequence;
-    pc_check(pc_annotate(pc_eval_model(model, &runner->eval, wide, expected, watch_reference, c), "the reference"));
+    pc_eval_setup setup = runner->eval;
+    setup.seed = c->context->seed;
+    pc_check(pc_annotate(pc_eval_model(model, &setup, wide, expected, watch_reference, c), "the reference"));
     pc_status status = precast_value_create_sequence(expected, (size_t)graph->outputs.count, &sequence);
     for (int i = 0; i < graph->outputs.count; i++)
         precast_value_release(expected[i]);

@@ -98,6 +98,9 @@ static void write_inputs(void *user) {
     json_t *inputs =
         write_values(request, &request->context->runner->program->inputs, !recorder->omit_inputs, pc_peek_input);
     request->record = pc_json(&request->scratch, "{sssO}", "state", "started", "inputs", inputs);
+    if (request->context->runner->needs_seed)
+        pc_json_set(request->record, "seed",
+                    pc_json(&request->scratch, "I", (json_int_t)pc_next_seed(request->context)));
     pc_write_record(&request->scratch, request->path, request->record);
 }
 

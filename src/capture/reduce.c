@@ -73,6 +73,7 @@ static void load_capture(reducer *r, const char *folder, const precast_options *
     r->options = pc_recorded_options(r->arena, &engine, given);
     import_whole(r, pc_recorded_model(r->arena, &engine), NULL);
     const pc_ports *ports = &r->whole.model->graph->inputs;
+    r->trials.seed = json_integer_value(json_object_get(request, "seed"));
     bool seeded = false;
     for (int i = 0; i < ports->count; i++)
         r->whole.inputs[i] =

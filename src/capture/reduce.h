@@ -33,6 +33,7 @@ typedef struct pc_outcome {
 typedef struct pc_trials {
     const precast_options *options;
     const precast_reduce_setup *setup;
+    int64_t seed; /* of every run */
     int count;
 } pc_trials;
 

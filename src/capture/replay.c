@@ -5,6 +5,7 @@
 
 #include "capture/recording.h"
 #include "capture/tools.h"
+#include "run/context.h"
 
 typedef struct replayer {
     const char *root;
@@ -128,6 +129,7 @@ static void replay_request(pc_arena *arena, void *user) {
     json_t *report = pc_json(arena, "{sI}", "number", (json_int_t)e->request);
     pc_json_append(json_object_get(e->report, "requests"), report);
     NOTE(e, "  request %lld", e->request);
+    pc_set_next_seed(e->context, json_integer_value(json_object_get(request, "seed")));
     if (!compare_outcomes(e, report, request, precast_run(e->context)))
         compare_outputs(e, report, request, stand_ins);
 }

@@ -98,6 +98,7 @@ static void try_in_child(pc_arena *arena, void *user) {
     for (int i = 0; i < t->source->model->graph->inputs.count; i++)
         if (failed(outcome, PC_RUN_ERROR, precast_set_input_value(context, (size_t)i, t->source->inputs[i])))
             return;
+    pc_set_next_seed(context, t->trials->seed);
     if (failed(outcome, PC_RUN_ERROR, precast_run(context)))
         return;
 
@@ -220,7 +221,7 @@ static void evaluate_in_child(pc_arena *arena, void *user) {
     reference_run *run = user;
     const pc_graph *graph = run->whole->model->graph;
     const precast_options *options = run->trials->options;
-    pc_eval_setup setup = {options->custom_ops.items, options->custom_ops.count};
+    pc_eval_setup setup = {options->custom_ops.items, options->custom_ops.count, .seed = run->trials->seed};
     pc_check(pc_threads_create(options->threads, &setup.threads));
     for (int i = 0; i < graph->inputs.count; i++)
         if (!run->whole->inputs[i])

@@ -541,6 +541,8 @@ static void symbol_info(codec *c, pc_symbol_info *info) {
     pc_wire_bounded(&c->wire, &info->input, -1, c->program->inputs.count - 1);
     pc_wire_bounded(&c->wire, &info->axis, -1, PRECAST_MAX_RANK - 1);
     pc_wire_expect((info->input < 0) == (info->axis < 0), "a symbol with half a place");
+    pc_wire_bool(&c->wire, &info->is_seed);
+    pc_wire_expect(!info->is_seed || (info->input < 0 && info->expr->type == PC_INT), "a seed that is no free integer");
     pc_wire_end(&c->wire, record);
 }
 

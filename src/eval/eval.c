@@ -22,7 +22,10 @@ typedef struct slot {
 
 typedef struct environment {
     pc_table slots;
+    const pc_graph *graph;
     const struct environment *parent;
+    int64_t iteration; /* of the parent's node that holds this graph */
+    int position;      /* of the node that is being evaluated */
 } environment;
 
 static void clear_slot(void *resource) {
@@ -173,13 +176,19 @@ static precast_value *from_item(translation *t, const pc_item *item) {
     return made->value;
 }
 
+static pc_expr occasion_of(pc_pool *pool, const environment *env) {
+    if (!env->parent)
+        return pc_int(pool, 0);
+    return pc_inner_occasion(occasion_of(pool, env->parent), env->parent->position, pc_int(pool, env->iteration));
+}
+
 static void run_lowered(pc_arena *arena, void *user) {
     const node_run *run = user;
     const pc_node *node = run->node;
     arena->budget = run->evaluator->budget;
-    pc_graph graph = {0};
-    PC_PUSH(arena, graph.nodes, (pc_node *)node);
-    pc_lowering *state = pc_lowering_create(arena, &run->evaluator->setup, &graph);
+    pc_lowering *state = pc_lowering_create(arena, &run->evaluator->setup, run->env->graph);
+    state->walk->next = run->env->position;
+    state->walk->occasion = occasion_of(state->plan->pool, run->env);
     translation t = {.l = pc_lower_outside(state), .sources.arena = arena};
     pc_strings reads = pc_node_reads(arena, node);
     for (int i = 0; i < reads.count; i++)
@@ -198,6 +207,7 @@ typedef struct graph_run {
     const pc_graph *graph;
     precast_value *const *inputs;
     slot *const *outputs;
+    int64_t iteration;
 } graph_run;
 
 static void run_graph(pc_arena *arena, void *user);
@@ -302,7 +312,7 @@ static void run_loop(pc_arena *arena, void *user) {
             inputs[2 + i] = outputs[1 + i]->value;
         if (run->evaluator->watch) /* so that even a body with no nodes can be cancelled */
             pc_check(run->evaluator->watch(run->evaluator->user, node, body->inputs.items[0].name, inputs[0]));
-        pc_check(pc_with_arena(run_graph, &(graph_run){run->evaluator, run->env, body, inputs, outputs}));
+        pc_check(pc_with_arena(run_graph, &(graph_run){run->evaluator, run->env, body, inputs, outputs, iteration}));
         again = (uint8_t)scalar_of(outputs[0]->value, PRECAST_BOOL, "the condition");
         for (int i = 1 + carried; i < body->outputs.count; i++)
             push(&stacks[i], outputs[i]->value);
@@ -345,7 +355,7 @@ static void release_after(const environment *env, const pc_strings *names, int p
 static void run_graph(pc_arena *arena, void *user) {
     const graph_run *run = user;
     const pc_graph *graph = run->graph;
-    environment env = {.slots.arena = arena, .parent = run->parent};
+    environment env = {.slots.arena = arena, .graph = graph, .parent = run->parent, .iteration = run->iteration};
     for (int i = 0; i < graph->inputs.count; i++)
         fill_slot(define(&env, graph->inputs.items[i].name), run->inputs[i]);
     for (int i = 0; i < graph->initializers.count; i++) {
@@ -365,6 +375,7 @@ static void run_graph(pc_arena *arena, void *user) {
         note_reader(&env, graph->outputs.items[i].name, graph->nodes.count);
 
     for (int i = 0; i < graph->nodes.count; i++) {
+        env.position = i;
         run_node(run->evaluator, &env, graph->nodes.items[i]);
         release_after(&env, &reads[i], i);
         release_after(&env, &graph->nodes.items[i]->outputs, i);
@@ -400,6 +411,7 @@ pc_status pc_eval_model(const pc_model *model, const pc_eval_setup *setup, preca
                         precast_value **outputs, pc_eval_watch_fn *watch, void *user) {
     evaluator ev = {pc_lowering_setup_for(setup), watch, user};
     ev.setup.evaluating = true;
+    ev.setup.seed = setup->seed;
     if (setup->memory_limit)
         PC_TRY(pc_budget_open(setup->memory_limit, &ev.budget));
     pc_status status = pc_with_arena(run_model, &(model_run){{&ev, NULL, model->graph, inputs}, outputs});

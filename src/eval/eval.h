@@ -11,6 +11,7 @@ typedef struct pc_eval_setup {
     int custom_op_count;
     pc_threads *threads; /* may be NULL */
     size_t memory_limit; /* the most bytes that pc_eval_model holds at one time; 0 for no limit */
+    int64_t seed;        /* for pc_eval_model's random operators, which then draw what a run with this seed does */
 } pc_eval_setup;
 
 /* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.

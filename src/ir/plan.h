@@ -237,7 +237,8 @@ struct pc_step {
 typedef struct pc_symbol_info {
     pc_expr expr;
     const char *name; /* for people: "input_ids[1]", or the node that makes it */
-    int input, axis;  /* where a request gives it; both -1 if a step defines it */
+    int input, axis;  /* where a request gives it; both -1 if a step defines it or it is the seed */
+    bool is_seed;     /* each run draws it, for random operators */
 } pc_symbol_info;
 
 /* An ONNX node, for messages, hooks and `explain`. */

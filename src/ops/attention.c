@@ -190,7 +190,7 @@ static pc_tensor *modified(pc_lower *l, const char *attribute, pc_tensor *x) {
     if (!pc_attr(l, attribute, PC_ATTRIBUTE_GRAPH))
         return x;
     const pc_graph *graph = pc_attr_graph(l, attribute, 1);
-    const pc_item *input = pc_tensor_item(l->arena, x), **outputs = pc_lower_graph(l->state, graph, &input);
+    const pc_item *input = pc_tensor_item(l->arena, x), **outputs = pc_lower_inner(l, graph, &input, NULL);
     if (graph->outputs.count != 1 || outputs[0]->kind != PC_ITEM_TENSOR || outputs[0]->tensor->dtype != x->dtype)
         pc_invalid(l, "'%s' must give one tensor of the type that it takes", attribute);
     return pc_with_shape(l, outputs[0]->tensor, x->shape, "a modifier's result");

@@ -19,7 +19,7 @@ static void lower_own_graph(void *user) {
     pc_lower *l = b->l;
     l->state->scope = b->scope;
     pc_note_fact(l->state, b->condition);
-    const pc_item **results = pc_lower_graph(l->state, b->graph, NULL);
+    const pc_item **results = pc_lower_inner(l, b->graph, NULL, NULL);
     for (int i = 0; i < pc_output_count(l); i++)
         if (pc_wants_output(l, i))
             pc_bind(b->walk, l->node->outputs.items[i], results[i]);
@@ -221,7 +221,7 @@ void pc_lower_if(pc_lower *l) {
         lower_both(l, graphs, condition);
         return;
     }
-    const pc_item **results = pc_lower_graph(l->state, graphs[!always], NULL);
+    const pc_item **results = pc_lower_inner(l, graphs[!always], NULL, NULL);
     for (int i = 0; i < pc_output_count(l); i++)
         pc_output_item(l, i, results[i]);
 }

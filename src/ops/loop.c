@@ -177,7 +177,7 @@ static const pc_item **lower_iteration(pc_lower *l, const pc_graph *body, pc_exp
     inputs[0] = scalar_item(l, PRECAST_INT64, iteration);
     inputs[1] = scalar_item(l, PRECAST_BOOL, pc_bool(l->pool, true));
     memcpy(inputs + 2, carried, (size_t)(body->inputs.count - 2) * sizeof(pc_item *));
-    return pc_lower_graph(l->state, body, inputs);
+    return pc_lower_inner(l, body, inputs, iteration);
 }
 
 static pc_expr loop_body(const loop_plan *loop, pc_expr iteration, pc_tensor **state, pc_tensor **stacked) {
@@ -262,6 +262,7 @@ typedef struct scan_plan {
     const pc_graph *body;
     int state_count, input_count, output_count;
     pc_tensor **inputs; /* each with the scanned axis first, in the order of the iterations */
+    pc_expr row;        /* of the batch, in opset 8 */
 } scan_plan;
 
 static int64_t listed(pc_lower *l, const char *name, int index, int count) {
@@ -285,7 +286,8 @@ static void scan_body(pc_lower *l, void *user, pc_expr iteration, pc_tensor **st
         inputs[i] = pc_tensor_item(l->arena, state[i]);
     for (int i = 0; i < scan->input_count; i++)
         inputs[scan->state_count + i] = pc_tensor_item(l->arena, pc_emit_slice_at(l, scan->inputs[i], 0, iteration));
-    const pc_item **outputs = pc_lower_graph(l->state, scan->body, inputs);
+    pc_expr earlier = scan->row ? pc_mul(scan->row, scan->inputs[0]->shape.dims[0]) : pc_int(l->pool, 0);
+    const pc_item **outputs = pc_lower_inner(l, scan->body, inputs, pc_add(earlier, iteration));
     for (int i = 0; i < scan->state_count; i++)
         state[i] = planned(l, outputs[i]);
     for (int i = 0; i < scan->output_count; i++)
@@ -317,11 +319,12 @@ static void emit_scan(pc_lower *l, scan_plan scan, pc_tensor *const *inputs, pc_
 /* In opset 8 every input and output has a batch axis in front. */
 static void batch_body(pc_lower *l, void *user, pc_expr iteration, pc_tensor **state, pc_tensor **stacked) {
     (void)state;
-    const scan_plan *scan = user;
-    pc_tensor **inputs = PC_ARRAY(l->arena, pc_tensor *, scan->body->inputs.count);
-    for (int i = 0; i < scan->body->inputs.count; i++)
-        inputs[i] = pc_emit_slice_at(l, scan->inputs[i], 0, iteration);
-    emit_scan(l, *scan, inputs, stacked);
+    scan_plan scan = *(const scan_plan *)user;
+    pc_tensor **inputs = PC_ARRAY(l->arena, pc_tensor *, scan.body->inputs.count);
+    for (int i = 0; i < scan.body->inputs.count; i++)
+        inputs[i] = pc_emit_slice_at(l, scan.inputs[i], 0, iteration);
+    scan.row = iteration;
+    emit_scan(l, scan, inputs, stacked);
 }
 
 void pc_lower_scan(pc_lower *l) {

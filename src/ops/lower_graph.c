@@ -67,6 +67,7 @@ void pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const p
 
 pc_walk *pc_walk_create(pc_lowering *state, const pc_graph *graph) {
     pc_walk walk = {.parent = state->walk, .graph = graph, .names.arena = state->plan->arena};
+    walk.occasion = state->walk ? state->walk->occasion : pc_int(state->plan->pool, 0);
     return pc_copy(state->plan->arena, &walk, sizeof walk);
 }
 
@@ -207,9 +208,12 @@ void pc_lower_next(pc_lowering *state) {
     }
 }
 
-const pc_item **pc_lower_graph(pc_lowering *state, const pc_graph *graph, const pc_item *const *inputs) {
+/* ---- Graphs ---- */
+
+static const pc_item **walk_through(pc_lowering *state, pc_walk *walk, const pc_item *const *inputs) {
     pc_arena *arena = state->plan->arena;
-    pc_walk *outer = state->walk, *walk = pc_walk_create(state, graph);
+    const pc_graph *graph = walk->graph;
+    pc_walk *outer = state->walk;
     for (int i = 0; i < graph->inputs.count; i++)
         pc_bind(walk, graph->inputs.items[i].name, inputs[i]);
     for (int i = 0; i < graph->initializers.count; i++) {
@@ -225,4 +229,20 @@ const pc_item **pc_lower_graph(pc_lowering *state, const pc_graph *graph, const 
     for (int i = 0; i < graph->outputs.count; i++)
         outputs[i] = pc_lookup(walk, graph->outputs.items[i].name);
     return outputs;
+}
+
+const pc_item **pc_lower_graph(pc_lowering *state, const pc_graph *graph, const pc_item *const *inputs) {
+    return walk_through(state, pc_walk_create(state, graph), inputs);
+}
+
+pc_expr pc_inner_occasion(pc_expr outer, int position, pc_expr iteration) {
+    static const uint64_t spread = 0x9e3779b97f4a7c15U; /* odd, so that a product loses nothing */
+    pc_expr node = pc_binary(PC_XOR, outer, pc_int(outer->pool, (int64_t)(((uint64_t)position + 1) * spread)));
+    return pc_muli(iteration ? pc_binary(PC_XOR, node, iteration) : node, (int64_t)spread);
+}
+
+const pc_item **pc_lower_inner(pc_lower *l, const pc_graph *graph, const pc_item *const *inputs, pc_expr iteration) {
+    pc_walk *walk = pc_walk_create(l->state, graph);
+    walk->occasion = pc_inner_occasion(walk->parent->occasion, walk->parent->next - 1, iteration);
+    return walk_through(l->state, walk, inputs);
 }

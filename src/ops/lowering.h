@@ -33,6 +33,7 @@ typedef struct pc_walk {
     const pc_graph *graph;
     int next; /* the node to lower next */
     pc_table names;
+    pc_expr occasion; /* tells apart the graphs that nodes hold, and their iterations; 0 for the model's own */
 } pc_walk;
 
 /* A dim that is the broadcast of others. */
@@ -66,6 +67,7 @@ typedef struct pc_lowering_setup {
     pc_bytes (*serialize)(pc_arena *arena, const pc_model *model);
     bool optimistic;
     bool evaluating; /* every input is a constant, and every output will be folded */
+    int64_t seed;    /* that of the run, when evaluating */
 } pc_lowering_setup;
 
 typedef struct pc_lowering {
@@ -81,6 +83,7 @@ typedef struct pc_lowering {
     /* Branches, loops and unrolling lower some nodes more than once. */
     int64_t nodes_lowered, node_budget;
     int64_t folded_elements;
+    pc_expr seed; /* the run's, once a random operator has needed it */
     /* In an optimistic plan: by input symbol, an expression of other ones that it was found to equal, or NULL. */
     pc_exprs learned;
     int assumptions;
@@ -100,8 +103,12 @@ void pc_bind(pc_walk *walk, const char *name, const pc_item *item);
 const pc_item *pc_lookup(const pc_walk *walk, const char *name);
 /* Lowers the next node of the current walk. An If may take later nodes with it. */
 void pc_lower_next(pc_lowering *state);
-/* Lowers a whole graph into the current scope, and returns its outputs. */
+/* Lowers the model's graph, and returns its outputs. */
 const pc_item **pc_lower_graph(pc_lowering *state, const pc_graph *graph, const pc_item *const *inputs);
+/* The same, into the current scope, for a graph that the node holds. `iteration` is NULL if it runs once. */
+const pc_item **pc_lower_inner(pc_lower *l, const pc_graph *graph, const pc_item *const *inputs, pc_expr iteration);
+/* The occasion of one iteration of the node at `position` in a graph whose own occasion is `outer`. */
+pc_expr pc_inner_occasion(pc_expr outer, int position, pc_expr iteration);
 /* Whether there is room for work that is not strictly needed. */
 bool pc_can_afford_more(const pc_lowering *state);
 

@@ -1,8 +1,10 @@
-/* Random operators. A number is a hash of the node's seed and the element's position, so an engine gives the
- * same bits for the same input on every device, whatever ran before. */
+/* Random operators. A number is a hash of a seed and the element's position, so kernels keep no state. The seed
+ * is the node's own, or else the run's: a symbol, which reaches a CUDA graph as sizes do. */
 #include "ops/common.h"
 
 #include <math.h>
+
+#include "ops/lowering.h"
 
 /* SplitMix64's mixing function. */
 static pc_expr mixed(pc_expr x) {
@@ -13,13 +15,28 @@ static pc_expr mixed(pc_expr x) {
     return x;
 }
 
-/* Nodes without a seed differ by their place in the model. */
+static pc_expr run_seed(pc_lower *l) {
+    pc_lowering *state = l->state;
+    if (state->setup.evaluating)
+        return pc_int(l->pool, state->setup.seed);
+    if (!state->seed) {
+        pc_scope *outermost = state->scope;
+        while (outermost->parent)
+            outermost = outermost->parent;
+        state->seed = pc_new_symbol(l, outermost, PC_INT, INT64_MIN, INT64_MAX);
+        l->plan->symbols.items[state->seed->value.i] = (pc_symbol_info){state->seed, "seed", -1, -1, .is_seed = true};
+    }
+    return state->seed;
+}
+
+/* Iterations differ by their occasion, and nodes without a seed also by their position. */
 static pc_expr key_of(pc_lower *l, bool integer_seed) {
+    const pc_walk *walk = l->state->walk;
     if (!pc_attr(l, "seed", integer_seed ? PC_ATTRIBUTE_INTS : PC_ATTRIBUTE_FLOATS))
-        return mixed(pc_int(l->pool, INT64_MIN + l->node_index));
-    if (integer_seed)
-        return mixed(pc_int(l->pool, pc_attr_int(l, "seed", 0)));
-    return mixed(pc_bits(PRECAST_FLOAT32, pc_number(l->pool, PC_F32, pc_attr_float(l, "seed", 0))));
+        return mixed(pc_binary(PC_XOR, run_seed(l), pc_inner_occasion(walk->occasion, walk->next - 1, NULL)));
+    pc_expr seed = integer_seed ? pc_int(l->pool, pc_attr_int(l, "seed", 0))
+                                : pc_bits(PRECAST_FLOAT32, pc_number(l->pool, PC_F32, pc_attr_float(l, "seed", 0)));
+    return mixed(pc_binary(PC_XOR, seed, walk->occasion));
 }
 
 /* 64 random bits for each element of a map with this shape. */
@@ -110,11 +127,13 @@ static void lower_dropout(pc_lower *l) {
     pc_output(l, 1, pc_emit_map(l, PRECAST_BOOL, &x->shape, kept));
 }
 
-#define REPEATS "Draws the same numbers in every run and iteration."
-
 const pc_operator pc_random_operators[] = {
-    {"Bernoulli", lower_bernoulli, 0, NULL, REPEATS},          {"Dropout", lower_dropout, 0, NULL, REPEATS},
-    {"Multinomial", lower_multinomial, 0, NULL, REPEATS},      {"RandomNormal", lower_normal, false, NULL, REPEATS},
-    {"RandomNormalLike", lower_normal, true, NULL, REPEATS},   {"RandomUniform", lower_uniform, false, NULL, REPEATS},
-    {"RandomUniformLike", lower_uniform, true, NULL, REPEATS}, {0},
+    {"Bernoulli", lower_bernoulli},
+    {"Dropout", lower_dropout},
+    {"Multinomial", lower_multinomial},
+    {"RandomNormal", lower_normal, false},
+    {"RandomNormalLike", lower_normal, true},
+    {"RandomUniform", lower_uniform, false},
+    {"RandomUniformLike", lower_uniform, true},
+    {0},
 };

@@ -225,7 +225,7 @@ static void lower_sequence_map(pc_lower *l) {
             pc_too_early(l, "the sequence is too long to plan");
         for (int i = 0; i < body->inputs.count; i++)
             inputs[i] = mapped_input(l, i, position, length);
-        const pc_item **outputs = pc_lower_graph(l->state, body, inputs);
+        const pc_item **outputs = pc_lower_inner(l, body, inputs, pc_int(l->pool, position));
         for (int i = 0; i < body->outputs.count; i++) {
             if (outputs[i]->kind != PC_ITEM_TENSOR)
                 pc_too_early(l, "its body gives a value that is not a planned tensor");

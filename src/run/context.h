@@ -135,6 +135,9 @@ struct precast_context {
     pc_cpu_scratch scratch;
     precast_tensor *operand_tensors; /* for a custom step */
     precast_value **operand_values;  /* for a late step */
+    int64_t seed;                    /* for random operators */
+    uint64_t late_calls;             /* in this run; each has a seed of its own */
+    bool seed_is_next;               /* it is for the run to come, not from the last */
     bool busy;
     atomic_bool cancelled;
 
@@ -194,6 +197,9 @@ void pc_find_overlaps(precast_context *context);
 PC_MUST_USE pc_status pc_run_request(precast_context *context, bool wait);
 PC_MUST_USE pc_status pc_prepare_request(precast_context *context, const precast_tensor *inputs);
 void pc_release_results(precast_context *context);
+/* The seed of the next run's random operators: 53 fresh bits, unless it was set. */
+int64_t pc_next_seed(precast_context *context);
+void pc_set_next_seed(precast_context *context, int64_t seed);
 
 /* ---- datum.c: values between tensors ---- */
 

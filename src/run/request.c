@@ -1,4 +1,6 @@
 /* One run, from the caller's inputs to its outputs. */
+#include <sys/random.h>
+
 #include "run/context.h"
 
 /* ---- Inputs ---- */
@@ -146,6 +148,35 @@ static pc_status finish(precast_context *context) {
     return deliver_results(context);
 }
 
+/* ---- The seed ---- */
+
+void pc_set_next_seed(precast_context *context, int64_t seed) {
+    context->seed = seed;
+    context->seed_is_next = true;
+}
+
+/* Asks the system every time, because the children of a fork would share a generator's state. */
+int64_t pc_next_seed(precast_context *context) {
+    if (context->seed_is_next || !context->runner->needs_seed)
+        return context->seed;
+    uint64_t bits = 0;
+    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) != sizeof bits) {
+        double now = pc_seconds();
+        bits = pc_hash_bytes(&now, sizeof now).low;
+    }
+    pc_set_next_seed(context, (int64_t)(bits >> 11));
+    return context->seed;
+}
+
+static void use_seed(precast_context *context) {
+    pc_frame *frame = context->frame;
+    int64_t seed = pc_next_seed(context);
+    if (frame->routine->seed >= 0)
+        frame->symbols[frame->routine->seed].i = seed;
+    context->seed_is_next = false;
+    context->late_calls = 0;
+}
+
 /* ---- The run ---- */
 
 static pc_status refuse_capture(const char *reason, const char *name) {
@@ -197,6 +228,7 @@ static pc_status admit(precast_context *context, bool wait) {
 }
 
 static pc_status execute(precast_context *context, bool wait) {
+    use_seed(context);
     PC_TRY(place_inputs(context));
     PC_TRY(pc_run_body(context, &context->frame->routine->main));
     PC_TRY(finish(context));
@@ -239,7 +271,7 @@ pc_status pc_run_request(precast_context *context, bool wait) {
 /* ---- Recording ahead of traffic ---- */
 
 static bool is_known(const pc_routine *routine, int symbol) {
-    return routine->plan->symbols.items[symbol].input >= 0;
+    return routine->plan->symbols.items[symbol].input >= 0 || symbol == routine->seed;
 }
 
 static bool depends_on_data(const pc_routine *routine, const pc_formulas *formulas) {

@@ -63,6 +63,7 @@ static void load_foreign(pc_loader *loader, pc_stage *stage) {
     if (step->kind == PC_STEP_CUSTOM) {
         task->custom = find_custom_op(runner, &step->custom);
     } else {
+        runner->needs_seed = true;
         task->model = pc_onnx_import(&runner->arena, step->late.model, NULL);
         const pc_graph *graph = task->model->graph;
         if (graph->inputs.count != step->inputs.count || graph->outputs.count != step->outputs.count)
@@ -229,9 +230,14 @@ static void load_entry_and_exit(pc_loader *loader) {
     routine->assumption = pc_formulas_add(&writer, plan->assumption ? plan->assumption : pc_bool(plan->pool, true));
     writer = begin_formulas(loader, &routine->exit);
     routine->outputs = load_edges(loader, &writer, &plan->main.results);
-    for (int i = 0; i < plan->symbols.count; i++)
+    routine->seed = -1;
+    for (int i = 0; i < plan->symbols.count; i++) {
         if (plan->symbols.items[i].input >= 0)
             PC_PUSH(&loader->runner->arena, routine->axes, i);
+        if (plan->symbols.items[i].is_seed)
+            routine->seed = i;
+    }
+    loader->runner->needs_seed |= routine->seed >= 0;
 
     mark_all(loader, &plan->inputs, false);
     for (int i = 0; i < loader->runner->task_count - loader->first_task; i++)

@@ -99,6 +99,7 @@ typedef struct pc_routine {
     pc_formulas entry, exit;  /* for `inputs` and `assumption`, and for `outputs` */
     pc_edge *inputs, *outputs;
     int assumption;
+    int seed; /* the symbol that takes a run's seed, or -1 */
     int datum_count;
     const pc_step *host_step; /* one that keeps a run out of a caller's graph, or NULL */
 } pc_routine;
@@ -121,6 +122,7 @@ struct pc_runner {
     int segment_count, task_count, slot_count;
     int most_fetched;  /* values in one stage */
     int most_operands; /* inputs and outputs of one late or custom step */
+    bool needs_seed;   /* a plan has a symbol for it, or a late step */
 };
 
 /* What loading one routine has in hand. Everything that takes it raises. */
