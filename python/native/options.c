@@ -48,6 +48,15 @@ static PyObject *get(PyObject *object, PyObject *args) {
                                               : NULL;
 }
 
+static PyObject *list_cache(PyObject *object, PyObject *unused) {
+    (void)unused;
+    char *json = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    precast_status *status = precast_cache_list(((options_object *)object)->options, &json);
+    PyEval_RestoreThread(thread);
+    return text_or_raise(status, json);
+}
+
 static PyObject *set_progress(PyObject *object, PyObject *callback) {
     options_object *self = (options_object *)object;
     if (PyList_Append(self->head.kept, callback))
@@ -133,6 +142,7 @@ static void dealloc(PyObject *object) {
 static PyMethodDef methods[] = {
     {"set", set, METH_VARARGS},
     {"get", get, METH_VARARGS},
+    {"list_cache", list_cache, METH_NOARGS},
     {"set_progress", set_progress, METH_O},
     {"add_op", add_op, METH_VARARGS},
     {NULL},

@@ -27,6 +27,7 @@ static void perform(pc_arena *arena, void *user) {
         pc_fail(PRECAST_IO, "there is no cache: %s", cache->problem);
     json_t *report = job->work(arena, cache, job);
     pc_json_set(report, "folder", pc_json_text(arena, cache->root));
+    pc_json_set(report, "writable", json_boolean(cache->writable));
     *job->json = pc_json_export(arena, report);
 }
 

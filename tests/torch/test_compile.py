@@ -3,6 +3,8 @@
 import copy
 import gc
 import re
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,9 +19,10 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def place(request):
+def place(request, monkeypatch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("PyTorch sees no GPU")
+    monkeypatch.setenv("PRECAST_TACTICS", "own")  # NVIDIA's libraries take seconds to load
     return request.param
 
 
@@ -28,7 +31,7 @@ def inference():
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch._dynamo.reset()
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad():
         yield
 
 
@@ -50,22 +53,20 @@ def check(function, fast, *requests, tolerance=1e-4):
 
 
 def test_the_regions_of_a_model_record_their_ranges_in_one_file(place, tmp_path):
-    code = """
-        import sys, torch
-        from precast.torch_backend import compile_graph
+    def model(x, w):
+        y = (x @ w).sum(0)
+        torch._dynamo.graph_break()
+        return y @ w
 
-        @torch.compile(backend=compile_graph, dynamic=True, options={"record_ranges": sys.argv[1]})
-        def function(x, w):
-            y = (x @ w).sum(0)
-            torch._dynamo.graph_break()
-            return y @ w
-
-        for n in (2, 5):
-            function(torch.randn(n, 300, 128, device=sys.argv[2]), torch.randn(128, 128, device=sys.argv[2]))
-    """
-    python(code, tmp_path / "ranges.json", place)
-    text = command("ranges", "convert", tmp_path / "ranges.json", "--to", "trtexec").stdout
-    assert all(f":{shape}" in text for shape in ("2x300x128", "5x300x128", "300x128"))
+    path = tmp_path / "ranges.json"
+    fast = compiled(model, record_ranges=path)
+    for n in (2, 5):
+        fast(torch.randn(n, 300, 128, device=place), torch.randn(128, 128, device=place))
+    deadline, text = time.monotonic() + 30, ""
+    while not all(f":{shape}" in text for shape in ("2x300x128", "5x300x128", "300x128")):
+        assert time.monotonic() < deadline, text
+        time.sleep(0.5)  # a live engine writes about once a second
+        text = command("ranges", "convert", path, "--to", "trtexec").stdout if path.exists() else ""
 
 
 class Block(nn.Module):
@@ -111,9 +112,9 @@ def test_convolutions_take_and_give_channels_last(place, engines):
     model = nn.Sequential(*layers).eval().to(place, memory_format=torch.channels_last)
     model[1].running_var.uniform_(0.5, 2)
     images = [torch.randn(n, side, side + 3, 3, device=place).permute(0, 3, 1, 2) for n, side in [(2, 17), (4, 25)]]
-    fast = compiled(model)
+    fast, reference = compiled(model), copy.deepcopy(model).cpu()
     for image in images:
-        torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(fast(image).cpu(), reference(image.cpu()), rtol=1e-4, atol=1e-4)
     assert len(engines()) == 1
 
 
@@ -153,8 +154,8 @@ def test_pytorch_runs_what_has_no_conversion(place, engines):
 
     def model(x):
         first = layer(x).T
-        spectrum = torch.fft.rfft(first).abs()
-        return layer(spectrum.T.reshape(-1, 3, 2).flatten(1)) + first.sum(), first[1:], x[:, :2]
+        ordered = first[:, ::2].sort(1).values
+        return layer(ordered.T.reshape(-1, 3, 2).flatten(1)) + first.sum(), first[1:], x[:, :2]
 
     fast = compiled(model)
     check(model, fast, [torch.randn(10, 6, device=place)], [torch.randn(14, 6, device=place)])
@@ -214,31 +215,130 @@ def test_engines_follow_the_weights(place, engines):
     assert engines() == [settled]
 
 
-def test_a_later_compile_hits_the_cache_and_is_captured(place, engines, cache_dir, tmp_path):
-    model, ids = Block().to(place), torch.randint(50, (2, 5), device=place)
-    compiled(model)(ids)
-    assert [engine.stats()["builds"] for engine in engines()] == [1]
+@pytest.fixture
+def conversions(cache_dir, monkeypatch):
+    """A function that counts the graphs converted since its last call, and makes Dynamo forget its own."""
+    spy = mock.Mock(wraps=precast.torch_backend.split_into_regions)
+    monkeypatch.setattr(precast.torch_backend, "split_into_regions", lambda *arguments: spy(*arguments))
+
+    def count():
+        calls = spy.call_count
+        spy.reset_mock()
+        torch._dynamo.reset()
+        return calls
+
+    return count
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_later_compile_neither_converts_nor_builds_and_is_captured(place, engines, conversions, cache_dir, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).to(place)
+    compiled(model)(torch.randn(3, 8, device=place))
     earlier = engines()
-    torch._dynamo.reset()
-    twin = copy.deepcopy(model)
+    assert ([engine.stats()["builds"] for engine in earlier], conversions()) == ([1], 1)
+    before, twin = contents(cache_dir), copy.deepcopy(model)
     with precast.capture(tmp_path / "capture"):
-        check(model, compiled(twin, cache_mode="frozen"), [ids])
+        check(model, compiled(twin, cache_mode="frozen"), *[[torch.randn(n, 8, device=place)] for n in (5, 2)])
     (engine,) = [engine for engine in engines() if engine not in earlier]
-    assert (engine.stats()["builds"], engine.stats()["cache_hits"]) == (0, 1)
-    files = [path for path in (tmp_path / "capture").rglob("*") if path.is_file()]
-    assert any(b"torch.ops.aten.native_layer_norm" in path.read_bytes() for path in files)
+    assert (engine.stats()["builds"], engine.stats()["cache_hits"], conversions()) == (0, 1, 0)
+    assert contents(cache_dir) == before
+    assert any(b"torch.ops.aten.native_layer_norm" in data for data, _ in contents(tmp_path / "capture").values())
 
 
-def test_it_runs_on_the_current_stream(place):
-    if place == "cpu":
-        pytest.skip("the CPU has no streams")
-    model, x = nn.Linear(8, 8).cuda(), torch.zeros(3, 8, device="cuda")
-    fast = compiled(model)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for value in range(4):
-            torch.cuda._sleep(20_000_000)
+def test_a_frozen_cache_serves_another_process_without_a_conversion(cache_dir):
+    code = """
+        import sys, torch, precast.torch_backend as backend
+
+        def model(x, w):
+            y = (x @ w + torch.tensor([1.0, 2, 3, 4])).sort(0).values  # PyTorch sorts
+            return (y @ w).relu(), y.shape[0] * 2
+
+        if sys.argv[1] == "frozen":
+            del backend.split_into_regions
+        fast = torch.compile(model, backend=backend.compile_graph, dynamic=True, options={"cache_mode": sys.argv[1]})
+        request = torch.randn(int(sys.argv[2]), 4), torch.randn(4, 4)
+        torch.testing.assert_close(fast(*request), model(*request), rtol=1e-4, atol=1e-4)
+    """
+    python(code, "read-write", 6)
+    python(code, "frozen", 9)
+
+
+def test_other_weights_and_options_share_a_conversion_but_no_engine(conversions):
+    one, other, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(3, 8)
+    check(one, compiled(one), [x])
+    assert conversions() == 1
+    for model, options in (other, {}), (one, {"precision": "fp16"}):
+        with pytest.raises(precast.CacheMiss):
+            compiled(model, cache_mode="frozen", **options)(x)
+        assert conversions() == 0
+    check(other, compiled(other), [x])
+    assert conversions() == 0
+
+
+def test_another_graph_type_or_layout_is_converted_anew(conversions):
+    x = torch.randn(3, 5)
+    for scale, given in (2, x), (3, x), (2, x.double()), (2, x.T.contiguous().T):
+        model = eval(f"lambda x: x * torch.tensor([{scale}]) + 1")
+        check(model, compiled(model), [given])
+        assert conversions() == 1
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_conversion_serves_only_the_sizes_that_it_holds_for(conversions, bounded):
+    def model(x):
+        return x[:8].flip(0) * 2
+
+    short = torch.randn(5, 3)
+    if bounded:
+        torch._dynamo.mark_dynamic(short, 0, min=2, max=7)
+    check(model, compiled(model), [short])
+    assert conversions() == 1
+    check(model, compiled(model), [torch.randn(6, 3)], [torch.randn(12, 3)])
+
+
+def test_a_conversion_that_is_damaged_or_open_to_all_is_not_used(conversions, cache_dir):
+    def convert(**options):
+        check(torch.exp, compiled(lambda x: x.exp(), **options), [torch.randn(3)])
+        return conversions()
+
+    assert (convert(cache_mode="off"), cache_dir.exists()) == (1, False)
+    assert convert() == 1
+    (entry,) = cache_dir.rglob("*.graph")
+    entry.chmod(0o666)
+    assert convert(cache_mode="frozen") == 1
+    entry.chmod(0o644)
+    assert convert(cache_mode="frozen") == 0
+    entry.write_bytes(entry.read_bytes().replace(b"Exp", b"Abs"))
+    assert convert(cache_mode="frozen") == 1
+    command("cache", "prune", "--cache-limit=1")
+    assert not entry.exists()
+
+
+def test_tensors_are_used_where_they_lie(place):
+    model, x = nn.Linear(8, 8).to(place), torch.randn(8, 3, device=place).T
+    with mock.patch.object(precast._native, "from_pointer", side_effect=precast._native.from_pointer) as handed:
+        y = compiled(model)(x)
+    assert [call.args[2:] for call in handed.call_args_list] == [(t.data_ptr(), t.get_device()) for t in (x, y)]
+    torch.testing.assert_close(y, model(x))
+
+
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_it_enqueues_on_the_current_stream(place, engines):
+    model, x = nn.Linear(8, 8).to(place), torch.zeros(3, 8, device=place)
+    fast, stream = compiled(model), torch.cuda.Stream()
+    check(model, fast, [x])
+    with torch.cuda.stream(stream):
+        check(model, fast, [x], [x])
+        (engine,) = engines()
+        waits = engine.stats()["host_waits"]
+        for value in range(1, 4):
+            torch.cuda._sleep(20_000_000)  # a run on another stream would overtake the fill
             x.fill_(value)
             check(model, fast, [x])
+    assert engine.stats()["host_waits"] == waits
 
 
 def test_gradients_and_wrong_options_are_reported():
@@ -256,7 +356,7 @@ def test_pytorch_finds_it_by_the_packages_entry_point(engines, tmp_path, monkeyp
     (tmp_path / "precast-0.dist-info" / "METADATA").write_text("Name: precast\nVersion: 0\n")
     (tmp_path / "precast-0.dist-info" / "entry_points.txt").write_text(f"[torch_dynamo_backends]\n{declared}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    torch._dynamo.backends.registry._discover_entrypoint_backends()
+    torch._dynamo.backends.registry._discover_entrypoint_backends.__wrapped__()  # PyTorch looks only once
     model = nn.Linear(4, 4)
     check(model, torch.compile(model, backend="precast", options={"threads": 1}), [torch.randn(2, 4)])
     assert len(engines()) == 1

@@ -15,14 +15,18 @@ import torch
 from torch import fx
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 
 from ..options import create_options
 from .convert import has_conversion
 from .partition import split_into_regions
+from .program import Program, current_options
 from .region import live_sessions
+from .reuse import reusing_conversions
 
 __all__ = ["compile_graph", "live_sessions"]
 
@@ -56,31 +60,32 @@ def _weight_positions() -> set[int]:
     return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
 
 
+def _compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Program:
+    program = split_into_regions(aten, _weight_positions())
+    program.link()
+    return program
+
+
 def compile_graph(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """What `backend="precast"` names. `options` are Precast's."""
     _fix_module_floats(graph)
     settings = dict(options or {})
-    create_options(settings, (), None)  # reports a wrong option even for a graph that has no region
+    checked = create_options(settings, (), None)  # reports a wrong option even for a graph that has no region
     if _needs_gradients(graph):
         message = "Precast does not compute gradients, so PyTorch runs this graph; call the model in torch.no_grad()"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         eager: Callable[..., Any] = graph.forward
         return eager
 
-    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        split_into_regions(aten, _weight_positions(), settings)
-        forward = aten.forward
-
-        def run(arguments: list[Any]) -> Any:
-            return forward(*arguments)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
     decompositions = {op: rule for op, rule in core_aten_decompositions().items() if not has_conversion(op)}
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions)(
-        graph, example_inputs
-    )
+    compiler = SerializableAOTDispatchCompiler(Program, _compile_aten)
+    backend = aot_autograd(fw_compiler=compiler, bw_compiler=boxed_nop, decompositions=decompositions)
+    token = current_options.set(settings)
+    try:
+        with reusing_conversions(graph, checked):
+            compiled: Callable[..., Any] = backend(graph, example_inputs)
+    finally:
+        current_options.reset(token)
     return compiled

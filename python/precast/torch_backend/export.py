@@ -24,17 +24,25 @@ def is_size(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt)
 
 
-def size_function(sizes: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
-    """A function from the symbols' values to a size, or to nested lists of sizes."""
+@dataclass(frozen=True)
+class SizeFormula:
+    """The source of a function from the symbols' values to a size, or to nested lists of sizes."""
 
+    source: str
+
+    def function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = eval(self.source, {"math": math, "torch": torch})
+        return function
+
+
+def size_formula(sizes: Any, symbols: Sequence[Any]) -> SizeFormula:
     def text(value: Any) -> str:
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(text, value))}]"
         return str(PythonPrinter().doprint(expression(value)))
 
     names = (str(symbol) if symbol.is_Symbol else f"_{i}" for i, symbol in enumerate(symbols))
-    function: Callable[..., Any] = eval(f"lambda {', '.join(names)}: {text(sizes)}", {"math": math, "torch": torch})
-    return function
+    return SizeFormula(f"lambda {', '.join(names)}: {text(sizes)}")
 
 
 def memory_order(x: torch.Tensor) -> tuple[list[int], bool]:
@@ -85,8 +93,9 @@ class Exported:
     outputs: list[Port]
     weights: list[int]  # positions among the inputs
     symbol_inputs: list[int]  # positions among the symbols
-    output_shapes: Callable[..., list[list[int]]]  # in memory order, from the symbols' values
+    output_shapes: SizeFormula  # in memory order
     dtypes: set[torch.dtype]
+    device: torch.device
 
     def save(self, folder: Path, weights: dict[int, torch.Tensor]) -> Path:
         """Writes the model with these inputs as constants, in a file of their own so that any size will do."""
@@ -118,6 +127,7 @@ def export(
     outputs: Sequence[fx.Node],
     weights: Container[fx.Node],
     symbols: Sequence[Any],
+    device: torch.device,
 ) -> Exported:
     g = Builder()
     names: dict[fx.Node, list[str | None]] = {}
@@ -153,6 +163,7 @@ def export(
         [_port_of(node.meta["val"]) for node in outputs],
         [position for position, node in enumerate(inputs) if node in weights],
         [symbols.index(symbol) for symbol in g.symbol_inputs],
-        size_function([_memory_shape(node) for node in outputs], symbols),
+        size_formula([_memory_shape(node) for node in outputs], symbols),
         {x.dtype for node in (*inputs, *nodes) if isinstance(x := node.meta["val"], torch.Tensor)},
+        device,
     )

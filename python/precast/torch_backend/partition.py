@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from .builder import DTYPES, Builder, NotConvertible, Operand, expression
 from .convert import convert, has_conversion
-from .export import export, is_size, memory_order, size_function
-from .region import Region
+from .export import export, is_size, memory_order, size_formula
+from .program import Program
 
 _MAX_RANK = 11
 
@@ -127,23 +127,25 @@ def _inputs_of(members: list[fx.Node]) -> list[fx.Node]:
     return list(dict.fromkeys(sources))
 
 
-def split_into_regions(module: fx.GraphModule, weight_positions: set[int], options: Mapping[str, Any]) -> None:
-    """Replaces the module's graph by one that calls a Region for each region."""
+def split_into_regions(module: fx.GraphModule, weight_positions: set[int]) -> Program:
+    """Exports each region, and gives the graph that calls them."""
     module.graph.eliminate_dead_code()
     partition = _Partition(module, weight_positions)
     regions = partition.regions()
     needed = _needed_outside(partition, regions)
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
+    constants = module.graph.find_nodes(op="get_attr")
+    attributes = {node.target: operator.attrgetter(node.target)(module) for node in constants}
 
     def call(function: Any, *arguments: Any) -> fx.Node:
         name = f"precast_{len(graph.nodes)}"
-        setattr(module, name, function)
+        attributes[name] = function
         return graph.call_method("__call__", (graph.get_attr(name), *arguments))
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies and _follows_from_symbols(partition, node) and node.op != "placeholder":
-            copies[node] = call(size_function(node.meta["val"], list(partition.symbols)), *symbols())
+            copies[node] = call(size_formula(node.meta["val"], list(partition.symbols)), *symbols())
         elif node not in copies:
             copies[node] = graph.node_copy(node, copy_of)
         return copies[node]
@@ -154,9 +156,8 @@ def split_into_regions(module: fx.GraphModule, weight_positions: set[int], optio
     def call_region(members: list[fx.Node]) -> None:
         sources = _inputs_of(members)
         results = [node for node in members if node in needed and node not in partition.shared]
-        exported = export(members, sources, results, partition.weights, list(partition.symbols))
-        region = Region(exported, partition.device, options)
-        values = call(region, [copy_of(x) for x in sources], symbols())
+        exported = export(members, sources, results, partition.weights, list(partition.symbols), partition.device)
+        values = call(exported, [copy_of(x) for x in sources], symbols())
         for position, node in enumerate(results):
             copies[node] = graph.call_function(operator.getitem, (values, position))
 
@@ -170,4 +171,4 @@ def split_into_regions(module: fx.GraphModule, weight_positions: set[int], optio
         elif stage % 2 == 0 and node in needed and node is not output:
             copy_of(node)
     graph.node_copy(output, copy_of)
-    module.graph = graph
+    return Program(graph, attributes)

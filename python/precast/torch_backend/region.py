@@ -64,10 +64,10 @@ class _Engine:
 
 
 class Region:
-    def __init__(self, exported: Exported, device: torch.device, options: Mapping[str, Any]) -> None:
+    def __init__(self, exported: Exported, options: Mapping[str, Any]) -> None:
         self._exported = exported
-        self._device = device
-        self._options = {"device": str(device), **self._default_precision(), **options}
+        self._output_shapes = exported.output_shapes.function()
+        self._options = {"device": str(exported.device), **self._default_precision(), **options}
         self._weights = exported.weights
         self._edits: collections.Counter[int] = collections.Counter()
         self._engines: dict[tuple[int, ...], _Engine] = {}  # by the addresses of the weights
@@ -114,10 +114,10 @@ class Region:
         if not engine:
             with self._build_lock:
                 engine = self._engine_for(tensors) or self._build(tensors)
-        exported, device = self._exported, self._device
+        exported, device = self._exported, self._exported.device
         inputs = [exported.inputs[position].in_memory_order(tensors[position]) for position in engine.fed]
         inputs += [torch.tensor([symbols[position]], device="cpu") for position in exported.symbol_inputs]
-        shapes = zip(exported.outputs, exported.output_shapes(*symbols), strict=True)
+        shapes = zip(exported.outputs, self._output_shapes(*symbols), strict=True)
         outputs = [torch.empty(shape, dtype=port.dtype, device=device) for port, shape in shapes]
         stream = (torch._C._cuda_getCurrentRawStream(device.index) or LEGACY_STREAM) if device.type == "cuda" else None
         values: list[_native.Value | None] = [_value_of(x) for x in inputs]
