@@ -3,26 +3,22 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(modules)
-if(TARGET precast_provider)
-  list(APPEND modules precast_provider)
-  set_target_properties(precast_provider PROPERTIES INSTALL_RPATH $ORIGIN)
-endif()
+set_target_properties(precast_provider PROPERTIES INSTALL_RPATH $ORIGIN)
 
 if(SKBUILD)
   # A wheel cannot hold links, so the library is there under its soname alone.
   set_target_properties(native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
   set_target_properties(precast_cli PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
   install(TARGETS native LIBRARY DESTINATION precast)
-  install(TARGETS precast precast_cli ${modules} RUNTIME DESTINATION precast/bin LIBRARY DESTINATION precast/lib
-          NAMELINK_SKIP)
+  install(TARGETS precast precast_cli precast_provider RUNTIME DESTINATION precast/bin
+          LIBRARY DESTINATION precast/lib NAMELINK_SKIP)
   install(FILES include/precast.h DESTINATION precast/include)
   return()
 endif()
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(precast_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-install(TARGETS precast precast_static precast_cli ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS precast precast_static precast_cli precast_provider LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES include/precast.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/precast)

@@ -42,9 +42,3 @@ if [ "$wanted" != "$(cat .venv/installed 2>/dev/null)" ]; then
     .venv/bin/pip install --quiet "${requirements[@]}"
     echo "$wanted" >.venv/installed
 fi
-
-# ONNX Runtime's wheel has no headers. Without them, all is built but the execution provider.
-if command -v micromamba >/dev/null && [ -z "${ONNXRUNTIME_ROOT:-}" ] && [ ! -d .venv/onnxruntime/include ]; then
-    micromamba create -q -y -p "$PWD/.venv/onnxruntime" -c conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*_cpu' ||
-        echo "Could not get ONNX Runtime's headers; docs/onnxruntime.md has other ways."
-fi

@@ -2,13 +2,10 @@
 #ifndef PRECAST_PROVIDER_H
 #define PRECAST_PROVIDER_H
 
-#include <onnxruntime_c_api.h>
-
+#include "abi.h"
 #include "precast.h"
 
 #define PROVIDER_NAME "PrecastExecutionProvider"
-/* The oldest version of ONNX Runtime's API that has all that is used here. */
-#define PROVIDER_API_VERSION 24
 
 /* Set once, when the library is registered. */
 extern const OrtApi *ort;

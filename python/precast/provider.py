@@ -5,22 +5,19 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from .errors import Unsupported
 from .options import as_text
 
 NAME = "PrecastExecutionProvider"
 
+_LIBRARY = "libprecast_provider.so"
 _lock = threading.Lock()
 
 
 def library_path() -> str:
     """The file for `onnxruntime.register_execution_provider_library`."""
     package = Path(__file__).parent
-    # In a wheel, and in the build folder.
-    for folder in (package / "lib", package.parents[1]):
-        if (folder / "libprecast_provider.so").exists():
-            return str(folder / "libprecast_provider.so")
-    raise Unsupported("this Precast was built without ONNX Runtime's headers; set ONNXRUNTIME_ROOT and build it again")
+    installed, built = package / "lib" / _LIBRARY, package.parents[1] / _LIBRARY
+    return str(installed if installed.exists() else built)
 
 
 def session_options(existing: Any = None, /, **options: Any) -> Any:

@@ -13,6 +13,11 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PRECAST_"))}
+INSIDE_ONNX_RUNTIME = """
+import numpy, onnxruntime, precast.provider
+session = onnxruntime.InferenceSession("model.onnx", precast.provider.session_options(cache_dir="parts"))
+print(session.get_providers()[0], session.run(None, {"x": numpy.ones((3, 64), "float32")})[0].shape)
+"""
 
 
 def output_of(*line, cwd):
@@ -35,13 +40,13 @@ def last_commit(folder):
 def test_a_clean_environment_runs_a_model(tmp_path, source):
     venv.create(tmp_path / "venv", with_pip=True)
     programs = tmp_path / "venv" / "bin"
-    output_of(programs / "pip", "install", source(tmp_path), "onnx", cwd=tmp_path)
+    output_of(programs / "pip", "install", source(tmp_path), "onnx", "onnxruntime", cwd=tmp_path)
     assert output_of(programs / "python", ROOT / "examples" / "deploy.py", ".", cwd=tmp_path).startswith("(500, 10)")
     flags = ["--precision=fp16", "--cache-dir=cache", "--cache-mode=frozen", "--shapes=x:3x64"]
     assert "y: float32 [3,10]" in output_of(programs / "precast", "run", "model.onnx", *flags, cwd=tmp_path)
-    if "ONNXRUNTIME_ROOT" in CLEAN:
-        load = "import ctypes, precast.provider; ctypes.CDLL(precast.provider.library_path()).CreateEpFactories"
-        output_of(programs / "python", "-c", load, cwd=tmp_path)
+    assert (
+        output_of(programs / "python", "-c", INSIDE_ONNX_RUNTIME, cwd=tmp_path) == "PrecastExecutionProvider (3, 10)\n"
+    )
     backends = "from importlib.metadata import entry_points; print(*entry_points(group='torch_dynamo_backends').names)"
     assert output_of(programs / "python", "-c", backends, cwd=tmp_path) == "precast\n"
     (tmp_path / "program.py").write_text("import onnxruntime; print(onnxruntime.InferenceSession.__module__)")

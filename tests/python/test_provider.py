@@ -12,11 +12,6 @@ from support import assert_close, command, make_model, random, reference
 import precast
 import precast.provider
 
-try:
-    precast.provider.library_path()
-except precast.Unsupported as error:
-    pytest.skip(str(error), allow_module_level=True)
-
 LEVELS = ort.GraphOptimizationLevel
 Failure = ort.capi.onnxruntime_pybind11_state.Fail
 
