@@ -63,7 +63,8 @@ def boxes_request(batch, classes, count, most, side):
 def test_nms(tactic):
     text = """g (real[B, N, 4] boxes, real[B, C, N] scores, int64[1] most) => (int64[?, 3] y) {
         y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
-    requests = [boxes_request(*case) for case in [(1, 1, 1, 5, 1), (2, 3, 70, 9, 2), (1, 1, 1500, 1 << 40, 12)]]
+    cases = [(1, 1, 1, 5, 1), (2, 3, 70, 9, 2), (1, 1, 1500, 1 << 40, 12), (1, 2, 2100, 600, 30), (1, 1, 600, 0, 9)]
+    requests = [boxes_request(*case) for case in cases]
     left = np.arange(90, dtype=np.float32) / 4  # each overlaps the next, in one long chain
     chain = np.stack([0 * left, left, 0 * left + 1, left + 1], -1)
     requests.append({"boxes": chain[None], "scores": 99 - left[None, None], "most": np.array([90])})
