@@ -164,16 +164,16 @@ def pooled_by_level(g, levels, boxes, size):
     return pooled
 
 
-def pasted(g, masks, boxes):
+def pasted(g, masks, boxes, height=64, width=64):
     """Resizes each mask to its box, and pads it to the image."""
     body = Graph(parent=g)
     i, again, canvas = body.input("i", [], np.int64), body.input("again", [], bool), body.input("canvas", None)
     low, high = body.Split(body.Cast(body.Gather(boxes, i), to=TensorProto.INT64), num_outputs=2, outputs=2)
     sizes = body.Concat([1], body.Add(body.Sub(high, low), 1), axis=0)
     resized = body.Resize(body.Gather(masks, i), "", "", sizes, mode="linear")
-    padded = body.Pad(resized, body.Concat([0], low, [0], body.Sub(63, high), axis=0))
+    padded = body.Pad(resized, body.Concat([0], low, [0], body.Sub([height - 1, width - 1], high), axis=0))
     graph = body.graph([body.Identity(again), body.Concat(canvas, padded, axis=0)])
-    return g.Loop(g.Gather(g.Shape(boxes), 0), True, np.zeros((0, 64, 64)), body=graph)
+    return g.Loop(g.Gather(g.Shape(boxes), 0), True, np.zeros((0, height, width)), body=graph)
 
 
 def maskrcnn(g):

@@ -4,8 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, open_session, random
+from graphs import Graph
+from small_workloads import pasted
+from support import assert_close, open_session, random, reference
 from tactic_support import check_tactic
+
+import precast
 
 pytestmark = pytest.mark.usefixtures("gpu")
 BOTH_TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -50,6 +54,35 @@ def test_a_concat_is_cut_into_pieces(widths):
         for rows, sizes in [(1, {"A": 1, "B": 9}), (67, {"A": 12, "B": 0})]
     ]
     check_tactic("map.pieces", text, requests, np.float16)
+
+
+@pytest.mark.parametrize("width", [160, 531])
+def test_masks_are_pasted_in_strips(width):
+    g = Graph()
+    model = g.model(pasted(g, g.input("masks", ["n", 1, 7, 7]), g.input("boxes", ["n", 4]), 9, width))
+    session = open_session(model, "cuda", prefer_tactics="map.strips")
+    assert "map.strips" in session.explain()
+    boxes = np.array([[0, 0, 8, width - 1], [2, 30, 5, 99], [8, width - 1, 8, width - 1]], np.float32)
+    feed = g.feed(n=3) | {"boxes": boxes}
+    assert_close(session.run(None, feed), reference(model, feed), 1e-4, 1e-5)
+
+
+def test_strips_check_an_index_whose_element_is_dropped():
+    g = Graph()
+    gain = g.input("gain", ["rows", 1])
+    for step in range(30):
+        gain = g.Add(g.Mul(gain, 0.9), step / 100)
+    picked = g.Gather(g.input("table", [5]), g.input("index", ["rows", "length"], np.int64))
+    model = g.model(g.Where(g.input("keep", ["rows", "length"], bool), g.Mul(picked, gain), 7.0))
+    session = open_session(model, "cuda", prefer_tactics="map.strips")
+    assert "map.strips" in session.explain()
+    for rows, length in [(1, 1), (3, 0), (5, 513)]:
+        index = g.random.integers(0, 5, (rows, length))
+        feed = g.feed(rows=rows, length=length) | {"index": index, "keep": index % 2 == 0}
+        assert_close(session.run(None, feed), reference(model, feed), 1e-4, 1e-5)
+    index[4, 512], feed["keep"][4, 512] = 5, False
+    with pytest.raises(precast.Error, match="Gather"):
+        session.run(None, feed)
 
 
 def test_integer_data_keeps_64_bits():

@@ -251,6 +251,10 @@ static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, boo
         if (pieces > MOST_SOURCES)
             return;
     }
+    if (!wide && pc_suits_strips(pc_writer_create(offer, wide), map)) {
+        t = start(offer, guard, wide, "strips");
+        pc_launch_strips(&t, map);
+    }
     if (!rows || brief || (either && !wide)) {
         t = start(offer, guard, wide, "points");
         pc_launch_points(&t, map);

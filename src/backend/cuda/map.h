@@ -123,6 +123,10 @@ void pc_launch_points(pc_map_tactic *t, const pc_map *original);
 pc_expr pc_transposed_part(const pc_map *map);
 void pc_launch_transpose(pc_map_tactic *t, const pc_map *original);
 
+/* strips.c: a thread for several points of a row. It suits a map whose points share much work with their row. */
+bool pc_suits_strips(const pc_writer *w, const pc_map *original);
+void pc_launch_strips(pc_map_tactic *t, const pc_map *original);
+
 /* pieces.c: the values of `var` at which the roots' comparisons with host values change, in order, from 0 to its
  * extent. It leaves out those whose order cannot be proven. */
 pc_exprs pc_find_cuts(pc_exprs roots, pc_expr var);
