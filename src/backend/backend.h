@@ -63,6 +63,9 @@ typedef struct pc_binding {
 void pc_slots_fill(const pc_binding *binding, pc_scalar *values);
 /* How many 32-bit counters a tactic needs. All of its PC_ARG_COUNTERS arguments are the same words. */
 int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols);
+/* The bytes of its workspace, and the number of its launches that are not empty. */
+int64_t pc_tactic_workspace(const pc_tactic *tactic, const pc_scalar *symbols);
+int pc_tactic_launches(const pc_tactic *tactic, const pc_scalar *symbols);
 /* Visits the sizes that a graph of the tactic fixes: its workspace, grids and arguments outside the block. */
 void pc_visit_fixed_values(const pc_tactic *tactic, void (*visit)(void *user, pc_expr x), void *user);
 /* The 8 bytes of an argument; for a tensor map, the address at which it is based. */

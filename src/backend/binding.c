@@ -60,6 +60,17 @@ int64_t pc_tactic_counters(const pc_tactic *tactic, const pc_scalar *symbols) {
     return most;
 }
 
+int64_t pc_tactic_workspace(const pc_tactic *tactic, const pc_scalar *symbols) {
+    return evaluate(tactic->workspace, symbols).i;
+}
+
+int pc_tactic_launches(const pc_tactic *tactic, const pc_scalar *symbols) {
+    int count = 0;
+    for (int i = 0; i < tactic->launches.count; i++)
+        count += !pc_launch_is_empty(&tactic->launches.items[i], symbols);
+    return count;
+}
+
 static void visit_if_present(pc_expr x, void (*visit)(void *user, pc_expr x), void *user) {
     if (x)
         visit(user, x);

@@ -211,7 +211,7 @@ static void bind(trial_run *run, pc_tensors written) {
     int64_t counter_bytes = 4 * pc_tactic_counters(tactic, symbols);
     run->binding = (pc_binding){.tensors = t->addresses, .symbols = symbols, .slots = &run->slots};
     run->binding.block = take(run, &t->writes, 8 * (int64_t)run->slots.list.count);
-    run->binding.workspace = take(run, &t->writes, tactic->workspace ? pc_evaluate(tactic->workspace, symbols).i : 0);
+    run->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
     run->binding.counters = take(run, &t->writes, counter_bytes);
     run->binding.fault = (int32_t *)take(run, &t->writes, 4);
     if (!run->fits)

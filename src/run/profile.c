@@ -158,8 +158,7 @@ static pc_status time_on_gpu(const pc_pass *pass) {
             continue;
         entry *found = entry_of(context, &pass->stage->tasks[position]);
         found->tactic = choice->tactic;
-        for (int i = 0; i < choice->tactic->launches.count; i++)
-            found->launches += !pc_launch_is_empty(&choice->tactic->launches.items[i], context->frame->symbols);
+        found->launches = pc_tactic_launches(choice->tactic, context->frame->symbols);
     }
     if (!pass->variant->launch_count)
         return NULL;
@@ -197,8 +196,7 @@ static double live_peak(const pc_pass *pass) {
         const pc_choice *choice = pass->variant->decisions[position].choice;
         if (segment->launches && !choice)
             continue;
-        pc_expr workspace = choice ? choice->tactic->workspace : NULL;
-        peak = PC_MAX(peak, live + (workspace ? (double)pc_value_of(frame, workspace).i : 0));
+        peak = PC_MAX(peak, live + (choice ? (double)pc_tactic_workspace(choice->tactic, frame->symbols) : 0));
         live -= ending;
         ending = 0;
     }

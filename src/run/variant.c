@@ -23,8 +23,7 @@ static pc_status choose_tactics(precast_context *context, const pc_stage *stage,
         const pc_tactic *tactic = choice->tactic;
         variant->decisions[position] = (pc_decision){.choice = choice, .counters = variant->counter_words};
         variant->counter_words += (size_t)(pc_tactic_counters(tactic, frame->symbols) + 63) / 64 * 64;
-        for (int i = 0; i < tactic->launches.count; i++)
-            variant->launch_count += !pc_launch_is_empty(&tactic->launches.items[i], frame->symbols);
+        variant->launch_count += pc_tactic_launches(tactic, frame->symbols);
         position -= tactic->absorbs;
     }
     return NULL;
@@ -78,9 +77,8 @@ static void list_extents(const pc_frame *frame, const pc_stage *stage, const pc_
     }
     for (int position = 0; position < stage->task_count; position++) {
         const pc_choice *choice = variant->decisions[position].choice;
-        pc_expr workspace = choice ? choice->tactic->workspace : NULL;
-        extents[segment->locals.count + position] =
-            (pc_extent){position, position, workspace ? bytes_of(pc_value_of(frame, workspace).i, 1) : 0};
+        int64_t workspace = choice ? pc_tactic_workspace(choice->tactic, frame->symbols) : 0;
+        extents[segment->locals.count + position] = (pc_extent){position, position, bytes_of(workspace, 1)};
     }
 }
 
