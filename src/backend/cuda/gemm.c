@@ -71,7 +71,7 @@ static void offer_guarded(const pc_product *product) {
     pc_expr guard = pc_fits_32_bits(product->offer, product->offer->step);
     pc_tiling tiling = {.a = pc_gather_loader(product, &product->a, &guard)};
     tiling.b = pc_gather_loader(product, &product->b, &guard);
-    for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
+    for (int i = 0; i < PC_COUNT(layouts); i++) {
         const layout *shape = &layouts[i];
         if (pc_is_int(guard, 0) || !suits(product, shape, &tiling))
             continue;

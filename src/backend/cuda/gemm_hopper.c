@@ -3,8 +3,8 @@
 
 typedef enum schedule {
     SINGLE,    /* one consumer and one tile for each block; several blocks share a multiprocessor */
-    TOGETHER,  /* a block stays on its multiprocessor, and two consumers share each tile */
-    ALTERNATE, /* likewise, but they take turns */
+    TOGETHER,  /* two consumers share each tile; unless that is split, a block stays on its multiprocessor */
+    ALTERNATE, /* a block stays, and its two consumers take turns */
 } schedule;
 
 typedef struct configuration {
@@ -26,6 +26,8 @@ static const configuration configurations[] = {
     {32, 32, SINGLE, 2, 8}, {64, 32, SINGLE, 2, 8},
     {128, 64, TOGETHER, 1, 1}, {128, 96, TOGETHER, 1, 1}, {128, 128, TOGETHER, 1, 1}, {128, 160, TOGETHER, 1, 1},
     {128, 192, TOGETHER, 1, 1}, {128, 256, TOGETHER, 1, 1},
+    {128, 64, TOGETHER, 1, 2}, {128, 96, TOGETHER, 1, 2}, {128, 128, TOGETHER, 1, 2},
+    {128, 96, TOGETHER, 1, 3}, {128, 64, TOGETHER, 1, 4},
     {128, 64, ALTERNATE, 1, 1}, {128, 96, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1}, {128, 160, ALTERNATE, 1, 1},
     {128, 192, ALTERNATE, 1, 1}, {128, 128, ALTERNATE, 1, 1, true}, {128, 192, ALTERNATE, 1, 1, true},
 };
@@ -182,6 +184,10 @@ static int consumers(const configuration *c) {
     return c->schedule == SINGLE ? 1 : 2;
 }
 
+static bool makes_one_tile(const configuration *c) {
+    return c->schedule == SINGLE || c->split > 1;
+}
+
 static int cluster(const configuration *c) {
     return c->paired ? 2 : c->split;
 }
@@ -231,7 +237,7 @@ static int choose_stages(const survey *s, const configuration *c, const pc_tilin
     if (c->schedule != SINGLE && s->product.fetched_bytes && s->steps->hi <= 16)
         budget = PC_MIN(budget, (s->steps->hi <= 4 && c->columns <= 128 ? 131 : c->columns <= 192 ? 163 : 195) * 1024);
     int stages = 16;
-    if (c->schedule == SINGLE && s->steps->hi < (int64_t)stages * c->split)
+    if (makes_one_tile(c) && s->steps->hi < (int64_t)stages * c->split)
         stages = (int)(s->steps->hi + c->split - 1) / c->split;
     while (shared_bytes(c, tiling, stages) > budget)
         stages--;
@@ -286,7 +292,7 @@ static double step_time(const configuration *c, const pc_tiling *tiling) {
 static double epilogue_time(const pc_product *product, const configuration *c, const pc_tiling *tiling) {
     const double area = c->rows * c->columns;
     const double work = product->epilogue_instructions + 16.0 / tiling->width + 6 * product->fetched_bytes;
-    return area / c->split * work * 2.7e-6 + (c->split > 1 ? 0.45 + 1.1e-4 * area : 0);
+    return area / c->split * work * 2.7e-6 + (c->split > 1 ? 0.45 + 1.1e-4 * area / consumers(c) : 0);
 }
 
 static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling *tiling) {
@@ -310,15 +316,11 @@ static pc_expr estimate(const survey *s, const configuration *c, const pc_tiling
 }
 
 static const char *suffix(const pc_product *product, const configuration *c) {
+    static const char *const schedules[] = {[SINGLE] = "", [TOGETHER] = ".together", [ALTERNATE] = ".alternate"};
+    pc_arena *arena = product->offer->plan->arena;
     if (c->split > 1)
-        return pc_format(product->offer->plan->arena, ".split%d", c->split);
-    if (c->blocks > 2)
-        return ".shallow";
-    return pc_format(product->offer->plan->arena, "%s%s",
-                     c->schedule == SINGLE     ? ""
-                     : c->schedule == TOGETHER ? ".together"
-                                               : ".alternate",
-                     c->paired ? ".paired" : "");
+        return pc_format(arena, "%s.split%d", schedules[c->schedule], c->split);
+    return pc_format(arena, "%s%s", schedules[c->schedule], c->paired ? ".paired" : c->blocks > 2 ? ".shallow" : "");
 }
 
 /* A block that fills its multiprocessor starts late, and more weights would only delay its first rows. */
@@ -385,7 +387,7 @@ static void write_tactic(const survey *s, const configuration *c, const pc_tilin
     tactic->guard = s->guard;
     tactic->estimate = estimate(s, c, tiling);
     pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, true);
-    if (c->schedule != SINGLE)
+    if (!makes_one_tile(c))
         clusters = pc_min(clusters, pc_int(product->pool, product->offer->target->multiprocessors / cluster(c)));
     pc_launch *launch = pc_writer_finish(w, tactic, "gemm_hopper.cu", threads(c, tiling), c->blocks);
     launch->grid[0] = pc_muli(clusters, cluster(c));

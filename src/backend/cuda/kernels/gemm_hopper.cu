@@ -1,6 +1,6 @@
 // Matrix products and convolutions on sm_90a. A producer fills a ring of STAGES buffers, by the copy engine or by
-// gathering, while CONSUMERS warpgroups multiply with wgmma. With one consumer a block makes one tile; with two it
-// takes tiles until none is left.
+// gathering, while CONSUMERS warpgroups multiply with wgmma. With one consumer, or a split, a block makes one tile;
+// otherwise it takes tiles until none is left.
 //
 //   ALTERNATE   each consumer makes whole tiles, so that one's epilogue hides behind the other's products;
 //               otherwise they share each tile's rows
@@ -18,8 +18,8 @@ constexpr int GROUP = 4 * WARP;
 constexpr int SHARERS = ALTERNATE ? 1 : CONSUMERS; // consumers that read each buffer
 constexpr int GROUP_M = TILE_M / SHARERS, SLABS = ceil_div(GROUP_M, 64);
 // wgmma always takes 64 rows. In a lower tile the last warps multiply whatever follows it, and store nothing.
-constexpr int LIVE_WARPS = GROUP_M < 64 ? GROUP_M / 16 : 4;
-constexpr bool ONE_TILE = CONSUMERS == 1;
+constexpr int WARPS = 4 * SHARERS, LIVE_WARPS = GROUP_M < 64 ? GROUP_M / 16 : WARPS;
+constexpr bool ONE_TILE = CONSUMERS == 1 || SPLIT > 1;
 constexpr int PAIR = PAIRED ? 2 : 1, CLUSTER = PAIR * SPLIT;
 constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES, STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr bool A_MAPPED = A_LOADER == TENSOR_MAP, B_MAPPED = B_LOADER == TENSOR_MAP;
@@ -93,11 +93,11 @@ INLINE void set_up_barriers(const Work &work) {
     if (threadIdx.x < STAGES) {
         const Stage stage = {(int)threadIdx.x, 0};
         barrier_init(stage.full(), (MAPPED_BYTES ? 1 : 0) + (GATHERS ? GROUP : 0));
-        barrier_init(stage.empty(), 4 * SHARERS * PAIR);
+        barrier_init(stage.empty(), WARPS * PAIR);
         if (ALTERNATE && threadIdx.x < CONSUMERS)
             barrier_init(turn_barrier(threadIdx.x), 4);
         if (SPLIT > 1 && threadIdx.x == 0) {
-            barrier_init(inbox_barrier(), 1 + GROUP);
+            barrier_init(inbox_barrier(), 1 + WARPS * WARP);
             barrier_arrive_expecting(inbox_barrier(),
                                      ceil_div(PARCELS - work.rank, SPLIT) * (SPLIT - 1) * PARCEL_BYTES);
         }
@@ -290,7 +290,8 @@ INLINE void multiply(Sums &sums, const Stage &stage, int row, bool accumulate) {
 #if SPLIT > 1
 // Each block adds up its parcels in the order of the ranks, whichever came first, so results never vary.
 struct Finisher {
-    static constexpr int TURNS = ceil_div(SLOTS, 4);
+    static_assert(SLABS == 1 && !ALTERNATE, "each warp has 16 rows of the tile");
+    static constexpr int TURNS = ceil_div(SLOTS, WARPS);
     int rank, warp;
     index_t batch, rows[TURNS], columns[TURNS];
     Step::store_inputs inputs[TURNS];
@@ -307,7 +308,7 @@ struct Finisher {
         : rank(blockIdx.x % SPLIT), warp(threadIdx.x / WARP), batch(tile.batch) {
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
-            const u32 parcel = minimum((turn * 4 + warp) * SPLIT + rank, PARCELS - 1);
+            const u32 parcel = minimum((turn * WARPS + warp) * SPLIT + rank, PARCELS - 1);
             rows[turn] = tile.row + parcel % LIVE_WARPS * 16 + Sums::row(parcel / LIVE_WARPS % Sums::LINES);
             columns[turn] = tile.column + Sums::column(parcel / LIVE_WARPS / Sums::LINES);
         }
@@ -344,7 +345,7 @@ struct Finisher {
         barrier_wait(inbox_barrier(), 0);
 #pragma unroll
         for (int turn = 0; turn < TURNS; turn++) {
-            const int slot = turn * 4 + warp;
+            const int slot = turn * WARPS + warp;
             if (slot * SPLIT + rank >= PARCELS)
                 break;
             float total[WIDTH] = {};
@@ -366,7 +367,7 @@ struct Finisher {
 struct Finisher : Epilogue<Sums> {
     INLINE Finisher(const Step &s, const Tile &tile, int warp_row)
         : Epilogue<Sums>(
-              {tile.batch, LIVE_WARPS == 4 || warp_row < TILE_M ? tile.row + warp_row : s.rows, tile.column}) {}
+              {tile.batch, LIVE_WARPS == WARPS || warp_row < TILE_M ? tile.row + warp_row : s.rows, tile.column}) {}
 };
 #endif
 
