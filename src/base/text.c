@@ -18,12 +18,17 @@ static void reserve(pc_text *text, size_t size) {
 }
 
 void pc_vprint(pc_text *text, const char *format, va_list arguments) {
+    char line[256]; /* most fit, and are then formatted only once */
     va_list measured;
     va_copy(measured, arguments);
-    int length = vsnprintf(NULL, 0, format, measured);
+    int length = vsnprintf(line, sizeof line, format, measured);
     va_end(measured);
     if (length < 0)
         pc_raise(pc_out_of_memory());
+    if ((size_t)length < sizeof line) {
+        pc_append(text, line, (size_t)length);
+        return;
+    }
     reserve(text, (size_t)length);
     (void)vsnprintf(text->data + text->length, (size_t)length + 1, format, arguments);
     text->length += (size_t)length;
