@@ -123,6 +123,17 @@ def test_transpose(dtype, declared, shapes):
     check_tactic("map.transpose", text, inputs(*shapes), dtype)
 
 
+@BOTH_TYPES
+def test_transpose_inside_a_flattened_axis(dtype):
+    g = Graph(dtype=dtype)
+    x = g.Transpose(g.input("x", ["n", 7, 5, 72]), perm=[0, 3, 1, 2])
+    model = g.model(g.MatMul(g.Flatten(x), g.random.integers(-1, 2, (7 * 5 * 72, 8)).astype(dtype)))
+    session = open_session(model, "cuda", prefer_tactics="map.transpose")
+    assert "map.transpose" in session.explain()
+    feed = {"x": g.random.integers(-2, 3, (3, 7, 5, 72)).astype(dtype)}
+    assert_close(session.run(None, feed), reference(model, feed), 0, 0)
+
+
 def test_transpose_of_one_operand():
     text = "g (real[H, W] x, real[W, H] z) => (real[W, H] y) { t = Transpose(x)  y = Sub(t, z) }"
     check_tactic("map.transpose", text, [{"x": random(70, 33), "z": random(33, 70)}])

@@ -95,6 +95,17 @@ pc_expr pc_axes_size(pc_pool *pool, const pc_axes *axes) {
     return size;
 }
 
+uint64_t pc_axes_vars(const pc_axes *axes) {
+    uint64_t vars = 0;
+    for (int i = 0; i < axes->count; i++)
+        vars |= axes->vars[i]->vars;
+    return vars;
+}
+
+int pc_free_var_id(const pc_axes *axes) {
+    return __builtin_ctzll(~pc_axes_vars(axes));
+}
+
 pc_axes pc_axes_among(const pc_axes *axes, uint64_t vars, bool among) {
     pc_axes part = {0};
     for (int i = 0; i < axes->count; i++)
@@ -141,6 +152,30 @@ void pc_merge_map_axes(pc_map *map, pc_axes *axes) {
     pc_exprs roots = pc_map_roots(map);
     pc_merge_axes(axes, roots);
     set_roots(map, roots);
+}
+
+bool pc_split_innermost(pc_map *map) {
+    if (!map->axes.count || map->axes.count >= PRECAST_MAX_RANK)
+        return false;
+    pc_expr whole = map->axes.vars[map->axes.count - 1];
+    pc_exprs roots = pc_map_roots(map), quotients = pc_collect(roots, PC_DIV);
+    int64_t length = 1;
+    for (int i = 0; i < quotients.count; i++) {
+        pc_expr divisor = quotients.items[i]->args[1];
+        if (quotients.items[i]->args[0] == whole && pc_is_const(divisor) && divisor->value.i > length &&
+            pc_divisor(pc_extent(whole)) % divisor->value.i == 0)
+            length = divisor->value.i;
+    }
+    pc_expr outer = pc_var(pc_free_var_id(&map->axes), pc_divi(pc_extent(whole), length));
+    if (length == 1 || outer->op != PC_VAR)
+        return false;
+    pc_expr inner = pc_var(pc_var_id(whole), pc_int(map->pool, length));
+    for (int i = 0; i < roots.count; i++)
+        roots.items[i] = pc_substitute_var(roots.items[i], pc_var_id(whole), pc_add(pc_muli(outer, length), inner));
+    set_roots(map, roots);
+    map->axes.vars[map->axes.count - 1] = outer;
+    map->axes.vars[map->axes.count++] = inner;
+    return true;
 }
 
 pc_expr pc_at_point(void *point, pc_expr x) {

@@ -108,13 +108,6 @@ static pc_expr stage(pc_map_tactic *t, pc_expr value, const pc_axes *axes, pc_ex
     return pc_load(plan, tensor, offset, always);
 }
 
-static int free_var_id(const pc_axes *axes) {
-    uint64_t used = 0;
-    for (int i = 0; i < axes->count; i++)
-        used |= axes->vars[i]->vars;
-    return __builtin_ctzll(~used);
-}
-
 /* The reduction over one of `parts` stretches of its outermost axis, each a whole number of vectors. */
 static pc_expr part_of(const pc_reduction *r, pc_expr part, pc_expr parts) {
     pc_expr body = r->body, outermost = r->axes.vars[0];
@@ -143,7 +136,7 @@ static pc_expr stage_parts(pc_map_tactic *t, pc_expr x, const pc_axes *rows) {
     pc_expr possible = pc_divi(pc_capacity(pc_axes_size(pool, &r.axes)), columns ? SHORTEST_PART : SHORTEST_SPLIT / 2);
     pc_expr parts = pc_max(pc_min(wanted, possible), pc_int(pool, 2));
 
-    pc_expr part = pc_var(free_var_id(rows), parts), counter = pc_reduce_var(parts);
+    pc_expr part = pc_var(pc_free_var_id(rows), parts), counter = pc_reduce_var(parts);
     pc_axes axes = {1, {part}};
     for (int i = 0; i < rows->count; i++)
         axes.vars[axes.count++] = rows->vars[i];

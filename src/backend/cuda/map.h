@@ -42,6 +42,9 @@ pc_exprs pc_collect(pc_exprs roots, pc_op op);
 void pc_map_replace(pc_map *map, pc_expr from, pc_expr to);
 
 pc_expr pc_axes_size(pc_pool *pool, const pc_axes *axes);
+uint64_t pc_axes_vars(const pc_axes *axes);
+/* The least id that none of the axes has. */
+int pc_free_var_id(const pc_axes *axes);
 /* The axes that are among `vars`, or those that are not. */
 pc_axes pc_axes_among(const pc_axes *axes, uint64_t vars, bool among);
 void pc_make_innermost(pc_axes *axes, pc_expr var);
@@ -49,6 +52,8 @@ void pc_make_innermost(pc_axes *axes, pc_expr var);
  * Rewrites the roots. */
 void pc_merge_axes(pc_axes *axes, pc_exprs roots);
 void pc_merge_map_axes(pc_map *map, pc_axes *axes);
+/* Undoes a flattening: cuts the innermost axis in two where the map divides it by a constant. False if it does not. */
+bool pc_split_innermost(pc_map *map);
 
 /* A point of some axes: a lane of the vector at `position`, counting in row-major order vectors of
  * `width` points, which divides the innermost extent. */

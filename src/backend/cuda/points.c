@@ -112,9 +112,8 @@ static bool fills_a_tile_side(pc_expr var) {
     return pc_extent(var)->hi >= TILE / 4;
 }
 
-static transposition find_transposition(const pc_map *original) {
-    transposition found = {.map = pc_in_store_order(original)};
-    const pc_map *map = &found.map;
+static transposition find_between_axes(const pc_map *map) {
+    transposition found = {.map = *map};
     if (map->axes.count < 2 || !map->stores.count)
         return found;
     found.write_axis = map->axes.vars[map->axes.count - 1];
@@ -137,6 +136,13 @@ static transposition find_transposition(const pc_map *original) {
             found.part = load;
     }
     return found;
+}
+
+/* A Flatten of a channels-last tensor has both axes in one. */
+static transposition find_transposition(const pc_map *original) {
+    pc_map map = pc_in_store_order(original);
+    transposition found = find_between_axes(&map);
+    return found.part || !pc_split_innermost(&map) ? found : find_between_axes(&map);
 }
 
 pc_expr pc_transposed_part(const pc_map *map) {

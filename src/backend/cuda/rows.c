@@ -141,10 +141,7 @@ static void add_trip_stores(const team *t, const pc_map *map, const sweep *s, pc
 
 int pc_write_team_work(pc_code *code, pc_writer *w, pc_map map, int members, bool in_vectors) {
     team t = {code, w, pc_var(PC_VAR_INNER, pc_int(w->pool, members)), members, in_vectors};
-    uint64_t own_vars = 0;
-    for (int i = 0; i < map.axes.count; i++)
-        own_vars |= map.axes.vars[i]->vars;
-    while (share_next(&t, &map, own_vars))
+    while (share_next(&t, &map, pc_axes_vars(&map.axes)))
         continue;
     pc_merge_map_axes(&map, &map.axes);
 
