@@ -31,11 +31,14 @@ ODD_SIZES = {
 }
 
 
-def exported(name):
-    path = cases.model_path(FOLDER, name, half=False)
+def exported(name, variant="", change=lambda model: None):
+    path = cases.model_path(FOLDER, name + variant, half=False)
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        workloads.export(name, workloads.load(name), path)
+        model, partial = workloads.load(name), path.with_suffix(f".{os.getpid()}")
+        change(model)
+        workloads.export(name, model, partial)
+        partial.rename(path)
     return path
 
 
@@ -110,19 +113,17 @@ def test_maskrcnn(device):
     assert_same_detections(open_whole(path, device), peer(path), request("maskrcnn", 512))
 
 
-def test_maskrcnn_with_any_height_and_width(device, tmp_path, monkeypatch):
+def test_maskrcnn_with_any_height_and_width(device, monkeypatch):
     work = workloads.WORKLOADS["maskrcnn"]
     axes = work.axes | {"image": {1: "height", 2: "width"}}
     monkeypatch.setitem(workloads.WORKLOADS, "maskrcnn", dataclasses.replace(work, axes=axes))
-    workloads.export("maskrcnn", workloads.load("maskrcnn"), tmp_path / "model.onnx")
-    session, reference = open_whole(tmp_path / "model.onnx", device), peer(tmp_path / "model.onnx")
+    path = exported("maskrcnn", "-any-size")
+    session, reference = open_whole(path, device), peer(path)
     for shape in ((3, 384, 500), (3, 301, 213)):
         assert_same_detections(session, reference, {"image": np.random.default_rng(0).random(shape, np.float32)})
 
 
-def test_maskrcnn_that_detects_nothing(device, tmp_path):
-    model = workloads.load("maskrcnn")
-    model.model.roi_heads.score_thresh = 0.9
-    workloads.export("maskrcnn", model, tmp_path / "model.onnx")
-    outputs = open_whole(tmp_path / "model.onnx", device).run(None, request("maskrcnn", 512))
+def test_maskrcnn_that_detects_nothing(device):
+    path = exported("maskrcnn", "-strict", lambda detector: setattr(detector.model.roi_heads, "score_thresh", 0.9))
+    outputs = open_whole(path, device).run(None, request("maskrcnn", 512))
     assert [y.shape for y in outputs] == [(0, 4), (0,), (0,), (0, 1, 512, 512)]
