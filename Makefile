@@ -68,7 +68,7 @@ test-serve: build
 test-models: build
 	$(PYTHON) -m pip install -q -r tests/models/requirements.txt
 	$(PYTEST) tests/models
-	PRECAST_TEST_HUGE=1 $(PYTEST) -k huge_table
+	PRECAST_TEST_HUGE=1 $(PYTEST) -k 'huge_table or huge_output'
 
 test-small-models: build
 	$(PYTHON) -m pip install -q huggingface_hub pillow 'tokenizers<1'

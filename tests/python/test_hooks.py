@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from capi import INPUT_HOOK, OUTPUT_HOOK, Context, Engine, fails, parse
 from numpy.testing import assert_allclose, assert_array_equal
-from support import random
+from support import open_session, random
+
+import precast
 
 CHAIN = "(float[N,16] x) => (float[N,16] y) { h = MatMul(x, w) r = Relu(h) e = Neg(r) y = MatMul(e, w) }"
 W = random(16, 16) / 4
@@ -51,13 +53,14 @@ def test_each_node_shows_its_inputs_and_outputs_once(device, graphs):
             assert_allclose(tensor, expected[name], atol=1e-4)
 
 
-def test_hooks_fire_in_each_iteration_and_in_the_branch_taken(device):
+@pytest.mark.parametrize("graphs", ["on", "off"])
+def test_hooks_fire_in_each_iteration_and_in_the_branch_taken(device, graphs):
     model = parse("""(int64 count, bool flip, float[2] x) => (float[2] y) {
         last = Loop(count, , x) <body = step (int64 i, bool go, float[2] a) => (bool on, float[2] b) {
             on = Identity(go) b = Add(a, x) }>
         y = If(flip) <then_branch = t () => (float[2] minus) { minus = Neg(last) },
                       else_branch = e () => (float[2] size) { size = Abs(last) }> }""")
-    context = Context(Engine(model, device, visible="*"))
+    context = Context(Engine(model, device, visible="*", graphs=graphs))
     inputs, outputs = watch(context, INPUT_HOOK), watch(context, OUTPUT_HOOK)
     x = np.float32([1, -2])
     context.run(np.array(3), np.array(True), x)
@@ -117,3 +120,19 @@ def test_a_hook_that_fails_fails_one_run(device, misdeed, message):
         context.run(expected["x"])
     context.set_hook(OUTPUT_HOOK, None)
     assert_allclose(context.run(expected["x"])[0], expected["y"], atol=1e-4)
+
+
+def test_a_session_calls_python_hooks(device):
+    session, expected, seen = open_session(parse(CHAIN, w=W), device, visible="*"), chain(random(5, 16)), []
+    session.set_input_hook(lambda *event: seen.append(event), ["r"])
+    session.set_output_hook(lambda *event: seen.append(event), ["h", "e"])
+    session.run(None, {"x": expected["x"]})
+    assert [event[:3] for event in seen] == [("h_node", "MatMul", "h"), ("e_node", "Neg", "r"), ("e_node", "Neg", "e")]
+    for _, _, name, tensor in seen:
+        assert_allclose(tensor, expected[name], atol=1e-4)
+
+    session.set_output_hook(lambda *_: 1 // 0)
+    with pytest.raises(precast.CallbackError, match="hook on 'h'.*by zero"):
+        session.run(None, {"x": expected["x"]})
+    session.set_output_hook(None)
+    assert_allclose(session.run(None, {"x": expected["x"]})[0], expected["y"], atol=1e-4)

@@ -1,11 +1,17 @@
 """One engine for every shape: sizes that the data decides, empty tensors and control flow."""
 
+import os
+
 import capi
 import numpy as np
 import pytest
 from capi import Context, Engine, ints, parse
 from numpy.testing import assert_allclose, assert_array_equal
 from support import random, reference
+
+
+def is_real_gpu(engine):
+    return engine.device.handle and b"NVIDIA" in capi.raw("device_name", engine.device.handle, result=capi.c.c_char_p)
 
 
 def test_a_frozen_engine_serves_any_count(device, tmp_path):
@@ -42,9 +48,17 @@ def test_unseen_shapes_of_convolutions_compile_nothing(device):
     model = parse(f"(float[B,3,48,W] x0) => (float[B,4,48,W] x6) {{ {layers} }}", **weights)
     engine = Engine(model, device)
     context, compiled = Context(engine), engine["kernels_compiled"]
-    for batch, width in ((1, 90), (2, 91), (1, 133), (0, 100)):
-        x = random(batch, 3, 48, width)
-        assert_allclose(context.run(x)[0], reference(model, {"x0": x})[0], atol=1e-3)
+    # Six layers see six pixels to the right, so a narrower image has the same answers but for its last six columns.
+    whole = random(8, 3, 48, 480)
+    [expected] = reference(model, {"x0": whole})
+    widths = np.random.default_rng(0).permutation(np.arange(90, 481))[: 200 if is_real_gpu(engine) else 3]
+    for run, width in enumerate(widths):
+        x = np.ascontiguousarray(whole[: 1 + run % 8, ..., :width])
+        [y] = context.run(x)
+        assert np.abs(y[..., :-6] - expected[: len(x), ..., : width - 6]).max() < 1e-3
+        if run % 25 == 0:
+            assert_allclose(y, reference(model, {"x0": x})[0], atol=1e-3)
+    assert context.run(whole[:0])[0].shape == (0, 4, 48, 480)
     assert engine["kernels_compiled"] == compiled
 
 
@@ -126,13 +140,15 @@ def test_resize_takes_its_sizes_from_an_input(device):
         )
 
 
-def test_elements_past_two_to_the_31_are_right(device):
+def test_a_huge_output_is_right_past_element_two_to_the_31(device):
     engine = Engine(
         parse("(uint8[A,1] a, uint8[1,B] b) => (uint8[A,B] y) { y = Add(a, b) }"),
         device,
     )
-    if not (device == "cuda" and b"NVIDIA" in capi.raw("device_name", engine.device.handle, result=capi.c.c_char_p)):
-        pytest.skip("needs 2 GB and a real GPU's speed")
+    if device == "cuda" and not is_real_gpu(engine):
+        pytest.skip("too slow in the emulator")
+    if device != "cuda" and not os.environ.get("PRECAST_TEST_HUGE"):
+        pytest.skip("takes 2.1 GB of memory; set PRECAST_TEST_HUGE=1")
     a, b = (
         np.uint8(np.arange(65536) % 251)[:, None],
         np.uint8(np.arange(32769) % 241)[None],

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 from graphs import Graph, assert_near, labels_of, steps_of
-from small_workloads import DENSE, WORKLOADS
+from small_workloads import DENSE, WORKLOADS, minilm
 from support import BUILD, ROOT, open_session, random, reference
 
 import precast
@@ -30,6 +30,12 @@ def test_agrees_with_onnx_runtime(device, workload):
     for request, expected in cases:
         assert_near(session.run(None, request), expected)
     assert not {"late", "copy", "loop"} & {step["kind"] for step in steps_of(session)}
+
+
+def test_an_encoders_mask_may_have_one_row_for_the_whole_batch(device):
+    model = prepared(minilm)[0]
+    request = {"ids": np.arange(48).reshape(2, 24), "mask": (np.arange(24) < 20)[None] * 1}
+    assert_near(open_session(model, device).run(None, request), reference(model, request))
 
 
 @pytest.mark.parametrize("workload", DENSE)
