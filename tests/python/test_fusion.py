@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from graphs import Graph, assert_near, labels_of, steps_in, steps_of
 from onnx import TensorProto
-from support import open_session, reference
+from support import make_model, open_session, random, reference, relative_error
 
 import precast
 
@@ -358,3 +358,60 @@ def test_a_product_with_a_single_constant(device, passes):
     g = Graph()
     outputs = [g.MatMul(g.input("x", ["n", 1]), [[1.5]]), g.MatMul([[2.5]], g.input("y", [1, "n"]))]
     check(g, outputs, device, [g.feed(n=5)], disable_passes=passes)
+
+
+def test_a_part_of_a_composed_sum_is_not_stored_in_the_results_type(device):
+    g = Graph()
+    x = g.input("x", ["n", 16])
+    joined = g.Concat(x, g.linear(g.Tanh(x), 16, 16), axis=1)
+    y = g.Cast(g.Mul(g.linear(joined, 32, 16), 1e-5), to=TensorProto.FLOAT16)
+    check(g, [y], device, [{"x": 1e5 * g.feed(n=3)["x"]}], 2e-3, precision="tf32")
+
+
+def through_a_fill(g, x, counted, size):
+    return g.Reshape(g.Add(x, g.ConstantOfShape(g.Shape(counted))), [size])
+
+
+def through_two_checks(g, x, counted, size):
+    g.Reshape(x, g.Shape(counted))
+    g.Reshape(counted, [size])
+    return g.Reshape(x, [size])
+
+
+@pytest.mark.parametrize("reshape", [through_a_fill, through_two_checks])
+def test_no_step_runs_before_a_check_that_keeps_it_inside_its_input(device, reshape):
+    """The check waits for two counts in a row, and the step that relies on it for none."""
+    g, size = Graph(), 1 << 24
+    counted = g.Squeeze(g.NonZero(g.Squeeze(g.NonZero(g.input("s", ["m"])), [0])), [0])
+    session = open_session(g.model(g.NonZero(reshape(g, g.input("x", ["n"]), counted, size))), device)
+    with pytest.raises(precast.InvalidArgument, match=f"has 2 elements, but the new shape has {size}"):
+        session.run(None, g.feed(n=2, m=3))
+
+
+NORM_OF_A_PRODUCT = """g (float[M,64] x, float[1] mean) => (float[M,64] y) {
+    p = MatMul(x, first) h = Add(p, mean) n = LayerNormalization<epsilon = 1e-12>(h, scale) y = MatMul(n, second) }"""
+
+
+def norm_of_a_product():
+    return make_model(
+        NORM_OF_A_PRODUCT, first=random(64, 256) / 8, scale=1 + random(256) / 4, second=random(256, 64) / 16
+    )
+
+
+@pytest.mark.parametrize("mean", [100, 1000])
+def test_rows_far_from_zero_suffer_from_their_16_bits_and_not_from_folding(accelerator, mean):
+    model, feed = norm_of_a_product(), {"x": random(40, 64), "mean": np.float32([mean])}
+    [expected] = reference(model, feed | {"mean": np.float32([0])})
+    folded, kept, wide = (
+        relative_error(open_session(model, accelerator, precision="fp16", **options).run(None, feed)[0], expected)
+        for options in ({"prefer_tactics": "*.norm"}, {"disable_passes": "norms"}, {"keep_fp32": "n_node"})
+    )
+    assert folded < 1.25 * kept
+    assert wide < 1e-3
+
+
+@pytest.mark.parametrize("option", ["prefer_tactics", "disable_tactics"])
+def test_a_folded_norm_of_a_constant_row_is_zero(accelerator, option):
+    session = open_session(norm_of_a_product(), accelerator, precision="fp16", **{option: "*.norm"})
+    for mean in (0, 1, -300):
+        assert not session.run(None, {"x": np.zeros((40, 64), np.float32), "mean": np.float32([mean])})[0].any()

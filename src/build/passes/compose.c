@@ -136,7 +136,9 @@ static void compose_step(pc_pass *pass, pc_step *step, pc_steps *before, pc_step
         if (!first)
             continue;
         pc_add_nodes(pass, step, private_writer(pass, step->matmul.a));
-        pc_expr other = add_product(pass, &step->domain, &parts[1 - side], step->stores.items[0].tensor->dtype, before);
+        /* The step's own tensor may be narrower, and hold the sum only after scaling. */
+        const precast_dtype dtype = pc_tensor_of(pass->plan, step->matmul.b)->dtype;
+        pc_expr other = add_product(pass, &step->domain, &parts[1 - side], dtype, before);
         add_to_accumulator(pass, step, pc_add(other, compose(pass, step, first, &parts[side], before)));
         return;
     }

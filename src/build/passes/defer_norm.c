@@ -123,6 +123,18 @@ static pc_expr row_read(const pc_pass *pass, const norm *n, const pc_tensor *ten
     return pc_element(pass, tensor, (pc_expr[]){pc_ravel(pass->pool, &leading, index)});
 }
 
+/* A product of a constant row leaves a trace of rounding where the norm gives exact zeros, and the factor, which only
+ * epsilon then limits, would magnify it. Unequal 16-bit values differ by 2^-11 of their size at least. */
+static pc_expr factor_unless_constant(pc_pass *pass, const norm *n) {
+    const pc_expr element = pc_element(pass, n->source, pc_index_of_domain(&n->source->shape).at);
+    const pc_expr k = pc_reduce_var(n->width), deviation = pc_sub(pc_substitute_var(element, n->last, k), n->mean);
+    const pc_expr squares = pc_reduce(PC_ADD, k, pc_mul(deviation, deviation));
+    if (pc_replace(n->factor, squares, pc_like(squares, 1)) == n->factor)
+        return n->factor; /* finding them would take another pass over the row */
+    const pc_expr least = pc_mul(pc_mul(n->mean, n->mean), pc_like(n->mean, 0x1p-24));
+    return pc_select(pc_lt(squares, least), pc_like(n->factor, 0), n->factor);
+}
+
 /* Adds the step that finds each row's numbers, and leaves the norm as a map that reads them. */
 static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc_steps *steps) {
     pc_shape leading = step->domain;
@@ -131,7 +143,8 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     pc_index row = pc_index_of_domain(&rows), at = pc_reshape_index(pass->pool, &rows, row.at, &leading);
     n->factors = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
     pc_tensor *means = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
-    pc_step *statistics = pc_add_map(pass, steps, n->factors, pc_substitute(n->factor, at.at, n->last));
+    const pc_expr factor = pc_substitute(factor_unless_constant(pass, n), at.at, n->last);
+    pc_step *statistics = pc_add_map(pass, steps, n->factors, factor);
     pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
     pc_add_nodes(pass, statistics, step);
 

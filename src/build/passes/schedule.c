@@ -17,10 +17,44 @@ typedef struct task {
     int round; /* within a host phase: how many fetches come before it, itself included */
 } task;
 
+/* Requirements such as N == k and k == 1000 *tie* their symbols into a group. A step may rely on what follows from
+ * them while it uses only some of the symbols, as one that reads 1000 of N elements does. */
+typedef struct symbol_use {
+    task *last;                /* what defines it, or the last requirement on it that ties nothing */
+    struct symbol_use *parent; /* NULL for the symbol that stands for its group */
+    task *tie;                 /* the group's last, which needs those before it */
+} symbol_use;
+
 typedef struct scheduler {
     task **by_tensor; /* its writer */
-    task **by_symbol; /* what defines it, or the last requirement on it */
+    symbol_use *by_symbol;
 } scheduler;
+
+static symbol_use *group_of(symbol_use *symbol) {
+    for (; symbol->parent; symbol = symbol->parent)
+        if (symbol->parent->parent)
+            symbol->parent = symbol->parent->parent;
+    return symbol;
+}
+
+/* A requirement that holds whenever its newest symbol is 0 says nothing of the older ones. Only steps that use that
+ * symbol wait for it, so the counts of independent selections from one tensor can be fetched together. */
+static void note_requirement(pc_pass *pass, const scheduler *s, task *t, const pc_ints *symbols) {
+    int newest = 0;
+    for (int i = 0; i < symbols->count; i++)
+        newest = PC_MAX(newest, symbols->items[i]);
+    const pc_expr symbol = pass->plan->symbols.items[newest].expr;
+    if (pc_is_int(pc_replace(t->step->require.condition, symbol, pc_like(symbol, 0)), true)) {
+        s->by_symbol[newest].last = t;
+        return;
+    }
+    symbol_use *joined = group_of(&s->by_symbol[newest]);
+    joined->tie = t;
+    for (int i = 0; i < symbols->count; i++) {
+        symbol_use *group = group_of(&s->by_symbol[symbols->items[i]]);
+        group->parent = group == joined ? NULL : joined;
+    }
+}
 
 static void need(pc_pass *pass, task *t, task *other) {
     if (other && other != t && other->block == t->block)
@@ -33,18 +67,16 @@ static void link_task(pc_pass *pass, const scheduler *s, task *t) {
     pc_ints symbols = pc_symbols_used(pass, step);
     for (int i = 0; i < reads.count; i++)
         need(pass, t, s->by_tensor[reads.items[i]->id]);
-    int newest = -1;
     for (int i = 0; i < symbols.count; i++) {
-        need(pass, t, s->by_symbol[symbols.items[i]]);
-        newest = PC_MAX(newest, symbols.items[i]);
+        need(pass, t, s->by_symbol[symbols.items[i]].last);
+        need(pass, t, group_of(&s->by_symbol[symbols.items[i]])->tie);
     }
-    /* A step that relies on a requirement uses all of its symbols, so the newest can stand for them. */
-    if (step->kind == PC_STEP_REQUIRE && newest >= 0)
-        s->by_symbol[newest] = t;
+    if (step->kind == PC_STEP_REQUIRE && symbols.count)
+        note_requirement(pass, s, t, &symbols);
     for (int i = 0; i < writes.count; i++)
         s->by_tensor[writes.items[i]->id] = t;
     for (int i = 0; i < step->symbols.count; i++)
-        s->by_symbol[step->symbols.items[i]->value.i] = t;
+        s->by_symbol[step->symbols.items[i]->value.i].last = t;
 }
 
 static void take_earliest_phase(task *t) {
@@ -122,7 +154,7 @@ static void schedule_block(pc_pass *pass, pc_block *block, void *user) {
 
 void pc_schedule(pc_pass *pass) {
     scheduler s = {.by_tensor = PC_ARRAY(pass->arena, task *, pass->plan->tensors.count),
-                   .by_symbol = PC_ARRAY(pass->arena, task *, pass->plan->symbols.count)};
+                   .by_symbol = PC_ARRAY(pass->arena, symbol_use, pass->plan->symbols.count)};
     pc_each_block(pass, schedule_block, &s);
 }
 
