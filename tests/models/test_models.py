@@ -8,6 +8,7 @@ import catalogue
 import numpy as np
 import onnxruntime
 import pytest
+from graphs import steps_of
 from support import open_session, relative_error
 
 # Relative norms. The float16 file rounds at every node. In the quantised one, an activation near a boundary takes
@@ -40,6 +41,15 @@ def test_agrees_with_onnx_runtime(name, device):
         for actual, expected in zip(engine.run(None, request), answer, strict=True):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             assert relative_error(actual, expected) <= TOLERANCES.get(name, 1e-4)
+
+
+@pytest.mark.parametrize(("name", "attention_steps"), [("ocr_cls", 0), ("ocr_rec", 2)])
+def test_a_paddle_export_has_no_step_for_a_batch_norm_or_an_activation(name, attention_steps, device):
+    steps = steps_of(open_session(case(name)[0], device))
+    in_maps = {node["op_type"] for step in steps if step["kind"] == "map" for node in step["nodes"]}
+    assert not in_maps & {"BatchNormalization", "Clip", "Erf", "HardSigmoid", "Relu", "Sigmoid"}
+    assert "Conv" in {node["op_type"] for step in steps for node in step["nodes"]}
+    assert [step["kind"] for step in steps].count("attention") == attention_steps
 
 
 def embeddings(tokens, mask):
