@@ -123,6 +123,7 @@ pc_tensor *pc_emit_fill(pc_lower *l, precast_dtype dtype, pc_shape shape, double
 pc_tensor *pc_emit_cast(pc_lower *l, pc_tensor *x, precast_dtype dtype);
 pc_tensor *pc_emit_slice(pc_lower *l, pc_tensor *x, int axis, pc_expr start, pc_expr length);
 pc_tensor *pc_emit_concat(pc_lower *l, pc_tensor *const *parts, int count, int axis);
+pc_tensor *pc_emit_gather(pc_lower *l, pc_tensor *x, int axis, pc_tensor *indices);
 pc_tensor *pc_emit_swap(pc_lower *l, pc_tensor *x, int first, int second);
 pc_tensor *pc_emit_softmax(pc_lower *l, pc_tensor *x, unsigned mask, bool logarithm);
 /* NumPy's matmul, which takes vectors too. */

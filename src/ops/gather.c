@@ -14,9 +14,8 @@ static pc_index index_from(pc_index index, int first, int count) {
     return part;
 }
 
-static void lower_gather(pc_lower *l) {
-    pc_tensor *x = data_input(l), *indices = pc_integer_input(l, 1);
-    int axis = pc_axis(l, pc_attr_int(l, "axis", 0), x->shape.rank), added = indices->shape.rank;
+pc_tensor *pc_emit_gather(pc_lower *l, pc_tensor *x, int axis, pc_tensor *indices) {
+    int added = indices->shape.rank;
     pc_shape shape = {0};
     pc_push_dims(l, &shape, &x->shape, 0, axis);
     pc_push_dims(l, &shape, &indices->shape, 0, added);
@@ -26,7 +25,12 @@ static void lower_gather(pc_lower *l) {
         pc_position(l, pc_at(l, indices, index_from(to, axis, added)), x->shape.dims[axis], &indices->shape, true);
     for (int i = axis + 1; i < x->shape.rank; i++)
         from.at[i] = to.at[i + added - 1];
-    pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, pc_at(l, x, from)));
+    return pc_emit_map(l, x->dtype, &shape, pc_at(l, x, from));
+}
+
+static void lower_gather(pc_lower *l) {
+    pc_tensor *x = data_input(l), *indices = pc_integer_input(l, 1);
+    pc_output(l, 0, pc_emit_gather(l, x, pc_axis(l, pc_attr_int(l, "axis", 0), x->shape.rank), indices));
 }
 
 /* The place in `x` for each point of the indices' own shape. */

@@ -115,6 +115,11 @@ typedef void pc_body_fn(pc_lower *l, void *user, pc_expr iteration, pc_tensor **
 void pc_emit_loop(pc_lower *l, pc_expr count, pc_tensor **state, int state_count, pc_tensor **stacked,
                   int stacked_count, pc_body_fn *body, void *user);
 
+/* Lowers the node, with its attributes and outputs, as the table's operator of another name on other inputs, where
+ * NULL omits one. Returns the first output. */
+pc_tensor *pc_lower_as(pc_lower *l, const char *domain, const char *name, int opset, pc_tensor *const *inputs,
+                       int count);
+
 /* ---- The table ---- */
 
 typedef struct pc_operator {

@@ -1,4 +1,6 @@
 /* The walk over a graph: names, scopes, and the choice between planning a node and leaving it late. */
+#include <string.h>
+
 #include "ops/lowering.h"
 #include "ops/table.h"
 
@@ -19,6 +21,7 @@ typedef struct census {
     const pc_lowering_setup *setup;
     pc_table by_name;
     PC_VEC(unknown_operator *) unknown;
+    bool blocked_layout; /* some are ONNX Runtime's own for one kind of CPU */
 } census;
 
 static void count_unknown(census *c, const pc_node *node) {
@@ -31,6 +34,7 @@ static void count_unknown(census *c, const pc_node *node) {
         PC_PUSH(c->arena, c->unknown, entry);
     }
     PC_PUSH(c->arena, entry->nodes, node->name);
+    c->blocked_layout |= !strcmp(node->domain, "com.microsoft.nchwc");
 }
 
 static void take_census(census *c, const pc_graph *graph) {
@@ -60,6 +64,9 @@ void pc_check_operators(pc_arena *arena, const pc_lowering_setup *setup, const p
             pc_print(&list, " and %d more", entry->nodes.count - shown);
         pc_print(&list, ")");
     }
+    if (c.blocked_layout)
+        pc_print(&list, ". ONNX Runtime saved this model for one kind of CPU; use the original, or save it at the "
+                        "level ORT_ENABLE_EXTENDED");
     pc_fail(PRECAST_UNSUPPORTED, "unknown operator%s: %s", c.unknown.count > 1 ? "s" : "", pc_text_string(&list));
 }
 
@@ -165,6 +172,30 @@ static void plan_node(void *user) {
     l->variant = op->variant;
     if (!pc_lower_with_strings(l, op))
         op->lower(l);
+}
+
+pc_tensor *pc_lower_as(pc_lower *l, const char *domain, const char *name, int opset, pc_tensor *const *inputs,
+                       int count) {
+    const pc_operator *op = pc_find_operator(domain, name);
+    pc_node node = {.name = l->node->name, .op_type = name, .domain = domain ? domain : "", .opset = opset};
+    node.attributes = l->node->attributes;
+    PC_PUSH(l->arena, node.outputs, "result"); /* wanted even if the node omits it */
+    for (int i = 1; i < pc_output_count(l); i++)
+        PC_PUSH(l->arena, node.outputs, l->node->outputs.items[i]);
+    pc_lower other = *l;
+    other.node = &node;
+    other.opset = opset;
+    other.variant = op->variant;
+    other.inputs = PC_ARRAY(l->arena, const pc_item *, count);
+    other.outputs = PC_ARRAY(l->arena, const pc_item *, node.outputs.count);
+    for (int i = 0; i < count; i++) {
+        PC_PUSH(l->arena, node.inputs, "");
+        other.inputs[i] = inputs[i] ? pc_tensor_item(l->arena, inputs[i]) : NULL;
+    }
+    op->lower(&other);
+    for (int i = 0; i < node.outputs.count; i++)
+        pc_output_item(l, i, other.outputs[i]);
+    return other.outputs[0]->tensor;
 }
 
 static void plan_or_defer_node(void *user) {

@@ -93,6 +93,13 @@ static void lower_unpack(pc_lower *l) {
 
 /* ---- MatMulNBits ---- */
 
+static int code_bits(pc_lower *l) {
+    int bits = (int)pc_attr_count(l, "bits", 4);
+    if (bits != 2 && bits != 4 && bits != 8)
+        pc_unsupported(l, "codes of %d bits are not supported", bits);
+    return bits;
+}
+
 /* Code `position` of a row, for a tensor of `rows` rows of `length` codes, each filled up to whole bytes. */
 static pc_expr packed_code(pc_lower *l, const pc_tensor *x, pc_expr rows, pc_expr length, int bits, pc_expr row,
                            pc_expr position) {
@@ -112,9 +119,7 @@ static pc_expr block_value(pc_lower *l, int input, pc_expr rows, pc_expr blocks,
 static void lower_matmul_nbits(pc_lower *l) {
     pc_tensor *a = pc_float_input(l, 0);
     int64_t size = pc_attr_count(l, "block_size", 0), depth = pc_attr_count(l, "K", 0);
-    int bits = (int)pc_attr_count(l, "bits", 4);
-    if (bits != 2 && bits != 4 && bits != 8)
-        pc_unsupported(l, "codes of %d bits are not supported", bits);
+    int bits = code_bits(l);
     pc_expr columns = pc_int(l->pool, pc_attr_count(l, "N", 0)), blocks = pc_int(l->pool, (depth + size - 1) / size);
     pc_shape shape = PC_SHAPE(pc_int(l->pool, depth), columns);
     pc_index i = pc_vars(&shape);
@@ -138,6 +143,45 @@ static void lower_matmul_nbits(pc_lower *l) {
         y = pc_emit_map(l, y->dtype, &y->shape, pc_add(pc_at(l, y, i), bias));
     }
     pc_output(l, 0, y);
+}
+
+/* ---- GatherBlockQuantized ---- */
+
+/* A code of a tensor whose last axis holds `each` of them in an element. */
+static pc_expr table_code(pc_lower *l, const pc_tensor *x, pc_index index, int each) {
+    pc_expr *last = &index.at[x->shape.rank - 1], first_bit = pc_muli(pc_modi(*last, each), 8 / each);
+    *last = pc_divi(*last, each);
+    return pc_cast(PC_F32, each == 1 ? pc_at(l, x, index) : bit_field(pc_at(l, x, index), first_bit, 8 / each));
+}
+
+static void lower_gather_block_quantized(pc_lower *l) {
+    pc_tensor *codes = pc_with_rank(l, pc_number_input(l, 0), 1, PRECAST_MAX_RANK, "the data");
+    int rank = codes->shape.rank, axis = pc_axis(l, pc_attr_int(l, "quantize_axis", 1), rank);
+    bool in_bytes = codes->dtype == PRECAST_UINT8;
+    int bits = in_bytes ? code_bits(l) : 8, each = 8 / bits;
+    if (each > 1 && axis != rank - 1)
+        pc_unsupported(l, "codes that share bytes must be quantised along the last axis");
+    pc_shape shape = codes->shape;
+    shape.dims[axis] = pc_muli(shape.dims[axis], each);
+    pc_shape blocks = shape;
+    pc_index index = pc_vars(&shape), block = index;
+    int64_t size = pc_attr_int(l, "block_size", 128) ? pc_attr_count(l, "block_size", 128) : 0;
+    blocks.dims[axis] = size ? pc_ceil_divi(shape.dims[axis], size) : pc_int(l->pool, 1);
+    block.at[axis] = size ? pc_divi(index.at[axis], size) : pc_int(l->pool, 0);
+
+    pc_expr zero_point = pc_number(l->pool, PC_F32, in_bytes ? 1 << (bits - 1) : 0);
+    if (pc_optional_input(l, 3)) {
+        pc_shape packed = blocks;
+        packed.dims[axis] = pc_ceil_divi(blocks.dims[axis], each);
+        zero_point =
+            table_code(l, pc_with_shape(l, pc_input_like(l, 3, codes), packed, "the zero points"), block, each);
+    }
+    pc_tensor *scales = pc_float_input(l, 2);
+    pc_expr value = pc_sub(table_code(l, codes, index, each), zero_point);
+    value = pc_mul(value, pc_stretched(l, PC_F32, scales, &blocks, block));
+    pc_tensor *table = pc_emit_map(l, scales->dtype, &shape, pc_cast(pc_class_of(scales->dtype), value));
+    int gathered = pc_axis(l, pc_attr_int(l, "gather_axis", 0), rank);
+    pc_output(l, 0, pc_emit_gather(l, table, gathered, pc_integer_input(l, 1)));
 }
 
 /* ---- GGUF blocks ---- */
@@ -325,6 +369,7 @@ const pc_operator pc_packed_operators[] = {
      "Not the `iq1`, `iq2` and `iq3` formats, `tq1_0`, `nvfp4`, `q1_0` or `q2_0`."},
     {"Pack", lower_pack},
     {"Unpack", lower_unpack},
+    {"GatherBlockQuantized", lower_gather_block_quantized, 0, PC_MICROSOFT},
     {"MatMulNBits", lower_matmul_nbits, 0, PC_MICROSOFT,
      "Constant weights are expanded to the input's type at build time."},
     {0},

@@ -1,4 +1,6 @@
 /* Linear quantisation, and products of quantised tensors. */
+#include "ops/quantize.h"
+
 #include "ops/window.h"
 
 /* The element of a scale or zero point that goes with `index` of `x`: one for all, along an axis, or by block. */
@@ -65,11 +67,7 @@ static void lower_dequantize(pc_lower *l) {
     pc_output(l, 0, pc_emit_map(l, dtype, &x->shape, value));
 }
 
-typedef struct quantized {
-    pc_tensor *codes, *scale, *zero_point; /* the last may be NULL */
-} quantized;
-
-static quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
+static pc_quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
     pc_shape scalar = {0};
     pc_expr ends[2], zero = pc_number(l->pool, PC_F32, 0);
     for (int i = 0; i < 2; i++) {
@@ -80,7 +78,7 @@ static quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
     }
     pc_expr range = pc_sub(ends[1], ends[0]);
     pc_expr step = pc_select(pc_eq(range, zero), pc_like(zero, 1), pc_div(range, pc_like(zero, UINT8_MAX)));
-    quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &scalar, step)};
+    pc_quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &scalar, step)};
     pc_expr lowest = pc_div(pc_neg(ends[0]), pc_only(l, q.scale));
     q.zero_point = pc_emit_map(l, PRECAST_UINT8, &scalar, to_code(l, lowest, pc_int(l->pool, 0), PRECAST_UINT8));
     pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, pc_vars(&x->shape))), pc_only(l, q.scale));
@@ -89,7 +87,7 @@ static quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
 }
 
 static void lower_dynamic_quantize(pc_lower *l) {
-    quantized q = quantize_dynamically(l, pc_float_input(l, 0));
+    pc_quantized q = quantize_dynamically(l, pc_float_input(l, 0));
     pc_output(l, 0, q.codes);
     pc_output(l, 1, q.scale);
     pc_output(l, 2, q.zero_point);
@@ -149,8 +147,8 @@ static pc_expr along(pc_lower *l, const pc_tensor *values, const pc_shape *shape
     return pc_stretched(l, type, values, &PC_SHAPE(shape->dims[axis]), PC_INDEX(index.at[axis]));
 }
 
-static quantized quantized_input(pc_lower *l, int codes, int scale, int zero_point) {
-    quantized q = {.codes = pc_integer_input(l, codes)};
+pc_quantized pc_quantized_input(pc_lower *l, int codes, int scale, int zero_point) {
+    pc_quantized q = {.codes = pc_integer_input(l, codes)};
     if (pc_dtype_bits(q.codes->dtype) > 8)
         pc_unsupported(l, "input %d is %s, but must have 8 bits", codes, precast_dtype_name(q.codes->dtype));
     q.scale = scale >= 0 ? pc_float_input(l, scale) : NULL;
@@ -158,7 +156,7 @@ static quantized quantized_input(pc_lower *l, int codes, int scale, int zero_poi
     return q;
 }
 
-static pc_tensor *centred(pc_lower *l, const quantized *q, int axis) {
+static pc_tensor *centred(pc_lower *l, const pc_quantized *q, int axis) {
     const pc_shape *shape = &q->codes->shape;
     pc_expr value = pc_at(l, q->codes, pc_vars(shape));
     if (q->zero_point)
@@ -166,7 +164,22 @@ static pc_tensor *centred(pc_lower *l, const quantized *q, int axis) {
     return pc_emit_map(l, PRECAST_FLOAT32, shape, pc_cast(PC_F32, value));
 }
 
-static pc_tensor *emit_integer_matmul(pc_lower *l, const quantized *a, const quantized *b) {
+pc_tensor *pc_emit_dequantized(pc_lower *l, const pc_quantized *q, int axis) {
+    const pc_shape *shape = &q->codes->shape;
+    pc_expr value = pc_at(l, centred(l, q, axis), pc_vars(shape));
+    value = pc_mul(value, along(l, q->scale, shape, axis));
+    return pc_emit_map(l, q->scale->dtype, shape, pc_cast(pc_class_of(q->scale->dtype), value));
+}
+
+pc_tensor *pc_emit_quantized(pc_lower *l, const pc_tensor *x, int scale, precast_dtype dtype) {
+    pc_expr step = pc_cast(PC_F32, pc_only(l, pc_float_input(l, scale)));
+    pc_expr zero_point =
+        pc_optional_input(l, scale + 1) ? pc_only(l, pc_integer_input(l, scale + 1)) : pc_int(l->pool, 0);
+    pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, pc_vars(&x->shape))), step);
+    return pc_emit_map(l, dtype, &x->shape, to_code(l, scaled, zero_point, dtype));
+}
+
+static pc_tensor *emit_integer_matmul(pc_lower *l, const pc_quantized *a, const pc_quantized *b) {
     int left = pc_with_rank(l, a->codes, 1, PRECAST_MAX_RANK, "the first factor")->shape.rank;
     int right = pc_with_rank(l, b->codes, 1, PRECAST_MAX_RANK, "the second factor")->shape.rank;
     pc_tensor *x = centred(l, a, left - 2), *y = centred(l, b, right == 1 ? -1 : right - 1);
@@ -177,7 +190,7 @@ static pc_tensor *emit_integer_matmul(pc_lower *l, const quantized *a, const qua
 }
 
 /* The product of the two scales at each element of the product of the codes. */
-static pc_expr product_scale(pc_lower *l, const quantized *a, const quantized *b, const pc_shape *shape) {
+static pc_expr product_scale(pc_lower *l, const pc_quantized *a, const pc_quantized *b, const pc_shape *shape) {
     pc_expr rows = along(l, a->scale, shape, shape->rank - 2);
     return pc_mul(rows, along(l, b->scale, shape, shape->rank - 1));
 }
@@ -190,18 +203,18 @@ static void give_requantized(pc_lower *l, const pc_shape *shape, pc_expr sum, pc
 }
 
 static void lower_matmul_integer(pc_lower *l) {
-    quantized a = quantized_input(l, 0, -1, 2), b = quantized_input(l, 1, -1, 3);
+    pc_quantized a = pc_quantized_input(l, 0, -1, 2), b = pc_quantized_input(l, 1, -1, 3);
     pc_output(l, 0, emit_integer_matmul(l, &a, &b));
 }
 
 static void lower_qlinear_matmul(pc_lower *l) {
-    quantized a = quantized_input(l, 0, 1, 2), b = quantized_input(l, 3, 4, 5);
+    pc_quantized a = pc_quantized_input(l, 0, 1, 2), b = pc_quantized_input(l, 3, 4, 5);
     pc_tensor *y = emit_integer_matmul(l, &a, &b);
     pc_expr scale = product_scale(l, &a, &b, &y->shape);
     give_requantized(l, &y->shape, pc_at(l, y, pc_vars(&y->shape)), scale, y->shape.rank - 2);
 }
 
-static void give_float_product(pc_lower *l, const quantized *a, const quantized *b, int bias) {
+static void give_float_product(pc_lower *l, const pc_quantized *a, const pc_quantized *b, int bias) {
     pc_tensor *y = emit_integer_matmul(l, a, b);
     pc_expr value = pc_mul(pc_cast(PC_F32, pc_at(l, y, pc_vars(&y->shape))), product_scale(l, a, b, &y->shape));
     if (pc_optional_input(l, bias))
@@ -210,18 +223,34 @@ static void give_float_product(pc_lower *l, const quantized *a, const quantized 
 }
 
 static void lower_dynamic_quantize_matmul(pc_lower *l) {
-    quantized a = quantize_dynamically(l, pc_float_input(l, 0)), b = quantized_input(l, 1, 2, 3);
+    pc_quantized a = quantize_dynamically(l, pc_float_input(l, 0)), b = pc_quantized_input(l, 1, 2, 3);
     give_float_product(l, &a, &b, 4);
 }
 
 static void lower_matmul_integer_to_float(pc_lower *l) {
-    quantized a = quantized_input(l, 0, 2, 4), b = quantized_input(l, 1, 3, 5);
+    pc_quantized a = pc_quantized_input(l, 0, 2, 4), b = pc_quantized_input(l, 1, 3, 5);
     give_float_product(l, &a, &b, 6);
+}
+
+/* The bias is in the units of the product of the codes. Without a scale for it, the result is floating. */
+static void lower_quantized_gemm(pc_lower *l) {
+    enum { BIAS = 6, RESULT_SCALE = 7 };
+    pc_quantized a = pc_quantized_input(l, 0, 1, 2), b = pc_quantized_input(l, 3, 4, 5);
+    a.codes = pc_emit_swap(l, pc_with_rank(l, a.codes, 2, 2, "the first factor"), 0, pc_attr_int(l, "transA", 0) != 0);
+    b.codes = pc_emit_swap(l, pc_with_rank(l, b.codes, 2, 2, "the second factor"), 0, pc_attr_int(l, "transB", 0) != 0);
+    pc_tensor *y = emit_integer_matmul(l, &a, &b);
+    pc_index index = pc_vars(&y->shape);
+    pc_expr sum = pc_at(l, y, index);
+    if (pc_optional_input(l, BIAS))
+        sum = pc_add(sum, pc_stretched(l, PC_INT, pc_integer_input(l, BIAS), &y->shape, index));
+    pc_expr scale = pc_scaled(product_scale(l, &a, &b, &y->shape), pc_attr_float(l, "alpha", 1));
+    y = pc_emit_map(l, PRECAST_FLOAT32, &y->shape, pc_mul(pc_cast(PC_F32, sum), scale));
+    pc_output(l, 0, pc_optional_input(l, RESULT_SCALE) ? pc_emit_quantized(l, y, RESULT_SCALE, a.codes->dtype) : y);
 }
 
 /* ---- Convolutions ---- */
 
-static pc_tensor *emit_integer_conv(pc_lower *l, const quantized *image, const quantized *filters) {
+static pc_tensor *emit_integer_conv(pc_lower *l, const pc_quantized *image, const pc_quantized *filters) {
     int rank = pc_with_rank(l, image->codes, 3, PRECAST_MAX_RANK, "the input")->shape.rank;
     pc_with_rank(l, filters->codes, rank, rank, "the weights");
     pc_tensor *x = centred(l, image, -1), *w = centred(l, filters, 0);
@@ -249,12 +278,12 @@ static pc_tensor *emit_integer_conv(pc_lower *l, const quantized *image, const q
 }
 
 static void lower_conv_integer(pc_lower *l) {
-    quantized x = quantized_input(l, 0, -1, 2), w = quantized_input(l, 1, -1, 3);
+    pc_quantized x = pc_quantized_input(l, 0, -1, 2), w = pc_quantized_input(l, 1, -1, 3);
     pc_output(l, 0, emit_integer_conv(l, &x, &w));
 }
 
 static void lower_qlinear_conv(pc_lower *l) {
-    quantized x = quantized_input(l, 0, 1, 2), w = quantized_input(l, 3, 4, 5);
+    pc_quantized x = pc_quantized_input(l, 0, 1, 2), w = pc_quantized_input(l, 3, 4, 5);
     pc_tensor *y = emit_integer_conv(l, &x, &w);
     pc_expr sum = pc_at(l, y, pc_vars(&y->shape)), scale = along(l, x.scale, &y->shape, -1);
     if (pc_optional_input(l, 8))
@@ -273,6 +302,7 @@ const pc_operator pc_quantize_operators[] = {
     {"DequantizeLinear", lower_dequantize, 0, PC_MICROSOFT},
     {"DynamicQuantizeMatMul", lower_dynamic_quantize_matmul, 0, PC_MICROSOFT},
     {"MatMulIntegerToFloat", lower_matmul_integer_to_float, 0, PC_MICROSOFT},
+    {"QGemm", lower_quantized_gemm, 0, PC_MICROSOFT},
     {"QuantizeLinear", lower_quantize, 0, PC_MICROSOFT},
     {0},
 };

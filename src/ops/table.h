@@ -14,6 +14,7 @@ extern const pc_operator pc_attention_operators[];
 extern const pc_operator pc_binary_operators[];
 extern const pc_operator pc_control_operators[];
 extern const pc_operator pc_conv_operators[];
+extern const pc_operator pc_dequantized_operators[];
 extern const pc_operator pc_einsum_operators[];
 extern const pc_operator pc_gather_operators[];
 extern const pc_operator pc_loss_operators[];

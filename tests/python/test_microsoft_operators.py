@@ -6,6 +6,9 @@ import numpy as np
 import operator_cases
 import pytest
 from operator_cases import Input, check, constant, floats, given, ints, weights
+from support import open_session
+
+import precast
 
 case = functools.partial(operator_cases.case, domain="com.microsoft")
 U8, I32, F32 = np.uint8, np.int32, np.float32
@@ -125,3 +128,9 @@ CASES = [
 @pytest.mark.parametrize(("model", "requests", "tolerance"), CASES)
 def test_agrees_with_onnx_runtime(device, model, requests, tolerance):
     check(device, model, requests, tolerance)
+
+
+def test_a_model_saved_for_one_kind_of_cpu_says_so():
+    model = operator_cases.case("ReorderInput", floats(1, 8, 2, 2), domain="com.microsoft.nchwc").values[0]
+    with pytest.raises(precast.Unsupported, match=r"ReorderInput.*use the original.*ORT_ENABLE_EXTENDED"):
+        open_session(model)
