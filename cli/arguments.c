@@ -1,4 +1,6 @@
 /* Parsing the command line. Flags that are not the command's own are the library's options. */
+#include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -144,8 +146,7 @@ _Noreturn static void refuse_flag(const parser *p) {
                  p->out->command->name);
     char spelled[LONGEST_WORD];
     snprintf(spelled, sizeof spelled, "%s", g.best);
-    for (char *underscore = strchr(spelled, '_'); underscore; underscore = strchr(underscore, '_'))
-        *underscore = '-';
+    cli_replace(spelled, '_', '-');
     cli_fail(CLI_USAGE, "%.*s is not a flag; did you mean --%s?", length, p->word, spelled);
 }
 
@@ -154,8 +155,7 @@ static void parse_flag(parser *p, char **values) {
     size_t length = strcspn(name, "=");
     p->attached = name[length] ? name + length + 1 : NULL;
     snprintf(p->name, sizeof p->name, "%.*s", (int)length, name);
-    for (char *dash = strchr(p->name, '-'); dash; dash = strchr(dash, '-'))
-        *dash = '_';
+    cli_replace(p->name, '-', '_');
     if (strcmp(p->word, "--json") == 0)
         p->out->json = true;
     else if (strcmp(p->word, "--help") == 0 || strcmp(p->word, "-h") == 0)
@@ -230,4 +230,18 @@ double cli_flag_number(const cli_arguments *arguments, const char *name, double 
     if (end == text || *end || !(number >= minimum && number <= most))
         cli_fail(CLI_USAGE, "--%s needs a number from %g up, not '%s'", name, minimum, text);
     return number;
+}
+
+int64_t cli_flag_whole(const cli_arguments *arguments, const char *name, int minimum) {
+    double number = cli_flag_number(arguments, name, minimum, 0);
+    if (number != floor(number))
+        cli_fail(CLI_USAGE, "--%s needs a whole number, not '%s'", name, cli_flag_value(arguments, name, 0));
+    return (int64_t)number;
+}
+
+int cli_flag_ordinal(const cli_arguments *arguments, const char *name) {
+    int64_t number = cli_flag_whole(arguments, name, 1);
+    if (number > INT_MAX)
+        cli_fail(CLI_USAGE, "--%s needs a number up to %d", name, INT_MAX);
+    return (int)number;
 }

@@ -158,7 +158,7 @@ static void print_results(const cli_session *session, const json_t *results) {
 
 static int bench(const cli_arguments *arguments) {
     const char *trace = cli_flag_value(arguments, "trace", 0);
-    size_t runs = (size_t)cli_flag_number(arguments, "runs", 1, 0);
+    size_t runs = (size_t)cli_flag_whole(arguments, "runs", 1);
     double budget = 1e6 * cli_flag_number(arguments, "seconds", 0, 2);
     cli_session session = cli_open(arguments);
     json_t *results = cli_json("[]");

@@ -57,6 +57,9 @@ void cli_arguments_free(cli_arguments *arguments);
 /* The value of a flag's index-th use: "" if it takes none, and NULL if it was not given that often. */
 const char *cli_flag_value(const cli_arguments *arguments, const char *name, int index);
 double cli_flag_number(const cli_arguments *arguments, const char *name, double minimum, double fallback);
+/* These give 0 for a flag that is not given. An ordinal counts from 1. */
+int64_t cli_flag_whole(const cli_arguments *arguments, const char *name, int minimum);
+int cli_flag_ordinal(const cli_arguments *arguments, const char *name);
 /* The position of `word` among `choices`, which end in NULL. `what` names it in the error. */
 int cli_choose(const char *what, const char *word, const char *const *choices);
 
@@ -66,9 +69,12 @@ int cli_choose(const char *what, const char *word, const char *const *choices);
 void cli_watch(precast_options *options);
 /* The context whose run Ctrl-C cancels; may be NULL. */
 void cli_watch_context(precast_context *context);
+bool cli_is_interrupted(void);
 /* Ends the process if Ctrl-C was pressed. */
 void cli_check_interrupt(void);
 void cli_clear_progress(void);
+/* Prints a line of the library's progress, as a precast_note_fn. */
+void cli_print_note(void *user, const char *line);
 /* Makes failures print a JSON object on standard output too. */
 void cli_report_errors_as_json(void);
 
@@ -102,6 +108,8 @@ void cli_report(const cli_arguments *arguments, json_t *value);
 void cli_print_safely(const char *text);
 void cli_write_file(const char *path, const char *text);
 bool cli_ends_with(const char *text, const char *ending);
+/* In place; gives `text`. */
+char *cli_replace(char *text, char from, char to);
 
 /* ---- Requests ---- */
 
@@ -137,10 +145,6 @@ json_t *cli_counters(const precast_engine *engine);
 #define CLI_TOLERANCE_FLAG                                                                                             \
     { "tolerance", "ERROR", "The relative error that counts as equal; by default it suits the precision." }
 
-/* Prints a line of the library's progress, as a precast_note_fn. */
-void cli_print_note(void *user, const char *line);
-/* A flag that counts from 1; 0 if it is not given. */
-int cli_flag_ordinal(const cli_arguments *arguments, const char *name);
 /* Runs the bound request and compares it with the reference. */
 json_t *cli_run_checked(const cli_arguments *arguments, const cli_session *session);
 void cli_print_check(const json_t *check);

@@ -46,9 +46,7 @@ static void print_flag(const cli_flag *flag) {
 }
 
 static void print_option(const precast_option_info *option) {
-    char *name = cli_format("%s", option->name);
-    for (char *underscore = strchr(name, '_'); underscore; underscore = strchr(underscore, '_'))
-        *underscore = '-';
+    char *name = cli_replace(cli_format("%s", option->name), '_', '-');
     char *help = *option->default_value ? cli_format("%s Default: %s.", option->help, option->default_value)
                                         : cli_format("%s", option->help);
     print_flag(&(cli_flag){name, option->values, help});

@@ -71,11 +71,11 @@ static _Noreturn void start_command(const reduction *r, const precast_case *tria
     _exit(127);
 }
 
-/* As a shell reports it. */
+/* The status as a shell reports it. The command has a process group of its own, which Ctrl-C does not reach. */
 static int wait_for(const reduction *r, pid_t child) {
     int status = 0;
     for (double deadline = cli_seconds() + r->seconds; !waitpid(child, &status, WNOHANG); usleep(2000))
-        if (cli_seconds() > deadline)
+        if (cli_seconds() > deadline || cli_is_interrupted())
             kill(-child, SIGKILL);
     return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }

@@ -1,24 +1,7 @@
 /* precast replay */
-#include <limits.h>
 #include <stdio.h>
 
 #include "cli.h"
-
-/* Flushed, so that the last line says where a crash happened. */
-void cli_print_note(void *user, const char *line) {
-    (void)user;
-    cli_clear_progress();
-    cli_check_interrupt();
-    printf("%s\n", line);
-    fflush(stdout);
-}
-
-int cli_flag_ordinal(const cli_arguments *arguments, const char *name) {
-    double number = cli_flag_number(arguments, name, 1, 0);
-    if (number > INT_MAX || number != (int)number)
-        cli_fail(CLI_USAGE, "--%s takes a whole number", name);
-    return (int)number;
-}
 
 static int replay(const cli_arguments *arguments) {
     precast_replay_setup setup = {.size = sizeof setup,

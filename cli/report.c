@@ -67,6 +67,13 @@ bool cli_ends_with(const char *text, const char *ending) {
     return strlen(text) >= strlen(ending) && strcmp(text + strlen(text) - strlen(ending), ending) == 0;
 }
 
+char *cli_replace(char *text, char from, char to) {
+    for (char *at = text; *at; at++)
+        if (*at == from)
+            *at = to;
+    return text;
+}
+
 static char *format_size(double bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     size_t unit = 0;
@@ -105,9 +112,7 @@ static char *format_value(const char *key, const json_t *value) {
 }
 
 static void print_key(const char *key) {
-    char *words = cli_format("%s", key);
-    for (char *underscore = strchr(words, '_'); underscore; underscore = strchr(underscore, '_'))
-        *underscore = ' ';
+    char *words = cli_replace(cli_format("%s", key), '_', ' ');
     cli_print_safely(words);
     free(words);
 }

@@ -277,7 +277,7 @@ static void seed_input(cli_session *session, precast_tensor *shapes, size_t inde
 static void seed_inputs(cli_session *session, const cli_arguments *arguments, const char *text) {
     size_t count = precast_engine_input_count(session->engine);
     bool has_files = cli_flag_value(arguments, "input", 0) != NULL;
-    uint64_t seed = (uint64_t)cli_flag_number(arguments, "seed", 0, 0);
+    uint64_t seed = (uint64_t)cli_flag_whole(arguments, "seed", 0);
     precast_tensor *shapes = cli_allocate(count, sizeof *shapes);
     for (size_t i = 0; i < count; i++)
         shapes[i].rank = -1;

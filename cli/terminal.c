@@ -48,6 +48,15 @@ static void log_message(void *user, precast_log_level level, const char *message
     say(level == PRECAST_LOG_ERROR ? "error: " : level == PRECAST_LOG_WARNING ? "warning: " : "", message);
 }
 
+/* Flushed, so that the last line says where a crash happened. */
+void cli_print_note(void *user, const char *line) {
+    (void)user;
+    cli_clear_progress();
+    cli_check_interrupt();
+    printf("%s\n", line);
+    fflush(stdout);
+}
+
 /* ---- Failures ---- */
 
 void cli_report_errors_as_json(void) {
@@ -149,6 +158,10 @@ void cli_watch(precast_options *options) {
 
 void cli_watch_context(precast_context *context) {
     running = context;
+}
+
+bool cli_is_interrupted(void) {
+    return interrupted;
 }
 
 /* Ending by the signal tells a calling shell script to stop as well. */

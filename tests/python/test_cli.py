@@ -303,6 +303,27 @@ def test_ctrl_c_ends_a_loop_that_never_does():
             process.kill()
 
 
+def test_ctrl_c_ends_the_command_that_judges_a_reduction():
+    model = save("m.onnx", "g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    check = "echo $$ > pid.tmp; mv pid.tmp pid; exec sleep 100"
+    with start_with_sigint("reduce", model, "--output=small.onnx", "--device=cpu", "--check", check) as process:
+        try:
+            while not Path("pid").exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == -signal.SIGINT
+        finally:
+            process.kill()
+    assert not Path("/proc", Path("pid").read_text().strip()).exists()
+
+
+@pytest.mark.parametrize(("command", "flag"), [("run", "--seed"), ("bench", "--runs"), ("replay", "--engine")])
+def test_a_count_is_a_whole_number(command, flag):
+    model = save("m.onnx", "g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    assert f"{flag} needs a whole number, not '1.5'" in precast(command, model, flag, "1.5", status=2).stderr
+
+
 def catches_sigint(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return status.startswith("Name:\tprecast") and int(re.search(r"SigCgt:\s*(\w+)", status)[1], 16) & 2
