@@ -265,7 +265,4 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, dealloc}, {Py_tp_traverse, keeper_traverse}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec context_spec = {"precast._native.Context", sizeof(context_object), 0, HIDDEN_TYPE, slots};
+const keeper_class context_class = {"precast._native.Context", sizeof(context_object), dealloc, methods};

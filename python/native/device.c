@@ -95,11 +95,6 @@ static PyObject *get_name(PyObject *self, void *unused) {
     return to_str(precast_device_name(device_of(self)));
 }
 
-static void dealloc(PyObject *self) {
-    PyObject_GC_UnTrack(self);
-    keeper_free(self);
-}
-
 static PyGetSetDef attributes[] = {{"ordinal", get_ordinal}, {"name", get_name}, {NULL}};
 
 static PyMethodDef methods[] = {
@@ -111,12 +106,4 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, dealloc},
-    {Py_tp_traverse, keeper_traverse},
-    {Py_tp_getset, attributes},
-    {Py_tp_methods, methods},
-    {0},
-};
-
-PyType_Spec device_spec = {"precast._native.Device", sizeof(device_object), 0, HIDDEN_TYPE, slots};
+const keeper_class device_class = {"precast._native.Device", sizeof(device_object), keeper_free, methods, attributes};

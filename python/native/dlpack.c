@@ -58,7 +58,7 @@ static const char *describe(const DLTensor *from, precast_tensor *tensor) {
     if (!on_gpu && where != kDLCPU && where != kDLCUDAHost)
         return "the tensor is neither on the CPU nor on a CUDA device";
     if (from->ndim > PRECAST_MAX_RANK)
-        return "a tensor may have at most 12 axes";
+        return TOO_MANY_AXES;
     if (!is_dense(from))
         return "the tensor is not contiguous; make a contiguous copy";
     tensor->device = on_gpu ? from->device.device_id : PRECAST_HOST;

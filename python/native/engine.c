@@ -161,7 +161,4 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, dealloc}, {Py_tp_traverse, keeper_traverse}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec engine_spec = {"precast._native.Engine", sizeof(engine_object), 0, HIDDEN_TYPE, slots};
+const keeper_class engine_class = {"precast._native.Engine", sizeof(engine_object), dealloc, methods};

@@ -12,7 +12,7 @@ void *keeper_new(PyTypeObject *type, PyObject *kept) {
     return self;
 }
 
-int keeper_traverse(PyObject *self, visitproc visit, void *arg) {
+static int keeper_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(((keeper *)self)->kept);
     Py_VISIT(Py_TYPE(self));
     return 0;
@@ -20,6 +20,7 @@ int keeper_traverse(PyObject *self, visitproc visit, void *arg) {
 
 void keeper_free(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
     Py_XDECREF(((keeper *)self)->kept);
     PyObject_GC_Del(self);
     Py_DECREF(type);
@@ -103,7 +104,7 @@ int convert_shape(PyObject *object, void *tensor) {
     if (!sizes)
         return 0;
     if (PyTuple_Size(sizes) > PRECAST_MAX_RANK)
-        succeeded(precast_status_create(PRECAST_LIMIT, "a tensor may have at most 12 axes"));
+        succeeded(precast_status_create(PRECAST_LIMIT, TOO_MANY_AXES));
     else
         result->rank = (int32_t)PyTuple_Size(sizes);
     for (int i = 0; !PyErr_Occurred() && i < result->rank; i++)
@@ -218,8 +219,14 @@ static PyMethodDef functions[] = {
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "precast._native", NULL, -1, functions};
 
-static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
-    *type = (PyTypeObject *)PyType_FromSpec(spec);
+static bool add_type(PyObject *module, const keeper_class *kind, PyTypeObject **type) {
+    PyType_Slot slots[] = {{Py_tp_dealloc, kind->dealloc},
+                           {Py_tp_traverse, keeper_traverse},
+                           {Py_tp_methods, kind->methods},
+                           {kind->attributes ? Py_tp_getset : 0, kind->attributes},
+                           {0}};
+    unsigned flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    *type = (PyTypeObject *)PyType_FromSpec(&(PyType_Spec){kind->name, kind->size, 0, flags, slots});
     return *type && PyModule_AddType(module, *type) == 0;
 }
 
@@ -227,9 +234,9 @@ PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_type(module, &options_spec, &options_type) && add_type(module, &engine_spec, &engine_type) &&
-        add_type(module, &context_spec, &context_type) && add_type(module, &value_spec, &value_type) &&
-        add_type(module, &device_spec, &device_type) &&
+    if (module && add_type(module, &options_class, &options_type) && add_type(module, &engine_class, &engine_type) &&
+        add_type(module, &context_class, &context_type) && add_type(module, &value_class, &value_type) &&
+        add_type(module, &device_class, &device_type) &&
         PyModule_AddStringConstant(module, "version", precast_version()) == 0)
         return module;
     Py_XDECREF(module);

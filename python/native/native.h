@@ -32,18 +32,25 @@ typedef struct value_object {
     bool read_only;
 } value_object;
 
-extern PyType_Spec options_spec, engine_spec, context_spec, value_spec, device_spec;
-extern PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type;
+typedef struct keeper_class {
+    const char *name;
+    int size;
+    destructor dealloc;
+    PyMethodDef *methods;
+    PyGetSetDef *attributes; /* may be NULL */
+} keeper_class;
 
-#define HIDDEN_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+extern const keeper_class options_class, engine_class, context_class, value_class, device_class;
+extern PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type;
 
 /* Zeroed. Takes over the reference to `kept`, which may be NULL. */
 void *keeper_new(PyTypeObject *type, PyObject *kept);
-int keeper_traverse(PyObject *self, visitproc visit, void *arg);
-/* The end of each type's dealloc, which starts with PyObject_GC_UnTrack. */
+/* The end of each type's dealloc. One that does more starts with PyObject_GC_UnTrack. */
 void keeper_free(PyObject *self);
 
 /* ---- Errors ---- */
+
+#define TOO_MANY_AXES "a tensor may have at most " Py_STRINGIFY(PRECAST_MAX_RANK) " axes"
 
 /* Consumes a status. True for success; otherwise it is raised as an exception. */
 bool succeeded(precast_status *status);

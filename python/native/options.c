@@ -148,7 +148,4 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, dealloc}, {Py_tp_traverse, keeper_traverse}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec options_spec = {"precast._native.Options", sizeof(options_object), 0, HIDDEN_TYPE, slots};
+const keeper_class options_class = {"precast._native.Options", sizeof(options_object), dealloc, methods};

@@ -77,7 +77,7 @@ PyObject *value_from_array(PyObject *module, PyObject *args) {
     const array_interface *view = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
     PyObject *result = NULL;
     if (view && view->rank > PRECAST_MAX_RANK) {
-        succeeded(precast_status_create(PRECAST_LIMIT, "a tensor may have at most 12 axes"));
+        succeeded(precast_status_create(PRECAST_LIMIT, TOO_MANY_AXES));
     } else if (view && ((view->flags & PLAIN) != PLAIN || (size_t)view->item_size != precast_dtype_size(dtype))) {
         result = Py_NewRef(Py_None);
     } else if (view) {
@@ -294,12 +294,4 @@ static PyGetSetDef attributes[] = {
 
 static PyMethodDef methods[] = {{"items", items, METH_NOARGS}, {"to_dlpack", value_to_dlpack, METH_NOARGS}, {NULL}};
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, dealloc},
-    {Py_tp_traverse, keeper_traverse},
-    {Py_tp_getset, attributes},
-    {Py_tp_methods, methods},
-    {0},
-};
-
-PyType_Spec value_spec = {"precast._native.Value", sizeof(value_object), 0, HIDDEN_TYPE, slots};
+const keeper_class value_class = {"precast._native.Value", sizeof(value_object), dealloc, methods, attributes};
