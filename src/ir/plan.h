@@ -318,6 +318,10 @@ void pc_step_exprs(pc_step *step, void (*visit)(void *user, pc_expr *slot), void
  * whatever its blocks take from outside. The lists are in `arena`. */
 pc_tensors pc_step_reads(pc_arena *arena, const pc_plan *plan, const pc_step *step);
 pc_tensors pc_step_writes(pc_arena *arena, const pc_step *step);
+/* About how many terms a kernel step computes, at the greatest sizes that its dims allow. */
+double pc_step_terms(const pc_step *step);
+/* The most terms that a build spends to fold a constant. */
+#define PC_MAX_FOLDED_OPERATIONS 4e9
 
 /* Turns reads into loads and indices into offsets, in place; not in nested blocks. */
 void pc_step_flatten(pc_plan *plan, pc_step *step);

@@ -198,3 +198,40 @@ pc_tensors pc_step_writes(pc_arena *arena, const pc_step *step) {
         add_tensor(&set, step->stores.items[i].tensor);
     return set.list;
 }
+
+typedef struct repeats {
+    double count;
+    int level;
+} repeats;
+
+/* Inner reductions come first, so each level of nesting multiplies once. */
+static void multiply_by_extent(void *user, pc_expr x) {
+    repeats *r = user;
+    if (x->op == PC_REDUCE && x->nesting > r->level) {
+        r->level = x->nesting;
+        r->count *= (double)x->args[0]->args[0]->hi;
+    }
+}
+
+static double most_elements(const pc_shape *shape, int first_axis) {
+    double elements = 1;
+    for (int axis = first_axis; axis < shape->rank; axis++)
+        elements *= (double)shape->dims[axis]->hi;
+    return elements;
+}
+
+double pc_step_terms(const pc_step *step) {
+    double each = 1;
+    if (step->kind == PC_STEP_MATMUL)
+        each = (double)step->matmul.depth->hi;
+    else if (step->kind == PC_STEP_CONV)
+        each = most_elements(&step->inputs.items[1]->shape, 1);
+    else if (step->kind == PC_STEP_ATTENTION)
+        each = (double)step->attention.keys->hi;
+    for (int i = 0; i < step->stores.count; i++) {
+        repeats r = {1};
+        pc_visit(&step->stores.items[i].value, 1, multiply_by_extent, &r);
+        each *= r.count;
+    }
+    return each * most_elements(&step->domain, 0);
+}

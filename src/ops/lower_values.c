@@ -38,11 +38,15 @@ static void *store_constants(pc_lower *l, precast_dtype dtype, const pc_expr *el
 
 /* ---- Folding ---- */
 
-static bool can_afford_to_fold(pc_lower *l, const pc_tensor *tensor) {
+static bool can_afford_to_fold(pc_lower *l, const pc_tensor *tensor, const pc_step *step) {
     pc_lowering *state = l->state;
-    if (!state->setup.evaluating && static_size(l, tensor) > MAX_FOLDED_ELEMENTS - state->folded_elements)
+    if (state->setup.evaluating)
+        return true;
+    double terms = state->folded_terms + pc_step_terms(step);
+    if (static_size(l, tensor) > MAX_FOLDED_ELEMENTS - state->folded_elements || terms > PC_MAX_FOLDED_OPERATIONS)
         return false;
     state->folded_elements += static_size(l, tensor);
+    state->folded_terms = terms;
     return true;
 }
 
@@ -67,7 +71,7 @@ static void fold(pc_lower *l, pc_tensor *root) {
             }
         }
         if (origin->foldable && pending.count == waiting)
-            origin->foldable = can_afford_to_fold(l, tensor);
+            origin->foldable = can_afford_to_fold(l, tensor, step);
         if (!origin->foldable)
             pending.count = waiting - 1;
         else if (pending.count == waiting)

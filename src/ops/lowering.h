@@ -83,6 +83,7 @@ typedef struct pc_lowering {
     /* Branches, loops and unrolling lower some nodes more than once. */
     int64_t nodes_lowered, node_budget;
     int64_t folded_elements;
+    double folded_terms;
     pc_expr seed; /* the run's, once a random operator has needed it */
     /* In an optimistic plan: by input symbol, an expression of other ones that it was found to equal, or NULL. */
     pc_exprs learned;

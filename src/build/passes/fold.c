@@ -6,6 +6,8 @@ enum {
     SMALL_ELEMENTS = 4096,
     /* Larger constants are told apart by their address, which the plans of one model have in common. */
     HASHED_BYTES = 1 << 16,
+    LEAST_ROOM = 128 << 20,
+    ROOM_FOR_EACH_BYTE = 32,
 };
 
 static size_t bytes_of(const pc_tensor *tensor) {
@@ -80,9 +82,25 @@ static const pc_tensor *copied_constant(pc_pass *pass, const pc_step *step) {
     return same ? source : NULL;
 }
 
+/* Each weight may be widened, scaled, transposed and packed, and every one of those copies is kept. */
+double pc_room_to_fold(const pc_plan *plan) {
+    double bytes = 0;
+    for (int i = 0; i < plan->tensors.count; i++)
+        if (plan->tensors.items[i]->storage == PC_CONSTANT)
+            bytes += (double)bytes_of(plan->tensors.items[i]);
+    return LEAST_ROOM + ROOM_FOR_EACH_BYTE * bytes;
+}
+
+static void compute(pc_pass *pass, const pc_step *step) {
+    pc_fold_step(pass->plan, step, pass->setup->threads);
+    pc_tensors writes = pc_step_writes(pass->arena, step);
+    for (int i = 0; i < writes.count; i++)
+        *pass->room_to_fold -= (double)bytes_of(writes.items[i]);
+}
+
 static void fold(pc_pass *pass, pc_step *step) {
     if (step->kind != PC_STEP_MAP || step->stores.count != 1) {
-        pc_fold_step(pass->plan, step, pass->setup->threads);
+        compute(pass, step);
         return;
     }
     pc_tensor *tensor = step->stores.items[0].tensor;
@@ -98,37 +116,16 @@ static void fold(pc_pass *pass, pc_step *step) {
         make_constant(tensor, known);
         return;
     }
-    pc_fold_step(pass->plan, step, pass->setup->threads);
+    compute(pass, step);
     if (folded)
         pc_table_put(folded, &key, sizeof key, tensor->data);
-}
-
-static double operations_in(pc_pass *pass, pc_step *step) {
-    double each = 1;
-    if (step->kind == PC_STEP_MATMUL)
-        each = pc_typical(step->matmul.depth);
-    else if (step->kind == PC_STEP_CONV)
-        each = pc_typical_elements(&step->inputs.items[1]->shape) / PC_MAX(pc_typical(step->domain.dims[2]), 1);
-    else if (step->kind == PC_STEP_ATTENTION)
-        each = pc_typical(step->attention.keys);
-    for (int i = 0; i < step->stores.count; i++) {
-        /* Inner reductions come first, so each level of nesting multiplies once. */
-        pc_exprs reductions = pc_find_all(pass, step->stores.items[i].value, PC_REDUCE);
-        for (int j = 0, level = 0; j < reductions.count; j++) {
-            if (reductions.items[j]->nesting > level) {
-                level = reductions.items[j]->nesting;
-                each *= pc_typical(reductions.items[j]->args[0]->args[0]);
-            }
-        }
-    }
-    return each * pc_typical_elements(&step->domain);
 }
 
 static bool can_fold(pc_pass *pass, pc_step *step, bool small) {
     if (!pc_is_kernel(step))
         return false;
     pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step), writes = pc_step_writes(pass->arena, step);
-    double source_elements = 0, elements = 0;
+    double source_elements = 0, elements = 0, bytes = 0;
     for (int i = 0; i < reads.count; i++) {
         if (reads.items[i]->storage != PC_CONSTANT)
             return false;
@@ -138,11 +135,13 @@ static bool can_fold(pc_pass *pass, pc_step *step, bool small) {
         if (writes.items[i]->pinned)
             return false;
         elements += pc_typical_elements(&writes.items[i]->shape);
+        bytes += pc_typical_elements(&writes.items[i]->shape) * (double)precast_dtype_size(writes.items[i]->dtype);
     }
     /* An early fold must not hide that a tensor is a fill, a range or a broadcast. */
     bool fits = small ? elements <= PC_MIN(SMALL_ELEMENTS, PC_MAX(source_elements, 1))
                       : pc_worth_folding(elements, source_elements);
-    return fits && !pc_symbols_used(pass, step).count && operations_in(pass, step) <= PC_MAX_FOLDED_OPERATIONS;
+    return fits && bytes <= *pass->room_to_fold && !pc_symbols_used(pass, step).count &&
+           pc_step_terms(step) <= PC_MAX_FOLDED_OPERATIONS;
 }
 
 typedef struct attempt {

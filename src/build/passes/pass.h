@@ -25,6 +25,7 @@ typedef struct pc_pass {
     const pc_pass_setup *setup;
     const precast_options *options;
     PC_VEC(pc_usage *) usage; /* by tensor id, as of pc_index_usage */
+    double *room_to_fold;     /* the bytes of constants that this pass and the later ones may still make */
 } pc_pass;
 
 /* ---- Walking ---- */
@@ -88,9 +89,10 @@ double pc_typical_elements(const pc_shape *shape);
  * operations that a CPU does in the time of one copy. */
 double pc_operations_of(pc_pass *pass, pc_step *step);
 double pc_copy_cost(double elements);
-#define PC_MAX_FOLDED_OPERATIONS 4e9
 /* Whether a constant may be made of these many elements, from constants with `source_elements` in all. */
 bool pc_worth_folding(double elements, double source_elements);
+/* The bytes of constants that the passes may make in all, given those of a plan as it was lowered. */
+double pc_room_to_fold(const pc_plan *plan);
 
 /* ---- The passes, in the order in which they first run ---- */
 

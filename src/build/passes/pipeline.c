@@ -76,20 +76,26 @@ typedef struct job {
     pc_plan *plan;
     const pc_pass_setup *setup;
     const stage *stage;
+    double *room_to_fold;
 } job;
 
 static void run_stage(pc_arena *arena, void *user) {
     const job *j = user;
-    j->stage->run(&(pc_pass){
-        .plan = j->plan, .pool = j->plan->pool, .arena = arena, .setup = j->setup, .options = j->setup->options});
+    j->stage->run(&(pc_pass){.plan = j->plan,
+                             .pool = j->plan->pool,
+                             .arena = arena,
+                             .setup = j->setup,
+                             .options = j->setup->options,
+                             .room_to_fold = j->room_to_fold});
 }
 
 void pc_optimize(pc_plan *plan, const pc_pass_setup *setup) {
     plan->tf32 = setup->has_device && setup->options->precision != PC_FP32;
+    double room_to_fold = pc_room_to_fold(plan);
     for (int i = 0; i < PC_COUNT(stages); i++) {
         if (stages[i].optional && pc_matches_any(&setup->options->disable_passes, stages[i].name))
             continue;
-        pc_check(pc_with_arena(run_stage, &(job){plan, setup, &stages[i]}));
+        pc_check(pc_with_arena(run_stage, &(job){plan, setup, &stages[i], &room_to_fold}));
         if (setup->after_pass)
             setup->after_pass(setup->user, stages[i].name, plan);
     }
