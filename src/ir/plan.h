@@ -318,6 +318,8 @@ void pc_step_exprs(pc_step *step, void (*visit)(void *user, pc_expr *slot), void
  * whatever its blocks take from outside. The lists are in `arena`. */
 pc_tensors pc_step_reads(pc_arena *arena, const pc_plan *plan, const pc_step *step);
 pc_tensors pc_step_writes(pc_arena *arena, const pc_step *step);
+/* The most tensors that one map should read: each takes several of a kernel's few hundred arguments. */
+#define PC_MAX_SOURCES 64
 /* About how many terms a kernel step computes, at the greatest sizes that its dims allow. */
 double pc_step_terms(const pc_step *step);
 /* The most terms that a build spends to fold a constant. */

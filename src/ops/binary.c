@@ -90,8 +90,14 @@ static void lower_variadic(pc_lower *l) {
         x.shape = pc_broadcast(l, &x.shape, &pc_input_like(l, i, first)->shape);
     precast_dtype order = op == PC_ADD ? PRECAST_INT64 : x.dtype;
     pc_expr value = pc_ordered(order, element(l, first, &x.shape));
-    for (int i = 1; i < count; i++)
+    for (int i = 1; i < count; i++) {
+        if (i % (PC_MAX_SOURCES - 1) == 0) {
+            precast_dtype wide = pc_is_half(x.dtype) ? PRECAST_FLOAT32 : x.dtype;
+            pc_tensor *so_far = pc_emit_map(l, wide, &x.shape, pc_ordered(order, value));
+            value = pc_ordered(order, element(l, so_far, &x.shape));
+        }
         value = pc_binary(op, value, pc_ordered(order, element(l, pc_input(l, i), &x.shape)));
+    }
     give(l, &x, l->variant == PC_DIV ? pc_div(value, pc_like(value, count)) : pc_ordered(order, value));
 }
 

@@ -58,7 +58,16 @@ static pc_expr read_parts(pc_lower *l, pc_tensor *const *parts, const pc_expr *s
     return pc_select(early, first, second);
 }
 
+static pc_tensor *concat_in_groups(pc_lower *l, pc_tensor *const *parts, int count, int axis) {
+    pc_tensors groups = {0};
+    for (int i = 0; i < count; i += PC_MAX_SOURCES)
+        PC_PUSH(l->arena, groups, pc_emit_concat(l, parts + i, PC_MIN(count - i, PC_MAX_SOURCES), axis));
+    return pc_emit_concat(l, groups.items, groups.count, axis);
+}
+
 pc_tensor *pc_emit_concat(pc_lower *l, pc_tensor *const *parts, int count, int axis) {
+    if (count > PC_MAX_SOURCES)
+        return concat_in_groups(l, parts, count, axis);
     pc_tensors filled = {0};
     pc_exprs starts = {0};
     pc_expr length = pc_int(l->pool, 0);

@@ -280,6 +280,21 @@ static bool loses_check(const candidate *c, const survey *use) {
     return false;
 }
 
+static int add_sources(pc_table *seen, pc_exprs reads) {
+    for (int i = 0; i < reads.count; i++)
+        pc_table_put(seen, &reads.items[i]->value.i, sizeof(int64_t), reads.items[i]);
+    return (int)seen->count;
+}
+
+/* The candidate's sources would take the place of its tensor. */
+static bool has_too_many_sources(const inliner *in, const candidate *c, const survey *use) {
+    if (use->reads.count + c->body.reads.count <= PC_MAX_SOURCES)
+        return false;
+    pc_table seen = {.arena = in->pass->arena};
+    int before = add_sources(&seen, use->reads);
+    return add_sources(&seen, c->body.reads) - 1 > PC_MAX(before, PC_MAX_SOURCES);
+}
+
 typedef enum verdict { REFUSED, ONCE, REPEATED } verdict;
 
 static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
@@ -296,7 +311,7 @@ static verdict judge(inliner *in, const candidate *c, root *r, bool sole) {
         return ONCE; /* an earlier substitution simplified the reads away */
     for (int i = 0; i < use.accesses.count; i++)
         r->guarded |= !c->view && !pc_is_int(use.accesses.items[i].read->args[0], true);
-    if (loses_check(c, &use))
+    if (loses_check(c, &use) || has_too_many_sources(in, c, &use))
         return REFUSED;
     int nodes = use.nodes + use.accesses.count * c->body.nodes;
     if (use.depth + c->body.depth > MAX_DEPTH || (c->body.nesting && use.nesting + c->body.nesting > MAX_NESTING) ||

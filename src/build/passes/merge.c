@@ -110,6 +110,9 @@ static bool merge(pc_pass *pass, pc_step *into, pc_step *map, bool reads_it) {
     if (into->kind != PC_STEP_MAP || !into->stores.count || into->stores.count == MAX_STORES ||
         !pc_shape_equal(&into->domain, &map->domain) || !pc_may_fuse(pass, into, map))
         return false;
+    if (pc_step_reads(pass->arena, pass->plan, into).count + pc_step_reads(pass->arena, pass->plan, map).count >
+        PC_MAX_SOURCES)
+        return false;
     bool first_reduces = has_reductions(into), second_reduces = has_reductions(map);
     if (first_reduces && second_reduces ? reads_it || rows_of(pass, into) != rows_of(pass, map)
                                         : first_reduces != second_reduces && !reads_it)
