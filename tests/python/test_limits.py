@@ -1,117 +1,41 @@
-"""The limits of docs/limits.md: past one, a refusal that needs little memory."""
+"""The limits of docs/limits.md. bench/limits.py has the models, and measures their times."""
 
-import json
-import resource
-import subprocess
-
+import limits
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
-from support import BUILD, assert_close, make_model, open_session, random
-
-UNARY = "g (float[2] x) => (float[2] y) { y = Neg(x) }"
+from onnx import helper
+from support import BUILD, assert_close, check, make_model, open_session, random
 
 
-def field(number, content):
-    size, length = len(content), b""
-    while size >= 0x80:
-        size, length = size >> 7, length + bytes([size & 0x7F | 0x80])
-    return bytes([number << 3 | 2]) + length + bytes([size]) + content
+@pytest.mark.parametrize("name", limits.REFUSED)
+def test_a_model_past_a_limit_is_refused_within_a_gigabyte(name):
+    make, message = limits.REFUSED[name]
+    assert message in limits.build(BUILD / "precast", make()).error
 
 
-def with_graph(graph):
-    return b"\x08\x0a" + field(7, graph) + field(8, b"\x10\x15")
+@pytest.mark.parametrize("name", limits.UNFOLDED)
+def test_a_model_past_a_limit_on_folding_builds_within_a_gigabyte(name):
+    assert not limits.build(BUILD / "precast", limits.UNFOLDED[name]()).error
 
 
-def many_nodes():
-    return with_graph(field(1, field(4, b"Relu")) * 500_001)
+@pytest.mark.parametrize("name", limits.GROWING)
+def test_the_graphs_whose_growth_is_measured_build(name):
+    assert not limits.build(BUILD / "precast", limits.GROWING[name](100)).error
 
 
-def deep_graphs():
-    graph = b""
-    for _ in range(3000):
-        graph = field(1, field(4, b"If") + field(5, field(1, b"then_branch") + field(6, graph)))
-    return with_graph(graph)
+def test_constants_that_there_is_no_room_to_fold_are_computed_in_the_run(tmp_path):
+    """Each link subtracts two running sums, which gives its input back."""
+    link = "s{i} = CumSum(c{i}, zero) t{i} = CumSum <exclusive = 1> (c{i}, zero) c{j} = Sub(s{i}, t{i})"
+    session = open_session(limits.constants(link, 20, 1 << 20), cache_mode="off")
+    assert "scan" in session.explain()
+    assert_close(session.run(None, {"x": random(1)})[0], np.full(1 << 20, 1 + random(1)[0]))
 
 
-def doubling_functions():
-    text = '<ir_version: 10, opset_import: ["": 21, "f": 1]> g (float[2] x) => (float[2] y) { y = f.F0(x) }'
-    header = '<domain: "f", opset_import: ["": 21, "f": 1]>'
-    text += "".join(f"{header} F{i} (x) => (y) {{ t = f.F{i + 1}(x) y = f.F{i + 1}(t) }}" for i in range(29))
-    return make_model(f"{text} {header} F29 (x) => (y) {{ y = Neg(x) }}").SerializeToString()
-
-
-def nested_growing_loops():
-    body = "v20 = Concat <axis = 0> (a19, one)"
-    for i in reversed(range(20)):
-        body = f"""v{i} = Loop(n, , one) <body = b{i} (int64 i{i}, bool c{i}, float[?] a{i})
-            => (bool c{i}, float[?] w{i}) {{ {body} w{i} = Concat <axis = 0> (a{i}, v{i + 1}) }}>"""
-    return make_model(f"g (int64 n) => (float[?] v0) {{ {body} }}", one=random(1)).SerializeToString()
-
-
-def huge_constant(size):
-    model = "g () => (float[?,?] y) { y = ConstantOfShape(shape) }"
-    return make_model(model, shape=np.array([size, size])).SerializeToString()
-
-
-def huge_sparse_tensor():
-    model = make_model("g () => (float[?] y) { y = Neg(w) }")
-    parts = numpy_helper.from_array(random(1), "w"), numpy_helper.from_array(np.array([0]))
-    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [1 << 32]))
-    return model.SerializeToString()
-
-
-def many_attributes():
-    model = make_model(UNARY)
-    model.graph.node[0].attribute.extend(helper.make_attribute(f"a{i}", i) for i in range(300))
-    return model.SerializeToString()
-
-
-def declared(shape):
-    model = make_model(UNARY)
-    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", TensorProto.FLOAT, shape))
-    return model.SerializeToString()
-
-
-def long_pattern():
-    model = 'g (string[1] x) => (bool[1] y) { y = RegexFullMatch <pattern = "((a{1000}){1000}){1000}"> (x) }'
-    return make_model(model).SerializeToString()
-
-
-def long_sequence():
-    model = "g (float[1000000000] x) => (seq(float[1]) y) { y = SplitToSequence(x) }"
-    return make_model(model).SerializeToString()
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (many_nodes, "more nodes than the limit of 500000"),
-        (deep_graphs, "nest deeper than the limit of 32"),
-        (doubling_functions, "more nodes than the limit of 500000"),
-        (nested_growing_loops, "loops nest so deeply"),
-        (lambda: huge_constant(1 << 30), "2^48 elements"),
-        (lambda: huge_constant(1 << 50), "limit of 2^40"),
-        (huge_sparse_tensor, "limit of 512 MiB"),
-        (many_attributes, "limit of 256"),
-        (lambda: declared([1] * 13), "limit of 12"),
-        (lambda: declared([1 << 41]), "limit of 2^40"),
-        (long_pattern, "limit of 20000"),
-        (long_sequence, "limit of 500000"),
-    ],
-)
-def test_a_model_past_a_limit_is_refused_within_a_gigabyte(tmp_path, make, message):
-    (tmp_path / "model.onnx").write_bytes(make())
-    result = subprocess.run(
-        [BUILD / "precast", "build", tmp_path / "model.onnx", "--device", "cpu", "--json"],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        check=False,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30)),
-    )
-    assert result.returncode == 1
-    assert message in json.dumps(json.loads(result.stdout))
+@pytest.mark.parametrize("node", ["Concat <axis = 1>", "Sum", "Mean", "Max"])
+def test_a_node_may_have_more_inputs_than_a_kernel_has_arguments(device, node):
+    feeds = {f"x{i}": random(3, 4, seed=i) for i in range(260)}
+    inputs = ", ".join(f"float[N,4] {name}" for name in feeds)
+    check(f"g ({inputs}) => (y) {{ y = {node} ({', '.join(feeds)}) }}", device, feeds)
 
 
 def test_a_long_chain_needs_no_deep_stack():
