@@ -1,18 +1,13 @@
-// What CUDA C++ has built in, for kernels that are compiled as plain C++. Each CUDA thread is a fiber.
+// The built-ins of CUDA C++ that the kernels use, for compiling them as plain C++. Each CUDA thread is a fiber.
 #pragma once
 
 #include "machine.h"
 
 #define __device__
-#define __host__
 #define __global__
-#define __constant__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
-#define __maxnreg__(...)
-#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx (emulator_current->thread)
 #define blockIdx (emulator_current->block)
@@ -62,19 +57,11 @@ inline int emulator_lane() {
 // ---- Barriers and warps ----
 
 inline void __syncthreads() {
-    emulator_barrier(0, 0, true, 0);
-}
-
-inline int __syncthreads_count(int vote) {
-    return emulator_barrier(0, 0, true, vote != 0);
+    emulator_barrier(0);
 }
 
 inline int __syncthreads_or(int vote) {
-    return __syncthreads_count(vote) > 0;
-}
-
-inline int __syncthreads_and(int vote) {
-    return __syncthreads_count(!vote) == 0;
+    return emulator_barrier(vote != 0) > 0;
 }
 
 inline void __syncwarp(unsigned lanes = ~0u) {
@@ -82,16 +69,6 @@ inline void __syncwarp(unsigned lanes = ~0u) {
 }
 
 inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __threadfence_system() {}
-
-inline void __nanosleep(unsigned) {
-    emulator_yield();
-}
-
-inline void __trap() {
-    emulator_fail("trap");
-}
 
 template <typename T> inline T __shfl_sync(unsigned lanes, T value, int from, int width = 32) {
     return exchange(value, lanes)[(emulator_lane() & -width) | (from & (width - 1))];
@@ -105,64 +82,31 @@ template <typename T> inline T __shfl_up_sync(unsigned lanes, T value, unsigned 
     return exchange(value, lanes)[emulator_lane() - (emulator_lane() % width >= (int)by ? by : 0)];
 }
 
-template <typename T> inline T __shfl_down_sync(unsigned lanes, T value, unsigned by, int width = 32) {
-    return exchange(value, lanes)[emulator_lane() + (emulator_lane() % width + (int)by < width ? by : 0)];
-}
-
-template <typename T> inline unsigned __match_any_sync(unsigned lanes, T value) {
-    const auto all = exchange(value, lanes);
-    unsigned equal = 0;
-    for (int lane = 0; lane < 32; lane++)
-        equal |= (unsigned)(all[lane] == value) << lane;
-    return equal & lanes;
-}
-
 inline unsigned __ballot_sync(unsigned lanes, int vote) {
-    const unsigned same = __match_any_sync(lanes, vote != 0);
-    return vote ? same : lanes & ~same;
+    const auto votes = exchange(vote, lanes);
+    unsigned ayes = 0;
+    for (int lane = 0; lane < 32; lane++)
+        ayes |= (unsigned)(votes[lane] != 0) << lane;
+    return ayes & lanes;
 }
 
 inline int __any_sync(unsigned lanes, int vote) {
     return __ballot_sync(lanes, vote) != 0;
 }
 
-inline int __all_sync(unsigned lanes, int vote) {
-    return __ballot_sync(lanes, vote) == lanes;
-}
+// ---- Atomics: only one thread runs at a time ----
 
-#define DEFINE_JOIN(atomic, reduction, joined)                                                                         \
-    template <typename T, typename U> inline T atomic(T *address, U value) {                                           \
+#define DEFINE_ATOMIC(name, joined)                                                                                    \
+    template <typename T, typename U> inline T name(T *address, U value) {                                             \
         const T a = *address, b = (T)value;                                                                            \
         *address = joined;                                                                                             \
         return a;                                                                                                      \
-    }                                                                                                                  \
-    template <typename T> inline T reduction(unsigned lanes, T value) {                                                \
-        const auto all = exchange(value, lanes);                                                                       \
-        for (int lane = 0; lane < 32; lane++)                                                                          \
-            if (lane != emulator_lane() && lanes >> lane & 1)                                                          \
-                atomic(&value, all[lane]);                                                                             \
-        return value;                                                                                                  \
     }
 
-DEFINE_JOIN(atomicAdd, __reduce_add_sync, a + b)
-DEFINE_JOIN(atomicMin, __reduce_min_sync, a < b ? a : b)
-DEFINE_JOIN(atomicMax, __reduce_max_sync, a > b ? a : b)
-DEFINE_JOIN(atomicAnd, __reduce_and_sync, a &b)
-DEFINE_JOIN(atomicOr, __reduce_or_sync, a | b)
-
-template <typename T, typename U> inline T atomicExch(T *address, U value) {
-    const T old = *address;
-    *address = (T)value;
-    return old;
-}
-
-template <typename T> inline T atomicCAS(T *address, T expected, T value) {
-    return atomicExch(address, *address == expected ? value : *address);
-}
-
-inline unsigned atomicInc(unsigned *address, unsigned last) {
-    return atomicExch(address, *address >= last ? 0 : *address + 1);
-}
+DEFINE_ATOMIC(atomicAdd, a + b)
+DEFINE_ATOMIC(atomicMax, a > b ? a : b)
+DEFINE_ATOMIC(atomicOr, a | b)
+DEFINE_ATOMIC(atomicInc, a >= b ? 0 : a + 1)
 
 // ---- Types and bits ----
 
@@ -181,48 +125,12 @@ inline unsigned atomicInc(unsigned *address, unsigned last) {
     }
 
 DEFINE_VECTORS(float, float)
-DEFINE_VECTORS(int, int)
 DEFINE_VECTORS(uint, unsigned)
 
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
-#define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
-#define __float_as_int(x) __builtin_bit_cast(int, (float)(x))
-#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
-#define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
-#define __ldg(address) (*(address))
-#define __ldcg(address) (*(address))
-#define __ldcs(address) (*(address))
-#define __stcg(address, value) (*(address) = (value))
 #define __popc __builtin_popcount
-#define __popcll __builtin_popcountll
 #define __ffs __builtin_ffs
-#define __ffsll __builtin_ffsll
-#define __brev __builtin_bitreverse32
-
-inline int __clz(int x) {
-    return x ? __builtin_clz((unsigned)x) : 32;
-}
-
-inline int __clzll(long long x) {
-    return x ? __builtin_clzll((unsigned long long)x) : 64;
-}
-
-inline unsigned __umulhi(unsigned a, unsigned b) {
-    return (unsigned)((unsigned long long)a * b >> 32);
-}
-
-inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
-    return (unsigned long long)((unsigned __int128)a * b >> 64);
-}
-
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-    const unsigned long long bytes = (unsigned long long)high << 32 | low;
-    unsigned result = 0;
-    for (int i = 0; i < 4; i++)
-        result |= (unsigned)(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-    return result;
-}
 
 // ---- Maths ----
 
@@ -239,39 +147,15 @@ DECLARE_1(exp2) DECLARE_1(expm1) DECLARE_1(log) DECLARE_1(log2) DECLARE_1(log1p)
 DECLARE_1(cos) DECLARE_1(tan) DECLARE_1(asin) DECLARE_1(acos) DECLARE_1(atan) DECLARE_1(sinh) DECLARE_1(cosh)
 DECLARE_1(tanh) DECLARE_1(asinh) DECLARE_1(acosh) DECLARE_1(atanh)
 DECLARE_2(fmod) DECLARE_2(pow) DECLARE_2(fmin) DECLARE_2(fmax) DECLARE_2(copysign)
-// clang-format on
 
 #define fmaf __builtin_fmaf
-#define fma __builtin_fma
-#define isnan __builtin_isnan
-#define isinf __builtin_isinf
-#define __expf expf
-#define __logf logf
-#define __log2f log2f
-#define __sinf sinf
-#define __cosf cosf
-#define __fdividef(a, b) ((float)(a) / (float)(b))
-#define __fadd_rn(a, b) ((float)(a) + (float)(b))
-#define __fsub_rn(a, b) ((float)(a) - (float)(b))
-#define __fmul_rn(a, b) ((float)(a) * (float)(b))
-#define __fdiv_rn __fdividef
-#define __frcp_rn(x) (1.0f / (x))
-#define rsqrtf(x) (1.0f / sqrtf(x))
-
-                    template <typename A, typename B>
-                    inline auto min(A a, B b) {
-    return a < b ? a : b;
-}
-
-template <typename A, typename B> inline auto max(A a, B b) {
-    return a > b ? a : b;
-}
 
 inline long long __double2ll_rz(double x) {
     return x != x ? 1ull << 63 : x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p63 ? 1ull << 63 : (long long)x;
 }
 
 #define __float2ll_rz __double2ll_rz
+// clang-format on
 
 // ---- The entry point, which the driver instantiates after the kernel's source ----
 

@@ -2,6 +2,7 @@
 #ifndef PC_EMULATOR_EMULATOR_H
 #define PC_EMULATOR_EMULATOR_H
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -36,10 +37,18 @@ typedef struct grid {
     void **arguments;
     emulator_index blocks, threads, cluster;
     unsigned shared_bytes;
+    bool waits; /* it is bound by the rules of dependent launch, as every generated kernel is */
 } grid;
 
-/* Runs every block; false after a fault. One grid runs at a time. */
+/* Held while the device works, or its mapped memory changes. */
+extern pthread_mutex_t device_lock;
+
+/* Runs every block; false after a fault. The caller holds the lock. */
 bool run_grid(const grid *launch);
+
+/* Makes any access fault to the memory that is mapped into reserved addresses, which is the arenas; or allows it again.
+ * The caller holds the lock. */
+void hide_arenas(bool hidden);
 
 /* The architecture that PRECAST_EMULATOR_ARCH names, or 90, and a block's most shared memory there. */
 int architecture(void);

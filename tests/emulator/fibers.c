@@ -1,6 +1,8 @@
 /* Runs a grid one cluster at a time, with a fiber for each thread. A warp runs as far ahead of the
- * others as the barriers let it, and shared memory starts as NaNs, so that missing barriers show. */
-#include <pthread.h>
+ * others as the barriers let it, and shared memory starts as NaNs, so that missing barriers show.
+ *
+ * On a GPU a kernel starts while the one before still runs. So a *rehearsal* first runs its first and last
+ * cluster as far as their wait for that kernel, with the arenas out of reach. */
 #include <setjmp.h>
 #include <signal.h>
 #include <stdint.h>
@@ -11,7 +13,9 @@
 
 #include "emulator.h"
 
-enum { MOST_THREADS = 1024, MOST_BLOCKS = 16, WARPS = MOST_THREADS / 32, STACK_BYTES = 96 << 10, PATIENCE = 20000 };
+enum { MOST_THREADS = 1024, MOST_BLOCKS = 16, WARPS = MOST_THREADS / 32, STACK_BYTES = 96 << 10 };
+/* Rounds without progress that make a deadlock, or end a rehearsal. */
+enum { PATIENCE = 20000, REHEARSAL_PATIENCE = 3 };
 
 typedef struct barrier {
     int arrived, expected; /* `expected` is 0 where all live threads of the group take part */
@@ -29,10 +33,11 @@ typedef struct fiber {
 } fiber;
 
 typedef struct block {
-    barrier named[16], warpgroups[WARPS / 4];
+    barrier whole, warpgroups[WARPS / 4];
     barrier warps[WARPS][32]; /* by the first lane that takes part */
     unsigned live_lanes[WARPS];
     int live;
+    bool has_waited;
 } block;
 
 emulator_thread *emulator_current;
@@ -43,6 +48,7 @@ static struct {
     void *scheduler;
     sigjmp_buf on_fault;
     const char *fault;
+    bool rehearsing;
     uint64_t progress;
     int live;
     barrier cluster;
@@ -110,12 +116,10 @@ void emulator_warp_sync(unsigned lanes) {
         b, arrive(b, lanes == ~0u ? 0 : __builtin_popcount(lanes), __builtin_popcount(own_block()->live_lanes[warp])));
 }
 
-int emulator_barrier(int id, int threads, int wait, int vote) {
-    barrier *b = &own_block()->named[id];
+int emulator_barrier(int vote) {
+    barrier *b = &own_block()->whole;
     b->votes += vote;
-    unsigned phase = arrive(b, threads, own_block()->live);
-    if (wait)
-        wait_for(b, phase);
+    wait_for(b, arrive(b, 0, own_block()->live));
     return b->result;
 }
 
@@ -125,6 +129,13 @@ void emulator_cluster_arrive(void) {
 
 void emulator_cluster_wait(void) {
     wait_for(&machine.cluster, machine.running->cluster_phase);
+}
+
+void emulator_wait_for_previous(void) {
+    static const barrier never;
+    own_block()->has_waited = true;
+    if (machine.rehearsing)
+        wait_for(&never, 0);
 }
 
 /* Successive exchanges alternate between two sets of slots, so that one barrier is enough. Those among
@@ -154,9 +165,10 @@ static void run_thread(void) {
     int warp = emulator_current->index / 32;
     own->live_lanes[warp] &= ~(1u << emulator_current->index % 32);
     release_if_complete(&own->warps[warp][0], __builtin_popcount(own->live_lanes[warp]));
-    release_if_complete(&own->named[0], --own->live);
+    release_if_complete(&own->whole, --own->live);
     release_if_complete(&machine.cluster, --machine.live);
-    free(machine.running->state);
+    if (!own->live && !own->has_waited && machine.launch->waits)
+        emulator_fail("a block that never waits for the previous kernel");
     machine.running->ended = true;
     machine.progress++;
     emulator_yield();
@@ -187,6 +199,7 @@ static void start_block(int rank, emulator_index at) {
         void **top = (void **)(machine.stacks + (number + 1) * STACK_BYTES - number % 64 * 192);
         top[-1] = NULL;
         top[-2] = (void *)run_thread;
+        free(machine.fibers[number].state);
         machine.fibers[number] = (fiber){.thread = {position((unsigned)i, launch->threads), at, launch->threads,
                                                     launch->blocks, i, rank, shared, launch->shared_bytes},
                                          .stack_pointer = top - 8};
@@ -222,6 +235,8 @@ static void run_cluster(emulator_index at) {
             for (int first = 0; first < threads; first += 32)
                 run_warp(&machine.fibers[rank * MOST_THREADS + first], threads - first < 32 ? threads - first : 32);
         idle = before == machine.progress ? idle + 1 : 0;
+        if (machine.rehearsing && idle == REHEARSAL_PATIENCE)
+            return;
         if (idle == PATIENCE)
             emulator_fail("deadlock");
     }
@@ -242,21 +257,34 @@ static void power_on(void) {
 static void on_signal(int number) {
     emulator_fail(number == SIGILL   ? "a misaligned access, or a trap"
                   : number == SIGFPE ? "a division by zero"
-                                     : "an illegal address");
+                  : machine.rehearsing
+                      ? "an illegal address, or working memory, before the wait for the previous kernel"
+                      : "an illegal address");
+}
+
+static void set_rehearsing(bool rehearsing) {
+    if (machine.rehearsing != rehearsing)
+        hide_arenas(rehearsing);
+    machine.rehearsing = rehearsing;
 }
 
 static void run_clusters(const grid *launch) {
     emulator_index size = launch->cluster;
     emulator_index clusters = {launch->blocks.x / size.x, launch->blocks.y / size.y, launch->blocks.z / size.z};
+    if (launch->waits) {
+        set_rehearsing(true);
+        run_cluster(position(0, clusters));
+        if (volume(clusters) > 1)
+            run_cluster(position(volume(clusters) - 1, clusters));
+        set_rehearsing(false);
+    }
     for (unsigned i = 0; i < volume(clusters); i++)
         run_cluster(position(i, clusters));
 }
 
 bool run_grid(const grid *launch) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
     static struct sigaction old[4];
-    pthread_mutex_lock(&lock);
     if (!machine.stacks)
         power_on();
     machine.launch = launch;
@@ -265,6 +293,7 @@ bool run_grid(const grid *launch) {
         sigaction(signals[i], &(struct sigaction){.sa_handler = on_signal}, &old[i]);
     if (!sigsetjmp(machine.on_fault, 1))
         run_clusters(launch);
+    set_rehearsing(false);
     for (int i = 0; i < 4; i++)
         sigaction(signals[i], &old[i], NULL);
     const char *fault = machine.fault;
@@ -272,6 +301,5 @@ bool run_grid(const grid *launch) {
         (void)fprintf(stderr, "emulator: %s in %s, block (%u,%u,%u), thread %d\n", fault, machine.launch->name,
                       emulator_current->block.x, emulator_current->block.y, emulator_current->block.z,
                       emulator_current->index);
-    pthread_mutex_unlock(&lock);
     return !fault;
 }

@@ -27,6 +27,8 @@ extern emulator_thread *emulator_current;
 
 /* Lets other threads run; for loops that poll. */
 void emulator_yield(void);
+/* The wait for the previous kernel. */
+void emulator_wait_for_previous(void);
 /* Ends the launch with a device fault, and prints the message. */
 __attribute__((noreturn)) void emulator_fail(const char *message);
 /* Memory of the thread's own, zeroed at its first use. A kernel asks for one size only. */
@@ -34,8 +36,8 @@ void *emulator_thread_state(unsigned long size);
 
 /* Barriers. Threads that have ended count as arrived. */
 void emulator_warp_sync(unsigned lanes);
-/* Hardware barrier `id` among `threads` threads, or with 0 the block. Returns the sum of their votes. */
-int emulator_barrier(int id, int threads, int wait, int vote);
+/* The block's. Returns the sum of the votes. */
+int emulator_barrier(int vote);
 void emulator_cluster_arrive(void);
 void emulator_cluster_wait(void);
 

@@ -1,6 +1,7 @@
 /* The device's memory, which is the host's, and tensor maps over it. New memory holds NaNs, and an
  * allocation is followed by a page that faults. */
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -91,13 +92,42 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
     return ptr % PAGE || offset || flags || size != handle ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
+typedef struct mapping {
+    struct mapping *next;
+    char *start;
+    size_t size;
+} mapping;
+
+static mapping *mappings;
+
+void hide_arenas(bool hidden) {
+    for (const mapping *m = mappings; m; m = m->next)
+        mprotect(m->start, m->size, hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
+}
+
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *desc, size_t count) {
     (void)desc, (void)count;
     commit((char *)ptr, size);
+    mapping *added = malloc(sizeof *added);
+    pthread_mutex_lock(&device_lock);
+    *added = (mapping){mappings, (char *)ptr, size};
+    mappings = added;
+    pthread_mutex_unlock(&device_lock);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
+    pthread_mutex_lock(&device_lock);
+    for (mapping **link = &mappings; *link;) {
+        mapping *m = *link;
+        if ((CUdeviceptr)m->start - ptr < size) {
+            *link = m->next;
+            free(m);
+        } else {
+            link = &m->next;
+        }
+    }
+    pthread_mutex_unlock(&device_lock);
     return reserve((void *)ptr, size) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

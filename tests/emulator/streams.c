@@ -37,6 +37,7 @@ struct CUevent_st {
 };
 
 _Atomic CUresult sticky_error;
+pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static CUgraph recording_of(CUstream stream) {
     return (uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD ? stream->recording : NULL;
@@ -45,12 +46,14 @@ static CUgraph recording_of(CUstream stream) {
 static void perform(const work *item) {
     if (sticky_error)
         return;
+    pthread_mutex_lock(&device_lock);
     if (item->launch.entry && !run_grid(&item->launch))
         sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
     if (item->size && item->from)
         memmove(item->to, item->from, item->size);
     else if (item->size)
         memset(item->to, item->byte, item->size);
+    pthread_mutex_unlock(&device_lock);
 }
 
 /* Like the real driver, it reports a kernel's fault at the next call. */
@@ -112,7 +115,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
                    .blocks = {config->gridDimX, config->gridDimY, config->gridDimZ},
                    .threads = {config->blockDimX, config->blockDimY, config->blockDimZ},
                    .cluster = {1, 1, 1},
-                   .shared_bytes = config->sharedMemBytes};
+                   .shared_bytes = config->sharedMemBytes,
+                   .waits = f->image != NULL};
     for (unsigned i = 0; i < config->numAttrs; i++) {
         const CUlaunchAttributeValue *value = &config->attrs[i].value;
         if (config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)

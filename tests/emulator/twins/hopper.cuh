@@ -57,14 +57,6 @@ inline void barrier_wait(u32 barrier, u32 parity) {
 
 // ---- Warps ----
 
-inline void named_barrier_sync(int id, int threads) {
-    emulator_barrier(id, threads, true, 0);
-}
-
-inline void named_barrier_arrive(int id, int threads) {
-    emulator_barrier(id, threads, false, 0);
-}
-
 inline bool elect_one() {
     __syncwarp();
     return emulator_lane() == 0;

@@ -1,7 +1,9 @@
 // kernels/ptx.cuh in plain C++.
 #pragma once
 
-inline void wait_for_previous() {}
+inline void wait_for_previous() {
+    emulator_wait_for_previous();
+}
 
 inline void let_next_start() {}
 
