@@ -1,5 +1,5 @@
 /* The tactics of kernels/attention.cu. */
-#include "backend/cuda/writer.h"
+#include "backend/cuda/map.h"
 
 /* As in the kernel. */
 typedef enum mask_kind { NO_BIAS, BIAS_BY_KEY, BIAS_BY_PAIR, ANY_SCORE } mask_kind;
@@ -92,22 +92,13 @@ static void read_score(problem *p) {
     p->mask = zero ? NO_BIAS : pc_uses_var(form.bias, PC_VAR_QUERY) ? BIAS_BY_PAIR : BIAS_BY_KEY;
 }
 
-typedef struct timing_check {
-    const pc_plan *plan;
-    bool early;
-} timing_check;
-
-static void check_early(void *user, pc_expr x) {
-    timing_check *check = user;
-    pc_storage storage = x->op == PC_LOAD ? pc_tensor_of(check->plan, x)->storage : PC_CONSTANT;
-    check->early &= x->op != PC_CHECKED && (storage == PC_CONSTANT || storage == PC_INPUT);
-}
-
 /* Whether a kernel may compute it before the previous one has ended. */
 static bool is_early(const pc_plan *plan, pc_expr x) {
-    timing_check check = {plan, true};
-    pc_visit(&x, 1, check_early, &check);
-    return check.early;
+    pc_exprs loads = pc_collect((pc_exprs){.items = &x, .count = 1}, PC_LOAD);
+    for (int i = 0; i < loads.count; i++)
+        if (!pc_is_settled(pc_tensor_of(plan, loads.items[i])))
+            return false;
+    return !(x->flags & PC_HAS_CHECK);
 }
 
 /* ---- Operands ---- */

@@ -6,7 +6,7 @@
  *     #define TILE_M 128                      // pc_write_define
  *     typedef int index_t;                    // or long long
  *     struct Step { ... };                    // the members declared through this file
- *     #include "gemm.cu"                      // defines: __device__ void run(const Step &s)
+ *     #include "gemm.cu"                      // defines: INLINE void run(const Step &s)
  *     extern "C" __global__ void name(...) { Step s; ...; run(s); }
  *
  * Whatever a member needs (addresses, dims, the fault flag) becomes an argument by itself, so steps

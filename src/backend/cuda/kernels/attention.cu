@@ -359,7 +359,7 @@ struct Block {
     }
 };
 
-__device__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     Block block(s);
     const bool has_work = block.batch < s.batches && block.head < s.heads && block.query < s.queries;
     block.prepare();

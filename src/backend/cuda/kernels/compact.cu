@@ -19,7 +19,7 @@ INLINE u32 load_flags(const Step &s, index_t first) {
     return flags;
 }
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t part = blockIdx.x, stretch = ceil_div(s.length, s.parts * THREADS * EACH) * THREADS * EACH;
     const index_t end = minimum((part + 1) * stretch, s.length);

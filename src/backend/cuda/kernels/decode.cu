@@ -233,7 +233,7 @@ INLINE bool merge_parts(const Step &s, index_t line, int part, Merged &merged, u
     return true;
 }
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     if (blockIdx.x >= s.attending_blocks)
         return s.pieces((blockIdx.x - s.attending_blocks) * THREADS + threadIdx.x);

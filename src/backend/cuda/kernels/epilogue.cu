@@ -1,7 +1,7 @@
 // Makes a product's stores from the sums that a library has left in `s.sums`, WIDTH columns to a thread.
 #include "prelude.cuh"
 
-__device__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     constexpr u32 PIECES = Step::columns / WIDTH;
     const u32 piece = blockIdx.x * blockDim.x + threadIdx.x;
     wait_for_previous();

@@ -42,15 +42,6 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 
 // ---- Warps ----
 
-// The hardware barriers 1 to 15, among `threads` threads in whole warps.
-INLINE void named_barrier_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-INLINE void named_barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // True in one lane of the warp, all of which calls it. Unlike a test of the lane, it lets the compiler keep
 // what follows in uniform registers, where the copy engine wants its operands.
 INLINE bool elect_one() {
@@ -116,20 +107,6 @@ INLINE void tensor_load(u32 to, const TensorMap *map, u32 barrier, int x, int y)
     asm volatile(TENSOR_LOAD("2d", "") " [%0], [%1, {%3, %4}], [%2];"
                  :
                  : "r"(to), "l"(map), "r"(barrier), "r"(x), "r"(y)
-                 : "memory");
-}
-
-INLINE void tensor_load(u32 to, const TensorMap *map, u32 barrier, int x, int y, int z) {
-    asm volatile(TENSOR_LOAD("3d", "") " [%0], [%1, {%3, %4, %5}], [%2];"
-                 :
-                 : "r"(to), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z)
-                 : "memory");
-}
-
-INLINE void tensor_load(u32 to, const TensorMap *map, u32 barrier, int x, int y, int z, int w) {
-    asm volatile(TENSOR_LOAD("4d", "") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 :
-                 : "r"(to), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
                  : "memory");
 }
 
@@ -199,8 +176,7 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_160 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256 NAMES_192 \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
@@ -213,7 +189,6 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
 #define BIND_64(d) BIND_32(d), BIND_32(d + 16)
 #define BIND_96(d) BIND_64(d), BIND_32(d + 32)
 #define BIND_128(d) BIND_64(d), BIND_64(d + 32)
-#define BIND_144(d) BIND_128(d), BIND_16(d + 64)
 #define BIND_160(d) BIND_128(d), BIND_32(d + 64)
 #define BIND_192(d) BIND_128(d), BIND_64(d + 64)
 #define BIND_256(d) BIND_128(d), BIND_128(d + 64)
@@ -260,9 +235,6 @@ DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52, %53, %54")
 #endif
 #if USES_WGMMA(128)
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68, %69, %70")
-#endif
-#if USES_WGMMA(144)
-DEFINE_WGMMA(144, "%72", "%73", "%74", "%75", "%76, %77, %78")
 #endif
 #if USES_WGMMA(160)
 DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84, %85, %86")

@@ -101,7 +101,7 @@ struct Result {
     Step::store_inputs inputs;
 };
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     float *partial = (float *)shared_memory();
 #if STAGES_LINES || NUMBERS

@@ -1,7 +1,7 @@
 // A map with a thread for each vector of WIDTH points, UNROLL times over. Vectors are counted along rows of
 // `row_vectors`. With HAS_TAIL there is one row, whose last few points the first threads take one each.
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t first = (index_t)blockIdx.x * (THREADS * UNROLL) + (index_t)threadIdx.x;
     index_t row[UNROLL], column[UNROLL];

@@ -2,7 +2,7 @@
 // previous kernel once it has fetched its constants. A team past the end repeats the last row and stores nothing.
 #include "team.cuh"
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const int thread = threadIdx.x;
     const int member = STRIDE == 1 ? thread % MEMBERS : thread / STRIDE;

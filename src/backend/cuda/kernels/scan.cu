@@ -5,7 +5,7 @@
 typedef ClassOf<Element> Value;
 constexpr int EACH = 4;
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     Value *slots = (Value *)shared_memory();
     const Value identity = IDENTITY;

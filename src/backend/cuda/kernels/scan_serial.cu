@@ -2,7 +2,7 @@
 
 constexpr int EACH = 8; // loads in flight
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t line = (index_t)blockIdx.x * THREADS + threadIdx.x;
     wait_for_previous();

@@ -1,6 +1,6 @@
 // Leaves in `owners`, which starts as zeros, 1 + the last writer of each slice.
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t writer = (index_t)blockIdx.x * THREADS + threadIdx.x;
     wait_for_previous();

@@ -10,7 +10,7 @@ template <typename T> INLINE T combined(T old, T value) {
         return Operation::join(old, value);
 }
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t point = (index_t)blockIdx.x * THREADS + threadIdx.x;
     const index_t first = point / s.slice_size, within = point % s.slice_size;

@@ -50,7 +50,7 @@ INLINE index_t count_smaller(const Group &group, Ranked entry, int warp) {
     return total;
 }
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const index_t runs = maximum<index_t>(ceil_div<i64>(s.length, s.run), 1);

@@ -16,7 +16,7 @@ template <typename T> INLINE u64 key_of(T element) {
     return DESCENDING ? (Key)~key : key;
 }
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     Ranked *entries = (Ranked *)shared_memory();
     const index_t runs = maximum<index_t>(ceil_div<index_t>(s.length, RUN), 1);

@@ -1,7 +1,7 @@
 // A map that loads along one axis and stores along another. A block computes `read` over a square tile with its
 // threads along the first axis, and passes the values through shared memory to `write`, with them along the second.
 
-__device__ __forceinline__ void run(const Step &s) {
+INLINE void run(const Step &s) {
     let_next_start();
     const index_t tile = blockIdx.x, strip = s.strip_of(tile), plane = s.plane_of(strip);
     const index_t write_start = (tile - strip * ceil_div<index_t>(s.write_size, TILE)) * TILE;
