@@ -55,22 +55,27 @@ void pc_release_results(precast_context *context) {
     context->has_results = false;
 }
 
-static void read_result(precast_context *context, const pc_edge *edge, pc_datum *result) {
+static pc_status read_result(precast_context *context, const pc_edge *edge, pc_datum *result) {
     const pc_frame *frame = context->frame;
     const pc_tensor *tensor = edge->tensor;
     if (tensor->storage == PC_BOXED) {
         *result = pc_datum_read(context, tensor);
-        return;
+        return NULL;
     }
     result->tensor.dtype = tensor->dtype;
     result->tensor.device = pc_ordinal_of(context, tensor->place);
     result->tensor.rank = tensor->shape.rank;
-    for (int axis = 0; axis < tensor->shape.rank; axis++)
+    bool empty = false;
+    for (int axis = 0; axis < tensor->shape.rank; axis++) {
         result->tensor.shape[axis] = frame->registers[edge->dims[axis]].i;
+        empty |= result->tensor.shape[axis] <= 0;
+    }
     result->tensor.data = frame->addresses[tensor->id];
     result->buffer = frame->buffers[tensor->id];
     if (result->buffer)
         result->buffer->references++;
+    /* No memory has bounded the other axes of an empty tensor. */
+    return empty ? pc_tensor_bytes(&result->tensor, &(size_t){0}) : NULL;
 }
 
 /* Whether a kernel wrote it straight into the caller's memory, which it does only where it fits. */
@@ -142,8 +147,11 @@ static pc_status finish(precast_context *context) {
     pc_frame *frame = context->frame;
     const pc_routine *routine = frame->routine;
     (void)pc_formulas_update(&routine->exit, frame->symbols, frame->registers);
-    for (int i = 0; i < context->output_count; i++)
-        read_result(context, &routine->outputs[i], &context->outputs[i].result);
+    for (int i = 0; i < context->output_count; i++) {
+        pc_status status = read_result(context, &routine->outputs[i], &context->outputs[i].result);
+        if (status)
+            return pc_annotate(status, "output '%s'", context->runner->program->outputs.items[i].name);
+    }
     pc_release_tensors(frame, &routine->main.releases);
     return deliver_results(context);
 }
