@@ -182,7 +182,7 @@ UNFOLDED: dict[str, Maker] = {
 
 def layers(count: int) -> onnx.ModelProto:
     random = np.random.default_rng(0)
-    weights = {f"w{i}": random.standard_normal((16, 16), np.float32) for i in range(count // 4)}
+    weights: dict[str, Any] = {f"w{i}": random.standard_normal((16, 16), np.float32) for i in range(count // 4)}
     link = "p{i} = MatMul(v{i}, w{i}) q{i} = Add(p{i}, b) r{i} = Relu(q{i}) v{j} = Add(r{i}, v{i})"
     return chain(link, count, b=np.ones(16, np.float32), **weights)
 
