@@ -287,19 +287,25 @@ static void inline_call(importer *im, function *callee, pc_node *caller, pc_grap
     im->depth--;
 }
 
-/* A Constant's list of numbers is a weight like any other, to hash as one and to leave out of a capture. */
-static void make_list_a_tensor(pc_arena *arena, pc_node *node) {
-    pc_attribute *list = node->attributes.items;
-    if (*node->domain || strcmp(node->op_type, "Constant") != 0 || node->attributes.count != 1 || !list->is_list ||
-        strncmp(list->name, "value", 5) != 0 || (list->kind != PC_ATTRIBUTE_INTS && list->kind != PC_ATTRIBUTE_FLOATS))
+/* A Constant's value is a tensor however it was spelled: a weight like any other, to hash as one and to leave out of a
+ * capture. */
+static void make_value_a_tensor(pc_arena *arena, pc_node *node) {
+    pc_attribute *value = node->attributes.items;
+    if (*node->domain || strcmp(node->op_type, "Constant") != 0 || node->attributes.count != 1 ||
+        (strncmp(value->name, "value", 5) != 0 && strcmp(value->name, "sparse_value") != 0))
         return;
-    bool ints = list->kind == PC_ATTRIBUTE_INTS;
-    precast_tensor tensor = {.dtype = ints ? PRECAST_INT64 : PRECAST_FLOAT32,
-                             .device = PRECAST_HOST,
-                             .rank = 1,
-                             .shape = {list->count},
-                             .data = ints ? (void *)list->ints : (void *)list->floats};
-    *list = (pc_attribute){
+    precast_tensor tensor = {.device = PRECAST_HOST, .rank = value->is_list, .shape = {value->count}};
+    if (value->kind == PC_ATTRIBUTE_INTS)
+        tensor.dtype = PRECAST_INT64, tensor.data = (void *)value->ints;
+    else if (value->kind == PC_ATTRIBUTE_FLOATS)
+        tensor.dtype = PRECAST_FLOAT32, tensor.data = (void *)value->floats;
+    else if (value->kind == PC_ATTRIBUTE_STRINGS)
+        tensor.dtype = PRECAST_STRING, tensor.data = (void *)value->strings;
+    else if (value->kind == PC_ATTRIBUTE_TENSOR)
+        tensor = *value->tensor;
+    else
+        return;
+    *value = (pc_attribute){
         .name = "value", .kind = PC_ATTRIBUTE_TENSOR, .count = 1, .tensor = pc_copy(arena, &tensor, sizeof tensor)};
 }
 
@@ -327,7 +333,7 @@ static void read_node(importer *im, const context *in, pc_graph *graph, pc_bytes
         else if (field.number == NODE_ATTRIBUTE)
             add_attribute(im, in, node, pc_field_bytes(&field));
     }
-    make_list_a_tensor(arena, node);
+    make_value_a_tensor(arena, node);
     if (callee)
         inline_call(im, callee, node, graph);
     else
