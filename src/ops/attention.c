@@ -360,12 +360,6 @@ static pc_tensor *part_of(pc_lower *l, pc_tensor *x, int axis, int position, int
     return pc_emit_reshape(l, pc_emit_slice(l, x, axis, pc_int(l->pool, position), pc_int(l->pool, 1)), &shape);
 }
 
-static pc_tensor *with_first_axis(pc_lower *l, pc_tensor *x) {
-    pc_shape shape = PC_SHAPE(pc_int(l->pool, 1));
-    pc_push_dims(l, &shape, &x->shape, 0, x->shape.rank);
-    return pc_emit_reshape(l, x, &shape);
-}
-
 static void lower_microsoft_attention(pc_lower *l) {
     if (pc_attr_int(l, "do_rotary", 0) || pc_attr_int(l, "past_present_share_buffer", 0))
         pc_unsupported(l, "'do_rotary' and 'past_present_share_buffer' are not supported");
@@ -382,8 +376,8 @@ static void lower_microsoft_attention(pc_lower *l) {
     scores s = padded_scores(l, &h, offset, 3, 5);
     pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
     if (pc_wants_output(l, 1)) {
-        pc_tensor *keys = with_first_axis(l, h.k);
-        pc_output(l, 1, pc_emit_concat(l, (pc_tensor *[]){keys, with_first_axis(l, h.v)}, 2, 0));
+        pc_tensor *keys = pc_emit_unsqueeze(l, h.k, 0);
+        pc_output(l, 1, pc_emit_concat(l, (pc_tensor *[]){keys, pc_emit_unsqueeze(l, h.v, 0)}, 2, 0));
     }
 }
 

@@ -19,13 +19,6 @@ static operands read_pair(pc_lower *l, const pc_tensor *a, const pc_tensor *b) {
     return x;
 }
 
-static pc_tensor *bool_input(pc_lower *l, int index) {
-    pc_tensor *x = pc_input(l, index);
-    if (x->dtype != PRECAST_BOOL)
-        pc_invalid(l, "input %d is %s, but must be bool", index, precast_dtype_name(x->dtype));
-    return x;
-}
-
 /* The first input, and a second of its type. */
 static operands pair_with(pc_lower *l, const pc_tensor *a) {
     return read_pair(l, a, pc_input_like(l, 1, a));
@@ -118,7 +111,7 @@ static void lower_compare(pc_lower *l) {
 }
 
 static void lower_logical(pc_lower *l) {
-    operands x = pair_with(l, bool_input(l, 0));
+    operands x = pair_with(l, pc_input_of_type(l, 0, PRECAST_BOOL));
     give(l, &x, pc_binary((pc_op)l->variant, x.a, x.b));
 }
 
@@ -142,7 +135,8 @@ static void lower_bit_shift(pc_lower *l) {
 }
 
 static void lower_where(pc_lower *l) {
-    pc_tensor *condition = bool_input(l, 0), *a = pc_numeric_input(l, 1), *b = pc_input_like(l, 2, a);
+    pc_tensor *condition = pc_input_of_type(l, 0, PRECAST_BOOL), *a = pc_numeric_input(l, 1),
+              *b = pc_input_like(l, 2, a);
     pc_shape shape = pc_broadcast(l, &a->shape, &b->shape);
     shape = pc_broadcast(l, &shape, &condition->shape);
     pc_expr test = element(l, condition, &shape), then = element(l, a, &shape), otherwise = element(l, b, &shape);

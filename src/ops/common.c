@@ -36,12 +36,15 @@ pc_tensor *pc_integer_input(pc_lower *l, int index) {
     return typed_input(l, index, pc_is_integer, "of an integer type");
 }
 
-pc_tensor *pc_input_like(pc_lower *l, int index, const pc_tensor *model) {
+pc_tensor *pc_input_of_type(pc_lower *l, int index, precast_dtype dtype) {
     pc_tensor *x = pc_input(l, index);
-    if (x->dtype != model->dtype)
-        pc_invalid(l, "input %d is %s, but must be %s", index, precast_dtype_name(x->dtype),
-                   precast_dtype_name(model->dtype));
+    if (x->dtype != dtype)
+        pc_invalid(l, "input %d is %s, but must be %s", index, precast_dtype_name(x->dtype), precast_dtype_name(dtype));
     return x;
+}
+
+pc_tensor *pc_input_like(pc_lower *l, int index, const pc_tensor *model) {
+    return pc_input_of_type(l, index, model->dtype);
 }
 
 pc_tensor *pc_optional_numeric(pc_lower *l, int index) {
@@ -95,7 +98,7 @@ precast_dtype pc_attr_dtype(pc_lower *l, const char *name, precast_dtype fallbac
         value = fallback;
     if (value == PRECAST_UNDEFINED)
         pc_invalid(l, "the attribute '%s' is missing", name);
-    if (value < 0 || value > UINT8_MAX || !precast_dtype_size((precast_dtype)value) || value == PRECAST_STRING)
+    if (pc_dtype_numbered(value) == PRECAST_UNDEFINED || value == PRECAST_STRING)
         pc_unsupported(l, "'%s' asks for type %" PRId64 ", which is not a supported numeric type", name, value);
     return (precast_dtype)value;
 }
@@ -285,6 +288,20 @@ pc_tensor *pc_emit_slice(pc_lower *l, pc_tensor *x, int axis, pc_expr start, pc_
     pc_index index = pc_vars(&shape);
     index.at[axis] = pc_add(index.at[axis], start);
     return pc_emit_map(l, x->dtype, &shape, pc_at(l, x, index));
+}
+
+pc_tensor *pc_emit_flip(pc_lower *l, pc_tensor *x, int axis) {
+    pc_index index = pc_vars(&x->shape);
+    index.at[axis] = pc_sub(pc_addi(x->shape.dims[axis], -1), index.at[axis]);
+    return pc_emit_map(l, x->dtype, &x->shape, pc_at(l, x, index));
+}
+
+pc_tensor *pc_emit_unsqueeze(pc_lower *l, pc_tensor *x, int axis) {
+    pc_shape shape = {0};
+    pc_push_dims(l, &shape, &x->shape, 0, axis);
+    pc_push_dim(l, &shape, pc_int(l->pool, 1));
+    pc_push_dims(l, &shape, &x->shape, axis, x->shape.rank);
+    return pc_emit_reshape(l, x, &shape);
 }
 
 pc_tensor *pc_emit_swap(pc_lower *l, pc_tensor *x, int first, int second) {

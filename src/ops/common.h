@@ -15,7 +15,8 @@ pc_tensor *pc_numeric_input(pc_lower *l, int index);
 pc_tensor *pc_number_input(pc_lower *l, int index);
 pc_tensor *pc_float_input(pc_lower *l, int index);
 pc_tensor *pc_integer_input(pc_lower *l, int index);
-/* An input with the dtype of `model`. */
+/* An input with this dtype, or with that of `model`. */
+pc_tensor *pc_input_of_type(pc_lower *l, int index, precast_dtype dtype);
 pc_tensor *pc_input_like(pc_lower *l, int index, const pc_tensor *model);
 /* An optional numeric input; NULL if it is omitted. */
 pc_tensor *pc_optional_numeric(pc_lower *l, int index);
@@ -122,22 +123,14 @@ int pc_activation_parameters(pc_lower *l, const char *name);
 pc_tensor *pc_emit_fill(pc_lower *l, precast_dtype dtype, pc_shape shape, double value);
 pc_tensor *pc_emit_cast(pc_lower *l, pc_tensor *x, precast_dtype dtype);
 pc_tensor *pc_emit_slice(pc_lower *l, pc_tensor *x, int axis, pc_expr start, pc_expr length);
+pc_tensor *pc_emit_flip(pc_lower *l, pc_tensor *x, int axis);
+/* With a new axis of size 1. */
+pc_tensor *pc_emit_unsqueeze(pc_lower *l, pc_tensor *x, int axis);
 pc_tensor *pc_emit_concat(pc_lower *l, pc_tensor *const *parts, int count, int axis);
 pc_tensor *pc_emit_gather(pc_lower *l, pc_tensor *x, int axis, pc_tensor *indices);
 pc_tensor *pc_emit_swap(pc_lower *l, pc_tensor *x, int first, int second);
 pc_tensor *pc_emit_softmax(pc_lower *l, pc_tensor *x, unsigned mask, bool logarithm);
 /* NumPy's matmul, which takes vectors too. */
 pc_tensor *pc_emit_product(pc_lower *l, precast_dtype dtype, pc_tensor *a, pc_tensor *b);
-
-/* The statistics of a norm over the masked axes, as seen from `index`. Without `centred` the mean is 0. */
-typedef struct pc_moments {
-    pc_expr mean, variance;
-} pc_moments;
-
-pc_moments pc_moments_of(pc_lower *l, const pc_tensor *x, unsigned mask, pc_index index, bool centred);
-pc_expr pc_inverse_deviation(pc_expr variance, double epsilon);
-/* Layer norm over the axes from `axis` on, or RMS norm without `centred`. `bias` may be NULL. */
-pc_tensor *pc_emit_layer_norm(pc_lower *l, pc_tensor *x, int axis, const pc_tensor *scale, const pc_tensor *bias,
-                              double epsilon, bool centred);
 
 #endif

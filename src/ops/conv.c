@@ -14,12 +14,9 @@ static pc_tensor *emit_direct_conv(pc_lower *l, pc_tensor *x, pc_tensor *w, cons
                                    pc_expr filters_per_group) {
     pc_shape shape = pc_image_shape(x->shape.dims[0], w->shape.dims[0], window->rank, window->output);
     pc_index from = pc_vars(&shape), tap = PC_INDEX(from.at[1]);
-    pc_expr k = pc_sweep(l, &w->shape, pc_axis_range(1, w->shape.rank).mask, &tap), inside = pc_bool(l->pool, true);
+    pc_expr k = pc_sweep(l, &w->shape, pc_axis_range(1, w->shape.rank).mask, &tap);
     from.at[1] = pc_add(pc_mul(pc_div(from.at[1], filters_per_group), w->shape.dims[1]), tap.at[1]);
-    for (int axis = 2; axis < shape.rank; axis++) {
-        from.at[axis] = pc_window_tap(window, axis - 2, from.at[axis], tap.at[axis]);
-        inside = pc_and(inside, pc_within(from.at[axis], x->shape.dims[axis]));
-    }
+    pc_expr inside = pc_move_to_tap(window, &x->shape, tap, &from);
     return pc_emit_map(l, x->dtype, &shape,
                        pc_reduce(PC_ADD, k, pc_mul(pc_at_if(l, x, from, inside), pc_at(l, w, tap))));
 }

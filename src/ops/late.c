@@ -117,11 +117,8 @@ static pc_item known_output(pc_lower *l, int output) {
     pc_item known = {.rank = -1};
     if (*node->domain || !pc_input_count(l) || !l->inputs[0] || pc_find_custom(&l->state->setup, node))
         return known;
-    if (!strcmp(node->op_type, "Cast")) {
-        int64_t to = pc_attr_int(l, "to", 0);
-        bool valid = to > 0 && to < INT8_MAX && precast_dtype_size((precast_dtype)to);
-        return (pc_item){.dtype = valid ? (precast_dtype)to : PRECAST_UNDEFINED, .rank = l->inputs[0]->rank};
-    }
+    if (!strcmp(node->op_type, "Cast"))
+        return (pc_item){.dtype = pc_dtype_numbered(pc_attr_int(l, "to", 0)), .rank = l->inputs[0]->rank};
     const char *word = pc_format(l->arena, " %s ", node->op_type);
     for (const output_rule *rule = rules; rule < rules + PC_COUNT(rules); rule++) {
         if (!strstr(rule->operators, word) || (rule->output >= 0 && rule->output != output))

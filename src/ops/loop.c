@@ -1,6 +1,7 @@
 /* Loop, Scan and pc_emit_loop. */
 #include <string.h>
 
+#include "ops/common.h"
 #include "ops/lowering.h"
 
 #define MAX_UNROLLED_ITERATIONS 128
@@ -272,13 +273,6 @@ static int64_t listed(pc_lower *l, const char *name, int index, int count) {
     return list ? list->ints[index] : 0;
 }
 
-static pc_tensor *reversed(pc_lower *l, pc_tensor *x) {
-    pc_expr index[PRECAST_MAX_RANK];
-    pc_domain_vars(&x->shape, index);
-    index[0] = pc_sub(pc_addi(x->shape.dims[0], -1), index[0]);
-    return pc_emit_map(l, x->dtype, &x->shape, pc_read(l->plan, x, index));
-}
-
 static void scan_body(pc_lower *l, void *user, pc_expr iteration, pc_tensor **state, pc_tensor **stacked) {
     const scan_plan *scan = user;
     const pc_item **inputs = PC_ARRAY(l->arena, const pc_item *, scan->body->inputs.count);
@@ -302,7 +296,7 @@ static void emit_scan(pc_lower *l, scan_plan scan, pc_tensor *const *inputs, pc_
     for (int i = 0; i < scan.input_count; i++) {
         pc_tensor *x = inputs[scan.state_count + i];
         x = pc_move_axis(l, x, pc_axis(l, listed(l, "scan_input_axes", i, scan.input_count), x->shape.rank), 0);
-        scan.inputs[i] = listed(l, directions, i, scan.input_count) ? reversed(l, x) : x;
+        scan.inputs[i] = listed(l, directions, i, scan.input_count) ? pc_emit_flip(l, x, 0) : x;
         length =
             pc_require_equal(l, i ? length : x->shape.dims[0], x->shape.dims[0], "the lengths of the scanned inputs");
     }
@@ -310,7 +304,8 @@ static void emit_scan(pc_lower *l, scan_plan scan, pc_tensor *const *inputs, pc_
     pc_tensor **stacked = outputs + scan.state_count;
     pc_emit_loop(l, length, outputs, scan.state_count, stacked, scan.output_count, scan_body, &scan);
     for (int i = 0; i < scan.output_count; i++) {
-        pc_tensor *y = listed(l, "scan_output_directions", i, scan.output_count) ? reversed(l, stacked[i]) : stacked[i];
+        pc_tensor *y =
+            listed(l, "scan_output_directions", i, scan.output_count) ? pc_emit_flip(l, stacked[i], 0) : stacked[i];
         stacked[i] =
             pc_move_axis(l, y, 0, pc_axis(l, listed(l, "scan_output_axes", i, scan.output_count), y->shape.rank));
     }

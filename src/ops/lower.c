@@ -157,3 +157,8 @@ int pc_axis(pc_lower *l, int64_t axis, int rank) {
         pc_invalid(l, "axis %" PRId64 " is out of range for rank %d", axis, rank);
     return (int)(axis < 0 ? axis + rank : axis);
 }
+
+precast_dtype pc_dtype_numbered(int64_t number) {
+    bool known = number > 0 && number < INT8_MAX && precast_dtype_size((precast_dtype)number);
+    return known ? (precast_dtype)number : PRECAST_UNDEFINED;
+}

@@ -44,6 +44,8 @@ float pc_attr_float(pc_lower *l, const char *name, float fallback);
 const char *pc_attr_string(pc_lower *l, const char *name, const char *fallback);
 /* An axis in [-rank, rank) as one in [0, rank). */
 int pc_axis(pc_lower *l, int64_t axis, int rank);
+/* The type with ONNX's number; PRECAST_UNDEFINED if Precast has none. */
+precast_dtype pc_dtype_numbered(int64_t number);
 
 /* ---- Values on the host ---- */
 

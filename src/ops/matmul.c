@@ -13,11 +13,10 @@ static pc_tensor *without_axis(pc_lower *l, pc_tensor *x, int axis) {
 pc_tensor *pc_emit_product(pc_lower *l, precast_dtype dtype, pc_tensor *a, pc_tensor *b) {
     bool row = pc_with_rank(l, a, 1, PRECAST_MAX_RANK, "the first factor")->shape.rank == 1;
     bool column = pc_with_rank(l, b, 1, PRECAST_MAX_RANK, "the second factor")->shape.rank == 1;
-    pc_expr one = pc_int(l->pool, 1);
     if (row)
-        a = pc_emit_reshape(l, a, &PC_SHAPE(one, a->shape.dims[0]));
+        a = pc_emit_unsqueeze(l, a, 0);
     if (column)
-        b = pc_emit_reshape(l, b, &PC_SHAPE(b->shape.dims[0], one));
+        b = pc_emit_unsqueeze(l, b, 1);
     pc_tensor *y = pc_emit_matmul(l, dtype, a, b);
     if (row)
         y = without_axis(l, y, y->shape.rank - 2);

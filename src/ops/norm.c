@@ -1,10 +1,15 @@
 /* Normalisations. Each is one map, and takes its variance from centred values. */
 #include "ops/common.h"
 
-pc_moments pc_moments_of(pc_lower *l, const pc_tensor *x, unsigned mask, pc_index index, bool centred) {
+/* The statistics of a norm over the masked axes, as seen from `index`. Without `centred` the mean is 0. */
+typedef struct statistics {
+    pc_expr mean, variance;
+} statistics;
+
+static statistics moments_of(pc_lower *l, const pc_tensor *x, unsigned mask, pc_index index, bool centred) {
     pc_class type = pc_class_of(x->dtype);
     pc_expr count = pc_cast(type, pc_masked_product(l, &x->shape, mask));
-    pc_moments moments = {.mean = pc_number(l->pool, type, 0)};
+    statistics moments = {.mean = pc_number(l->pool, type, 0)};
     if (centred) {
         pc_expr k = pc_sweep(l, &x->shape, mask, &index);
         moments.mean = pc_div(pc_reduce(PC_ADD, k, pc_at(l, x, index)), count);
@@ -15,12 +20,12 @@ pc_moments pc_moments_of(pc_lower *l, const pc_tensor *x, unsigned mask, pc_inde
     return moments;
 }
 
-pc_expr pc_inverse_deviation(pc_expr variance, double epsilon) {
+static pc_expr inverse_deviation(pc_expr variance, double epsilon) {
     return pc_power(pc_shifted(variance, epsilon), -0.5);
 }
 
-static pc_expr normalised(pc_expr x, pc_moments moments, double epsilon) {
-    return pc_mul(pc_sub(x, moments.mean), pc_inverse_deviation(moments.variance, epsilon));
+static pc_expr normalised(pc_expr x, statistics moments, double epsilon) {
+    return pc_mul(pc_sub(x, moments.mean), inverse_deviation(moments.variance, epsilon));
 }
 
 static double epsilon_of(pc_lower *l) {
@@ -29,12 +34,13 @@ static double epsilon_of(pc_lower *l) {
 
 /* ---- Over the last axes ---- */
 
-pc_tensor *pc_emit_layer_norm(pc_lower *l, pc_tensor *x, int axis, const pc_tensor *scale, const pc_tensor *bias,
-                              double epsilon, bool centred) {
+/* Over the axes from `axis` on; RMS norm without `centred`. `bias` may be NULL. */
+static pc_tensor *emit_layer_norm(pc_lower *l, pc_tensor *x, int axis, const pc_tensor *scale, const pc_tensor *bias,
+                                  double epsilon, bool centred) {
     pc_index index = pc_vars(&x->shape);
-    pc_moments moments = pc_moments_of(l, x, pc_axis_range(axis, x->shape.rank).mask, index, centred);
+    statistics moments = moments_of(l, x, pc_axis_range(axis, x->shape.rank).mask, index, centred);
     pc_expr y = centred ? pc_sub(pc_at(l, x, index), moments.mean) : pc_at(l, x, index);
-    y = pc_mul(y, pc_inverse_deviation(moments.variance, epsilon));
+    y = pc_mul(y, inverse_deviation(moments.variance, epsilon));
     y = pc_mul(y, pc_stretched(l, y->type, scale, &x->shape, index));
     if (bias)
         y = pc_add(y, pc_stretched(l, y->type, bias, &x->shape, index));
@@ -51,12 +57,11 @@ static void give_statistics(pc_lower *l, pc_tensor *x, int axis, double epsilon,
     pc_shape shape = x->shape;
     for (int i = axis; i < shape.rank; i++)
         shape.dims[i] = pc_int(l->pool, 1);
-    pc_moments moments = pc_moments_of(l, x, pc_axis_range(axis, shape.rank).mask, pc_vars(&shape), centred);
+    statistics moments = moments_of(l, x, pc_axis_range(axis, shape.rank).mask, pc_vars(&shape), centred);
     pc_class type = pc_class_of(dtype);
     if (wants_mean)
         pc_output(l, mean, pc_emit_map(l, dtype, &shape, pc_cast(type, moments.mean)));
-    pc_output(l, inverse,
-              pc_emit_map(l, dtype, &shape, pc_cast(type, pc_inverse_deviation(moments.variance, epsilon))));
+    pc_output(l, inverse, pc_emit_map(l, dtype, &shape, pc_cast(type, inverse_deviation(moments.variance, epsilon))));
 }
 
 /* The variant says whether the mean is taken out. */
@@ -64,7 +69,7 @@ static void lower_layer_norm(pc_lower *l) {
     bool centred = l->variant != 0;
     pc_tensor *x = pc_float_input(l, 0), *scale = pc_float_input(l, 1);
     int axis = pc_axis(l, pc_attr_int(l, "axis", -1), x->shape.rank);
-    pc_output(l, 0, pc_emit_layer_norm(l, x, axis, scale, pc_optional_numeric(l, 2), epsilon_of(l), centred));
+    pc_output(l, 0, emit_layer_norm(l, x, axis, scale, pc_optional_numeric(l, 2), epsilon_of(l), centred));
     give_statistics(l, x, axis, epsilon_of(l), centred, centred ? 1 : -1, centred ? 2 : 1);
 }
 
@@ -80,7 +85,7 @@ static void lower_skip_layer_norm(pc_lower *l) {
     pc_tensor *sum = pc_emit_map(l, x->dtype, &x->shape, value);
     int axis = x->shape.rank - 1;
     double epsilon = pc_attr_float(l, "epsilon", 1e-12F);
-    pc_output(l, 0, pc_emit_layer_norm(l, sum, axis, pc_input_like(l, 2, x), beta, epsilon, centred));
+    pc_output(l, 0, emit_layer_norm(l, sum, axis, pc_input_like(l, 2, x), beta, epsilon, centred));
     give_statistics(l, sum, axis, epsilon, centred, 1, 2);
     pc_output(l, 3, sum);
 }
@@ -107,8 +112,7 @@ static void lower_embed_layer_norm(pc_lower *l) {
         value = pc_add(value, embedding(l, 4, pc_at(l, segments, index), &shape));
     }
     pc_tensor *sum = pc_emit_map(l, words->dtype, &shape, value), *scale = pc_float_input(l, 5);
-    pc_output(l, 0,
-              pc_emit_layer_norm(l, sum, 2, scale, pc_float_input(l, 6), pc_attr_float(l, "epsilon", 1e-12F), true));
+    pc_output(l, 0, emit_layer_norm(l, sum, 2, scale, pc_float_input(l, 6), pc_attr_float(l, "epsilon", 1e-12F), true));
     pc_output(l, 2, sum);
 
     pc_expr length = pc_int(l->pool, 0);
@@ -151,10 +155,10 @@ static void train_batch_norm(pc_lower *l, pc_tensor *x) {
     pc_expr count = x->shape.dims[1];
     pc_shape shape = PC_SHAPE(count);
     pc_index index = pc_vars(&x->shape);
-    pc_moments batch = pc_moments_of(l, x, mask, PC_INDEX(NULL, pc_vars(&shape).at[0]), true);
+    statistics batch = moments_of(l, x, mask, PC_INDEX(NULL, pc_vars(&shape).at[0]), true);
     pc_tensor *mean = pc_emit_map(l, pc_wide_dtype(x->dtype), &shape, batch.mean);
     pc_tensor *variance = pc_emit_map(l, mean->dtype, &shape, batch.variance);
-    pc_moments here = {pc_at(l, mean, PC_INDEX(index.at[1])), pc_at(l, variance, PC_INDEX(index.at[1]))};
+    statistics here = {pc_at(l, mean, PC_INDEX(index.at[1])), pc_at(l, variance, PC_INDEX(index.at[1]))};
     pc_expr y = scale_and_shift(l, normalised(pc_at(l, x, index), here, epsilon_of(l)), count, index.at[1]);
     pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, y));
     give_running(l, 1, count, pc_at(l, mean, pc_vars(&shape)));
@@ -194,7 +198,7 @@ static void lower_batch_norm(pc_lower *l) {
 static void lower_instance_norm(pc_lower *l) {
     pc_tensor *x = channels_input(l);
     pc_index index = pc_vars(&x->shape);
-    pc_moments moments = pc_moments_of(l, x, pc_axis_range(2, x->shape.rank).mask, index, true);
+    statistics moments = moments_of(l, x, pc_axis_range(2, x->shape.rank).mask, index, true);
     pc_expr y = normalised(pc_at(l, x, index), moments, epsilon_of(l));
     pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, scale_and_shift(l, y, x->shape.dims[1], index.at[1])));
 }
@@ -206,7 +210,7 @@ static void lower_group_norm(pc_lower *l) {
     pc_shape shape = PC_SHAPE(x->shape.dims[0], groups, width, pc_shape_product(l->pool, &x->shape, 2, x->shape.rank));
     pc_tensor *grouped = pc_emit_reshape(l, x, &shape);
     pc_index index = pc_vars(&shape);
-    pc_moments moments = pc_moments_of(l, grouped, pc_axis_range(2, 4).mask, index, true);
+    statistics moments = moments_of(l, grouped, pc_axis_range(2, 4).mask, index, true);
     pc_expr y = normalised(pc_at(l, grouped, index), moments, epsilon_of(l));
     if (l->opset < 21)
         y = scale_and_shift(l, y, groups, index.at[1]);
@@ -238,7 +242,7 @@ static void lower_mean_variance_norm(pc_lower *l) {
     if (axes.count == 0)
         axes = pc_axis_range(0, x->shape.rank);
     pc_index index = pc_vars(&x->shape);
-    pc_moments moments = pc_moments_of(l, x, axes.mask, index, true);
+    statistics moments = moments_of(l, x, axes.mask, index, true);
     pc_expr deviation = pc_shifted(pc_unary(PC_SQRT, moments.variance), pc_attr_float(l, "epsilon", 1e-9F));
     pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, pc_div(pc_sub(pc_at(l, x, index), moments.mean), deviation)));
 }

@@ -9,10 +9,7 @@ static pc_expr bit_field(pc_expr x, pc_expr first, int width) {
 }
 
 static pc_tensor *byte_input(pc_lower *l, int index) {
-    pc_tensor *x = pc_input(l, index);
-    if (x->dtype != PRECAST_UINT8)
-        pc_invalid(l, "input %d is %s, but must be uint8", index, precast_dtype_name(x->dtype));
-    return x;
+    return pc_input_of_type(l, index, PRECAST_UINT8);
 }
 
 /* ---- Pack and Unpack ---- */

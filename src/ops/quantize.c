@@ -267,11 +267,7 @@ static pc_tensor *emit_integer_conv(pc_lower *l, const pc_quantized *image, cons
     pc_unravel(&result, i.at[3], from.at);
     from.at[0] = i.at[0];
     from.at[1] = pc_add(pc_mul(i.at[1], w->shape.dims[1]), tap.at[1]);
-    pc_expr inside = pc_bool(l->pool, true);
-    for (int axis = 2; axis < rank; axis++) {
-        from.at[axis] = pc_window_tap(&window, axis - 2, from.at[axis], tap.at[axis]);
-        inside = pc_and(inside, pc_within(from.at[axis], x->shape.dims[axis]));
-    }
+    pc_expr inside = pc_move_to_tap(&window, &x->shape, tap, &from);
     pc_tensor *columns = pc_emit_map(l, x->dtype, &patches, pc_at_if(l, x, from, inside));
     pc_shape rows = PC_SHAPE(groups, pc_split_dim(l, w->shape.dims[0], groups, "the number of filters"), depth);
     return pc_emit_reshape(l, emit_exact_product(l, pc_emit_reshape(l, w, &rows), columns), &result);

@@ -187,12 +187,6 @@ static void lower_hardmax(pc_lower *l) {
 
 /* ---- Running totals ---- */
 
-static pc_tensor *flipped(pc_lower *l, pc_tensor *x, int axis) {
-    pc_index index = pc_vars(&x->shape);
-    index.at[axis] = pc_sub(pc_addi(x->shape.dims[axis], -1), index.at[axis]);
-    return pc_emit_map(l, x->dtype, &x->shape, pc_at(l, x, index));
-}
-
 /* Each element from `distance` places earlier on the axis, or `fill` where there is none. */
 static pc_expr earlier(pc_lower *l, const pc_tensor *x, int axis, pc_expr distance, double fill) {
     pc_index index = pc_vars(&x->shape);
@@ -211,11 +205,11 @@ static void lower_cumulative(pc_lower *l) {
     pc_op combine = (pc_op)l->variant;
     bool reverse = pc_attr_int(l, "reverse", 0) != 0;
     if (reverse)
-        x = flipped(l, x, axis);
+        x = pc_emit_flip(l, x, axis);
     x = pc_emit_scan(l, x, axis, combine);
     if (pc_attr_int(l, "exclusive", 0))
         x = pc_emit_map(l, x->dtype, &x->shape, earlier(l, x, axis, pc_int(l->pool, 1), combine == PC_MUL));
-    pc_output(l, 0, reverse ? flipped(l, x, axis) : x);
+    pc_output(l, 0, reverse ? pc_emit_flip(l, x, axis) : x);
 }
 
 /* After round r each element holds the total of the 2^(r + 1) that end at it. */

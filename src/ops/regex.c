@@ -2,12 +2,12 @@
  * syntax, and a hostile pattern can make it take exponential time and memory. */
 #include <string.h>
 
+#include "base/utf8.h"
 #include "ops/strings.h"
 
 #define MAX_INSTRUCTIONS 20000
 #define MAX_REPEATS 1000
 #define MAX_GROUP_NESTING 64
-#define LAST_CODE_POINT 0x1fffff
 #define NONE UINT32_MAX /* before and after the text */
 
 typedef struct range {
@@ -110,7 +110,7 @@ static bool parse_named_class(parser *p, ranges *set) {
         if (consume(p, classes[i].opposite)) {
             for (int j = 0; j <= count; j++)
                 PC_PUSH(p->l->arena, *set,
-                        (range){j ? own[j - 1].last + 1 : 0, j < count ? own[j].first - 1 : LAST_CODE_POINT});
+                        (range){j ? own[j - 1].last + 1 : 0, j < count ? own[j].first - 1 : PC_LAST_CODE_POINT});
             return true;
         }
     }

@@ -2,8 +2,8 @@
  * nothing in a run. */
 #include <inttypes.h>
 
+#include "ops/common.h"
 #include "ops/lowering.h"
-#include "ops/table.h"
 
 #define MAX_PLANNED_LENGTH 1024
 #define JOIN_WIDTH 16 /* tensors that one map joins */
@@ -21,57 +21,17 @@ pc_tensor *pc_emit_slice_at(pc_lower *l, pc_tensor *x, int axis, pc_expr positio
     return pc_emit_map(l, x->dtype, &shape, pc_read(l->plan, x, index));
 }
 
-static pc_tensor *emit_piece(pc_lower *l, pc_tensor *x, int axis, pc_expr start, pc_expr size) {
-    pc_shape shape = x->shape;
-    pc_expr index[PRECAST_MAX_RANK];
-    shape.dims[axis] = size;
-    pc_domain_vars(&shape, index);
-    index[axis] = pc_add(index[axis], start);
-    return pc_emit_map(l, x->dtype, &shape, pc_read(l->plan, x, index));
-}
-
-static pc_tensor *concatenate_few(pc_lower *l, pc_tensor *const *parts, int count, int axis) {
-    pc_shape shape = parts[0]->shape;
-    for (int i = 1; i < count; i++) {
-        if (parts[i]->dtype != parts[0]->dtype || parts[i]->shape.rank != shape.rank)
-            pc_invalid(l, "the tensors to join differ in type or rank");
-        for (int j = 0; j < shape.rank; j++) {
-            pc_expr dim = parts[i]->shape.dims[j];
-            shape.dims[j] = j == axis ? pc_add(shape.dims[j], dim)
-                                      : pc_require_equal(l, shape.dims[j], dim, "the sizes of the tensors to join");
-        }
-    }
-    pc_expr index[PRECAST_MAX_RANK], start = pc_int(l->pool, 0), value = NULL;
-    pc_domain_vars(&shape, index);
-    pc_expr position = index[axis];
-    for (int i = 0; i < count; i++) {
-        index[axis] = pc_sub(position, start);
-        pc_expr inside = pc_within(index[axis], parts[i]->shape.dims[axis]);
-        pc_expr element = pc_read_if(l->plan, parts[i], index, inside);
-        value = value ? pc_select(inside, element, value) : element;
-        start = pc_add(start, parts[i]->shape.dims[axis]);
-    }
-    return pc_emit_map(l, parts[0]->dtype, &shape, value);
-}
-
-static pc_tensor *with_unit_axis(pc_lower *l, pc_tensor *x, int axis) {
-    if (x->shape.rank == PRECAST_MAX_RANK)
-        pc_fail(PRECAST_LIMIT, "the result has more axes than the limit of %d", PRECAST_MAX_RANK);
-    if (axis > x->shape.rank)
-        pc_invalid(l, "the tensors to join differ in rank");
-    pc_shape shape = {.rank = x->shape.rank + 1};
-    for (int i = 0; i < shape.rank; i++)
-        shape.dims[i] = i == axis ? pc_int(l->pool, 1) : x->shape.dims[i - (i > axis)];
-    return pc_emit_reshape(l, x, &shape);
-}
-
 pc_tensor *pc_emit_join(pc_lower *l, pc_tensors parts, int axis, bool new_axis) {
     pc_tensor **level = PC_ARRAY(l->arena, pc_tensor *, parts.count);
-    for (int i = 0; i < parts.count; i++)
-        level[i] = new_axis ? with_unit_axis(l, parts.items[i], axis) : parts.items[i];
+    for (int i = 0; i < parts.count; i++) {
+        pc_tensor *part = parts.items[i];
+        if (part->dtype != parts.items[0]->dtype || part->shape.rank != parts.items[0]->shape.rank)
+            pc_invalid(l, "the tensors to join differ in type or rank");
+        level[i] = new_axis ? pc_emit_unsqueeze(l, part, axis) : part;
+    }
     for (int count = parts.count; count > 1; count = (count + JOIN_WIDTH - 1) / JOIN_WIDTH)
         for (int i = 0; i < count; i += JOIN_WIDTH)
-            level[i / JOIN_WIDTH] = concatenate_few(l, level + i, PC_MIN(JOIN_WIDTH, count - i), axis);
+            level[i / JOIN_WIDTH] = pc_emit_concat(l, level + i, PC_MIN(JOIN_WIDTH, count - i), axis);
     return level[0];
 }
 
@@ -117,7 +77,7 @@ static int position_input(pc_lower *l, int index, int count, int last) {
 
 static void lower_sequence_empty(pc_lower *l) {
     int64_t dtype = pc_attr_int(l, "dtype", PRECAST_FLOAT32);
-    if (dtype <= 0 || dtype >= INT8_MAX || !precast_dtype_size((precast_dtype)dtype))
+    if (pc_dtype_numbered(dtype) == PRECAST_UNDEFINED)
         pc_unsupported(l, "the element type %" PRId64 " is not supported", dtype);
     output_sequence(l, 0, (precast_dtype)dtype, (pc_tensors){0});
 }
@@ -190,7 +150,7 @@ static void lower_split_to_sequence(pc_lower *l) {
     pc_tensors elements = {0};
     for (int i = 0; i < sizes.count; i++) {
         PC_PUSH(l->arena, elements,
-                drops_axis ? pc_emit_slice_at(l, x, axis, start) : emit_piece(l, x, axis, start, sizes.items[i]));
+                drops_axis ? pc_emit_slice_at(l, x, axis, start) : pc_emit_slice(l, x, axis, start, sizes.items[i]));
         start = pc_add(start, sizes.items[i]);
     }
     output_sequence(l, 0, x->dtype, elements);

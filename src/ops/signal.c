@@ -124,7 +124,7 @@ static void lower_dft(pc_lower *l) {
 static void lower_stft(pc_lower *l) {
     pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 2, 3, "the signal");
     if (x->shape.rank == 2)
-        x = pc_emit_reshape(l, x, &PC_SHAPE(x->shape.dims[0], x->shape.dims[1], pc_int(l->pool, 1)));
+        x = pc_emit_unsqueeze(l, x, 2);
     pc_tensor *window = pc_with_rank(l, pc_optional_numeric(l, 2), 1, 1, "the window");
     pc_expr step = size_input(l, 1, "the step"), size = window ? window->shape.dims[0] : x->shape.dims[1];
     if (pc_optional_input(l, 3)) {

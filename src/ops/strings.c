@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "ops/strings.h"
 
 int64_t pc_static_size(pc_lower *l, const pc_tensor *tensor) {
@@ -26,18 +27,11 @@ int pc_compare_strings(const void *first, const void *second) {
 }
 
 uint32_t pc_next_code_point(precast_string *text) {
-    const unsigned char *bytes = (const unsigned char *)text->data;
-    size_t size = bytes[0] >= 0xf0 ? 4 : bytes[0] >= 0xe0 ? 3 : bytes[0] >= 0xc0 ? 2 : 1;
-    uint32_t code = bytes[0] & (0xffU >> (size + 1));
-    for (size_t i = 1; i < size; i++) {
-        if (i == text->size || (bytes[i] & 0xc0) != 0x80)
-            size = 1;
-        else
-            code = code << 6 | (bytes[i] & 0x3fU);
-    }
+    uint32_t code;
+    size_t size = pc_read_code_point(text->data, text->size, &code);
     text->data += size;
     text->size -= size;
-    return size == 1 ? bytes[0] : code;
+    return code;
 }
 
 static bool is_listed(pc_lower *l, const char *operators) {
@@ -191,8 +185,7 @@ static void lower_cast(pc_lower *l, precast_dtype to) {
 static precast_dtype cast_target(pc_lower *l) {
     if (*l->node->domain || strncmp(l->node->op_type, "Cast", 4) != 0)
         return PRECAST_UNDEFINED;
-    int64_t to = is_listed(l, " CastLike ") ? pc_input(l, 1)->dtype : pc_attr_int(l, "to", 0);
-    return to > 0 && to < INT8_MAX && precast_dtype_size((precast_dtype)to) ? (precast_dtype)to : PRECAST_UNDEFINED;
+    return is_listed(l, " CastLike ") ? pc_input(l, 1)->dtype : pc_dtype_numbered(pc_attr_int(l, "to", 0));
 }
 
 bool pc_lower_with_strings(pc_lower *l, const pc_operator *op) {

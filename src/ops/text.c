@@ -3,6 +3,7 @@
 #include <string.h>
 #include <wctype.h>
 
+#include "base/utf8.h"
 #include "ops/strings.h"
 #include "ops/table.h"
 
@@ -122,19 +123,11 @@ static void lower_string_split(pc_lower *l) {
 
 /* ---- StringNormalizer ---- */
 
-static void append_code_point(pc_text *text, uint32_t code) {
-    int extra = code >= 0x10000 ? 3 : code >= 0x800 ? 2 : code >= 0x80;
-    uint8_t bytes[4] = {(uint8_t)(extra ? 0xff80 >> extra | code >> (6 * extra) : code)};
-    for (int i = 1; i <= extra; i++)
-        bytes[i] = (uint8_t)(0x80 | (code >> (6 * (extra - i)) & 0x3f));
-    pc_append(text, bytes, (size_t)extra + 1);
-}
-
 static precast_string change_case(pc_lower *l, precast_string string, bool upper, locale_t locale) {
     pc_text text = {.arena = l->arena};
     while (string.size) {
         uint32_t code = pc_next_code_point(&string);
-        append_code_point(&text, upper ? towupper_l(code, locale) : towlower_l(code, locale));
+        pc_append_code_point(&text, upper ? towupper_l(code, locale) : towlower_l(code, locale));
     }
     return (precast_string){pc_text_string(&text), text.length};
 }

@@ -54,10 +54,7 @@ static void lower_sign(pc_lower *l) {
 }
 
 static void lower_not(pc_lower *l) {
-    pc_tensor *x = pc_input(l, 0);
-    if (x->dtype != PRECAST_BOOL)
-        pc_invalid(l, "input 0 is %s, but must be bool", precast_dtype_name(x->dtype));
-    give(l, pc_not(element(l, x)));
+    give(l, pc_not(element(l, pc_input_of_type(l, 0, PRECAST_BOOL))));
 }
 
 static void lower_bitwise_not(pc_lower *l) {

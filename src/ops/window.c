@@ -35,6 +35,15 @@ pc_expr pc_window_tap(const pc_window *window, int axis, pc_expr stop, pc_expr t
     return pc_add(start, pc_muli(tap, window->dilations[axis]));
 }
 
+pc_expr pc_move_to_tap(const pc_window *window, const pc_shape *image, pc_index tap, pc_index *index) {
+    pc_expr inside = pc_bool(image->dims[0]->pool, true);
+    for (int axis = 2; axis < image->rank; axis++) {
+        index->at[axis] = pc_window_tap(window, axis - 2, index->at[axis], tap.at[axis]);
+        inside = pc_and(inside, pc_within(index->at[axis], image->dims[axis]));
+    }
+    return inside;
+}
+
 static void pad_to_keep_size(pc_lower *l, pc_window *window, int axis, pc_expr size) {
     int64_t stride = window->strides[axis];
     window->output[axis] = pc_ceil_divi(size, stride);

@@ -24,6 +24,9 @@ void pc_slide(pc_lower *l, pc_window *window, const pc_expr *sizes, bool round_u
 pc_expr pc_window_span(const pc_window *window, int axis);
 /* The position in the image of one tap at one stop. */
 pc_expr pc_window_tap(const pc_window *window, int axis, pc_expr stop, pc_expr tap);
+/* Moves the spatial axes of `index` from a stop to where a tap of it lands. Returns whether that is inside the image.
+ */
+pc_expr pc_move_to_tap(const pc_window *window, const pc_shape *image, pc_index tap, pc_index *index);
 /* [images, channels, sizes...] */
 pc_shape pc_image_shape(pc_expr images, pc_expr channels, int rank, const pc_expr *sizes);
 
