@@ -248,6 +248,7 @@ static void lower_max_roi_pool(pc_lower *l) {
 const pc_operator pc_sample_operators[] = {
     {"AffineGrid", lower_affine_grid},
     {"GridSample", lower_grid_sample, 0, NULL, "Up to four spatial axes."},
+    {"GridSample", lower_grid_sample, 0, PC_MICROSOFT},
     {"MaxRoiPool", lower_max_roi_pool, 0, NULL, "The host waits for the size of the largest bin."},
     {"RoiAlign", lower_roi_align, 0, NULL, "With no `sampling_ratio`, the host waits for the size of the largest bin."},
     {0},

@@ -67,6 +67,7 @@ CASES = [
         activation="Clip",
         activation_params=[-0.5, 0.5],
     ),
+    case("GridSample", floats("N", 3, "H", "W"), floats("N", "S", 4, 2), mode="bilinear", padding_mode="border"),
     case("FusedGemm", floats("N", 8), weights(8, 5), weights(5), activation="LeakyRelu", activation_alpha=0.2),
     case("FusedMatMul", floats("N", "W", "S"), floats("N", "H", "W"), transA=1, transB=1, alpha=0.5),
     case("FusedMatMul", floats("S", "N", "W"), floats("W", "N", "H"), transBatchA=1, transBatchB=1),
