@@ -6,7 +6,6 @@
 #include "ops/lowering.h"
 
 #define MAX_PLANNED_LENGTH 1024
-#define JOIN_WIDTH 16 /* tensors that one map joins */
 
 /* ---- Cutting and joining ---- */
 
@@ -22,17 +21,14 @@ pc_tensor *pc_emit_slice_at(pc_lower *l, pc_tensor *x, int axis, pc_expr positio
 }
 
 pc_tensor *pc_emit_join(pc_lower *l, pc_tensors parts, int axis, bool new_axis) {
-    pc_tensor **level = PC_ARRAY(l->arena, pc_tensor *, parts.count);
+    pc_tensor **pieces = PC_ARRAY(l->arena, pc_tensor *, parts.count);
     for (int i = 0; i < parts.count; i++) {
         pc_tensor *part = parts.items[i];
         if (part->dtype != parts.items[0]->dtype || part->shape.rank != parts.items[0]->shape.rank)
             pc_invalid(l, "the tensors to join differ in type or rank");
-        level[i] = new_axis ? pc_emit_unsqueeze(l, part, axis) : part;
+        pieces[i] = new_axis ? pc_emit_unsqueeze(l, part, axis) : part;
     }
-    for (int count = parts.count; count > 1; count = (count + JOIN_WIDTH - 1) / JOIN_WIDTH)
-        for (int i = 0; i < count; i += JOIN_WIDTH)
-            level[i / JOIN_WIDTH] = pc_emit_concat(l, level + i, PC_MIN(JOIN_WIDTH, count - i), axis);
-    return level[0];
+    return pc_emit_concat(l, pieces, parts.count, axis);
 }
 
 /* ---- Sequences ---- */
