@@ -34,6 +34,7 @@ from .options import (
     get_available_providers,
     get_device,
     preload_dlls,
+    set_seed,
 )
 from .session import InferenceSession, ModelMetadata, NodeArg, build
 from .values import OrtValue
@@ -78,4 +79,5 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_log_callback",
+    "set_seed",
 ]

@@ -24,6 +24,7 @@ Progress = Callable[[str, int, int], object]
 
 _OWN_OPTIONS = frozenset(row[0] for row in _native.option_table())
 _ENTRY_PREFIX = "precast."
+_process_settings: dict[str, Any] = {}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -161,6 +162,11 @@ def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, direc
     """Changes nothing: Precast finds NVIDIA's libraries when it needs them."""
 
 
+def set_seed(seed: int) -> None:
+    """Sets `random_seed` for the sessions that are opened from now on."""
+    _process_settings["random_seed"] = seed
+
+
 def disable_telemetry_events() -> None:
     """Changes nothing: Precast has no telemetry."""
 
@@ -201,6 +207,7 @@ def create_options(
     settings: Mapping[str, Any], custom_ops: Iterable[CustomOp], progress: Progress | None
 ) -> _native.Options:
     options = _native.create_options()
+    settings = {**_process_settings, **settings}
     # A device's name resets its number, so it goes first.
     for name in sorted(settings, key=lambda name: name != "device"):
         if settings[name] is not None:

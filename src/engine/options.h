@@ -44,7 +44,8 @@ struct precast_options {
     const char *record_ranges, *capture;
     pc_strings capture_omit; /* "weights", "inputs" */
     int capture_requests;
-    int64_t capture_limit; /* bytes of one engine's recorded requests */
+    int64_t capture_limit;   /* bytes of one engine's recorded requests */
+    const char *random_seed; /* NULL for fresh numbers */
     bool refuse_out_of_range;
     bool graphs;
     int max_graphs;       /* live in one context */

@@ -197,7 +197,7 @@ void pc_find_overlaps(precast_context *context);
 PC_MUST_USE pc_status pc_run_request(precast_context *context, bool wait);
 PC_MUST_USE pc_status pc_prepare_request(precast_context *context, const precast_tensor *inputs);
 void pc_release_results(precast_context *context);
-/* The seed of the next run's random operators: 53 fresh bits, unless it was set. */
+/* The seed of the next run's random operators: 53 new bits, unless it was set. */
 int64_t pc_next_seed(precast_context *context);
 void pc_set_next_seed(precast_context *context, int64_t seed);
 

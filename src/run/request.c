@@ -164,15 +164,28 @@ void pc_set_next_seed(precast_context *context, int64_t seed) {
 }
 
 /* Asks the system every time, because the children of a fork would share a generator's state. */
-int64_t pc_next_seed(precast_context *context) {
-    if (context->seed_is_next || !context->runner->needs_seed)
-        return context->seed;
+static uint64_t fresh_bits(void) {
     uint64_t bits = 0;
-    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) != sizeof bits) {
-        double now = pc_seconds();
-        bits = pc_hash_bytes(&now, sizeof now).low;
+    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits)
+        return bits;
+    double now = pc_seconds();
+    return pc_hash_bytes(&now, sizeof now).low;
+}
+
+/* An engine's contexts share one series, so that threads do not repeat each other. */
+static uint64_t next_in_series(const pc_runner *runner) {
+    pc_hash hash = {0};
+    pc_hash_add_text(&hash, runner->options->random_seed);
+    pc_hash_add_int(&hash, atomic_fetch_add(runner->seeds_drawn, 1));
+    return hash.low;
+}
+
+int64_t pc_next_seed(precast_context *context) {
+    const pc_runner *runner = context->runner;
+    if (runner->needs_seed && !context->seed_is_next) {
+        uint64_t bits = runner->options->random_seed ? next_in_series(runner) : fresh_bits();
+        pc_set_next_seed(context, (int64_t)(bits >> 11));
     }
-    pc_set_next_seed(context, (int64_t)(bits >> 11));
     return context->seed;
 }
 

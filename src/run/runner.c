@@ -104,6 +104,7 @@ static void load(pc_arena *scratch, void *user) {
     const pc_program *program = runner->program;
     if (!program->plans.count)
         pc_fail(PRECAST_DAMAGED, "the engine has no plan");
+    runner->seeds_drawn = PC_NEW(&runner->arena, atomic_llong);
     runner->kernels = PC_ARRAY(&runner->arena, pc_code *, program->kernels.count);
     runner->routines = PC_ARRAY(&runner->arena, pc_routine, program->plans.count);
     for (int i = 0; i < program->plans.count; i++) {

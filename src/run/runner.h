@@ -112,6 +112,7 @@ struct pc_runner {
     pc_stats *stats;
     pc_monitor *monitor;
     pc_eval_setup eval;
+    atomic_llong *seeds_drawn; /* from the series that `random_seed` starts */
 
     void *weights;
     size_t weight_bytes;

@@ -73,6 +73,26 @@ def test_iterations_differ_under_a_seed_too(device, text):
     np.testing.assert_array_equal(rows_of(session.run(None, X)), first)
 
 
+def test_the_option_repeats_a_series_of_runs(device):
+    def series(seed):
+        session = open_session(drawing(TWO_NODES), device, random_seed=seed)
+        return [session.run(None, X)[0] for _ in range(3)]
+
+    np.testing.assert_array_equal(series(0), series(0))
+    assert_independent(series(0) + series(1))
+
+
+def test_set_seed_is_the_option_for_later_sessions(tmp_path):
+    onnx.save(drawing(TWO_NODES), tmp_path / "model.onnx")
+    code = """
+        import sys, numpy as np, precast
+        precast.set_seed(5)
+        print(precast.InferenceSession(sys.argv[1], device="cpu").run(None, {"x": np.zeros(500, np.float32)})[0][0])
+    """
+    expected = open_session(drawing(TWO_NODES), random_seed=5).run(None, X)[0][0]
+    assert np.float32(python(code, tmp_path / "model.onnx")) == expected
+
+
 def test_a_branch_on_a_random_number_goes_both_ways(device):
     text = """g (float[N] x) => (float draw, float side) <float half = {0.5}> {
         draw = RandomUniformLike(half)
