@@ -92,6 +92,7 @@ def check_sizes(session, score, precision, features, channels, sizes):
 @pytest.mark.parametrize(
     "tactic",
     [f"wgmma.{t}.mapped" for t in ("64x64s2", "64x64s3", "64x128s2", "128x64s3")]
+    + [f"wgmma.{t}.mapped.overlap" for t in ("64x64s2", "64x128s2", "128x64s3")]
     + [f"wgmma.{t}" for t in ("64x64s2", "64x128s2", "128x64s3")]
     + [f"mma.{t}" for t in ("64x64s2", "128x64s3", "32x128s2", "64x32s2", "64x32s2.wide")],
 )

@@ -29,7 +29,7 @@ typedef struct problem {
 typedef struct tiling {
     bool warpgroups;
     int queries, keys, stages;
-    bool mapped;
+    bool mapped, overlap;
 } tiling;
 
 /* ---- The score ---- */
@@ -245,17 +245,19 @@ static bool offer_tiling(const problem *p, tiling t, bool wide) {
         return false;
     const pc_step *step = p->step;
     const pc_expr *dims = step->domain.dims;
-    pc_tactic *tactic =
-        pc_new_tactic(p->offer, "attention.%s.%dx%ds%d%s", t.warpgroups ? "wgmma" : "mma", t.queries, t.keys, t.stages,
-                      wide       ? ".wide"
-                      : t.mapped ? ".mapped"
-                                 : "");
+    pc_tactic *tactic = pc_new_tactic(p->offer, "attention.%s.%dx%ds%d%s%s", t.warpgroups ? "wgmma" : "mma", t.queries,
+                                      t.keys, t.stages,
+                                      wide       ? ".wide"
+                                      : t.mapped ? ".mapped"
+                                                 : "",
+                                      t.overlap ? ".overlap" : "");
     if (!wide)
         tactic->guard = pc_fits_32_bits(p->offer, step);
     int width = dims[PC_VAR_CHANNEL]->value.i % 4 ? 1 : 4;
     pc_writer *w = pc_writer_create(p->offer, wide);
     pc_write_type(w, "Element", p->q.tensor->dtype);
     pc_write_define(w, "WARPGROUPS", t.warpgroups);
+    pc_write_define(w, "OVERLAP", t.overlap);
     pc_write_define(w, "EXACT", !p->offer->plan->tf32);
     pc_write_define(w, "QUERIES", t.queries);
     pc_write_define(w, "KEYS", t.keys);
@@ -285,9 +287,16 @@ static bool offer_tiling(const problem *p, tiling t, bool wide) {
 }
 
 void pc_offer_attention(pc_offer *offer) {
-    static const tiling hopper[] = {{true, 64, 64, 2, true},  {true, 64, 64, 3, true}, {true, 64, 128, 2, true},
-                                    {true, 128, 64, 3, true}, {true, 64, 64, 2},       {true, 64, 128, 2},
-                                    {true, 128, 64, 3}};
+    static const tiling hopper[] = {{true, 64, 64, 2, true},
+                                    {true, 64, 64, 3, true},
+                                    {true, 64, 128, 2, true},
+                                    {true, 128, 64, 3, true},
+                                    {true, 64, 64, 2},
+                                    {true, 64, 128, 2},
+                                    {true, 128, 64, 3},
+                                    {true, 64, 64, 2, true, true},
+                                    {true, 64, 128, 2, true, true},
+                                    {true, 128, 64, 3, true, true}};
     static const tiling portable[] = {{false, 64, 64, 2}, {false, 128, 64, 3}, {false, 32, 128, 2}, {false, 64, 32, 2}};
     static const tiling general[] = {{false, 64, 32, 2}, {false, 16, 32, 2}};
     problem p = {.offer = offer, .step = offer->step, .q.name = "q", .k.name = "k", .v.name = "v"};

@@ -254,8 +254,8 @@ struct Block {
         }
     }
 
-    // Turns scores into weights against each row's top.
-    template <int COUNT> INLINE void weigh(float (&scores)[COUNT], bool biased) {
+    // Turns scores into weights against each row's top, and adds the values so weighted.
+    template <int COUNT> INLINE void add_values(float (&scores)[COUNT], ValueTile values, bool biased) {
         const float to_log2 = scale() * LOG2E;
         float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
         // One multiply-add does it, unless the top may be so large that its product's rounding would show.
@@ -266,11 +266,12 @@ struct Block {
             shifts[0] = shifts[1] = 0;
         }
         float parts[4] = {totals[0], 0, totals[1], 0};
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            scores[i] = fast_exp2(fmaf(scores[i], to_log2, -shifts[i / 2 % 2] * to_log2));
-            parts[i % 4] += scores[i];
-        }
+        const auto weigh = [&](int i) {
+            const float weight = fast_exp2(fmaf(scores[i], to_log2, -shifts[i / 2 % 2] * to_log2));
+            parts[i % 4] += weight;
+            return weight;
+        };
+        multiply_values<COUNT>(sums, weigh, values);
         totals[0] = parts[0] + parts[1];
         totals[1] = parts[2] + parts[3];
     }
@@ -291,8 +292,7 @@ struct Block {
             }
         }
         raise_tops(greatest);
-        weigh(scores, biased || !is_half<Element>);
-        multiply_values(sums, scores, ValueTile{shared.v[stage]});
+        add_values(scores, ValueTile{shared.v[stage]}, biased || !is_half<Element>);
     }
 
     INLINE void attend_all() {
@@ -306,6 +306,9 @@ struct Block {
                 load_biases(first);
             }
 #endif
+            // The shuffle lets the compiler keep wgmma's descriptors in uniform registers.
+            if (WARPGROUPS)
+                stage = __shfl_sync(ALL_LANES, stage, 0);
             take_tile(stage, first);
             int needed = minimum<index_t>(s.keys - first, KEYS);
             int flags[2] = {needed < FEW_KEYS ? BIASED : 0, needed < KEYS ? BIASED : 0}; // of a few keys, and of all

@@ -1,7 +1,8 @@
 // Attention's tiles in shared memory, and its two products on the tensor cores.
 //
 // Defines: Element; WARPGROUPS if the products use wgmma; MAPPED if the copy engine loads; EXACT if floats must keep
-// more than TF32's bits; QUERIES and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros.
+// more than TF32's bits; QUERIES and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros;
+// OVERLAP if wgmma multiplies the values of 16 keys while the next 16 are weighed.
 #pragma once
 
 #if WARPGROUPS
@@ -75,10 +76,10 @@ typedef Tile<KEYS, FEATURES> KeyTile;
 typedef Tile<KEYS, CHANNELS> ValueTile;
 
 // The weights of 16 keys, as the first operand of a product.
-template <typename T, int COUNT> INLINE void pack_weights(u32 (&a)[4], const float (&weights)[COUNT], int step) {
+template <typename T, typename Weigh> INLINE void pack_weights(u32 (&a)[4], Weigh weigh, int step) {
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        a[i] = pack2<T>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+        a[i] = pack2<T>(weigh(8 * step + 2 * i), weigh(8 * step + 2 * i + 1));
 }
 
 #if WARPGROUPS
@@ -103,19 +104,23 @@ template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile
     wgmma_settle(scores);
 }
 
-// sums += weights * v.
-template <int COUNT>
-INLINE void multiply_values(float (&sums)[CHANNELS / 2], const float (&weights)[COUNT], ValueTile v) {
+// sums += weights * v, where `weigh(i)` gives the i-th of a lane's COUNT weights.
+template <int COUNT, typename Weigh>
+INLINE void multiply_values(float (&sums)[CHANNELS / 2], Weigh weigh, ValueTile v) {
+    constexpr int STEPS = COUNT / 8, AT_ONCE = OVERLAP ? 1 : STEPS;
     const u64 b = tile_descriptor(v.address(0, 0), v.PANEL_BYTES);
-    u32 a[COUNT / 8][4];
-#pragma unroll
-    for (int step = 0; step < COUNT / 8; step++)
-        pack_weights<Element>(a[step], weights, step);
+    u32 a[STEPS][4];
     wgmma_settle(sums);
-    wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < COUNT / 8; step++)
-        wgmma<Element, true>(sums, a[step], b + step * ROW_BYTES, true);
+    for (int first = 0; first < STEPS; first += AT_ONCE) {
+#pragma unroll
+        for (int step = first; step < first + AT_ONCE; step++)
+            pack_weights<Element>(a[step], weigh, step);
+        wgmma_fence();
+#pragma unroll
+        for (int step = first; step < first + AT_ONCE; step++)
+            wgmma<Element, true>(sums, a[step], b + step * ROW_BYTES, true);
+    }
     wgmma_commit();
     wgmma_wait<0>();
     wgmma_settle(sums);
@@ -166,14 +171,14 @@ template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile
     }
 }
 
-template <int COUNT, typename T = Element>
-INLINE void multiply_values(float (&sums)[CHANNELS / 2], const float (&weights)[COUNT], ValueTile v) {
+template <int COUNT, typename Weigh, typename T = Element>
+INLINE void multiply_values(float (&sums)[CHANNELS / 2], Weigh weigh, ValueTile v) {
     const int lane = threadIdx.x % WARP;
     if constexpr (is_half<T>) {
 #pragma unroll
         for (int step = 0; step < COUNT / 8; step++) {
             u32 a[4], b[4];
-            pack_weights<T>(a, weights, step);
+            pack_weights<T>(a, weigh, step);
 #pragma unroll
             for (int i = 0; i < CHANNELS / 2; i += 8) {
                 load_matrices_transposed(b, v.address(16 * step + lane % 16, i / 4 + lane / 16));
@@ -185,7 +190,7 @@ INLINE void multiply_values(float (&sums)[CHANNELS / 2], const float (&weights)[
         // A lane holds the weights of keys 2t and 2t + 1 where TF32 wants t and t + 4, so it takes those rows of v.
 #pragma unroll
         for (int step = 0; step < COUNT / 4; step++) {
-            const float *w = weights + 4 * step;
+            const float w[] = {weigh(4 * step), weigh(4 * step + 1), weigh(4 * step + 2), weigh(4 * step + 3)};
             const u32 a[] = {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]),
                              __float_as_uint(w[3])};
             const int key = 8 * step + lane % 4 * 2;
