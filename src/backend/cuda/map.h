@@ -119,6 +119,8 @@ pc_expr pc_map_bytes(const pc_writer *w, const pc_map *map);
 
 /* The map with its axes merged, and innermost the one along which it stores. */
 pc_map pc_in_store_order(const pc_map *original);
+/* What pc_map_bytes comes to where neighbouring threads run along the innermost axis. */
+pc_expr pc_bytes_in_order(const pc_writer *w, const pc_map *map);
 /* How many points along `var` a thread should take. Without `with_tail` that divides the extent. */
 int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail);
 /* points.c: a thread for each point, or vector of points. Reductions are serial. */

@@ -33,6 +33,15 @@ int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool wit
     return scalar_loads == 0 ? width : scalar_loads <= 2 ? PC_MIN(width, 4) : 1;
 }
 
+/* A thread that runs along memory by itself wastes most of each sector that it loads. */
+pc_expr pc_bytes_in_order(const pc_writer *w, const pc_map *map) {
+    pc_expr bytes = pc_map_bytes(w, map);
+    pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
+    bool scattered =
+        loads.count && map->axes.count && pc_contiguous_axis(&map->axes, loads) != map->axes.vars[map->axes.count - 1];
+    return scattered ? pc_mul(bytes, pc_like(bytes, 3)) : bytes;
+}
+
 /* How many loads a thread makes one after another. */
 static pc_expr serial_trips(const pc_map *map) {
     pc_exprs reductions = pc_collect(pc_map_roots(map), PC_REDUCE);
@@ -91,13 +100,7 @@ void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
     }
     pc_launch *launch = pc_writer_finish(w, t->tactic, "points.cu", THREADS, 0);
     launch->grid[0] = pc_ceil_divi(pc_capacity(points), (int64_t)THREADS * width * unroll);
-
-    /* A thread that runs along memory by itself wastes most of each sector that it loads. */
-    pc_expr bytes = pc_map_bytes(w, &map);
-    pc_exprs loads = pc_collect(roots, PC_LOAD);
-    if (loads.count && inner && pc_contiguous_axis(&map.axes, loads) != inner)
-        bytes = pc_mul(bytes, pc_like(bytes, 3));
-    pc_add_cost(t->offer, t->tactic, bytes, vectors, serial_trips(&map));
+    pc_add_cost(t->offer, t->tactic, pc_bytes_in_order(w, &map), vectors, serial_trips(&map));
 }
 
 /* ---- Transposes ---- */

@@ -130,6 +130,6 @@ void pc_launch_strips(pc_map_tactic *t, const pc_map *original) {
     census c = take_census(&map, along);
     pc_expr points = pc_min(pc_ceil_divi(length, WARP), pc_int(pool, trips));
     pc_expr work = pc_muli(pc_addi(pc_muli(points, c.own), c.shared), pc_collect(pc_map_roots(&map), PC_LOAD).count);
-    pc_add_cost(t->offer, t->tactic, pc_map_bytes(w, &map), pc_muli(strips, WARP),
+    pc_add_cost(t->offer, t->tactic, pc_bytes_in_order(w, &map), pc_muli(strips, WARP),
                 pc_ceil_divi(work, c.shared + c.own));
 }
