@@ -54,15 +54,23 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
 
-@contextmanager
-def serving(folder, model, *flags):
-    onnx.save(model, folder / "my model.onnx")
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def first_json(process):
+    return json.loads(next(text for text in process.stdout if text.startswith("{")))
+
+
+@contextmanager
+def serving(folder, model, *flags, port_of_cluster=None):
+    onnx.save(model, folder / "my model.onnx")
+    port = free_port()
     line = [sys.executable, "-m", "precast", "serve", "my model.onnx", "--device=cpu", f"--port={port}", "--json"]
     process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, stdout=subprocess.PIPE, text=True)
     try:
-        ready = json.loads(next(text for text in process.stdout if text.startswith("{")))
+        ready, port = first_json(process), port_of_cluster or port
         assert ready["url"] == f"http://127.0.0.1:{port}/v2/models/my_model"
         (folder / "my model.onnx").unlink()
         server = Server(process, port)
@@ -94,6 +102,84 @@ def wait_until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.2)
     return result
+
+
+def assert_on_loopback_with_no_dashboard(server):
+    family = [psutil.Process(server.process.pid), *server.family()]
+    sockets = [each for process in family for each in process.net_connections("inet")]
+    assert server.port in [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
+    addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+    assert not [process for process in family if any(word.endswith("dashboard.py") for word in process.cmdline())]
+
+
+# These start a Ray of their own. They come before the shared `server`, so that only one runs at a time.
+
+
+def test_back_pressure_and_a_device_fault(tmp_path):
+    source = ROOT / "tests" / "serve" / "faulty.c"
+    flags = ["-shared", "-fPIC", f"-I{ROOT}/include", f"-L{BUILD}", "-lprecast", f"-Wl,-rpath,{BUILD}"]
+    subprocess.run(["cc", source, *flags, "-o", tmp_path / "faulty.so"], check=True)
+    model = make_model("g (float[1] x) => (float[1] y) { y = test.Faulty(x) }", domains={"test": 1})
+    with serving(tmp_path, model, "--plugins=faulty.so", "--max-batch=1", "--max-queued=2") as server:
+
+        def post(x):
+            body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [x]}]})
+            return server.request("POST", "/v2/models/my_model/infer", body)
+
+        with ThreadPoolExecutor(12) as pool:
+            assert {status for status, _ in pool.map(post, [500] * 12)} == {200, 503}
+
+        (first,) = wait_until(lambda: server.metric("precast_runs_total"))
+        status, text = post(-1)
+        assert (status, "a planted fault" in text) == (503, True)
+        assert server.request("GET", "/v2/health/ready")[0] == 503
+        wait_until(lambda: post(0)[0] == 200)
+        assert set(server.metric("precast_runs_total")) - {first}
+
+
+# Ray's dashboard process would query cloud metadata services. The GPU is only a number that Ray hands out.
+CLUSTER = """
+import json, sys, ray, ray.serve
+from unittest import mock
+
+with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+    context = ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
+ray.serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
+print(json.dumps({"address": context.address_info["gcs_address"]}), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """A Ray of its own on loopback, on which Serve already runs. Gives it with its address."""
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    port = free_port()
+    line = [sys.executable, "-c", CLUSTER, str(port)]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        address = first_json(process)["address"]
+        assert address.startswith("127.0.0.1:")
+        yield Server(process, port), address
+        process.communicate(timeout=120)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_it_joins_a_cluster_and_leaves_it_running(device, cluster, tmp_path):
+    head, address = cluster
+    flags = [f"--address={address}", f"--device={device}", "--precision=fp32", "--tuning-seconds=0"]
+    with serving(tmp_path, EMBED, *flags, port_of_cluster=head.port) as server:
+        ids = np.arange(12).reshape(3, 4)
+        assert_close(infer(server.client(), ids).as_numpy("y"), TABLE[ids] @ W)
+        ((replica, graphs),) = server.metric("precast_graph_captures_total").items()
+        assert replica in [process.pid for process in head.family()]
+        assert bool(graphs) == (device == "cuda")
+        assert_on_loopback_with_no_dashboard(head)
+    wait_until(lambda: head.request("GET", "/v2/health/live")[0] == 404)
+
+
+# The tests of the shared server.
 
 
 def test_health_and_metadata(server):
@@ -131,12 +217,7 @@ def test_bad_requests(server, ids, keywords, status, message):
 
 
 def test_everything_listens_on_loopback_and_no_dashboard_runs(server):
-    family = [psutil.Process(server.process.pid), *server.family()]
-    sockets = [each for process in family for each in process.net_connections("inet")]
-    assert server.port in [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
-    addresses = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
-    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
-    assert not [process for process in family if any(word.endswith("dashboard.py") for word in process.cmdline())]
+    assert_on_loopback_with_no_dashboard(server)
 
 
 def test_a_replica_is_killed_under_load_and_returns_without_a_build(server):
@@ -169,39 +250,3 @@ def test_a_replica_is_killed_under_load_and_returns_without_a_build(server):
     for each in clients:
         each.result()
     assert wait_until(lambda: server.metric("precast_builds_total"))[new] == 0
-
-
-def test_back_pressure_and_a_device_fault(tmp_path):
-    source = ROOT / "tests" / "serve" / "faulty.c"
-    subprocess.run(
-        [
-            "cc",
-            "-shared",
-            "-fPIC",
-            f"-I{ROOT}/include",
-            source,
-            "-L",
-            BUILD,
-            "-lprecast",
-            f"-Wl,-rpath,{BUILD}",
-            "-o",
-            tmp_path / "faulty.so",
-        ],
-        check=True,
-    )
-    model = make_model("g (float[1] x) => (float[1] y) { y = test.Faulty(x) }", domains={"test": 1})
-    with serving(tmp_path, model, "--plugins=faulty.so", "--max-batch=1", "--max-queued=2") as server:
-
-        def post(x):
-            body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [x]}]})
-            return server.request("POST", "/v2/models/my_model/infer", body)
-
-        with ThreadPoolExecutor(12) as pool:
-            assert {status for status, _ in pool.map(post, [500] * 12)} == {200, 503}
-
-        (first,) = wait_until(lambda: server.metric("precast_runs_total"))
-        status, text = post(-1)
-        assert (status, "a planted fault" in text) == (503, True)
-        assert server.request("GET", "/v2/health/ready")[0] == 503
-        wait_until(lambda: post(0)[0] == 200)
-        assert set(server.metric("precast_runs_total")) - {first}

@@ -97,12 +97,10 @@ def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_optio
         engine, target = _engine_file(arguments.model, options, Path(folder))
         from .cluster import serving
 
-        with serving(arguments, engine, target.startswith("sm_"), replica_options) as replicas:
+        with serving(arguments, engine, target.startswith("sm_"), replica_options) as (url, replicas):
             stop = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
-            host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-            url = f"http://{host}:{arguments.port}{arguments.route_prefix.rstrip('/')}/v2/models/{arguments.name}"
             ready = {"url": url, "target": target, "replicas": replicas}
             print(json.dumps(ready) if arguments.json else f"serving {url} from {replicas} x {target}", flush=True)
             stop.wait()

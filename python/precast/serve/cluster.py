@@ -10,6 +10,7 @@ from unittest import mock
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from .metrics import Board
 from .replica import Replica, Setup
@@ -19,26 +20,40 @@ def _start_local_ray(replicas: int) -> None:
     # Ray's dashboard process asks cloud metadata services where it runs, even with the dashboard and usage reporting
     # off, and no setting stops it. Serve does not need that process. If Ray renames the function, this fails.
     with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
-        ray.init("local", num_cpus=max(replicas, os.cpu_count() or 1), include_dashboard=False)
+        try:
+            ray.init("local", num_cpus=max(replicas, os.cpu_count() or 1), include_dashboard=False)
+        except Exception as error:  # Ray raises the bare class, as when a busy machine starts it too slowly
+            raise RuntimeError(f"cannot start Ray: {error}") from error
 
 
 def _replica_count(arguments: Namespace, on_gpu: bool) -> int:
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    """A replica would wait for ever for a GPU that another job holds."""
+    gpus = int((ray.available_resources() if arguments.address else ray.cluster_resources()).get("GPU", 0))
     if on_gpu and gpus < (arguments.replicas or 1):
-        raise ValueError(f"each replica of this engine needs a GPU, and Ray has {gpus}")
+        raise ValueError(f"each replica of this engine needs a GPU, and Ray has {gpus} free")
     return int(arguments.replicas or (gpus if on_gpu else 1))
 
 
+def _url(arguments: Namespace) -> str:
+    """Where Serve already ran, it keeps its own host and port."""
+    client: Any = _get_global_client()
+    http = client.http_config
+    host = f"[{http.host}]" if ":" in http.host else http.host
+    return f"http://{host}:{http.port}{arguments.route_prefix.rstrip('/')}/v2/models/{arguments.name}"
+
+
 @contextmanager
-def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str]) -> Iterator[int]:
-    """Gives the number of replicas once they are all ready, and takes them down at the end."""
+def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str]) -> Iterator[tuple[str, int]]:
+    """Gives the model's URL and the number of replicas once they are all ready, and takes them down at the end."""
     if arguments.address:
         ray.init(arguments.address)
     else:
         _start_local_ray(arguments.replicas or 1)
     try:
         replicas = _replica_count(arguments, on_gpu)
-        if not on_gpu and not arguments.address and "threads" not in options:
+        if on_gpu:
+            options = options | {"device": "cuda"}  # a replica sees one GPU, whichever its environment names
+        elif not arguments.address and "threads" not in options:
             options = options | {"threads": str(max(len(os.sched_getaffinity(0)) // replicas, 1))}
         board: Any = ray.remote(Board).options(num_cpus=0, max_restarts=-1).remote()
         setup = Setup(
@@ -47,7 +62,6 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             options,
             arguments.max_batch,
             arguments.max_request_bytes,
-            not arguments.address,
             board,
         )
         deployment: Any = serve.deployment(Replica).options(
@@ -63,9 +77,9 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             http_options={"host": arguments.host, "port": arguments.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
         try:
-            yield replicas
+            serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
+            yield _url(arguments), replicas
         finally:
             serve.delete(arguments.name)
     finally:

@@ -7,6 +7,7 @@ import re
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,6 @@ class Setup:
     options: dict[str, str]
     max_batch: int
     max_request_bytes: int
-    local: bool  # Ray was started for this server, on loopback
     board: Any  # the actor of a metrics.Board
 
 
@@ -58,7 +58,8 @@ def _keep_on_loopback() -> None:
 
 class Replica:
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]
-        if setup.local:
+        address_of_node: Callable[[], str] = ray.util.get_node_ip_address
+        if address_of_node() in ("127.0.0.1", "::1"):
             _keep_on_loopback()
         self._setup = setup
         self._session = await asyncio.to_thread(_open, setup)
