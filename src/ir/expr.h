@@ -126,7 +126,6 @@ struct pc_expr_node {
 
 pc_pool *pc_pool_create(pc_arena *arena);
 pc_arena *pc_pool_arena(const pc_pool *pool);
-int pc_pool_size(const pc_pool *pool);
 
 /* ---- Constructors ---- */
 

@@ -333,7 +333,6 @@ pc_step *pc_step_as_map(pc_plan *plan, const pc_step *step);
 
 /* ---- Text ---- */
 
-void pc_print_shape(pc_text *text, const pc_plan *plan, const pc_shape *shape);
 void pc_print_step(pc_text *text, const pc_plan *plan, const pc_step *step, int indent);
 void pc_print_plan(pc_text *text, const pc_plan *plan);
 

@@ -13,10 +13,6 @@ pc_arena *pc_pool_arena(const pc_pool *pool) {
     return pool->arena;
 }
 
-int pc_pool_size(const pc_pool *pool) {
-    return pool->size;
-}
-
 static uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
     return hash ^ (hash >> 29);

@@ -137,7 +137,7 @@ static void print_exprs(pc_text *text, const pc_plan *plan, const char *before, 
     print_list(&p, items, count);
 }
 
-void pc_print_shape(pc_text *text, const pc_plan *plan, const pc_shape *shape) {
+static void print_shape(pc_text *text, const pc_plan *plan, const pc_shape *shape) {
     print_exprs(text, plan, "[", shape->dims, shape->rank);
     pc_print(text, "]");
 }
@@ -157,7 +157,7 @@ static void print_tensors(pc_text *text, const pc_plan *plan, int indent, const 
             continue;
         }
         pc_print(text, "t%d %s", tensor->id, precast_dtype_name(tensor->dtype));
-        pc_print_shape(text, plan, &tensor->shape);
+        print_shape(text, plan, &tensor->shape);
         pc_print(text, "%s", storages[tensor->storage]);
     }
     pc_print(text, "\n");
@@ -218,7 +218,7 @@ void pc_print_step(pc_text *text, const pc_plan *plan, const pc_step *step, int 
         pc_print(text, " (%s)", step->label);
     if (step->stores.count) {
         pc_print(text, " ");
-        pc_print_shape(text, plan, &step->domain);
+        print_shape(text, plan, &step->domain);
     }
     print_parameters(text, plan, step);
     int last = step->nodes.count ? step->nodes.items[step->nodes.count - 1] : -1;

@@ -369,13 +369,11 @@ def test_a_part_of_a_composed_sum_is_not_stored_in_the_results_type(device):
 
 
 def through_a_fill(g, x, counted, size):
-    return g.Reshape(g.Add(x, g.ConstantOfShape(g.Shape(counted))), [size])
+    return [g.NonZero(g.Reshape(g.Add(x, g.ConstantOfShape(g.Shape(counted))), [size]))]
 
 
 def through_two_checks(g, x, counted, size):
-    g.Reshape(x, g.Shape(counted))
-    g.Reshape(counted, [size])
-    return g.Reshape(x, [size])
+    return [g.Reshape(x, g.Shape(counted)), g.Reshape(counted, [size]), g.NonZero(g.Reshape(x, [size]))]
 
 
 @pytest.mark.parametrize("reshape", [through_a_fill, through_two_checks])
@@ -383,7 +381,7 @@ def test_no_step_runs_before_a_check_that_keeps_it_inside_its_input(device, resh
     """The check waits for two counts in a row, and the step that relies on it for none."""
     g, size = Graph(), 1 << 24
     counted = g.Squeeze(g.NonZero(g.Squeeze(g.NonZero(g.input("s", ["m"])), [0])), [0])
-    session = open_session(g.model(g.NonZero(reshape(g, g.input("x", ["n"]), counted, size))), device)
+    session = open_session(g.model(*reshape(g, g.input("x", ["n"]), counted, size)), device)
     with pytest.raises(precast.InvalidArgument, match=f"has 2 elements, but the new shape has {size}"):
         session.run(None, g.feed(n=2, m=3))
 

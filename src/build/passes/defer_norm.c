@@ -15,24 +15,6 @@ typedef struct norm {
     pc_tensor *factors;
 } norm;
 
-typedef struct fixedness {
-    pc_pass *pass;
-    bool fixed;
-} fixedness;
-
-static void check_fixed(void *user, pc_expr x) {
-    fixedness *f = user;
-    f->fixed &= x->op != PC_READ || pc_usage_of(f->pass, pc_tensor_of(f->pass->plan, x))->fixed;
-}
-
-/* Whether x follows from constants and this one variable. */
-static bool is_fixed_along(pc_pass *pass, pc_expr x, int var) {
-    fixedness f = {pass, !(x->vars & ~PC_VAR_BIT(var)) && !(x->flags & ~PC_HAS_TENSOR)};
-    if (f.fixed)
-        pc_visit(&x, 1, check_fixed, &f);
-    return f.fixed;
-}
-
 /* ---- Finding norms ---- */
 
 static bool match_centred(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) {
@@ -61,7 +43,7 @@ static bool match(pc_pass *pass, norm *n, pc_expr x) {
     if (!match(pass, n, x->args[swapped]))
         return false;
     const bool shifted = n->shift != pc_like(x, 0);
-    if (is_fixed_along(pass, other, n->last)) {
+    if (pc_is_fixed_along(pass, other, n->last)) {
         if (x->op != PC_ADD)
             n->scale = pc_binary(x->op, n->scale, other);
         if (x->op == PC_ADD || shifted)
@@ -199,19 +181,14 @@ typedef struct editor {
     pc_steps *steps;
 } editor;
 
-static pc_expr recompute(void *user, pc_expr x) {
-    const editor *e = user;
-    return x->op == PC_READ && x->value.i == e->norm->store->tensor->id ? pc_expand(e->pass, e->norm->store, x) : x;
-}
-
 /* The term of x that depends on the column alone, or NULL. `*rest` is the other, or NULL if there is none. */
 static pc_expr split_bias(pc_pass *pass, pc_expr x, pc_expr *rest) {
     *rest = NULL;
-    if (is_fixed_along(pass, x, PC_VAR_COLUMN))
+    if (pc_is_fixed_along(pass, x, PC_VAR_COLUMN))
         return x;
     for (int side = 0; x->op == PC_ADD && side < 2; side++) {
         *rest = x->args[1 - side];
-        if (is_fixed_along(pass, x->args[side], PC_VAR_COLUMN))
+        if (pc_is_fixed_along(pass, x->args[side], PC_VAR_COLUMN))
             return x->args[side];
     }
     return NULL;
@@ -234,7 +211,7 @@ static pc_expr join_biases(void *user, pc_expr x) {
 static void edit_reader(editor *e) {
     if (multiplies(e->pass, e->norm, e->step))
         fold_into_product(e->pass, e->norm, e->step, e->steps);
-    pc_rewrite_step(e->step, PC_HAS_TENSOR, recompute, e);
+    pc_expand_in_step(e->pass, e->norm->store, e->step);
     if (e->step->kind == PC_STEP_MATMUL && pc_is_const(e->step->domain.dims[PC_VAR_COLUMN]))
         pc_rewrite_step(e->step, PC_HAS_TENSOR, join_biases, e);
 }

@@ -356,20 +356,9 @@ static roots distinct_readers(inliner *in, const pc_tensor *tensor) {
     return distinct;
 }
 
-typedef struct substitution {
-    pc_pass *pass;
-    const pc_store *store;
-} substitution;
-
-static void expand_slot(void *user, pc_expr *slot) {
-    const substitution *s = user;
-    if (*slot && (*slot)->flags & PC_HAS_TENSOR)
-        *slot = pc_expand_all(s->pass, s->store, *slot);
-}
-
 static void substitute(inliner *in, const candidate *c, root *r, verdict v) {
     pc_pass *pass = in->pass;
-    pc_step_exprs(r->step, expand_slot, &(substitution){pass, c->store});
+    pc_expand_in_step(pass, c->store, r->step);
     r->repeated_cost += v == REPEATED ? c->body.cost : 0;
     pc_tensors reads = pc_step_reads(pass->arena, pass->plan, c->step);
     note_reads(in, r, &reads);

@@ -109,6 +109,23 @@ bool pc_is_view(const pc_step *step) {
     return true;
 }
 
+bool pc_has_reductions(const pc_step *step) {
+    for (int i = 0; i < step->stores.count; i++)
+        if (step->stores.items[i].value->flags & PC_HAS_REDUCE)
+            return true;
+    return false;
+}
+
+uint64_t pc_row_vars(pc_pass *pass, const pc_step *step) {
+    uint64_t rows = 0;
+    for (int i = 0; i < step->stores.count; i++) {
+        pc_exprs reductions = pc_find_all(pass, step->stores.items[i].value, PC_REDUCE);
+        for (int j = 0; j < reductions.count; j++)
+            rows |= reductions.items[j]->vars & (PC_VAR_BIT(PC_STEP_VARS) - 1);
+    }
+    return rows;
+}
+
 pc_expr pc_as_stored(const pc_pass *pass, const pc_tensor *tensor, pc_expr value) {
     precast_dtype dtype = tensor->dtype;
     bool exact = dtype == PRECAST_BOOL || pc_dtype_bits(dtype) == 64 || dtype == PRECAST_FLOAT32 || pc_is_half(dtype) ||
@@ -144,6 +161,10 @@ static pc_expr expand_read(void *user, pc_expr x) {
 
 pc_expr pc_expand_all(pc_pass *pass, const pc_store *store, pc_expr x) {
     return pc_rewrite(x, PC_HAS_TENSOR, 0, expand_read, &(expansion){pass, store});
+}
+
+void pc_expand_in_step(pc_pass *pass, const pc_store *store, pc_step *step) {
+    pc_rewrite_step(step, PC_HAS_TENSOR, expand_read, &(expansion){pass, store});
 }
 
 static bool invert_permutation(const pc_shape *domain, const pc_shape *shape, pc_expr read, const pc_expr *index,
@@ -311,8 +332,8 @@ pc_tensor *pc_weights_of(pc_pass *pass, const pc_step *step) {
     return fits ? weights : NULL;
 }
 
-static bool is_column_constant(pc_pass *pass, pc_expr x) {
-    if (x->flags & ~PC_HAS_TENSOR || x->vars & ~PC_VAR_BIT(PC_VAR_COLUMN))
+bool pc_is_fixed_along(pc_pass *pass, pc_expr x, int var) {
+    if (x->flags & ~PC_HAS_TENSOR || x->vars & ~PC_VAR_BIT(var))
         return false;
     pc_exprs reads = pc_find_all(pass, x, PC_READ);
     for (int i = 0; i < reads.count; i++)
@@ -334,7 +355,7 @@ bool pc_split_affine(pc_pass *pass, pc_expr value, pc_expr *scale, pc_expr *shif
         return false;
     int side = value->args[0]->flags & PC_HAS_ACC ? 0 : 1;
     pc_expr other = value->args[1 - side];
-    if ((side && (value->op == PC_SUB || value->op == PC_DIV)) || !is_column_constant(pass, other) ||
+    if ((side && (value->op == PC_SUB || value->op == PC_DIV)) || !pc_is_fixed_along(pass, other, PC_VAR_COLUMN) ||
         !pc_split_affine(pass, value->args[side], scale, shift))
         return false;
     bool scales = value->op == PC_MUL || value->op == PC_DIV;

@@ -27,14 +27,18 @@ pc_expr pc_read_constants(pc_pass *pass, pc_expr x);
 pc_store *pc_plain_store(const pc_step *step);
 /* A plain map whose value is an element at an index that no tensor decides. Its type may differ. */
 bool pc_is_view(const pc_step *step);
+bool pc_has_reductions(const pc_step *step);
+/* A bit for each of the step's variables on which one of its reductions depends. */
+uint64_t pc_row_vars(pc_pass *pass, const pc_step *step);
 /* `value` as a store to `tensor` would leave it. Between 16 and 32 bits a float keeps all it has. */
 pc_expr pc_as_stored(const pc_pass *pass, const pc_tensor *tensor, pc_expr value);
 /* pc_substitute, then pc_under_guard, but for the accesses in `values`: those are safe as they are. */
 pc_expr pc_substitute_if(pc_expr x, const pc_expr *values, int count, pc_expr guard);
 /* What a read of the store's tensor gives, where the store's index is its domain's. */
 pc_expr pc_expand(pc_pass *pass, const pc_store *store, pc_expr read);
-/* `x` with each read of the store's tensor expanded. */
+/* `x`, or a step, with each read of the store's tensor expanded. */
 pc_expr pc_expand_all(pc_pass *pass, const pc_store *store, pc_expr x);
+void pc_expand_in_step(pc_pass *pass, const pc_store *store, pc_step *step);
 
 /* Where `read`, made at every point of `domain`, reaches each element of its tensor exactly once: finds
  * the point that reaches the element at `index`. */
@@ -78,6 +82,8 @@ bool pc_needs_in_memory(pc_step *step, const pc_tensor *tensor);
 /* A matmul's or conv's weights if they are fixed, floating and the same for every batch, and the step has
  * one store; otherwise NULL. */
 pc_tensor *pc_weights_of(pc_pass *pass, const pc_step *step);
+/* Whether `x` follows from fixed tensors and this one variable. */
+bool pc_is_fixed_along(pc_pass *pass, pc_expr x, int var);
 /* Splits a value into `scale * ACC + shift`, where these two use no variable but the column and read
  * only fixed tensors. */
 bool pc_split_affine(pc_pass *pass, pc_expr value, pc_expr *scale, pc_expr *shift);
