@@ -24,14 +24,11 @@ typedef struct transfer {
     bool guard_by_lane;
 } transfer;
 
-static axis read_axis(const pc_machine *machine, int index, int count, int64_t first, int64_t *base) {
-    if (index == PC_NO_REGISTER)
-        return (axis){count};
-    const int64_t *part = machine->values[index];
-    if (machine->program->registers[index].form != PC_SINGLE)
-        return (axis){count, 0, part};
-    *base = pc_advance(*base, first, *part);
-    return (axis){count, *part};
+static void read_axis(const pc_machine *machine, int index, int count, int64_t first, axis *along, int64_t *base) {
+    const int64_t *part = index == PC_NO_REGISTER ? NULL : machine->values[index];
+    const bool strided = part && machine->program->registers[index].form == PC_SINGLE;
+    *along = (axis){count, strided ? *part : 0, strided ? NULL : part};
+    *base = pc_advance(*base, first, along->stride);
 }
 
 /* Offsets that were computed one by one often turn out evenly spaced. */
@@ -59,30 +56,31 @@ static void read_guard(const pc_machine *machine, int index, transfer *job) {
     job->guard_by_lane = lanes > 1;
 }
 
-static transfer describe(const pc_machine *machine, const pc_instruction *instruction, const void *tile, int size) {
+/* Fills the caller's struct: for a small tile, returning a copy costs more than the transfer. */
+static void describe(const pc_machine *machine, const pc_instruction *instruction, const void *tile, int size,
+                     transfer *job) {
     const int *in = instruction->in;
-    transfer job = {machine->program->isa, instruction, machine->call->tensors[instruction->tensor],
-                    (char *)tile,          size,        *(const int64_t *)machine->values[in[PC_IN_BASE]]};
+    *job = (transfer){machine->program->isa, instruction, machine->call->tensors[instruction->tensor],
+                      (char *)tile,          size,        *(const int64_t *)machine->values[in[PC_IN_BASE]]};
     pc_form form = instruction->form;
-    job.rows = read_axis(machine, in[PC_IN_ROW], pc_form_rows(machine, form), machine->first_row, &job.base);
-    job.lanes = read_axis(machine, in[PC_IN_LANE], pc_form_lanes(machine, form), machine->first_lane, &job.base);
-    if (machine->program->registers[in[PC_IN_LANE]].form == PC_WHOLE && job.rows.count > 1)
-        job.offsets_pitch = job.lanes.count;
-    read_guard(machine, in[PC_IN_GUARD], &job);
+    read_axis(machine, in[PC_IN_ROW], pc_form_rows(machine, form), machine->first_row, &job->rows, &job->base);
+    read_axis(machine, in[PC_IN_LANE], pc_form_lanes(machine, form), machine->first_lane, &job->lanes, &job->base);
+    if (machine->program->registers[in[PC_IN_LANE]].form == PC_WHOLE && job->rows.count > 1)
+        job->offsets_pitch = job->lanes.count;
+    read_guard(machine, in[PC_IN_GUARD], job);
     if (form == PC_ROWS) { /* a column moves as one row */
-        job.lanes = job.rows;
-        job.rows = (axis){1};
-        job.guard_by_lane = job.guard_pitch != 0;
+        job->lanes = job->rows;
+        job->rows = (axis){1};
+        job->guard_by_lane = job->guard_pitch != 0;
     }
-    find_stride(&job.rows, &job.base);
-    if (!job.offsets_pitch)
-        find_stride(&job.lanes, &job.base);
+    find_stride(&job->rows, &job->base);
+    if (!job->offsets_pitch)
+        find_stride(&job->lanes, &job->base);
     /* The stride of a lone element is arbitrary; these make it dense. */
-    if (job.lanes.count == 1)
-        job.lanes.stride = 1;
-    if (job.rows.count == 1)
-        job.rows.stride = job.lanes.count;
-    return job;
+    if (job->lanes.count == 1)
+        job->lanes.stride = 1;
+    if (job->rows.count == 1)
+        job->rows.stride = job->lanes.count;
 }
 
 static bool is_plain(const transfer *job) {
@@ -155,7 +153,8 @@ static void move_row(const transfer *job, int row) {
 }
 
 const void *pc_run_load(const pc_machine *machine, const pc_instruction *load, void *out) {
-    transfer job = describe(machine, load, out, machine->program->registers[load->out].size);
+    transfer job;
+    describe(machine, load, out, machine->program->registers[load->out].size, &job);
     int rows = job.rows.count, lanes = job.lanes.count;
     if (is_plain(&job)) {
         const char *first = job.tensor + job.base * job.size;
@@ -173,8 +172,8 @@ const void *pc_run_load(const pc_machine *machine, const pc_instruction *load, v
 }
 
 void pc_run_store(const pc_machine *machine, const pc_instruction *store) {
-    transfer job =
-        describe(machine, store, machine->values[store->in[PC_IN_VALUE]], (int)precast_dtype_size(store->dtype));
+    transfer job;
+    describe(machine, store, machine->values[store->in[PC_IN_VALUE]], (int)precast_dtype_size(store->dtype), &job);
     if (is_plain(&job) && !store->unary) {
         pc_copy_matrix((size_t)job.size, job.rows.count, job.lanes.count, job.tensor + job.base * job.size,
                        (pc_strides){job.rows.stride, job.lanes.stride}, job.tile, (pc_strides){job.lanes.count, 1});
