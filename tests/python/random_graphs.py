@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from graphs import Graph
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 MAX_ELEMENTS = 20_000
 
@@ -260,3 +260,83 @@ class RandomGraph:
         result = body.Concat(state, piece, axis=0) if appends else body.Tanh(body.Add(state, piece))
         y = self.g.Loop(2, True, x.name, body=body.graph([body.Identity(again), result]))
         return x.resized(y, 0, combine(x.shape[0], "*", 3 if appends else 1))
+
+
+class AwkwardGraph(RandomGraph):
+    """Adds integers that wrap, arithmetic on positions, sizes that may be 0, and blocks that only pass values on."""
+
+    INTEGERS = (np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64)
+
+    def feed(self):
+        return self.g.feed(n=self.pick([0, 1, 2, 5]), m=self.pick([0, 1, 4, 7]))
+
+    def length(self, x, axis):
+        return self.g.Squeeze(self.sizes(x, axis, axis + 1))
+
+    def along(self, vector, x, axis):
+        return self.g.Unsqueeze(vector, list(range(1, x.rank - axis))) if axis + 1 < x.rank else vector
+
+    def body(self, carried):
+        body, tag = Graph(parent=self.g), len(self.g.nodes)
+        iteration, again = body.input(f"i{tag}", [], np.int64), body.input(f"again{tag}", [], bool)
+        return body, iteration, body.Identity(again), *(body.input(f"{name}{tag}", None) for name in carried)
+
+    def op_integers(self, _):
+        g, dtype = self.g, np.dtype(self.pick(self.INTEGERS))
+        a, b = (
+            g.Cast(g.Cast(g.Mul(x.name, 64.0), to=TensorProto.INT64), to=helper.np_dtype_to_tensor_dtype(dtype))
+            for x in self.values[:2]
+        )
+        for _ in range(3):
+            op_type = self.pick(["Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "BitwiseAnd", "BitwiseXor"])
+            constant = np.array(self.pick([1, 2, 7, 64, -3, -1, 2**31 - 1, 2**62 + 1])).astype(dtype)
+            a = getattr(g, op_type)(a, constant if op_type in ("Div", "Mod") or self.chance(0.5) else b)
+        return Value(g.Mul(g.Cast(g.Mod(a, np.array(101, dtype)), to=TensorProto.FLOAT), 1 / 64), self.values[0].shape)
+
+    def op_positions(self, x):
+        g, axis = self.g, self.axis(x)
+        length = self.length(x, axis)
+        at = g.Range(0, length, 1)
+        for _ in range(3):
+            op_type = self.pick(["Add", "Sub", "Mul", "Div", "Mod", "Min", "Max"])
+            at = getattr(g, op_type)(at, self.pick([2, 3, -2, 5, g.Add(length, 1)]))
+        return Value(g.Gather(x.name, g.Mod(at, g.Max(length, 1)), axis=axis), x.shape)
+
+    def op_open_slice(self, x):
+        axis, (start, end, step) = self.axis(x), self.pick([(1, 999, 1), (0, -1, 1), (-1, -999, -2), (0, 2, 1)])
+        if isinstance(x.shape[axis], str):
+            y = self.g.Slice(x.name, [start], [end], [axis], [step])
+            return x.resized(y, axis, f"{x.shape[axis]}[{start}:{end}]")
+
+    def op_scatter_twice(self, x):
+        g, axis = self.g, self.axis(x)
+        at = g.Expand(self.along(g.Div(g.Range(0, self.length(x, axis), 1), 2), x, axis), g.Shape(x.name))
+        reduction = self.pick(["none", "add", "max"])
+        return Value(g.ScatterElements(x.name, at, self.alike(x).name, axis=axis, reduction=reduction), x.shape)
+
+    def op_loop_over_rows(self, x):
+        body, iteration, again = self.body("")
+        row = body.Gather(x.name, iteration)
+        so_far = body.ReduceSum(body.Slice(x.name, [0], body.Unsqueeze(iteration, [0]), [0]), [0], keepdims=0)
+        y = self.g.Loop(self.length(x, 0), True, body=body.graph([again, self.pick([row, body.Tanh(row), so_far])]))
+        return Value(self.g.Reshape(y, self.g.Shape(x.name), allowzero=1), x.shape)
+
+    def op_loop_that_joins(self, x):
+        (body, _, again, joined, piece), axis = self.body("uv"), self.axis(x)
+        longer = body.Concat(*self.random.permutation([joined, self.pick([piece, x.name])]).tolist(), axis=axis)
+        following = self.pick([body.Sin(piece), body.Identity(piece), body.Identity(x.name)])
+        count = self.g.Mod(self.g.Size(self.values[0].name), 5)
+        y, _ = self.g.Loop(count, True, x.name, x.name, outputs=2, body=body.graph([again, longer, following]))
+        return x.resized(y, axis, f"nn{len(self.g.nodes)}")
+
+    def op_if_that_repeats(self, x):
+        then, otherwise = Graph(parent=self.g), Graph(parent=self.g)
+        positive = then.Relu(x.name)
+        first, second = self.g.If(
+            self.g.Greater(self.g.ReduceSum(self.values[0].name, keepdims=0), 0.0),
+            outputs=2,
+            then_branch=then.graph([positive, then.Identity(positive)]),
+            else_branch=otherwise.graph([otherwise.Identity(self.alike(x).name), otherwise.Neg(x.name)]),
+        )
+        self.values.append(Value(first, x.shape))
+        return Value(second, x.shape)

@@ -373,7 +373,7 @@ def through_a_fill(g, x, counted, size):
 
 
 def through_two_checks(g, x, counted, size):
-    return [g.Reshape(x, g.Shape(counted)), g.Reshape(counted, [size]), g.NonZero(g.Reshape(x, [size]))]
+    return [g.Reshape(x, g.Shape(counted), allowzero=1), g.Reshape(counted, [size]), g.NonZero(g.Reshape(x, [size]))]
 
 
 @pytest.mark.parametrize("reshape", [through_a_fill, through_two_checks])
