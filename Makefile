@@ -32,6 +32,7 @@ test: build
 	$(PYTEST) -n $(JOBS)
 
 test-gpu: build
+	ctest --test-dir build -j $(JOBS) --output-on-failure -R "fault_sweep|soak"
 	$(PYTEST) -n $(JOBS) -k cuda
 
 # The GPU tests on the CPU, through tests/emulator.
