@@ -70,6 +70,7 @@ def time_stream(engine: timing.Engine, requests: list[timing.Request]) -> Row:
     return {
         "microseconds": statistics.mean(second),
         "first_pass": statistics.mean(first),
+        "slowest_first": max(first),
         "graphs": graphs,
         "replayed_share": replayed / (replayed + direct),
     }

@@ -19,6 +19,31 @@ bool pc_load_functions(pc_nvidia_library library, const char *const *names, void
     return handle != NULL;
 }
 
+typedef struct rehearsal {
+    const pc_library_call *call;
+    pc_stream *stream;
+} rehearsal;
+
+/* The graph never runs, so any aligned addresses will do. */
+static pc_status call_on_nothing(void *user) {
+    const rehearsal *r = user;
+    pc_scalar args[PC_LIBRARY_ARGS];
+    for (int i = 0; i < PC_LIBRARY_ARGS; i++)
+        args[i].i = (int64_t)(i + 1) << 40;
+    return pc_library_run(r->call, args, (CUstream)r->stream);
+}
+
+/* A library loads a kernel in its first call, which takes milliseconds. Recording a call keeps that out of
+ * the requests; if it fails, the first real call loads the kernel. */
+static void rehearse(pc_device *device, const pc_library_call *call) {
+    rehearsal r = {call};
+    pc_recording *recording = NULL;
+    pc_status status = device->create_stream(device, &r.stream);
+    precast_status_free(status ? status : device->record(device, r.stream, call_on_nothing, &r, &recording));
+    device->destroy_recording(device, recording);
+    device->destroy_stream(device, r.stream);
+}
+
 pc_status pc_library_plan(pc_device *device, const pc_launch *launch, pc_library_call **call) {
     const pc_adapter *adapter = strcmp(launch->library, pc_cudnn.name) ? &pc_cublaslt : &pc_cudnn;
     pc_library_recipe recipe;
@@ -36,6 +61,7 @@ pc_status pc_library_plan(pc_device *device, const pc_launch *launch, pc_library
         return pc_out_of_memory();
     }
     **call = (pc_library_call){adapter, plan};
+    rehearse(device, *call);
     return NULL;
 }
 
