@@ -106,7 +106,7 @@ static inline pc_status sieve_run(precast_context *context, sieve_request *reque
 }
 
 /* `cache` is a folder, or NULL for none. */
-static inline pc_status sieve_open(pc_bytes model, const char *device, const char *cache, precast_engine **engine) {
+static inline pc_status sieve_options(const char *device, const char *cache, precast_options **options) {
     const char *const settings[][2] = {{"device", device},
                                        {"precision", "fp32"},
                                        {"tactics", "own"},
@@ -115,10 +115,15 @@ static inline pc_status sieve_open(pc_bytes model, const char *device, const cha
                                        {"log_level", "off"},
                                        {"cache_dir", cache ? cache : ""},
                                        {"cache_mode", cache ? "read-write" : "off"}};
+    PC_TRY(precast_options_create(options));
+    for (int i = 0; i < PC_COUNT(settings); i++)
+        PC_TRY(precast_options_set(*options, settings[i][0], settings[i][1]));
+    return NULL;
+}
+
+static inline pc_status sieve_open(pc_bytes model, const char *device, const char *cache, precast_engine **engine) {
     precast_options *options = NULL;
-    pc_status status = precast_options_create(&options);
-    for (int i = 0; i < PC_COUNT(settings) && !status; i++)
-        status = precast_options_set(options, settings[i][0], settings[i][1]);
+    pc_status status = sieve_options(device, cache, &options);
     if (!status)
         status = precast_engine_open_memory(model.data, model.size, options, engine);
     precast_options_free(options);

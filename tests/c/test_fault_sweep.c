@@ -52,6 +52,15 @@ static void counted_destroy_stream(pc_device *device, pc_stream *stream) {
     real.destroy_stream(device, stream);
 }
 
+static pc_status counted_create_event(pc_device *device, bool timed, pc_event **event) {
+    return count(real.create_event(device, timed, event));
+}
+
+static void counted_destroy_event(pc_device *device, pc_event *event) {
+    held -= event != NULL;
+    real.destroy_event(device, event);
+}
+
 static pc_status counted_load_kernel(pc_device *device, const pc_kernel *kernel, pc_code **code) {
     return count(real.load_kernel(device, kernel, code));
 }
@@ -80,6 +89,8 @@ static void start_counting(pc_device *device) {
     device->unmap = counted_unmap;
     device->create_stream = counted_create_stream;
     device->destroy_stream = counted_destroy_stream;
+    device->create_event = counted_create_event;
+    device->destroy_event = counted_destroy_event;
     device->load_kernel = counted_load_kernel;
     device->unload = counted_unload;
     device->record = counted_record;
@@ -250,6 +261,78 @@ static void sweep(void **state) {
     }
 }
 
+/* Every trial makes the same calls, so a fault is armed for the first alone, and the build ends after it. */
+typedef struct first_trial {
+    pc_fault_kind kind;
+    int64_t n;
+    bool began, ended;
+} first_trial;
+
+static bool stop_after_first_trial(void *user, const char *stage, int64_t done, int64_t total) {
+    (void)total;
+    first_trial *trial = user;
+    if (!strcmp(stage, "timing") && done == 0) {
+        trial->began = true;
+        pc_fault_arm(trial->kind, trial->n);
+    }
+    trial->ended |= !strcmp(stage, "timing") && done > 0;
+    return !trial->ended;
+}
+
+static pc_status time_one_trial(fixture *f, precast_options *options, first_trial trial) {
+    char timings[64];
+    (void)snprintf(timings, sizeof timings, "%s/v1/timings.json", f->cache);
+    (void)remove(timings);
+    precast_options_set_progress(options, stop_after_first_trial, &trial);
+    precast_engine *engine = NULL;
+    pc_status status = precast_engine_open_memory(f->model.data, f->model.size, options, &engine);
+    precast_options_set_progress(options, NULL, NULL);
+    assert_true(trial.began);
+    assert_null(engine);
+    if (precast_status_code(status) != PRECAST_CANCELLED)
+        return status;
+    precast_status_free(status);
+    return NULL;
+}
+
+static void tune_and_run(fixture *f, const precast_options *options) {
+    precast_engine *engine = NULL;
+    precast_context *context = NULL;
+    expect_success(precast_engine_open_memory(f->model.data, f->model.size, options, &engine), 0);
+    assert_true(precast_engine_counter(engine, "tactics_timed") > 0);
+    expect_success(precast_context_create(engine, &context), 0);
+    expect_success(run_both(context, f), 0);
+    precast_context_free(context);
+    precast_engine_free(engine);
+    walk(f->cache, remove_engine);
+}
+
+static void tuning_recovers(void **state) {
+    static const pc_fault_kind kinds[] = {PC_FAULT_DEVICE, PC_FAULT_ALLOCATION};
+    fixture *f = *state;
+    if (!f->device)
+        skip();
+    f->device->memory_bytes = (size_t)1 << 30; /* the timer fills a share of it in each attempt */
+    precast_options *options = NULL;
+    expect_success(sieve_options("cuda", f->cache, &options), 0);
+    expect_success(precast_options_set(options, "precision", "fp16"), 0);
+    expect_success(precast_options_set(options, "tuning_seconds", "4"), 0);
+    tune_and_run(f, options); /* which leaves every kernel in the cache */
+    for (int i = 0; i < PC_COUNT(kinds); i++) {
+        int64_t n = 0;
+        for (bool struck = true; struck;) {
+            n++;
+            struck = end_attempt(kinds[i], n, time_one_trial(f, options, (first_trial){kinds[i], n}));
+            assert_int_equal(held, 0);
+            walk(f->cache, find_partial);
+            expect_success(time_one_trial(f, options, (first_trial){kinds[i], 0}), n);
+        }
+        assert_true(n > 1);
+    }
+    tune_and_run(f, options);
+    precast_options_free(options);
+}
+
 typedef struct job {
     pc_device *device;
     pc_stream *stream;
@@ -318,11 +401,15 @@ static void after_a_device_fault_every_call_says_so(void **state) {
     precast_engine_free(engine);
 }
 
-int main(void) {
+/* An argument is a pattern that picks tests. */
+int main(int argc, char **argv) {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         {"sweep_on_the_cpu", sweep, set_up, tear_down, "cpu"},
         {"sweep_on_the_mirror", sweep, set_up, tear_down, "mirror"},
         {"sweep_on_a_gpu", sweep, set_up, tear_down, "cuda"},
+        cmocka_unit_test_prestate_setup_teardown(tuning_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(a_graph_recorded_ahead_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(after_a_device_fault_every_call_says_so, set_up, tear_down, "cuda"),
     };

@@ -122,5 +122,23 @@ def test_the_library_exports_exactly_the_headers_functions():
     assert sorted(line.split()[-1] for line in listing.splitlines()) == sorted(declared)
 
 
+def test_the_library_has_no_way_to_end_the_process_or_to_write_to_its_output():
+    """It does call _exit, in the children that precast_reduce forks, and its default log uses stderr."""
+    listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", BUILD / "libprecast.so"], text=True)
+    imported = set(re.findall(r" U (\w+)", listing))
+    assert "malloc" in imported
+    assert not imported & {
+        "abort",
+        "exit",
+        "__assert_fail",
+        "raise",
+        "stdout",
+        "printf",
+        "__printf_chk",
+        "puts",
+        "perror",
+    }
+
+
 if __name__ == "__main__":
     RECORD.write_text("".join(f"{line}\n" for line in sorted(surface() | set(RECORD.read_text().splitlines()))))
