@@ -290,12 +290,13 @@ PRECAST_CHECKED precast_status *precast_build(const char *path, const precast_op
  * options, and "reason", if not. */
 PRECAST_CHECKED precast_status *precast_inspect(const char *path, const precast_options *options, char **json);
 
-/* An input or output as the model declares it. The library may add fields at the end. */
+/* An input or output as the model declares it. Those that the library gives may gain fields at the end; of
+ * one that it is given, it reads only these. */
 typedef struct precast_port {
     const char *name;
     const char *type; /* as ONNX writes it: "tensor(float)", "seq(tensor(int64))" */
     precast_kind kind;
-    bool optional; /* of optional type, or an input that has a default */
+    bool optional; /* of optional type */
     precast_dtype dtype;
     int32_t rank;                             /* -1 if unknown */
     int64_t shape[PRECAST_MAX_RANK];          /* -1 for a dynamic axis */

@@ -13,15 +13,9 @@ typedef struct task {
     char **json;
 } task;
 
-static void free_options(void *options) {
-    precast_options_free(options);
-}
-
 static void perform(pc_arena *arena, void *user) {
     const task *job = user;
-    precast_options *options = NULL;
-    pc_check(precast_options_copy(job->options, &options));
-    pc_defer(arena, free_options, options);
+    precast_options *options = pc_options_clone(arena, job->options);
     pc_cache *cache = pc_cache_open(arena, options, job->creates);
     if (!cache->root)
         pc_fail(PRECAST_IO, "there is no cache: %s", cache->problem);

@@ -6,7 +6,7 @@
 #include "backend/compiler.h"
 #include "base/log.h"
 
-static bool is_gpu_target(const char *target) {
+bool pc_is_gpu_target(const char *target) {
     return strcmp(target, "cpu") != 0 && strcmp(target, "mirror") != 0;
 }
 
@@ -34,10 +34,10 @@ pc_status pc_device_for(const precast_options *options, const char *target, bool
         [PC_DEVICE_CPU] = "cpu", [PC_DEVICE_CUDA] = "cuda", [PC_DEVICE_MIRROR] = "mirror"};
     *device = NULL;
     if (options->device != PC_DEVICE_AUTO &&
-        strcmp(asked[options->device], is_gpu_target(target) ? "cuda" : target) != 0)
+        strcmp(asked[options->device], pc_is_gpu_target(target) ? "cuda" : target) != 0)
         return pc_error(PRECAST_INVALID_ARGUMENT, "the engine is for %s, but the option device is %s", target,
                         asked[options->device]);
-    if (!is_gpu_target(target)) {
+    if (!pc_is_gpu_target(target)) {
         *device = strcmp(target, "mirror") == 0 ? pc_mirror_open() : NULL;
         return NULL;
     }
@@ -51,7 +51,7 @@ pc_status pc_device_for(const precast_options *options, const char *target, bool
 }
 
 static pc_status choose_named_target(const precast_options *options, bool must_run, pc_destination *destination) {
-    if (!is_gpu_target(options->target)) {
+    if (!pc_is_gpu_target(options->target)) {
         destination->target = options->target;
         return pc_device_for(options, options->target, false, &destination->device);
     }

@@ -11,6 +11,7 @@ typedef struct pc_destination {
     bool can_time;      /* `device` is a GPU, and the options leave time for tuning */
 } pc_destination;
 
+bool pc_is_gpu_target(const char *target);
 /* With `must_run`, a target that this machine cannot run is an error. */
 PC_MUST_USE pc_status pc_choose_destination(const precast_options *options, bool must_run, pc_destination *destination);
 /* The device that runs an engine for `target`; NULL for the CPU. The error says why none here does. */

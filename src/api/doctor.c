@@ -67,14 +67,8 @@ static void check_cpu(const examination *e) {
            version ? NULL : "optional, for faster products and convolutions on the CPU: apt install libdnnl-dev");
 }
 
-static void free_options(void *options) {
-    precast_options_free(options);
-}
-
 static void check_cache(const examination *e) {
-    precast_options *options = NULL;
-    pc_check(precast_options_copy(e->options, &options));
-    pc_defer(e->arena, free_options, options);
+    precast_options *options = pc_options_clone(e->arena, e->options);
     const pc_cache *cache = pc_cache_open(e->arena, options, false);
     if (!cache->root) {
         report(e, "cache", cache->problem, "without a cache, every start builds again");

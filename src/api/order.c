@@ -107,10 +107,9 @@ static void build_program(void *user) {
 pc_pieces pc_order_build(const pc_order *order, json_t **manifest) {
     pc_arena *arena = order->arena;
     const pc_destination *to = &order->destination;
-    bool for_gpu = strcmp(to->target, "cpu") != 0 && strcmp(to->target, "mirror") != 0;
     building job = {order,
                     {.options = order->options, .target = to->target, .ranges = order->ranges, .stats = order->stats}};
-    if (for_gpu) {
+    if (pc_is_gpu_target(to->target)) {
         bool own = to->device && (to->can_time || strcmp(to->device->target, to->target) == 0);
         job.setup.device = own ? to->device : NULL;
         job.setup.kernels = pc_kernel_store_open(arena, order->cache);

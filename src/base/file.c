@@ -54,6 +54,31 @@ pc_bytes pc_map_file(pc_arena *arena, const char *path) {
     return *mapping;
 }
 
+void *pc_map_memory(pc_arena *arena, size_t size, bool shared) {
+    pc_bytes *mapping = PC_NEW(arena, pc_bytes);
+    mapping->size = PC_MAX(size, 1);
+    int flags = MAP_ANONYMOUS | (shared ? MAP_SHARED : MAP_PRIVATE);
+    void *memory = pc_fault_strikes(PC_FAULT_ALLOCATION)
+                       ? MAP_FAILED
+                       : mmap(NULL, mapping->size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (memory == MAP_FAILED)
+        pc_raise(pc_out_of_memory());
+    mapping->data = memory;
+    pc_defer(arena, unmap, mapping);
+    return memory;
+}
+
+static void close_folder(void *folder) {
+    closedir(folder);
+}
+
+DIR *pc_open_folder(pc_arena *arena, const char *path) {
+    DIR *folder = opendir(path);
+    if (folder)
+        pc_defer(arena, close_folder, folder);
+    return folder;
+}
+
 static bool is_folder(const char *path) {
     struct stat info;
     return !stat(path, &info) && S_ISDIR(info.st_mode);

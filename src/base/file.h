@@ -2,6 +2,8 @@
 #ifndef PC_BASE_FILE_H
 #define PC_BASE_FILE_H
 
+#include <dirent.h>
+
 #include "base/memory.h"
 
 typedef struct pc_bytes {
@@ -11,7 +13,11 @@ typedef struct pc_bytes {
 
 /* Maps a regular file read-only for the arena's life. */
 pc_bytes pc_map_file(pc_arena *arena, const char *path);
+/* Zeroed pages for the arena's life. Those that are `shared` stay so with the child of a fork. */
+void *pc_map_memory(pc_arena *arena, size_t size, bool shared);
 
+/* Opens a folder for the arena's life. NULL, with errno set, if it cannot be read. */
+DIR *pc_open_folder(pc_arena *arena, const char *path);
 /* Creates a folder and its missing parents. */
 PC_MUST_USE pc_status pc_make_folders(const char *path, unsigned mode);
 

@@ -163,6 +163,21 @@ void pc_defer(pc_arena *arena, void (*cleanup)(void *resource), void *resource) 
     arena->cleanups = entry;
 }
 
+static void free_status(void *status) {
+    precast_status_free(status);
+}
+
+const char *pc_take_message(pc_arena *arena, pc_status status) {
+    pc_defer(arena, free_status, status);
+    return precast_status_message(status);
+}
+
+const char *pc_keep_message(pc_arena *arena, pc_status status) {
+    if (precast_status_code(status) == PRECAST_OUT_OF_MEMORY)
+        pc_raise(status);
+    return pc_take_message(arena, status);
+}
+
 typedef struct scoped_call {
     pc_arena arena;
     void (*body)(pc_arena *arena, void *user);

@@ -32,6 +32,11 @@ char *pc_format(pc_arena *arena, const char *format, ...) PC_PRINTF(2, 3) __attr
 /* Ties a resource to the arena. If that fails, `cleanup` runs before the raise. */
 void pc_defer(pc_arena *arena, void (*cleanup)(void *resource), void *resource);
 
+/* Ties a status, which may be NULL, to the arena, and gives its message. */
+const char *pc_take_message(pc_arena *arena, pc_status status);
+/* The same for a failure that is to be reported and outlived. Lack of memory is no such failure, and is raised. */
+const char *pc_keep_message(pc_arena *arena, pc_status status);
+
 /* Calls `body` with an arena that is freed afterwards, and returns what it raises. */
 PC_MUST_USE pc_status pc_with_arena(void (*body)(pc_arena *arena, void *user), void *user);
 

@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -60,6 +59,15 @@ double pc_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+bool pc_start_thread(pthread_t *thread, void *(*body)(void *user), void *user) {
+    sigset_t all, old;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    bool started = pthread_create(thread, NULL, body, user) == 0;
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    return started;
 }
 
 /* Polls for a while; false if `word` still holds `value`. Yields, since the thread that is to change
@@ -124,16 +132,12 @@ static void start_workers(pc_threads *pool) {
     pool->forks = forks;
     pool->started = 0;
     atomic_store(&pool->sleepers, 0);
-    sigset_t all, old;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
     for (; pool->started < pool->count - 1; pool->started++) {
         worker *next = &pool->workers[pool->started];
         *next = (worker){.pool = pool, .index = pool->started + 1};
-        if (pthread_create(&next->thread, NULL, work, next))
+        if (!pc_start_thread(&next->thread, work, next))
             break;
     }
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
 static void announce(pc_threads *pool) {

@@ -2,6 +2,8 @@
 #ifndef PC_BASE_THREADS_H
 #define PC_BASE_THREADS_H
 
+#include <pthread.h>
+
 #include "base/status.h"
 
 typedef struct pc_threads pc_threads;
@@ -10,6 +12,9 @@ typedef struct pc_threads pc_threads;
 int pc_core_count(void);
 /* A monotonic clock. */
 double pc_seconds(void);
+
+/* Starts a thread that takes none of the application's signals. False if it cannot. */
+bool pc_start_thread(pthread_t *thread, void *(*body)(void *user), void *user);
 
 /* `count` includes the caller; 0 means one a core. Workers start on first use, also after a fork. */
 PC_MUST_USE pc_status pc_threads_create(int count, pc_threads **threads);

@@ -121,10 +121,6 @@ static double operations_in(claimer *c, const pc_block *block, int first) {
     return operations;
 }
 
-static void free_status(void *status) {
-    precast_status_free(status);
-}
-
 /* NULL if the node can be planned. */
 static const char *try_node(claimer *c) {
     pc_status status = pc_try_lowering(c->state, lower_node, c);
@@ -132,8 +128,7 @@ static const char *try_node(claimer *c) {
         pc_check(status);
         return NULL;
     }
-    pc_defer(c->arena, free_status, status);
-    return precast_status_message(status);
+    return pc_take_message(c->arena, status);
 }
 
 static void try_nodes(claimer *c) {

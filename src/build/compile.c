@@ -136,7 +136,7 @@ static job *job_for(pc_compiler *c, pc_kernel *kernel, bool first) {
     pthread_mutex_unlock(&c->lock);
 
     if (c->worker_count < unfinished && c->worker_count < PC_MIN(pc_core_count(), MOST_WORKERS))
-        c->worker_count += !pthread_create(&c->workers[c->worker_count], NULL, work, c);
+        c->worker_count += pc_start_thread(&c->workers[c->worker_count], work, c);
     if (!c->worker_count)
         pc_fail(PRECAST_OUT_OF_MEMORY, "cannot start a thread to compile kernels");
     return next;

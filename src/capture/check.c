@@ -32,10 +32,6 @@ static void free_context(void *context) {
     precast_context_free(context);
 }
 
-static void free_status(void *status) {
-    precast_status_free(status);
-}
-
 precast_engine *pc_hold_engine(pc_arena *arena, precast_engine *engine) {
     pc_defer(arena, free_engine, engine);
     return engine;
@@ -46,11 +42,6 @@ precast_context *pc_make_context(pc_arena *arena, precast_engine *engine) {
     pc_check(precast_context_create(engine, &context));
     pc_defer(arena, free_context, context);
     return context;
-}
-
-const char *pc_take_message(pc_arena *arena, pc_status status) {
-    pc_defer(arena, free_status, status);
-    return precast_status_message(status);
 }
 
 /* ---- The float32 reference ---- */

@@ -126,15 +126,11 @@ static pc_status pending_failure(precast_context *context) {
     return *context->fault ? pc_index_error(context, *context->fault) : NULL;
 }
 
-static void free_status(void *status) {
-    precast_status_free(status);
-}
-
 static void write_outcome(pc_request_record *request) {
     const pc_recorder *recorder = request->recorder;
     if (!request->status) {
         pc_status pending = pending_failure(request->context);
-        pc_defer(&request->scratch, free_status, pending);
+        pc_take_message(&request->scratch, pending);
         request->status = pending;
     }
     pc_record_outcome(&request->scratch, request->record, request->status);

@@ -1,6 +1,5 @@
 #include "capture/recording.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -12,10 +11,6 @@
 
 /* ---- Folders ---- */
 
-static void close_folder(void *folder) {
-    closedir(folder);
-}
-
 static int compare_numbers(const void *a, const void *b) {
     long long x = *(const long long *)a, y = *(const long long *)b;
     return (x > y) - (x < y);
@@ -23,10 +18,9 @@ static int compare_numbers(const void *a, const void *b) {
 
 /* The numbers of the entries that are named prefix, digits, suffix. */
 static pc_record_numbers list_numbers(pc_arena *arena, const char *path, const char *prefix, const char *suffix) {
-    DIR *folder = opendir(path);
+    DIR *folder = pc_open_folder(arena, path);
     if (!folder)
         pc_fail(PRECAST_IO, "cannot open %s: %s", path, strerror(errno));
-    pc_defer(arena, close_folder, folder);
     pc_record_numbers numbers = {0};
     for (const struct dirent *entry; (entry = readdir(folder));) {
         char *end;
@@ -119,10 +113,6 @@ pc_bytes pc_recorded_model(pc_arena *arena, const pc_recorded_engine *engine) {
 
 /* ---- Options ---- */
 
-static void free_options(void *options) {
-    precast_options_free(options);
-}
-
 /* A capture may come from a stranger: it never chooses a file to load or write. */
 static bool is_replayed(const precast_option_info *info) {
     static const char *const names[] = {"min_shapes", "opt_shapes", "max_shapes",   "tuning_seconds",
@@ -160,9 +150,7 @@ static void apply_recorded(pc_arena *arena, precast_options *options, const pc_r
 }
 
 precast_options *pc_recorded_options(pc_arena *arena, const pc_recorded_engine *engine, const precast_options *given) {
-    precast_options *options;
-    pc_check(precast_options_copy(given, &options));
-    pc_defer(arena, free_options, options);
+    precast_options *options = pc_options_clone(arena, given);
     pc_check(precast_options_set(options, "capture", ""));
     pc_check(precast_options_set(options, "record_ranges", ""));
     if (options->cache_mode == PC_CACHE_FROZEN)

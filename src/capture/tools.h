@@ -21,8 +21,6 @@ void pc_note(pc_arena *arena, precast_note_fn *note, void *user, const char *for
 /* These hand the object to the arena. */
 precast_engine *pc_hold_engine(pc_arena *arena, precast_engine *engine);
 precast_context *pc_make_context(pc_arena *arena, precast_engine *engine);
-/* Consumes a status, and gives its message. */
-const char *pc_take_message(pc_arena *arena, pc_status status);
 
 typedef struct pc_verdict {
     const char *problem; /* with the first output that is wrong, or NULL */

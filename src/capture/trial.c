@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -111,17 +110,10 @@ static void try_in_child(pc_arena *arena, void *user) {
     }
 }
 
-static void unmap_report(void *report) {
-    munmap(report, sizeof(trial_report));
-}
-
 static void run_own_trial(pc_arena *arena, void *user) {
     trial t = *(trial *)user;
     pc_outcome *outcome = &t.report->outcome;
-    t.report = mmap(NULL, sizeof(trial_report), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (t.report == MAP_FAILED)
-        pc_raise(pc_out_of_memory());
-    pc_defer(arena, unmap_report, t.report);
+    t.report = pc_map_memory(arena, sizeof(trial_report), true);
     int ending = run_in_child(t.trials, try_in_child, &t);
     *outcome = t.report->outcome;
     if (!ending || t.report->stage == COMPARING)

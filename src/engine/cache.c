@@ -1,6 +1,5 @@
 #include "engine/cache.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -17,17 +16,6 @@
 enum { KEY_DIGITS = 32, VARIANT_DIGITS = 16 };
 /* A temporary file that no lock guards is taken for abandoned at this age. */
 enum { ABANDONED_SECONDS = 600 };
-
-static void free_status(void *status) {
-    precast_status_free(status);
-}
-
-const char *pc_keep_message(pc_arena *arena, pc_status status) {
-    if (precast_status_code(status) == PRECAST_OUT_OF_MEMORY)
-        pc_raise(status);
-    pc_defer(arena, free_status, status);
-    return precast_status_message(status);
-}
 
 /* ---- The folder ---- */
 
@@ -119,17 +107,12 @@ static int compare_use(const void *first, const void *second) {
     return strcmp(a->name, b->name);
 }
 
-static void close_folder(void *folder) {
-    closedir(folder);
-}
-
 static void add_files(pc_arena *arena, pc_cache_files *files, const pc_cache *cache, const char *folder,
                       const char *pattern) {
     const char *path = cache->root ? pc_format(arena, "%s/%s", cache->root, folder) : NULL;
-    DIR *listing = path ? opendir(path) : NULL;
+    DIR *listing = path ? pc_open_folder(arena, path) : NULL;
     if (!listing)
         return;
-    pc_defer(arena, close_folder, listing);
     for (const struct dirent *item; (item = readdir(listing));) {
         struct stat info;
         if (pc_matches(pattern, item->d_name) && fstatat(dirfd(listing), item->d_name, &info, 0) == 0 &&

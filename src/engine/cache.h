@@ -21,10 +21,6 @@ typedef struct pc_cache {
     atomic_bool warned;
 } pc_cache;
 
-/* Consumes a failure that is to be reported and outlived, and gives its message. Lack of memory is no
- * such failure, and is raised. */
-const char *pc_keep_message(pc_arena *arena, pc_status status);
-
 /* With `create` and cache_mode=read-write it makes the folders. It raises only for lack of memory. */
 pc_cache *pc_cache_open(pc_arena *arena, const precast_options *options, bool create);
 /* Consumes a failure to write, and warns of the first. Any thread may call it. */

@@ -1,7 +1,6 @@
 #include "engine/collector.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -183,16 +182,6 @@ static void *write_while_running(void *user) {
     return NULL;
 }
 
-/* If the thread cannot start, the next run tries again, and the end writes what there is. */
-static void start_thread(pc_collector *collector) {
-    sigset_t all;
-    sigset_t old;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
-    collector->has_thread = pthread_create(&collector->thread, NULL, write_while_running, collector) == 0;
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
-}
-
 /* ---- Counting ---- */
 
 static void count_key(tally *t, const int64_t *key, size_t length) {
@@ -275,8 +264,9 @@ void pc_collector_add(pc_collector *collector, const precast_tensor *inputs, con
         collector->pending->by_key.arena = &collector->pending->arena;
         precast_status_free(pc_catch(count_run, &(observation){collector, inputs, plan, symbols}));
     }
+    /* If the thread cannot start, the next run tries again, and the end writes what there is. */
     if (!collector->has_thread)
-        start_thread(collector);
+        collector->has_thread = pc_start_thread(&collector->thread, write_while_running, collector);
     pthread_mutex_unlock(&collector->mutex);
 }
 

@@ -50,11 +50,11 @@ static const char *copy_text(pc_arena *arena, const char *text) {
 }
 
 /* New names by old, for those that change. */
-static pc_table changes(pc_arena *arena, pc_arena *scratch, const pc_strings *old, const pc_strings *new) {
+static pc_table changes(pc_arena *arena, pc_arena *scratch, const pc_strings *then, const pc_strings *now) {
     pc_table table = {.arena = scratch};
-    for (int i = 0; old->count == new->count &&i < old->count; i++)
-        if (strcmp(old->items[i], new->items[i]) != 0 && !pc_table_get_text(&table, old->items[i]))
-            pc_table_put_text(&table, old->items[i], copy_text(arena, new->items[i]));
+    for (int i = 0; then->count == now->count && i < then->count; i++)
+        if (strcmp(then->items[i], now->items[i]) != 0 && !pc_table_get_text(&table, then->items[i]))
+            pc_table_put_text(&table, then->items[i], copy_text(arena, now->items[i]));
     return table;
 }
 

@@ -454,6 +454,17 @@ void precast_options_free(precast_options *options) {
     pc_free(options);
 }
 
+static void free_options(void *options) {
+    precast_options_free(options);
+}
+
+precast_options *pc_options_clone(pc_arena *arena, const precast_options *options) {
+    precast_options *copy = NULL;
+    pc_check(create(options, &copy));
+    pc_defer(arena, free_options, copy);
+    return copy;
+}
+
 precast_status *precast_options_set(precast_options *options, const char *name, const char *value) {
     if (!options || !name || !value)
         return pc_error(PRECAST_INVALID_ARGUMENT, "the options, the name or the value is NULL");

@@ -64,6 +64,8 @@ struct precast_options {
     const char **texts; /* by the index of precast_option: what each was set to, or NULL */
 };
 
+/* A copy that lasts as long as the arena; of NULL, the defaults and the environment. Raises. */
+precast_options *pc_options_clone(pc_arena *arena, const precast_options *options);
 /* The value of the option at `index` in one spelling, whatever was typed; "" for none. */
 const char *pc_option_canonical(pc_arena *arena, const precast_options *options, size_t index);
 /* Reads "on", "off", "True", "0" and the like. False if it is neither. */

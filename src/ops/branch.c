@@ -32,18 +32,13 @@ static void lower_following_node(void *user) {
     pc_lower_next(b->l->state);
 }
 
-static void free_status(void *status) {
-    precast_status_free(status);
-}
-
 static void advance(branch *b, void (*work)(void *user)) {
     pc_status status = pc_try_lowering(b->l->state, work, b);
     if (!status || !pc_is_runtime_failure(status)) {
         pc_check(status);
         return;
     }
-    pc_defer(b->l->arena, free_status, status);
-    b->failure = pc_format(b->l->arena, "%s", precast_status_message(status));
+    b->failure = pc_take_message(b->l->arena, status);
 }
 
 /* ---- Which values leave the branches ---- */
