@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "ir/value.h"
 
 enum { MOST_REQUESTS = 256 };
@@ -56,14 +57,27 @@ static int64_t seen_near(const pc_histogram *histogram, int64_t size) {
 
 /* ---- Adding ---- */
 
+/* JSON has one character for every byte that is not UTF-8, so names that differ only in such bytes are one name. */
+static pc_hash identity_of(const char *name) {
+    pc_hash identity = {0};
+    for (const char *end = name + strlen(name); name < end;) {
+        uint32_t code;
+        name += pc_read_code_point(name, (size_t)(end - name), &code);
+        pc_hash_add_int(&identity, code);
+    }
+    return identity;
+}
+
 static int position(const pc_table *index, const char *name) {
-    const int *found = pc_table_get_text(index, name);
+    pc_hash identity = identity_of(name);
+    const int *found = pc_table_get(index, &identity, sizeof identity);
     return found ? *found : -1;
 }
 
 static void set_position(pc_arena *arena, pc_table *index, const char *name, int at) {
+    pc_hash identity = identity_of(name);
     index->arena = arena;
-    pc_table_put_text(index, name, pc_copy(arena, &at, sizeof at));
+    pc_table_put(index, &identity, sizeof identity, pc_copy(arena, &at, sizeof at));
 }
 
 pc_tensor_range *pc_ranges_tensor(const pc_ranges *ranges, const char *name) {

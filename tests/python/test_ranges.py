@@ -214,6 +214,16 @@ def test_each_format_reads_what_it_writes(tmp_path, to):
     assert spans(json.loads(converted(tmp_path / "ranges"))) == {"a:0": ([1, 2], [2, 2], [8, 2]), "b": ([3], [3], [5])}
 
 
+def test_names_that_json_cannot_tell_apart_are_one_name(tmp_path):
+    (tmp_path / "alike.txt").write_bytes(b"a\xe8:2x4, a\xe9:9x4")
+    assert [(t["name"], t["shape"]["max"]) for t in json.loads(converted(tmp_path / "alike.txt"))["tensors"]] == [
+        ("a\ufffd", [9, 4])
+    ]
+    (tmp_path / "unlike.txt").write_bytes(b"a\xe8:2x4, a\xe9:9")
+    refusal = command("ranges", "convert", tmp_path / "unlike.txt", "--to", "json", status=1, errors="replace")
+    assert "2 axes before" in refusal.stderr
+
+
 def test_paddle_writes_a_scalar_as_one_element(tmp_path):
     (tmp_path / "r.pbtxt").write_text('shape_range_info { name: "x" min_shape: 1 max_shape: 1 opt_shape: 1 }')
     session = open_session(
