@@ -286,6 +286,15 @@ def test_another_graph_type_or_layout_is_converted_anew(conversions):
         assert conversions() == 1
 
 
+def test_a_users_operator_may_change_under_its_name(conversions):
+    for function in torch.exp, torch.sin:
+        with torch.library._scoped_library("mine", "DEF") as library:
+            library.define("op(Tensor x) -> Tensor")
+            library.impl("op", function, "CompositeImplicitAutograd")
+            check(function, compiled(lambda x: torch.ops.mine.op(x)), [torch.randn(3)])
+            assert conversions() == 1
+
+
 @pytest.mark.parametrize("bounded", [False, True])
 def test_a_conversion_serves_only_the_sizes_that_it_holds_for(conversions, bounded):
     def model(x):
