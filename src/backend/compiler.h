@@ -31,6 +31,7 @@ typedef struct pc_offer {
     const int *readers; /* by tensor id: how many steps and block results use it */
     pc_table *kernels;  /* pc_kernel by key, shared by the whole build */
     pc_tactics tactics;
+    pc_arena *scratch; /* for what no tactic keeps, such as the parts of a source; pc_offer_tactics sets it */
 } pc_offer;
 
 /* Fills `offer->tactics` for a flattened kernel step, the general one last; raises. Writes source but

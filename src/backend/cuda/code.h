@@ -13,7 +13,8 @@
 
 struct pc_writer {
     pc_offer *offer;
-    pc_arena *arena;
+    pc_arena *arena;           /* the offer's scratch */
+    const pc_writer *original; /* if this is a copy: it has the names that came before */
     pc_pool *pool;
     bool wide;
     bool approximate; /* the step stores only 16-bit floats, so fast maths loses nothing */
@@ -34,11 +35,6 @@ const char *pc_class_type(pc_class type);
 pc_tensor *pc_scratch_tensor(pc_arena *arena, int number, precast_dtype dtype);
 void pc_writer_lend(pc_writer *w, pc_tensor *scratch, const char *pointer);
 const pc_tensor *pc_writer_tensor(const pc_writer *w, pc_expr load);
-
-/* Whether no kernel writes the tensor, so that it may be read before the wait. */
-static inline bool pc_is_settled(const pc_tensor *tensor) {
-    return tensor->storage == PC_CONSTANT || tensor->storage == PC_INPUT;
-}
 
 /* Each gives a member, which it adds on first need. */
 const char *pc_tensor_member(pc_writer *w, const pc_tensor *tensor);

@@ -108,7 +108,10 @@ static bool is_general(const pc_tactic *tactic) {
     return pc_is_int(tactic->guard, 1) && !tactic->absorbs;
 }
 
-void pc_offer_tactics(pc_offer *offer) {
+static void make_offer(pc_arena *scratch, void *user) {
+    pc_offer *offer = user;
+    scratch->budget = offer->plan->arena->budget;
+    offer->scratch = scratch;
     offer_families(offer);
     pc_tactics all = offer->tactics;
     pc_tactic *general = NULL;
@@ -124,4 +127,10 @@ void pc_offer_tactics(pc_offer *offer) {
         offer->tactics.items[offer->tactics.count++] = general;
     else
         pc_offer_map(offer, pc_step_as_map(offer->plan, offer->step), offer->tactics.count > 0);
+}
+
+void pc_offer_tactics(pc_offer *offer) {
+    pc_status status = pc_with_arena(make_offer, offer);
+    offer->scratch = offer->plan->arena; /* for a library's tactics, which come later */
+    pc_check(status);
 }

@@ -45,11 +45,10 @@ static void write_tactic(const pc_product *product, pc_tactic *tactic, const lay
         pc_store_width(product, tiling.b == PC_VECTORS_ACROSS_DEPTH ? 8 : shape->columns / shape->warps_across);
     tiling.fetch_ahead = pc_fetch_ahead(product, tiling.width, shape->rows / shape->warps_down / 8, 64);
 
-    pc_writer *w = pc_writer_create(product->offer, wide);
+    pc_writer *w = pc_start_product(product, &tiling, wide);
     pc_write_define(w, "WARPS_M", shape->warps_down);
     pc_write_define(w, "WARPS_N", shape->warps_across);
     pc_write_define(w, "TENSOR_CORES", uses_tensor_cores(product));
-    pc_write_product(w, product, &tiling);
     pc_launch *launch = pc_writer_finish(w, tactic, "gemm.cu", 32 * shape->warps_down * shape->warps_across, 0);
     launch->grid[0] = pc_count_tiles(product, shape->rows, shape->columns, true);
     launch->shared_bytes = tiling.stages * stage_bytes;

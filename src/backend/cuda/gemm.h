@@ -39,6 +39,7 @@ typedef struct pc_product {
     pc_operand a, b;
     const pc_store *stores;
     int store_count;
+    pc_table *epilogues; /* writers that hold only the stores, which many tactics have in common */
 
     int rank;                       /* spatial axes; 0 for a matmul */
     pc_conv_axis axes[3];           /* innermost first; those past the rank have the size 1 */
@@ -77,10 +78,10 @@ int pc_fetch_ahead(const pc_product *product, int width, int lines, int register
 
 /* The operands' type, and the members for the sizes and the axes. */
 void pc_write_product_sizes(pc_writer *w, const pc_product *product);
-/* `s.store(batch, row, column, sums)`. `statistics` is a step to absorb, or NULL. */
-void pc_write_product_stores(pc_writer *w, const pc_product *product, int width, const pc_step *statistics);
-/* All that gemm_tiles.cuh and gemm_gather.cuh need, but for operands that go by tensor map. */
-void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *tiling);
+/* Starts a kernel with `s.store(batch, row, column, sums)`. `statistics` is a step to absorb, or NULL. */
+pc_writer *pc_start_with_epilogue(const pc_product *product, int width, const pc_step *statistics, bool wide);
+/* Starts a kernel with all that gemm_tiles.cuh and gemm_gather.cuh need, but for operands that go by tensor map. */
+pc_writer *pc_start_product(const pc_product *product, const pc_tiling *tiling, bool wide);
 /* `s.name(batch)`. */
 void pc_write_start(pc_writer *w, const char *name, pc_expr start);
 

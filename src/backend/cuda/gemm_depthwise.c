@@ -28,7 +28,7 @@ static void offer_pixels(const pc_product *product, int pixels) {
 
     pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.depthwise.%d", pixels);
     tactic->guard = pc_fits_32_bits(product->offer, product->offer->step);
-    pc_writer *w = pc_writer_create(product->offer, false);
+    pc_writer *w = pc_start_with_epilogue(product, width, NULL, false);
     pc_write_define(w, "PIXELS", pixels);
     pc_write_define(w, "LANES", lanes);
     pc_write_define(w, "THREADS", THREADS);
@@ -36,7 +36,6 @@ static void offer_pixels(const pc_product *product, int pixels) {
     pc_write_product_sizes(w, product);
     pc_write_pointer(w, "a", product->a.tensor);
     pc_write_pointer(w, "b", product->b.tensor);
-    pc_write_product_stores(w, product, width, NULL);
 
     const pc_expr lines =
         pc_mul(product->a.tensor->shape.dims[0], pc_mul(product->axes[1].output, product->axes[2].output));

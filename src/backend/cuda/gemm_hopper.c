@@ -56,10 +56,6 @@ static int tile_depth(const pc_product *product) {
 
 /* ---- Tensor maps ---- */
 
-static bool has_fixed_address(const pc_tensor *tensor) {
-    return tensor->storage == PC_CONSTANT || tensor->storage == PC_LOCAL;
-}
-
 static pc_expr room(const pc_product *product, const pc_tensor *tensor) {
     return pc_capacity(pc_shape_elements(product->pool, &tensor->shape));
 }
@@ -67,7 +63,7 @@ static pc_expr room(const pc_product *product, const pc_tensor *tensor) {
 static mapping map_matrix(const pc_product *product, const pc_operand *operand) {
     const pc_expr stride = pc_is_int(operand->lines, 1) ? product->depth : operand->line_stride;
     const pc_expr offset = pc_substitute_var(operand->start, PC_VAR_BATCH, pc_int(product->pool, 0));
-    if (!has_fixed_address(operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
+    if (!pc_has_fixed_address(operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
         !pc_is_const(stride) || stride->value.i <= 0)
         return (mapping){0};
     mapping map = {.offset = offset->value.i, .stride = stride->value.i};
@@ -108,7 +104,7 @@ static void fold_kernel_rows(pc_product *product) {
 
 static bool windows_are_mappable(const pc_product *product) {
     /* Channels past a group's last would be the next group's, not zeros. */
-    return product->rank <= 2 && has_fixed_address(product->a.tensor) && pc_is_const(product->channels) &&
+    return product->rank <= 2 && pc_has_fixed_address(product->a.tensor) && pc_is_const(product->channels) &&
            pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
            axis_is_mappable(&product->axes[1]) &&
            (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
@@ -337,32 +333,17 @@ static int unrolled_steps(const survey *s, const configuration *c) {
     return c->schedule == SINGLE && c->rows * c->columns <= 64 * 64 && is_short ? 18 : 1;
 }
 
-static pc_tensor *constant_weights(const pc_plan *plan, const pc_step *step) {
-    pc_tensor *weights = NULL;
-    if (step->kind == PC_STEP_CONV)
-        weights = step->inputs.items[1];
-    else if (step->kind == PC_STEP_MATMUL && step->matmul.b->op == PC_LOAD)
-        weights = pc_tensor_of(plan, step->matmul.b);
-    return weights && weights->storage == PC_CONSTANT ? weights : NULL;
-}
-
-/* Those of a product soon after this one, as far as they are sure to stay in the L2 cache until then. */
 static void write_next_weights(pc_writer *w, const pc_offer *offer) {
-    enum { REACH = 3, MOST_BYTES = 8 << 20 };
-    pc_pool *pool = offer->plan->pool;
-    pc_tensor *next = NULL;
-    for (int i = offer->position + 1; !next && i <= offer->position + REACH && i < offer->block->steps.count; i++)
-        if (offer->block->steps.items[i]->segment == offer->step->segment)
-            next = constant_weights(offer->plan, offer->block->steps.items[i]);
-    const int64_t bytes = next ? pc_shape_elements(pool, &next->shape)->value.i * pc_dtype_bits(next->dtype) / 8 : 0;
+    enum { REACH = 3 };
+    int64_t bytes;
+    pc_tensor *next = pc_next_weights(offer, REACH, &bytes);
     pc_write_arg(w, "const u8 *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
-    pc_write_arg(w, "u32", "next_bytes",
-                 (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(pool, PC_MIN(bytes, MOST_BYTES))});
+    pc_write_arg(w, "u32", "next_bytes", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(offer->plan->pool, bytes)});
 }
 
 static void write_tactic(const survey *s, const configuration *c, const pc_tiling *tiling) {
     const pc_product *product = &s->product;
-    pc_writer *w = pc_writer_create(product->offer, false);
+    pc_writer *w = pc_start_product(product, tiling, false);
     pc_write_define(w, "CONSUMERS", consumers(c));
     pc_write_define(w, "ALTERNATE", c->schedule == ALTERNATE);
     pc_write_define(w, "PAIRED", c->paired);
@@ -372,7 +353,6 @@ static void write_tactic(const survey *s, const configuration *c, const pc_tilin
     pc_write_define(w, "EARLY_STEPS", early_steps(s, c, tiling));
     pc_write_define(w, "UNROLLED", tiling->statistics ? 1 : unrolled_steps(s, c));
     write_next_weights(w, product->offer);
-    pc_write_product(w, product, tiling);
     pc_write_dim(w, "steps", s->steps);
     if (s->windows)
         write_windows(w, product, c->rows);

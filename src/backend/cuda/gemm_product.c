@@ -100,14 +100,16 @@ bool pc_read_product(pc_offer *offer, pc_product *product) {
     const pc_step *step = offer->step;
     if ((step->kind != PC_STEP_MATMUL && step->kind != PC_STEP_CONV) || !step->stores.count)
         return false;
-    *product = (pc_product){.offer = offer,
-                            .pool = offer->plan->pool,
-                            .batches = step->domain.dims[PC_VAR_BATCH],
-                            .rows = step->domain.dims[PC_VAR_ROW],
-                            .columns = step->domain.dims[PC_VAR_COLUMN],
-                            .stores = step->stores.items,
-                            .store_count = step->stores.count,
-                            .depthwise = is_depthwise(step)};
+    *product =
+        (pc_product){.offer = offer,
+                     .pool = offer->plan->pool,
+                     .batches = step->domain.dims[PC_VAR_BATCH],
+                     .rows = step->domain.dims[PC_VAR_ROW],
+                     .columns = step->domain.dims[PC_VAR_COLUMN],
+                     .stores = step->stores.items,
+                     .store_count = step->stores.count,
+                     .epilogues = pc_copy(offer->scratch, &(pc_table){.arena = offer->scratch}, sizeof(pc_table)),
+                     .depthwise = is_depthwise(step)};
     if (!(step->kind == PC_STEP_MATMUL ? read_matmul(product, step) : read_conv(product, step)))
         return false;
     product->dtype = product->a.tensor->dtype;
@@ -178,7 +180,7 @@ int pc_fetch_ahead(const pc_product *product, int width, int lines, int register
 /* ---- Writing ---- */
 
 void pc_write_product_sizes(pc_writer *w, const pc_product *product) {
-    pc_arena *arena = product->offer->plan->arena;
+    pc_arena *arena = product->offer->scratch;
     pc_write_type(w, "Element", product->dtype);
     pc_write_dim(w, "batches", product->batches);
     pc_write_dim(w, "rows", product->rows);
@@ -199,13 +201,25 @@ void pc_write_product_sizes(pc_writer *w, const pc_product *product) {
     }
 }
 
-void pc_write_product_stores(pc_writer *w, const pc_product *product, int width, const pc_step *statistics) {
+static pc_writer *write_epilogue(const pc_product *product, int width, const pc_step *statistics, bool wide) {
+    pc_writer *w = pc_writer_create(product->offer, wide);
     pc_signature signature = {"store", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3, PC_VAR_COLUMN, width};
     pc_write_define(w, "WIDTH", width);
     pc_write_define(w, "STATISTICS", statistics ? statistics->stores.count : 0);
     if (statistics)
         pc_write_statistics(w, product, statistics, &signature);
     pc_write_stores(w, &signature, product->stores, product->store_count, true);
+    return w;
+}
+
+pc_writer *pc_start_with_epilogue(const pc_product *product, int width, const pc_step *statistics, bool wide) {
+    const int key[] = {width, statistics != NULL, wide};
+    const pc_writer *epilogue = pc_table_get(product->epilogues, key, sizeof key);
+    if (!epilogue) {
+        epilogue = write_epilogue(product, width, statistics, wide);
+        pc_table_put(product->epilogues, key, sizeof key, epilogue);
+    }
+    return pc_writer_copy(epilogue);
 }
 
 void pc_write_start(pc_writer *w, const char *name, pc_expr start) {
@@ -241,7 +255,8 @@ static bool runs_backwards(const pc_offer *offer) {
     return backwards;
 }
 
-void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *tiling) {
+pc_writer *pc_start_product(const pc_product *product, const pc_tiling *tiling, bool wide) {
+    pc_writer *w = pc_start_with_epilogue(product, tiling->width, tiling->statistics, wide);
     pc_write_define(w, "TILE_M", tiling->rows);
     pc_write_define(w, "TILE_N", tiling->columns);
     pc_write_define(w, "STAGES", tiling->stages);
@@ -255,10 +270,10 @@ void pc_write_product(pc_writer *w, const pc_product *product, const pc_tiling *
     pc_write_arg(w, "bool", "backwards",
                  (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, runs_backwards(product->offer))});
     if (tiling->a != PC_TENSOR_MAP)
-        write_operand(w, product->offer->plan->arena, "a", &product->a);
+        write_operand(w, product->offer->scratch, "a", &product->a);
     if (tiling->b != PC_TENSOR_MAP)
-        write_operand(w, product->offer->plan->arena, "b", &product->b);
-    pc_write_product_stores(w, product, tiling->width, tiling->statistics);
+        write_operand(w, product->offer->scratch, "b", &product->b);
+    return w;
 }
 
 /* ---- Sizes and times ---- */

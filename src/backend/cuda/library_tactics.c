@@ -24,13 +24,9 @@ typedef struct mapping {
     int64_t bias_start;
 } mapping;
 
-static bool is_addressable(const pc_tensor *tensor) {
-    return tensor->storage == PC_LOCAL || tensor->storage == PC_CONSTANT;
-}
-
 /* Whether the tensor has room for a whole bucket of rows, `pitch` elements apart. */
 static bool holds_rows(const mapping *m, const pc_tensor *tensor, int64_t pitch) {
-    return is_addressable(tensor) &&
+    return pc_has_fixed_address(tensor) &&
            (pc_is_const(m->rows) || pc_shape_elements(m->rows->pool, &tensor->shape) == pc_muli(m->rows, pitch));
 }
 
@@ -101,7 +97,7 @@ static bool read_conv(mapping *m, const pc_conv *conv) {
     pc_library_problem *p = &m->problem;
     p->rank = conv->rank;
     p->groups = conv->groups;
-    bool fits = is_addressable(m->a) && read_static(m->a->shape.dims[conv->rank + 1], &p->channels);
+    bool fits = pc_has_fixed_address(m->a) && read_static(m->a->shape.dims[conv->rank + 1], &p->channels);
     for (int i = 0; i < conv->rank && fits; i++) {
         p->strides[i] = conv->strides[i];
         p->dilations[i] = conv->dilations[i];
@@ -139,7 +135,7 @@ static bool read_mapping(pc_offer *offer, mapping *m) {
     m->problem.operand_type = product.dtype;
     m->problem.result_type = type_of_sums(step, product.dtype);
     m->problem.tf32 = product.dtype == PRECAST_FLOAT32 && offer->plan->tf32;
-    if (!read_static(step->domain.dims[PC_VAR_COLUMN], &m->problem.columns) || !is_addressable(m->b) ||
+    if (!read_static(step->domain.dims[PC_VAR_COLUMN], &m->problem.columns) || !pc_has_fixed_address(m->b) ||
         !(step->kind == PC_STEP_MATMUL ? read_matmul(m, &product) : read_conv(m, &step->conv)))
         return false;
     read_epilogue(m);

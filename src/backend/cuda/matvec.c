@@ -9,7 +9,6 @@
 #define MOST_WARPS 8
 #define MOST_NUMBERS 2
 #define MOST_STAGED_BYTES (40 << 10)
-#define MOST_PREFETCHED_BYTES (8 << 20)
 #define PREFETCH_REACH 6 /* how many steps ahead to look for the next weights */
 
 typedef struct matvec {
@@ -199,18 +198,9 @@ static int write_prologue(const matvec *m, pc_writer *w, const prologue *p, int 
 
 /* The weights of the next product are on their way to L2 while this one runs. */
 static void write_prefetch(const matvec *m, pc_writer *w, int64_t blocks) {
-    const pc_offer *offer = m->offer;
-    pc_tensor *next = NULL;
-    for (int i = offer->position + 1; i < offer->block->steps.count && i <= offer->position + PREFETCH_REACH && !next;
-         i++) {
-        const pc_step *step = offer->block->steps.items[i];
-        if (step->kind == PC_STEP_MATMUL && step->segment == offer->step->segment && step->matmul.b->op == PC_LOAD &&
-            pc_tensor_of(offer->plan, step->matmul.b)->storage == PC_CONSTANT)
-            next = pc_tensor_of(offer->plan, step->matmul.b);
-    }
-    int64_t bytes =
-        next ? pc_shape_elements(m->pool, &next->shape)->value.i * (int64_t)precast_dtype_size(next->dtype) : 0;
-    int64_t share = PC_MIN(bytes, MOST_PREFETCHED_BYTES) / (blocks * m->warps) / 16 * 16;
+    int64_t bytes;
+    pc_tensor *next = pc_next_weights(m->offer, PREFETCH_REACH, &bytes);
+    int64_t share = bytes / (blocks * m->warps) / 16 * 16;
     pc_write_arg(w, "const char *", "next_weights", pc_tensor_arg(next ? next : m->weights));
     pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(m->pool, share)});
 }

@@ -9,8 +9,6 @@
 #include "backend/cuda/driver.h"
 #include "backend/cuda/sources.h"
 
-#define MAX_HEADERS 128
-
 #define NVRTC_FUNCTIONS(X)                                                                                             \
     X(nvrtcVersion)                                                                                                    \
     X(nvrtcGetErrorString)                                                                                             \
@@ -73,9 +71,9 @@ static pc_status check(nvrtcResult result) {
 }
 
 static pc_status create_program(const pc_kernel *kernel, nvrtcProgram *program) {
-    const char *names[MAX_HEADERS], *texts[MAX_HEADERS];
+    const char *names[PC_MOST_SOURCE_FILES], *texts[PC_MOST_SOURCE_FILES];
     int count = 0;
-    for (; count < MAX_HEADERS && pc_source_files[count].name; count++) {
+    for (; count < PC_MOST_SOURCE_FILES && pc_source_files[count].name; count++) {
         names[count] = pc_source_files[count].name;
         texts[count] = pc_source_files[count].text;
     }

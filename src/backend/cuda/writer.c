@@ -10,6 +10,7 @@
 /* Leaves room for kernels to step a few blocks past the end. */
 #define LIMIT_32_BITS (((int64_t)1 << 31) - ((int64_t)1 << 24))
 #define FIRST_SCRATCH_ID (1 << 30)
+#define MOST_PREFETCHED_BYTES (8 << 20)
 
 const char *pc_storage_type(precast_dtype dtype) {
     static const char *const names[] = {
@@ -70,8 +71,26 @@ pc_arg pc_reserve(pc_tactic *tactic, pc_expr bytes) {
 }
 
 pc_arg pc_tensor_arg(pc_tensor *tensor) {
-    bool fixed = tensor->storage == PC_LOCAL || tensor->storage == PC_CONSTANT;
-    return (pc_arg){.kind = fixed ? PC_ARG_ADDRESS : PC_ARG_ADDRESS_SLOT, .tensor = tensor};
+    return (pc_arg){.kind = pc_has_fixed_address(tensor) ? PC_ARG_ADDRESS : PC_ARG_ADDRESS_SLOT, .tensor = tensor};
+}
+
+static pc_tensor *constant_weights(const pc_plan *plan, const pc_step *step) {
+    pc_tensor *weights = NULL;
+    if (step->kind == PC_STEP_CONV)
+        weights = step->inputs.items[1];
+    else if (step->kind == PC_STEP_MATMUL && step->matmul.b->op == PC_LOAD)
+        weights = pc_tensor_of(plan, step->matmul.b);
+    return weights && weights->storage == PC_CONSTANT ? weights : NULL;
+}
+
+pc_tensor *pc_next_weights(const pc_offer *offer, int reach, int64_t *bytes) {
+    pc_tensor *next = NULL;
+    for (int i = offer->position + 1; !next && i <= offer->position + reach && i < offer->block->steps.count; i++)
+        if (offer->block->steps.items[i]->segment == offer->step->segment)
+            next = constant_weights(offer->plan, offer->block->steps.items[i]);
+    int64_t elements = next ? pc_shape_elements(offer->plan->pool, &next->shape)->value.i : 0;
+    *bytes = next ? PC_MIN(elements * (int64_t)precast_dtype_size(next->dtype), MOST_PREFETCHED_BYTES) : 0;
+    return next;
 }
 
 void pc_offer_in_both_widths(pc_offer *offer, const pc_step *step,
@@ -105,7 +124,7 @@ pc_expr pc_fits_32_bits(pc_offer *offer, const pc_step *step) {
 }
 
 pc_writer *pc_writer_create(pc_offer *offer, bool wide) {
-    pc_arena *arena = offer->plan->arena;
+    pc_arena *arena = offer->scratch;
     pc_writer *w = PC_NEW(arena, pc_writer);
     *w = (pc_writer){.offer = offer, .arena = arena, .pool = offer->plan->pool, .wide = wide};
     w->definitions = w->members = w->functions = w->parameters = w->setup = (pc_text){.arena = arena};
@@ -114,6 +133,25 @@ pc_writer *pc_writer_create(pc_offer *offer, bool wide) {
     w->approximate = offer->step->stores.count > 0;
     for (int i = 0; i < offer->step->stores.count; i++)
         w->approximate &= pc_is_half(offer->step->stores.items[i].tensor->dtype);
+    return w;
+}
+
+static pc_text copy_of(const pc_text *text) {
+    pc_text copy = {.arena = text->arena};
+    pc_append(&copy, text->data, text->length);
+    return copy;
+}
+
+pc_writer *pc_writer_copy(const pc_writer *original) {
+    pc_writer *w = pc_copy(original->arena, original, sizeof *original);
+    w->original = original;
+    pc_text *texts[] = {&w->definitions, &w->members, &w->functions, &w->parameters, &w->setup};
+    for (int i = 0; i < PC_COUNT(texts); i++)
+        *texts[i] = copy_of(texts[i]);
+    w->names = w->magnitudes = (pc_table){.arena = w->arena};
+    /* An array that is full moves at its next push. */
+    w->args.capacity = w->args.count;
+    w->scratch.capacity = w->scratch.count;
     return w;
 }
 
@@ -174,7 +212,9 @@ enum { TENSOR_MEMBER, HOST_MEMBER, FAULT_MEMBER, BLAME_MEMBER };
 
 /* Numbers members in order of first use, so that their names do not depend on ids. */
 static const char *find_member(pc_writer *w, member_key key, const char *stem, bool *added) {
-    const char *name = pc_table_get(&w->names, &key, sizeof key);
+    const char *name = NULL;
+    for (const pc_writer *owner = w; owner && !name; owner = owner->original)
+        name = pc_table_get(&owner->names, &key, sizeof key);
     *added = !name;
     if (!name) {
         name = pc_format(w->arena, "%s_%d", stem, w->args.count);
@@ -239,35 +279,20 @@ const pc_tensor *pc_writer_tensor(const pc_writer *w, pc_expr load) {
 
 /* ---- The whole kernel ---- */
 
-/* Folds in the files of kernels/ that `text` includes, at any depth. */
-static void hash_includes(pc_hash *hash, const char *text, uint64_t *seen) {
-    static const char directive[] = "#include \"";
-    for (const char *at = strstr(text, directive); at; at = strstr(at, directive)) {
-        at += sizeof directive - 1;
-        size_t length = strcspn(at, "\"");
-        for (int i = 0; pc_source_files[i].name; i++) {
-            const pc_source_file *file = &pc_source_files[i];
-            uint64_t bit = i < 64 ? (uint64_t)1 << i : 0;
-            if (strncmp(file->name, at, length) != 0 || file->name[length] || (*seen & bit))
-                continue;
-            *seen |= bit;
-            pc_hash_add_text(hash, file->text);
-            hash_includes(hash, file->text, seen);
-        }
-    }
-}
-
-static pc_kernel *intern_kernel(pc_writer *w, const char *name, const char *source) {
+static pc_kernel *intern_kernel(pc_writer *w, const char *name, const char *source, const char *body) {
     const pc_target *target = w->offer->target;
     pc_hash key = pc_hash_bytes(source, strlen(source));
-    uint64_t seen = 0;
-    hash_includes(&key, source, &seen);
+    pc_hash_source_file(&key, "formulas.cuh");
+    pc_hash_source_file(&key, body);
     pc_hash_add_text(&key, target->name);
     pc_hash_add_int(&key, target->ptx);
     pc_kernel *kernel = pc_table_get(w->offer->kernels, &key, sizeof key);
     if (!kernel) {
-        kernel = PC_NEW(w->arena, pc_kernel);
-        *kernel = (pc_kernel){.name = name, .source = source, .key = key};
+        pc_arena *arena = w->offer->plan->arena;
+        kernel = PC_NEW(arena, pc_kernel);
+        *kernel = (pc_kernel){.name = pc_copy_text(arena, name, strlen(name)),
+                              .source = pc_copy_text(arena, source, strlen(source)),
+                              .key = key};
         pc_table_put(w->offer->kernels, &key, sizeof key, kernel);
     }
     return kernel;
@@ -287,8 +312,10 @@ pc_launch *pc_writer_finish(pc_writer *w, pc_tactic *tactic, const char *body, i
     pc_text source = {.arena = w->arena};
     pc_print(&source, "#include \"formulas.cuh\"\n%stypedef %s index_t;\n\n", pc_text_string(&w->definitions),
              w->wide ? "long long" : "int");
-    pc_print(&source, "struct Step {\n%s%s};\n\n#include \"%s\"\n\n", pc_text_string(&w->members),
-             pc_text_string(&w->functions), body);
+    pc_print(&source, "struct Step {\n");
+    pc_append(&source, w->members.data, w->members.length);
+    pc_append(&source, w->functions.data, w->functions.length);
+    pc_print(&source, "};\n\n#include \"%s\"\n\n", body);
     pc_print(&source, "extern \"C\" __global__ void __launch_bounds__(%d", threads);
     if (blocks_per_multiprocessor)
         pc_print(&source, ", %d", blocks_per_multiprocessor);
@@ -298,12 +325,13 @@ pc_launch *pc_writer_finish(pc_writer *w, pc_tactic *tactic, const char *body, i
     tactic->guard = pc_and(tactic->guard, pc_assumptions(w));
 
     pc_expr one = pc_int(w->pool, 1);
-    pc_launch launch = {.kernel = intern_kernel(w, name, source.data),
+    pc_launch launch = {.kernel = intern_kernel(w, name, source.data, body),
                         .grid = {one, one, one},
                         .threads = threads,
                         .dependent = w->offer->target->dependent_launch};
-    for (int i = 0; i < w->args.count; i++)
-        PC_PUSH(w->arena, launch.args, w->args.items[i]);
-    PC_PUSH(w->arena, tactic->launches, launch);
+    pc_arena *arena = w->offer->plan->arena;
+    launch.args.items = pc_copy(arena, w->args.items, (size_t)w->args.count * sizeof(pc_arg));
+    launch.args.count = launch.args.capacity = w->args.count;
+    PC_PUSH(arena, tactic->launches, launch);
     return &tactic->launches.items[tactic->launches.count - 1];
 }

@@ -34,9 +34,25 @@ pc_arg pc_reserve(pc_tactic *tactic, pc_expr bytes);
 /* The argument that points to a tensor. */
 pc_arg pc_tensor_arg(pc_tensor *tensor);
 
+/* Whether a tensor lies at one address in every run of a graph. */
+static inline bool pc_has_fixed_address(const pc_tensor *tensor) {
+    return tensor->storage == PC_CONSTANT || tensor->storage == PC_LOCAL;
+}
+
+/* Whether no kernel writes the tensor, so that it may be read before the wait. */
+static inline bool pc_is_settled(const pc_tensor *tensor) {
+    return tensor->storage == PC_CONSTANT || tensor->storage == PC_INPUT;
+}
+
+/* The constant weights of the first product among the `reach` steps after the offer's, or NULL. `*bytes` is as much of
+ * them as is sure to stay in the L2 cache until that step. */
+pc_tensor *pc_next_weights(const pc_offer *offer, int reach, int64_t *bytes);
+
 /* Starts a kernel. Without `wide`, index_t has 32 bits and the tactic's guard must hold pc_fits_32_bits,
  * to which pc_writer_finish adds whatever else the generated code takes to fit. */
 pc_writer *pc_writer_create(pc_offer *offer, bool wide);
+/* Starts a kernel with all that another holds, to which nothing more may be added. */
+pc_writer *pc_writer_copy(const pc_writer *original);
 
 void pc_write_define(pc_writer *w, const char *name, int64_t value);
 /* `typedef f16 name;`. prelude.cuh has a storage type for each dtype. */
