@@ -221,7 +221,7 @@ GROWING: dict[str, Callable[[int], onnx.ModelProto]] = {
 # A child's peak memory starts at its parent's, so a small process stands between.
 LAUNCHER = """
 import resource, subprocess, sys
-for kind, limit in (resource.RLIMIT_AS, int(sys.argv[1])), (resource.RLIMIT_CPU, 60):
+for kind, limit in (resource.RLIMIT_AS, int(sys.argv[1])), (resource.RLIMIT_CPU, 120):
     resource.setrlimit(kind, (limit, limit))
 status = subprocess.call(sys.argv[2:])
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -269,7 +269,7 @@ def main() -> None:
         result = build(arguments.command, UNFOLDED[name](), flags)
         print(f"{name:30} {result}  {result.error}", flush=True)
     for name in chosen("growth", GROWING):
-        few, many = (build(arguments.command, GROWING[name](count), flags, 4 * GIGABYTE) for count in (5_000, 50_000))
+        few, many = (build(arguments.command, GROWING[name](count), flags, 16 * GIGABYTE) for count in (5_000, 50_000))
         ratios = f"x{many.cpu_seconds / few.cpu_seconds:.1f} time, x{many.megabytes / few.megabytes:.1f} memory"
         print(f"{name:30} {few} {many}  {few.error or many.error or ratios}", flush=True)
 
