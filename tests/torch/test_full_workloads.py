@@ -4,6 +4,7 @@ Their exports are kept in the folder that PRECAST_TEST_WORKLOADS names, or in bu
 """
 
 import dataclasses
+import json
 import os
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from graphs import plan_of
 from support import BUILD, open_session
 
 import precast
+import precast.provider
 
 FOLDER = Path(os.environ.get("PRECAST_TEST_WORKLOADS", BUILD / "workloads"))
 # Twice PyTorch's own error in fp16.
@@ -100,6 +102,28 @@ def test_matcher(device):
     except precast.InvalidArgument as error:
         assert "ArgMax" in str(error)
     assert_paired("matcher", session, reference, request("matcher", 256, 224))
+
+
+def test_matcher_inside_onnx_runtime(gpu, cache_dir, tmp_path):
+    path = exported("matcher")
+
+    def open_in_ort(cache_mode):
+        settings = precast.provider.session_options(device=gpu, precision="fp32", threads=0, cache_mode=cache_mode)
+        settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / cache_mode)
+        return onnxruntime.InferenceSession(path, settings, enable_fallback=False)
+
+    open_in_ort("read-write")
+    before = {file: file.stat().st_mtime_ns for file in cache_dir.rglob("*")}
+    session, reference, counts = open_in_ort("frozen"), peer(path), set()
+    for i in range(100):
+        feed = request("matcher", 160 + 2 * i, 400 - i)
+        outputs = session.run(None, feed) if i % 10 else assert_paired("matcher", session, reference, feed)[0]
+        counts.add((len(outputs[0]), len(outputs[1])))
+    events = json.loads(Path(session.end_profiling()).read_text())
+    parts = [event["args"]["provider"] for event in events if event["name"].endswith("_kernel_time")]
+    assert parts == [precast.provider.NAME] * 100
+    assert len(counts) == 100
+    assert {file: file.stat().st_mtime_ns for file in cache_dir.rglob("*")} == before
 
 
 def assert_same_detections(session, reference, feed):
