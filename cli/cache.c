@@ -40,9 +40,10 @@ static int work_on_cache(const cli_arguments *arguments) {
     int exit_status = CLI_DONE;
     if (action == WHY && !json_is_true(json_object_get(report, "hit")))
         exit_status = CLI_NOT_CACHED;
-    if (action == VERIFY && json_integer_value(json_object_get(report, "damaged")) &&
-        !cli_flag_value(arguments, "repair", 0))
-        exit_status = CLI_FAILED;
+    const json_t *problems = json_object_get(report, "problems");
+    for (size_t i = 0; i < json_array_size(problems); i++)
+        if (!json_is_true(json_object_get(json_array_get(problems, i), "removed")))
+            exit_status = CLI_FAILED;
     cli_report(arguments, report);
     return exit_status;
 }

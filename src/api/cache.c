@@ -1,7 +1,9 @@
 /* The public functions that look after the cache. */
 #include "engine/cache.h"
 
+#include <string.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include "engine/store.h"
 
@@ -33,10 +35,6 @@ static pc_status run_task(task job) {
 static void need_writable(const pc_cache *cache) {
     if (!cache->writable)
         pc_fail(PRECAST_IO, "the cache cannot be changed: %s", cache->problem);
-}
-
-static json_t *integer(pc_arena *arena, int64_t value) {
-    return pc_json(arena, "I", (json_int_t)value);
 }
 
 /* ---- Listing ---- */
@@ -80,25 +78,32 @@ static void read_timings(void *user) {
     job->timings = pc_timings_read(job->arena, job->file->path);
 }
 
+/* Also adds their bytes to `total`. */
+static json_t *count_files(pc_arena *arena, pc_cache_files files, json_int_t *total) {
+    json_int_t bytes = 0;
+    for (int i = 0; i < files.count; i++)
+        bytes += files.items[i].size;
+    *total += bytes;
+    return pc_json(arena, "{sisI}", "count", files.count, "bytes", bytes);
+}
+
 static json_t *list(pc_arena *arena, pc_cache *cache, const task *job) {
     (void)job;
     json_t *engines = pc_json(arena, "[]");
-    int64_t engine_bytes = 0;
-    int64_t kernel_bytes = 0;
+    json_int_t bytes = 0;
     pc_cache_entries entries = pc_cache_find(arena, cache, NULL);
     for (int i = 0; i < entries.count; i++) {
         pc_json_append(engines, entry_json(arena, &entries.items[i]));
-        engine_bytes += entries.items[i].file.size;
+        bytes += entries.items[i].file.size;
     }
-    pc_cache_files kernels = pc_cache_list(arena, cache, PC_CACHE_KERNELS, "*.kernel");
-    for (int i = 0; i < kernels.count; i++)
-        kernel_bytes += kernels.items[i].size;
+    json_t *kernels = count_files(arena, pc_cache_list(arena, cache, PC_CACHE_KERNELS, "*.kernel"), &bytes);
+    json_t *graphs = count_files(arena, pc_cache_list(arena, cache, PC_CACHE_GRAPHS, "*.graph"), &bytes);
     check timings = {arena, &(pc_cache_file){.path = pc_timings_path(arena, cache)}};
     pc_status status = pc_catch(read_timings, &timings);
     const char *problem = status ? pc_keep_message(arena, status) : NULL;
-    json_t *report = pc_json(arena, "{sOs{sisI}sOsIsI}", "engines", engines, "kernels", "count", kernels.count, "bytes",
-                             (json_int_t)kernel_bytes, "timings", count_timings(arena, timings.timings), "bytes",
-                             (json_int_t)engine_bytes + kernel_bytes, "limit", (json_int_t)cache->options->cache_limit);
+    json_t *report = pc_json(arena, "{sOsOsOsOsIsI}", "engines", engines, "kernels", kernels, "torch_graphs", graphs,
+                             "timings", count_timings(arena, timings.timings), "bytes", bytes, "limit",
+                             (json_int_t)cache->options->cache_limit);
     if (problem)
         pc_json_set(report, "timings_problem", pc_json_text(arena, problem));
     return report;
@@ -120,6 +125,16 @@ static void check_engine(pc_arena *arena, void *user) {
 static void check_kernel(pc_arena *arena, void *user) {
     const check *job = user;
     if (!pc_kernel_file_image(pc_map_file(arena, job->file->path), job->file->name).size)
+        pc_fail(PRECAST_DAMAGED, "it does not match its checksum");
+}
+
+/* Its name is KEY-CRC.graph. The checksum is one that Python's own library has, since the backend writes it. */
+static void check_graph(pc_arena *arena, void *user) {
+    const pc_cache_file *file = ((const check *)user)->file;
+    pc_bytes bytes = pc_map_file(arena, file->path);
+    int key_length = (int)strcspn(file->name, "-");
+    uLong checksum = crc32_z(crc32_z(0, (const Bytef *)file->name, (size_t)key_length), bytes.data, bytes.size);
+    if (strcmp(file->name, pc_format(arena, "%.*s-%08lx.graph", key_length, file->name, checksum)) != 0)
         pc_fail(PRECAST_DAMAGED, "it does not match its checksum");
 }
 
@@ -157,10 +172,15 @@ static json_t *verify(pc_arena *arena, pc_cache *cache, const task *job) {
         checking.file = &kernels.items[i];
         note(arena, problems, checking.file->path, pc_with_arena(check_kernel, &checking), job->repair);
     }
+    pc_cache_files graphs = pc_cache_list(arena, cache, PC_CACHE_GRAPHS, "*.graph");
+    for (int i = 0; i < graphs.count; i++) {
+        checking.file = &graphs.items[i];
+        note(arena, problems, checking.file->path, pc_with_arena(check_graph, &checking), job->repair);
+    }
     checking.file = &(pc_cache_file){.path = pc_timings_path(arena, cache)};
     note(arena, problems, checking.file->path, pc_catch(read_timings, &checking), job->repair);
-    return pc_json(arena, "{sisisisO}", "damaged", (int)json_array_size(problems), "engines", entries.count, "kernels",
-                   kernels.count, "problems", problems);
+    return pc_json(arena, "{sisisisisO}", "damaged", (int)json_array_size(problems), "engines", entries.count,
+                   "kernels", kernels.count, "torch_graphs", graphs.count, "problems", problems);
 }
 
 precast_status *precast_cache_verify(const precast_options *options, bool repair, char **json) {
@@ -197,8 +217,8 @@ precast_status *precast_timings_export(const precast_options *options, const cha
 static json_t *merge_timings(pc_arena *arena, pc_cache *cache, const task *job) {
     /* Unlike the cache's own file, this one must be there. */
     pc_map_file(arena, job->path);
-    json_t *added = integer(arena, pc_timings_merge(cache, pc_timings_read(arena, job->path)));
-    return pc_json(arena, "{sOsO}", "added", added, "timings",
+    json_int_t added = pc_timings_merge(cache, pc_timings_read(arena, job->path));
+    return pc_json(arena, "{sIsO}", "added", added, "timings",
                    count_timings(arena, pc_timings_read(arena, pc_timings_path(arena, cache))));
 }
 

@@ -179,7 +179,7 @@ pc_pruning pc_cache_prune(pc_arena *arena, const pc_cache *cache, const char *ke
     remove_leftovers(arena, cache, &pruning);
     pc_cache_files files = pc_cache_list(arena, cache, PC_CACHE_ENGINES, "*.precast");
     add_files(arena, &files, cache, PC_CACHE_KERNELS, "*.kernel");
-    add_files(arena, &files, cache, "torch", "*.graph"); /* the torch.compile backend writes these */
+    add_files(arena, &files, cache, PC_CACHE_GRAPHS, "*.graph");
     for (int i = 0; i < files.count; i++)
         pruning.left += files.items[i].size;
     for (int i = files.count - 1; i >= 0 && pruning.left > cache->options->cache_limit; i--) {

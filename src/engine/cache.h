@@ -12,6 +12,7 @@
 
 #define PC_CACHE_ENGINES "engines"
 #define PC_CACHE_KERNELS "kernels"
+#define PC_CACHE_GRAPHS "torch" /* the torch.compile backend writes these */
 
 typedef struct pc_cache {
     const precast_options *options;

@@ -430,6 +430,8 @@ def test_verify_repairs(cache_dir):
     entries(cache_dir)[0].write_bytes(b"")
     assert report("cache", "verify", "--repair")["problems"][0]["removed"]
     assert len(report("cache", "list")["engines"]) == 1
+    entries(cache_dir)[0].chmod(0o666)  # no damage, so it stays, and stays unusable
+    assert not report("cache", "verify", "--repair", status=1)["problems"][0]["removed"]
 
 
 # Builds that die or are stopped.

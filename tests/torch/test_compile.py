@@ -1,6 +1,7 @@
 """torch.compile with Precast as its backend, against eager PyTorch."""
 
 import copy
+import json
 import gc
 import re
 import time
@@ -322,8 +323,25 @@ def test_a_conversion_that_is_damaged_or_open_to_all_is_not_used(conversions, ca
     assert convert(cache_mode="frozen") == 0
     entry.write_bytes(entry.read_bytes().replace(b"Exp", b"Abs"))
     assert convert(cache_mode="frozen") == 1
-    command("cache", "prune", "--cache-limit=1")
-    assert not entry.exists()
+
+
+def test_the_cache_commands_list_verify_and_prune_conversions(conversions, cache_dir):
+    def report(*words, status=0):
+        return json.loads(command("cache", *words, "--json", status=status).stdout)
+
+    for function in torch.exp, torch.sin:
+        compiled(function)(torch.randn(3))
+    good, bad = sorted(cache_dir.rglob("*.graph"))
+    listed = report("list")
+    assert listed["torch_graphs"] == {"count": 2, "bytes": good.stat().st_size + bad.stat().st_size}
+    assert listed["bytes"] == sum(len(data) for data, _ in contents(cache_dir).values())
+    assert report("verify")["torch_graphs"] == 2
+    bad.write_bytes(bad.read_bytes()[:-1])
+    assert [problem["path"] for problem in report("verify", status=1)["problems"]] == [str(bad)]
+    report("verify", "--repair")
+    assert list(cache_dir.rglob("*.graph")) == [good]
+    report("prune", "--cache-limit=1")
+    assert not good.exists()
 
 
 def test_tensors_are_used_where_they_lie(place):

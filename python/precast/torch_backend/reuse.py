@@ -15,6 +15,7 @@ import os
 import stat
 import tempfile
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
@@ -38,7 +39,8 @@ class _Store:
         self._scratch = scratch
 
     def _path(self, key: str, entry: bytes) -> Path:
-        return self._folder / f"{key}-{hashlib.sha256(entry).hexdigest()[:32]}.graph"
+        """`precast cache verify` checks the same sum."""
+        return self._folder / f"{key}-{zlib.crc32(key.encode() + entry):08x}.graph"
 
     def fetch(self, key: str) -> str:
         """The scratch folder of a key, with the entries that are whole. They are pickles, and so must be private."""
