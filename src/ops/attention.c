@@ -490,8 +490,10 @@ static void lower_group_query_attention(pc_lower *l) {
     for (int input = 12; input < pc_input_count(l); input++)
         if (pc_optional_input(l, input))
             pc_unsupported(l, "input %d is not supported", input);
-    if (pc_attr_int(l, "qk_output", 0))
-        pc_unsupported(l, "'qk_output' is not supported");
+    static const char *const refused[] = {"kv_cache_bit_width", "qk_output", "sliding_window_cache"};
+    for (int i = 0; i < PC_COUNT(refused); i++)
+        if (pc_attr_int(l, refused[i], 0))
+            pc_unsupported(l, "'%s' is not supported", refused[i]);
     heads h = group_query_inputs(l);
     pc_shape rows = PC_SHAPE(h.q->shape.dims[0]);
     pc_tensor *lasts = pc_integer_input(l, 5);
@@ -513,7 +515,12 @@ static void lower_group_query_attention(pc_lower *l) {
     soft_cap(l, &s);
     add_bias(l, &s, 10);
     int64_t window = pc_attr_int(l, "local_window_size", -1);
-    allow_window(&s, pc_at(l, starts, s.index), window > 0 ? window - 1 : -1, 0);
+    if (pc_attr_int(l, "causal", 1))
+        allow_window(&s, pc_at(l, starts, s.index), window > 0 ? window - 1 : -1, 0);
+    else if (window > 0)
+        pc_invalid(l, "'local_window_size' needs causal attention");
+    else
+        allow_only(&s, pc_le(s.index.at[KEY], pc_at_offset(l, lasts, s.index.at[BATCH])));
     bool has_sink = pc_optional_input(l, 11) || pc_attr_int(l, "smooth_softmax", 0) == 1;
     pc_tensor *weights = has_sink ? emit_weights_with_sink(l, &s) : emit_weights(l, &s, false);
     pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, weights)));
@@ -524,7 +531,8 @@ const pc_operator pc_attention_operators[] = {
     {"RotaryEmbedding", lower_rotary},
     {"FlexAttention", lower_flex_attention, 0, "ai.onnx.preview"},
     {"Attention", lower_microsoft_attention, 0, PC_MICROSOFT, "No `do_rotary`, shared cache buffer or mask of rank 4."},
-    {"GroupQueryAttention", lower_group_query_attention, 0, PC_MICROSOFT, "No quantised cache, norms or `qk_output`."},
+    {"GroupQueryAttention", lower_group_query_attention, 0, PC_MICROSOFT,
+     "No quantised or window-sized cache, norms, `query_seqlens` or `qk_output`."},
     {"MultiHeadAttention", lower_multi_head_attention, 0, PC_MICROSOFT, "No shared cache buffer or beam indirection."},
     {"RotaryEmbedding", lower_microsoft_rotary, 0, PC_MICROSOFT, "No packed batching."},
     {0},

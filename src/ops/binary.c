@@ -167,5 +167,6 @@ const pc_operator pc_binary_operators[] = {
     {"Sum", lower_variadic, PC_ADD},
     {"Where", lower_where},
     {"Xor", lower_logical, PC_XOR},
+    {"BiasAdd", lower_variadic, PC_ADD, PC_MICROSOFT},
     {0},
 };

@@ -21,6 +21,9 @@ const pc_operator pc_control_operators[] = {
     {"Loop", pc_lower_loop,
      .note = "late if it carries strings, a tensor that changes rank, or a sequence for a "
              "number of iterations that only a run knows"},
+    {"MemcpyFromHost", lower_identity,
+     .note = "ONNX Runtime puts it in models that it saves for a GPU; it does nothing"},
+    {"MemcpyToHost", lower_identity, .note = "as MemcpyFromHost"},
     {"Scan", pc_lower_scan, .note = "no `sequence_lens` (opset 8)"},
     {0},
 };

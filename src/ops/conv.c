@@ -76,6 +76,15 @@ static void lower_fused_conv(pc_lower *l) {
     pc_output(l, 0, pc_emit_map(l, y->dtype, &y->shape, value));
 }
 
+/* The input, the weights and the result all have their channels last. */
+static void lower_channels_last_conv(pc_lower *l) {
+    int last = pc_with_rank(l, pc_input(l, 0), 3, PRECAST_MAX_RANK, "the input")->shape.rank - 1;
+    pc_tensor *inputs[3] = {pc_move_axis(l, pc_float_input(l, 0), last, 1)};
+    inputs[1] = pc_move_axis(l, pc_with_rank(l, pc_float_input(l, 1), last + 1, last + 1, "the weights"), last, 1);
+    inputs[2] = pc_optional_input(l, 2);
+    pc_output(l, 0, pc_move_axis(l, pc_lower_as(l, NULL, "Conv", l->opset, inputs, PC_COUNT(inputs)), 1, last));
+}
+
 /* ---- From columns to images ---- */
 
 /* One pass over the pairs of a stop and a tap that land on a pixel. */
@@ -272,5 +281,6 @@ const pc_operator pc_conv_operators[] = {
     {"ConvTranspose", lower_conv_transpose},
     {"DeformConv", lower_deform_conv, 0, NULL, "Up to three spatial axes."},
     {"FusedConv", lower_fused_conv, 0, PC_MICROSOFT},
+    {"NhwcConv", lower_channels_last_conv, 0, PC_MICROSOFT},
     {0},
 };

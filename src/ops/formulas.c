@@ -122,6 +122,7 @@ typedef enum activation_kind {
     MISH,
     RELU,
     SCALED_TANH,
+    SELU,
     SIGMOID,
     SOFTPLUS,
     SOFTSIGN,
@@ -144,6 +145,7 @@ static const struct {
     [MISH] = {"Mish"},
     [RELU] = {"Relu"},
     [SCALED_TANH] = {"ScaledTanh", 2, 1, 1},
+    [SELU] = {"Selu", 2, 1.67326319F, 1.05070102F},
     [SIGMOID] = {"Sigmoid"},
     [SOFTPLUS] = {"Softplus"},
     [SOFTSIGN] = {"Softsign"},
@@ -191,6 +193,8 @@ pc_expr pc_activate(pc_lower *l, const char *name, pc_expr x, float alpha, float
         return pc_max(x, zero);
     case SCALED_TANH:
         return pc_scaled(pc_unary(PC_TANH, pc_scaled(x, beta)), alpha);
+    case SELU:
+        return pc_scaled(pc_activate(l, "Elu", x, alpha, NAN), beta);
     case SIGMOID:
         return pc_sigmoid(x);
     case SOFTPLUS:

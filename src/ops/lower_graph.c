@@ -169,6 +169,7 @@ static void plan_node(void *user) {
         pc_unsupported(l, "unknown operator");
     if (!*node->domain && node->opset < 7 && pc_find_attribute(node, "broadcast") && pc_find_attribute(node, "axis"))
         pc_unsupported(l, "broadcasting along an axis ended with opset 6; convert the model to opset 7 or later");
+    pc_check_microsoft_attributes(l);
     l->variant = op->variant;
     if (!pc_lower_with_strings(l, op))
         op->lower(l);

@@ -2,6 +2,7 @@
 #include "ops/common.h"
 
 #include <math.h>
+#include <string.h>
 
 static pc_tensor *without_axis(pc_lower *l, pc_tensor *x, int axis) {
     pc_shape shape = {0};
@@ -52,9 +53,11 @@ static void lower_gemm(pc_lower *l) {
         value = pc_add(pc_cast(type, value), pc_cast(type, term));
     }
     const char *activation = pc_attr_string(l, "activation", NULL);
-    if (activation && product->type != PC_INT)
-        value = pc_activate(l, activation, value, pc_attr_float(l, "activation_alpha", NAN),
-                            pc_attr_float(l, "activation_beta", NAN));
+    if (activation && product->type != PC_INT) {
+        const char *second = strcmp(activation, "Selu") == 0 ? "activation_gamma" : "activation_beta";
+        value =
+            pc_activate(l, activation, value, pc_attr_float(l, "activation_alpha", NAN), pc_attr_float(l, second, NAN));
+    }
     pc_output(l, 0, value == product ? y : pc_emit_map(l, y->dtype, &y->shape, pc_cast(product->type, value)));
 }
 
@@ -73,6 +76,12 @@ static void lower_fused_matmul(pc_lower *l) {
     pc_tensor *y = pc_emit_product(l, a->dtype, a, b);
     pc_expr value = pc_scaled(pc_at(l, y, pc_vars(&y->shape)), pc_attr_float(l, "alpha", 1));
     pc_output(l, 0, pc_emit_map(l, y->dtype, &y->shape, value));
+}
+
+static void lower_matmul_with_gelu(pc_lower *l) {
+    pc_tensor *a = pc_float_input(l, 0);
+    pc_tensor *inputs[2] = {pc_emit_product(l, a->dtype, a, pc_input_like(l, 1, a)), pc_optional_input(l, 2)};
+    pc_lower_as(l, PC_MICROSOFT, "FastGelu", l->opset, inputs, PC_COUNT(inputs));
 }
 
 static void lower_grouped_matmul(pc_lower *l) {
@@ -142,5 +151,6 @@ const pc_operator pc_matmul_operators[] = {
     {"MatMul", lower_matmul},
     {"FusedGemm", lower_gemm, 0, PC_MICROSOFT},
     {"FusedMatMul", lower_fused_matmul, 0, PC_MICROSOFT},
+    {"GemmFastGelu", lower_matmul_with_gelu, 0, PC_MICROSOFT},
     {0},
 };

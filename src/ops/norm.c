@@ -203,20 +203,58 @@ static void lower_instance_norm(pc_lower *l) {
     pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, scale_and_shift(l, y, x->shape.dims[1], index.at[1])));
 }
 
-static void lower_group_norm(pc_lower *l) {
-    pc_tensor *x = channels_input(l);
-    pc_expr groups = pc_int(l->pool, pc_attr_count(l, "num_groups", 0)), channels = x->shape.dims[1];
+/* Inputs 1 and 2 scale and shift each channel, or with `by_group` each group. */
+static pc_tensor *emit_group_norm(pc_lower *l, pc_tensor *x, int64_t group_count, bool by_group) {
+    pc_expr groups = pc_int(l->pool, group_count), channels = x->shape.dims[1];
     pc_expr width = pc_split_dim(l, channels, groups, "the number of channels");
     pc_shape shape = PC_SHAPE(x->shape.dims[0], groups, width, pc_shape_product(l->pool, &x->shape, 2, x->shape.rank));
     pc_tensor *grouped = pc_emit_reshape(l, x, &shape);
     pc_index index = pc_vars(&shape);
     statistics moments = moments_of(l, grouped, pc_axis_range(2, 4).mask, index, true);
     pc_expr y = normalised(pc_at(l, grouped, index), moments, epsilon_of(l));
-    if (l->opset < 21)
+    if (by_group)
         y = scale_and_shift(l, y, groups, index.at[1]);
     else
         y = scale_and_shift(l, y, channels, pc_add(pc_mul(index.at[1], width), index.at[2]));
-    pc_output(l, 0, pc_emit_reshape(l, pc_emit_map(l, x->dtype, &shape, y), &x->shape));
+    return pc_emit_reshape(l, pc_emit_map(l, x->dtype, &shape, y), &x->shape);
+}
+
+static void lower_group_norm(pc_lower *l) {
+    pc_output(l, 0, emit_group_norm(l, channels_input(l), pc_attr_count(l, "num_groups", 0), l->opset < 21));
+}
+
+/* An image with its channels on `axis`, plus input 3, which is like it or has one value for each image and channel,
+ * plus the bias in input 4. */
+static pc_tensor *with_skip(pc_lower *l, pc_tensor *x, int axis) {
+    pc_tensor *skip = pc_input_like(l, 3, x);
+    pc_index index = pc_vars(&x->shape);
+    pc_expr value = pc_at(l, x, index), channels = x->shape.dims[axis];
+    if (skip->shape.rank == 2)
+        value = pc_add(value, pc_stretched(l, value->type, skip, &PC_SHAPE(x->shape.dims[0], channels),
+                                           PC_INDEX(index.at[0], index.at[axis])));
+    else
+        value = pc_add(value, pc_stretched(l, value->type, pc_with_rank(l, skip, 4, 4, "the skip"), &x->shape, index));
+    if (pc_optional_input(l, 4))
+        value = pc_add(value, channel_value(l, 4, channels, index.at[axis]));
+    return pc_emit_map(l, x->dtype, &x->shape, value);
+}
+
+/* The variant says whether it has a skip. */
+static void lower_microsoft_group_norm(pc_lower *l) {
+    pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 4, 4, "the input");
+    int axis = pc_attr_int(l, "channels_last", 1) ? 3 : 1;
+    int64_t activation = pc_attr_int(l, "activation", 0);
+    if (activation != 0 && activation != 1)
+        pc_invalid(l, "'activation' must be 0 for none or 1 for SiLU");
+    if (l->variant) {
+        x = with_skip(l, x, axis);
+        pc_output(l, 1, x);
+    }
+    pc_tensor *y =
+        pc_move_axis(l, emit_group_norm(l, pc_move_axis(l, x, axis, 1), pc_attr_count(l, "groups", 0), false), 1, axis);
+    if (activation)
+        y = pc_emit_map(l, y->dtype, &y->shape, pc_activate(l, "Swish", pc_at(l, y, pc_vars(&y->shape)), 1, 0));
+    pc_output(l, 0, y);
 }
 
 static void lower_lrn(pc_lower *l) {
@@ -234,17 +272,22 @@ static void lower_lrn(pc_lower *l) {
 
 /* ---- Over any axes ---- */
 
+/* Before opset 9 it was an experiment, with two switches in place of the axes. */
 static void lower_mean_variance_norm(pc_lower *l) {
     pc_tensor *x = pc_float_input(l, 0);
     pc_axes axes;
-    if (!pc_given_axes(l, -1, x->shape.rank, &axes))
+    if (pc_attr_int(l, "across_channels", 0))
+        axes = pc_axis_range(0, x->shape.rank);
+    else if (!pc_given_axes(l, -1, x->shape.rank, &axes))
         axes = pc_make_axes(l, (const int64_t[]){0, 2, 3}, 3, x->shape.rank);
     if (axes.count == 0)
         axes = pc_axis_range(0, x->shape.rank);
     pc_index index = pc_vars(&x->shape);
     statistics moments = moments_of(l, x, axes.mask, index, true);
     pc_expr deviation = pc_shifted(pc_unary(PC_SQRT, moments.variance), pc_attr_float(l, "epsilon", 1e-9F));
-    pc_output(l, 0, pc_emit_map(l, x->dtype, &x->shape, pc_div(pc_sub(pc_at(l, x, index), moments.mean), deviation)));
+    pc_expr y = pc_sub(pc_at(l, x, index), moments.mean);
+    pc_output(l, 0,
+              pc_emit_map(l, x->dtype, &x->shape, pc_attr_int(l, "normalize_variance", 1) ? pc_div(y, deviation) : y));
 }
 
 static void lower_lp_norm(pc_lower *l) {
@@ -272,7 +315,9 @@ const pc_operator pc_norm_operators[] = {
     {"RMSNormalization", lower_layer_norm, false},
     {"SimplifiedLayerNormalization", lower_layer_norm, false, NULL, "ONNX Runtime puts it in this domain."},
     {"EmbedLayerNormalization", lower_embed_layer_norm, 0, PC_MICROSOFT},
+    {"GroupNorm", lower_microsoft_group_norm, false, PC_MICROSOFT},
     {"SimplifiedLayerNormalization", lower_layer_norm, false, PC_MICROSOFT},
+    {"SkipGroupNorm", lower_microsoft_group_norm, true, PC_MICROSOFT},
     {"SkipLayerNormalization", lower_skip_layer_norm, true, PC_MICROSOFT},
     {"SkipSimplifiedLayerNormalization", lower_skip_layer_norm, false, PC_MICROSOFT},
     {0},

@@ -114,6 +114,8 @@ static pc_expr block_value(pc_lower *l, int input, pc_expr rows, pc_expr blocks,
 }
 
 static void lower_matmul_nbits(pc_lower *l) {
+    if (pc_attr_int(l, "weight_prepacked", 0))
+        pc_unsupported(l, "its weights are packed for ONNX Runtime's own kernels; quantise without 'weight_prepacked'");
     pc_tensor *a = pc_float_input(l, 0);
     int64_t size = pc_attr_count(l, "block_size", 0), depth = pc_attr_count(l, "K", 0);
     int bits = code_bits(l);
@@ -140,6 +142,40 @@ static void lower_matmul_nbits(pc_lower *l) {
         y = pc_emit_map(l, y->dtype, &y->shape, pc_add(pc_at(l, y, i), bias));
     }
     pc_output(l, 0, y);
+}
+
+/* ---- MatMulBnb4 ---- */
+
+/* What each code stands for, in units of its block's largest size. */
+static pc_tensor *bnb_levels(pc_lower *l) {
+    static const float fp4[16] = {0, 1 / 192.F,  2 / 3.F,  1,  1 / 3.F,  0.5F,  1 / 6.F,  0.25F,
+                                  0, -1 / 192.F, -2 / 3.F, -1, -1 / 3.F, -0.5F, -1 / 6.F, -0.25F};
+    static const float nf4[16] = {
+        -1,         -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0,
+        0.0795803F, 0.1609302F,  0.2461123F,   0.33791524F, 0.44070983F,  0.562617F,    0.72295684F,   1};
+    int64_t type = pc_attr_int(l, "quant_type", -1);
+    if (type != 0 && type != 1)
+        pc_invalid(l, "'quant_type' must be 0 for FP4 or 1 for NF4");
+    return pc_constant(l, PRECAST_FLOAT32, &PC_SHAPE(pc_int(l->pool, PC_COUNT(fp4))), type ? nf4 : fp4);
+}
+
+/* Blocks run through all of [N, K] with no regard for rows, and a byte's high half comes first. */
+static void lower_matmul_bnb4(pc_lower *l) {
+    if (!pc_attr_int(l, "transB", 1))
+        pc_unsupported(l, "'transB' at 0, which is for training, is not supported");
+    pc_tensor *a = pc_float_input(l, 0), *bytes = byte_input(l, 1);
+    int64_t size = pc_attr_count(l, "block_size", 0);
+    pc_shape shape = PC_SHAPE(pc_int(l->pool, pc_attr_count(l, "N", 0)), pc_int(l->pool, pc_attr_count(l, "K", 0)));
+    pc_expr count = pc_shape_elements(l->pool, &shape), offset = pc_ravel(l->pool, &shape, pc_vars(&shape).at);
+    pc_require_equal(l, pc_shape_elements(l->pool, &bytes->shape), pc_ceil_divi(count, 2),
+                     "the numbers of packed bytes");
+    pc_expr code =
+        bit_field(pc_at_offset(l, bytes, pc_divi(offset, 2)), pc_addi(pc_muli(pc_modi(offset, 2), -4), 4), 4);
+    pc_expr largest =
+        block_value(l, 2, pc_int(l->pool, 1), pc_ceil_divi(count, size), pc_int(l->pool, 0), pc_divi(offset, size));
+    pc_expr weight = pc_mul(pc_at(l, bnb_levels(l), PC_INDEX(code)), largest);
+    pc_tensor *b = pc_emit_map(l, a->dtype, &shape, pc_cast(pc_class_of(a->dtype), weight));
+    pc_output(l, 0, pc_emit_product(l, a->dtype, a, pc_emit_swap(l, b, 0, 1)));
 }
 
 /* ---- GatherBlockQuantized ---- */
@@ -367,7 +403,9 @@ const pc_operator pc_packed_operators[] = {
     {"Pack", lower_pack},
     {"Unpack", lower_unpack},
     {"GatherBlockQuantized", lower_gather_block_quantized, 0, PC_MICROSOFT},
-    {"MatMulNBits", lower_matmul_nbits, 0, PC_MICROSOFT,
+    {"MatMulBnb4", lower_matmul_bnb4, 0, PC_MICROSOFT,
      "Constant weights are expanded to the input's type at build time."},
+    {"MatMulNBits", lower_matmul_nbits, 0, PC_MICROSOFT,
+     "Constant weights are expanded to the input's type at build time. No `weight_prepacked`."},
     {0},
 };

@@ -8,6 +8,8 @@
 const pc_operator *pc_find_operator(const char *domain, const char *name);
 /* Every operator, in no particular order; NULL past the end. */
 const pc_operator *pc_operator_at(int index);
+/* Refuses a com.microsoft node with an attribute that Precast has not heard of. Other nodes pass. */
+void pc_check_microsoft_attributes(pc_lower *l);
 
 /* Each array ends with an entry whose name is NULL. */
 extern const pc_operator pc_attention_operators[];

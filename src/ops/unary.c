@@ -102,8 +102,7 @@ static void lower_relu(pc_lower *l) {
 }
 
 static void lower_selu(pc_lower *l) {
-    pc_expr elu = pc_activate(l, "Elu", float_element(l), pc_attr_float(l, "alpha", 1.67326319F), NAN);
-    give(l, pc_scaled(elu, pc_attr_float(l, "gamma", 1.05070102F)));
+    give(l, pc_activate(l, "Selu", float_element(l), pc_attr_float(l, "alpha", NAN), pc_attr_float(l, "gamma", NAN)));
 }
 
 static void lower_prelu(pc_lower *l) {

@@ -3,10 +3,12 @@
 import functools
 
 import numpy as np
+import onnx
+import onnxruntime
 import operator_cases
 import pytest
-from operator_cases import Input, check, constant, floats, given, ints, weights
-from support import open_session
+from operator_cases import Input, check, constant, floats, given, ints, onnx_runtime, weights
+from support import make_model, open_session
 
 import precast
 
@@ -32,6 +34,18 @@ def nbits(bits, zero_points=None, *more):
     codes = constant(ints(6, 3, 2 * bits, high=256, dtype=U8))
     inputs = floats("N", "S", 40), codes, weights(6, 3, low=0.01, high=0.02), zero_points, *more
     return case("MatMulNBits", *inputs, K=40, N=6, bits=bits, block_size=16)
+
+
+def bnb4(quant_type):
+    """Its rows start in the middle of bytes and of blocks."""
+    inputs = floats("N", "S", 21), constant(ints(53, high=256, dtype=U8)), weights(7, low=0.5, high=2)
+    return case("MatMulBnb4", *inputs, K=21, N=5, block_size=16, quant_type=quant_type)
+
+
+def ragged_step(**attributes):
+    lengths = ints("N", low=1, high="H", dtype=I32), given(lambda H, **_: H + 1, dtype=I32)
+    inputs = floats("N", 1, 64), *[floats("N", 1, 32)] * 2, *[floats("N", 2, "H", 16)] * 2, *lengths
+    return case("GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
 
 
 QUERIES, KEYS, PAST = floats(1, "S", 64), floats(1, "S", 32), floats(1, 2, "P", 16)
@@ -69,6 +83,7 @@ CASES = [
     ),
     case("GridSample", floats("N", 3, "H", "W"), floats("N", "S", 4, 2), mode="bilinear", padding_mode="border"),
     case("FusedGemm", floats("N", 8), weights(8, 5), weights(5), activation="LeakyRelu", activation_alpha=0.2),
+    case("FusedGemm", floats("N", 8), weights(8, 5), activation="Selu", activation_alpha=1.5, activation_gamma=0.75),
     case("FusedMatMul", floats("N", "W", "S"), floats("N", "H", "W"), transA=1, transB=1, alpha=0.5),
     case("FusedMatMul", floats("S", "N", "W"), floats("W", "N", "H"), transBatchA=1, transBatchB=1),
     case("Attention", TOKENS, *PROJECTION, key_mask("N", "S"), num_heads=4),
@@ -95,17 +110,9 @@ CASES = [
     group_query(QUERIES, KEYS, PAST, COSINES, SINES, do_rotary=1, rotary_interleaved=1),
     group_query(floats(1, "S", 128), None, PAST, COSINES, SINES, do_rotary=1),
     group_query(QUERIES, KEYS, PAST, None, None, None, floats(1, 4, "S", "S+P"), weights(4)),
-    case(
-        "GroupQueryAttention",
-        floats("N", 1, 64),
-        *[floats("N", 1, 32)] * 2,
-        *[floats("N", 2, "H", 16)] * 2,
-        ints("N", low=1, high="H", dtype=I32),
-        given(lambda H, **_: H + 1, dtype=I32),
-        num_heads=4,
-        kv_num_heads=2,
-        outputs=3,
-    ),
+    group_query(QUERIES, KEYS, PAST, causal=0),
+    ragged_step(),
+    ragged_step(causal=0),
     case("RotaryEmbedding", TOKENS, ints("N", "S", high=32), COSINES, SINES),
     case("RotaryEmbedding", floats("N", 2, "S", 16), ints(1, high=20), COSINES, SINES, interleaved=1),
     case(
@@ -121,6 +128,8 @@ CASES = [
     nbits(4, constant(ints(6, 2, high=256, dtype=U8)), None, weights(6)),
     nbits(4, weights(6, 3, low=5, high=9)),
     nbits(2),
+    bnb4(0),
+    bnb4(1),
     case("DynamicQuantizeMatMul", TOKENS, SIGNED, weights(6, low=0.01, high=0.02), None, weights(6)),
     case("MatMulIntegerToFloat", ints("N", 32, high=256, dtype=U8), SIGNED, F32(0.1), F32(0.02), U8(9)),
 ]
@@ -129,6 +138,91 @@ CASES = [
 @pytest.mark.parametrize(("model", "requests", "tolerance"), CASES)
 def test_agrees_with_onnx_runtime(device, model, requests, tolerance):
     check(device, model, requests, tolerance)
+
+
+def spelled_out(example, nodes):
+    """For an operator that ONNX Runtime has only on a GPU: ONNX's own nodes, from in0… to out0…, are the reference."""
+    model, requests, _ = example.values
+    plain = make_model(f"plain () => () {{ {nodes} }}")
+    for part in ("input", "output", "initializer"):
+        getattr(plain.graph, part).extend(getattr(model.graph, part))
+    return pytest.param(model, requests, plain, id=example.id)
+
+
+def channels_last(x, node):
+    return f"first = Transpose<perm=[0, 3, 1, 2]>({x})\n result = {node}\n y = Transpose<perm=[0, 2, 3, 1]>(result)\n"
+
+
+PIXELS, SCALES, SHIFTS = floats("N", "H", "W", 6), weights(6, low=0.5, high=2), weights(6)
+GROUP_NORM = "GroupNormalization<num_groups=2, epsilon=0.01>(first, in1, in2)"
+group_norm = functools.partial(case, groups=2, epsilon=0.01)
+
+SPELLED_OUT = [
+    spelled_out(case("BiasAdd", TOKENS, weights(32), TOKENS), "out0 = Sum(in0, in1, in2)"),
+    spelled_out(
+        case("GemmFastGelu", TOKENS, weights(32, 6), weights(6)),
+        'product = MatMul(in0, in1)\n sum = Add(product, in2)\n out0 = Gelu<approximate="tanh">(sum)',
+    ),
+    spelled_out(
+        case("NhwcConv", PIXELS, weights(4, 3, 2, 3), weights(4), group=2, pads=[1, 0, 1, 1], strides=[2, 1]),
+        "w = Transpose<perm=[0, 3, 1, 2]>(in1)\n"
+        + channels_last("in0", "Conv<group=2, pads=[1, 0, 1, 1], strides=[2, 1]>(first, w, in2)")
+        + "out0 = Identity(y)",
+    ),
+    spelled_out(
+        group_norm("GroupNorm", PIXELS, SCALES, SHIFTS, activation=1),
+        channels_last("in0", GROUP_NORM) + "gate = Sigmoid(y)\n out0 = Mul(y, gate)",
+    ),
+    spelled_out(
+        group_norm("GroupNorm", floats("N", 6, "H", "W"), SCALES, SHIFTS, activation=0, channels_last=0),
+        f"first = Identity(in0)\n out0 = {GROUP_NORM}",
+    ),
+    spelled_out(
+        group_norm("SkipGroupNorm", PIXELS, SCALES, SHIFTS, PIXELS, weights(6, high=3), activation=0, outputs=2),
+        "out1 = Sum(in0, in3, in4)\n" + channels_last("out1", GROUP_NORM) + "out0 = Identity(y)",
+    ),
+    spelled_out(
+        group_norm("SkipGroupNorm", PIXELS, SCALES, SHIFTS, floats("N", 6), activation=0),
+        "axes = Constant<value_ints=[1, 2]>()\n skip = Unsqueeze(in3, axes)\n sum = Add(in0, skip)\n"
+        + channels_last("sum", GROUP_NORM)
+        + "out0 = Identity(y)",
+    ),
+    spelled_out(case("MemcpyToHost", TOKENS, domain=""), "out0 = Identity(in0)"),
+    spelled_out(case("MemcpyFromHost", TOKENS, domain=""), "out0 = Identity(in0)"),
+]
+
+
+@pytest.mark.parametrize(("model", "requests", "plain"), SPELLED_OUT)
+def test_agrees_with_its_spelled_out_form(device, model, requests, plain):
+    check(device, model, requests, 2e-5, lambda _: onnx_runtime(plain))
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "value"),
+    [
+        (group_query(QUERIES, KEYS, PAST, local_window_size=2), "sliding_window_cache", 1),
+        (group_query(QUERIES, KEYS, PAST), "kv_cache_bit_width", 8),
+        (nbits(4), "weight_prepacked", 1),
+        (bnb4(1), "transB", 0),
+        (nbits(4), "block", 1),
+        (case("Gelu", TOKENS), "from_a_later_release", 1),
+    ],
+)
+def test_an_attribute_that_may_change_the_result_is_never_ignored(example, name, value):
+    model = example.values[0]
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute(name, value))
+    with pytest.raises(precast.Unsupported, match=f"'{name}'"):
+        open_session(model)
+
+
+@pytest.mark.parametrize(("model", "requests", "tolerance"), CASES)
+def test_opens_with_the_defaults_that_onnx_runtime_writes_out(tmp_path, model, requests, tolerance):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    check("cpu", onnx.load(tmp_path / "saved.onnx"), requests[:1], tolerance)
 
 
 def test_a_model_saved_for_one_kind_of_cpu_says_so():

@@ -76,6 +76,8 @@ REDUCTIONS = [
     case("InstanceNormalization", RGB, weights(3), weights(3)),
     case("BatchNormalization", RGB, *[weights(3, low=0.5)] * 4, opset=7, empty=True),
     case("GroupNormalization", floats("N", 6, "H"), weights(6), weights(6), num_groups=2),
+    case("MeanVarianceNormalization", IMAGE, opset=7, across_channels=1),
+    case("MeanVarianceNormalization", IMAGE, opset=7, normalize_variance=0),
     case("LRN", floats("N", 6, "H", "W"), size=3),
     case("GlobalLpPool", IMAGE, opset=17, p=3),
 ]

@@ -1,0 +1,70 @@
+/* The attributes that each com.microsoft operator has. That domain stays at version 1 while its operators gain
+ * attributes, so only a name that is not listed here shows that a node means something newer. */
+#include <string.h>
+
+#include "ops/common.h"
+
+#define WINDOW "auto_pad dilations kernel_shape pads strides "
+#define ATTENTION "mask_filter_value num_heads scale unidirectional "
+#define GROUP_NORM "activation channels_last epsilon groups "
+
+/* A space ends each name. An operator that is not here has no attributes. */
+static const struct {
+    const char *name, *attributes;
+} known[] = {
+    {"Attention", ATTENTION "do_rotary past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim "},
+    {"DequantizeLinear", "axis block_size "},
+    {"DynamicQuantizeLSTM", "activation_alpha activation_beta activations clip direction hidden_size input_forget "},
+    {"EmbedLayerNormalization", "epsilon mask_index_type "},
+    {"FusedConv", WINDOW "activation activation_params group "},
+    {"FusedGemm", "activation activation_alpha activation_beta activation_gamma alpha beta transA transB "},
+    {"FusedMatMul", "alpha transA transB transBatchA transBatchB "},
+    {"GatherBlockQuantized", "bits block_size gather_axis quantize_axis "},
+    {"GridSample", "align_corners mode padding_mode "},
+    {"GroupNorm", GROUP_NORM},
+    {"GroupQueryAttention", "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width kv_num_heads "
+                            "local_window_size num_heads q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved "
+                            "scale sliding_window_cache smooth_softmax softcap v_quant_type "},
+    {"MatMulBnb4", "K N block_size quant_type training_mode transB "},
+    {"MatMulNBits", "K N accuracy_level bits block_size weight_prepacked "},
+    {"MultiHeadAttention", ATTENTION},
+    {"NhwcConv", WINDOW "group "},
+    {"QAttention", ATTENTION "do_rotary past_present_share_buffer "},
+    {"QEmbedLayerNormalization", "epsilon "},
+    {"QGemm", "alpha transA transB "},
+    {"QLinearAveragePool", WINDOW "ceil_mode channels_last count_include_pad "},
+    {"QLinearConcat", "axis "},
+    {"QLinearGlobalAveragePool", "channels_last "},
+    {"QLinearLeakyRelu", "alpha "},
+    {"QLinearSoftmax", "axis opset "},
+    {"QuantizeLinear", "axis block_size "},
+    {"QuickGelu", "alpha "},
+    {"RotaryEmbedding", "interleaved is_packed_batching num_heads rotary_embedding_dim scale "},
+    {"SimplifiedLayerNormalization", "axis epsilon stash_type "},
+    {"SkipGroupNorm", GROUP_NORM},
+    {"SkipLayerNormalization", "epsilon "},
+    {"SkipSimplifiedLayerNormalization", "epsilon "},
+};
+
+static bool is_among(const char *name, const char *names) {
+    for (const char *end; (end = strchr(names, ' ')) != NULL; names = end + 1)
+        if (strlen(name) == (size_t)(end - names) && !strncmp(names, name, strlen(name)))
+            return true;
+    return false;
+}
+
+void pc_check_microsoft_attributes(pc_lower *l) {
+    const pc_node *node = l->node;
+    if (strcmp(node->domain, PC_MICROSOFT) != 0)
+        return;
+    const char *names = "";
+    for (int i = 0; i < PC_COUNT(known); i++)
+        if (!strcmp(known[i].name, node->op_type))
+            names = known[i].attributes;
+    for (int i = 0; i < node->attributes.count; i++) {
+        const char *name = node->attributes.items[i].name;
+        /* Two underscores start a tool's own note. */
+        if (strncmp(name, "__", 2) != 0 && !is_among(name, names))
+            pc_unsupported(l, "the attribute '%s' is unknown to Precast, and may change the result", name);
+    }
+}
