@@ -1,8 +1,8 @@
 """torch.compile with Precast as its backend, against eager PyTorch."""
 
 import copy
-import json
 import gc
+import json
 import re
 import time
 from unittest import mock
@@ -214,6 +214,33 @@ def test_engines_follow_the_weights(place, engines):
     one.bias.add_(1)
     check(apply, fast, (one, x))
     assert engines() == [settled]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_evaluation_between_epochs_sees_what_training_changed(place, fused):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).to(place)
+    optimizer, fast = torch.optim.AdamW(model.parameters(), 0.1, fused=fused), compiled(model)
+    x = torch.randn(6, 3, device=place)
+    for _ in range(5):
+        torch.testing.assert_close(fast.eval()(x), model(x), rtol=1e-4, atol=1e-4)
+        with torch.enable_grad():
+            model.train()(x + 1).exp().mean().backward()
+        optimizer.step()
+
+
+def test_narrow_integers_wrap_and_round_as_in_pytorch(place, engines):
+    def model(x):
+        signed = x.to(torch.int8)
+        return signed // 100, signed // -3, x // 7, x > -1, x == -6, x < 300, (x > 3) > (x < 200), x.int() == 2**32 + 3
+
+    x = torch.tensor([250, 3, 0, 128, 200, 100], dtype=torch.uint8)
+    torch.testing.assert_close(compiled(model)(x.to(place)), model(x), check_device=False)
+    assert len(engines()) == 1
+
+
+def test_a_negated_view_and_a_mode_of_pytorchs_own_backend(place):
+    x = torch.tensor([1 + 2j], device=place).conj().imag
+    assert torch.compile(lambda x: x * 2 + 1, backend=compile_graph, mode="reduce-overhead")(x).item() == -3
 
 
 @pytest.fixture

@@ -67,9 +67,15 @@ def _compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Program:
 
 
 def compile_graph(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """What `backend="precast"` names. `options` are Precast's."""
+    """What `backend="precast"` names. `options` are Precast's.
+
+    A `mode` asks PyTorch's own backend for CUDA graphs or for tuning. Precast does both anyway.
+    """
     _fix_module_floats(graph)
     settings = dict(options or {})
     checked = create_options(settings, (), None)  # reports a wrong option even for a graph that has no region

@@ -129,7 +129,12 @@ def _integer_division(g: Builder, a: Arguments) -> str:
     require(not a.result.dtype.is_floating_point)
     if a.op != "div":
         return g.op("Mod", x, y, fmod=int(a.op == "fmod"))
-    return g.op("Div", g.op("Sub", x, g.op("Mod", x, y)) if a.rounding_mode == "floor" else x, y)
+    quotient = g.op("Div", x, y)
+    if a.rounding_mode != "floor":
+        return quotient
+    # The two remainders differ just where truncation rounded up. Subtracting one from x first could overflow.
+    rounded_up = g.op("Not", g.op("Equal", g.op("Mod", x, y), g.op("Mod", x, y, fmod=1)))
+    return g.op("Sub", quotient, g.cast(Operand(rounded_up, torch.bool, ()), a.result.dtype))
 
 
 def _promoted(x: Any, y: Any) -> torch.dtype:
@@ -140,8 +145,7 @@ def _promoted(x: Any, y: Any) -> torch.dtype:
 
     require(isinstance(y, (Operand, int, float, torch.SymInt)))
     dtype = torch.result_type(stand_in(x), stand_in(y))
-    # A scalar may lie outside a narrow integer type.
-    return dtype if dtype.is_floating_point else torch.int64
+    return torch.uint8 if dtype == torch.bool else dtype  # ONNX does not order booleans
 
 
 @_converts(_with_overloads(" ".join(_COMPARISONS)))

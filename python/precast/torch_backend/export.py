@@ -92,6 +92,7 @@ class Exported:
     inputs: list[Port]
     outputs: list[Port]
     weights: list[int]  # positions among the inputs
+    statistics: list[int]  # of those, the running means and variances of batch norms
     symbol_inputs: list[int]  # positions among the symbols
     output_shapes: SizeFormula  # in memory order
     dtypes: set[torch.dtype]
@@ -119,6 +120,11 @@ class Exported:
 def _memory_shape(node: fx.Node) -> list[Any]:
     value = node.meta["val"]
     return [value.shape[axis] for axis in memory_order(value)[0]]
+
+
+def _is_running_statistic(node: fx.Node) -> bool:
+    norm = torch.ops.aten._native_batch_norm_legit_no_training.default
+    return any(user.target is norm and node in user.args[3:5] for user in node.users)
 
 
 def export(
@@ -162,6 +168,7 @@ def export(
         [_port_of(node.meta["val"]) for node in inputs],
         [_port_of(node.meta["val"]) for node in outputs],
         [position for position, node in enumerate(inputs) if node in weights],
+        [position for position, node in enumerate(inputs) if node in weights and _is_running_statistic(node)],
         [symbols.index(symbol) for symbol in g.symbol_inputs],
         size_formula([_memory_shape(node) for node in outputs], symbols),
         {x.dtype for node in (*inputs, *nodes) if isinstance(x := node.meta["val"], torch.Tensor)},

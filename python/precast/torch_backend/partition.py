@@ -43,7 +43,8 @@ class _Partition:
         if isinstance(value, torch.SymInt):
             return True
         is_here = value.device == self.device or (value.is_cpu and value.ndim == 0)
-        return is_here and value.dtype in DTYPES and value.layout == torch.strided and value.ndim <= _MAX_RANK
+        is_plain = value.layout == torch.strided and not value.is_neg()
+        return is_here and is_plain and value.dtype in DTYPES and value.ndim <= _MAX_RANK
 
     def _is_convertible(self, node: fx.Node) -> bool:
         if not has_conversion(node.target) or not all(self.fits(x.meta.get("val")) for x in node.all_input_nodes):

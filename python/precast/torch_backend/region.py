@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native
 from .._convert import HOST, LEGACY_STREAM
@@ -21,7 +22,9 @@ from .export import Exported, inverse
 
 # A weight that has been edited this often becomes an input, so that a counter or a cache does not build for ever.
 _MOST_EDITS = 2
+_STALE = -1  # in place of a weight's version
 _sessions: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
+_regions: weakref.WeakSet[Region] = weakref.WeakSet()
 
 
 def live_sessions() -> list[InferenceSession]:
@@ -72,6 +75,11 @@ class Region:
         self._edits: collections.Counter[int] = collections.Counter()
         self._engines: dict[tuple[int, ...], _Engine] = {}  # by the addresses of the weights
         self._build_lock = threading.Lock()
+        _regions.add(self)
+
+    def mark_edited(self, addresses: set[int]) -> None:
+        for key, engine in list(self._engines.items()):
+            engine.versions = [_STALE if at in addresses else old for at, old in zip(key, engine.versions, strict=True)]
 
     def _default_precision(self) -> dict[str, str]:
         """The model's own types, with TF32 products only where PyTorch would allow them."""
@@ -89,7 +97,8 @@ class Region:
         if not stale:
             return
         changes = zip(self._weights, stale.versions, _versions(weights), strict=True)
-        self._edits.update(position for position, old, new in changes if old != new)
+        # Training changes a batch norm's statistics too, and PyTorch does not count that.
+        self._edits.update({position for position, old, new in changes if old != new}.union(self._exported.statistics))
         steady = [position for position in self._weights if self._edits[position] < _MOST_EDITS]
         if steady != self._weights:
             self._engines.clear()
@@ -132,6 +141,17 @@ class Region:
                 context.enqueue()
         ports = zip(exported.outputs, outputs, strict=True)
         return [x if port.order is None else x.permute(inverse(port.order)) for port, x in ports]
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimizer edits parameters and leaves their versions as they were."""
+    fused = [x for group in optimizer.param_groups if _regions and group.get("fused") for x in group["params"]]
+    addresses = {x.data_ptr() for x in fused if type(x) in (torch.Tensor, torch.nn.Parameter) and x.grad is not None}
+    for region in list(_regions) if addresses else ():
+        region.mark_edited(addresses)
+
+
+register_optimizer_step_post_hook(_after_step)
 
 
 def _forget(reference: weakref.ref[Region], key: tuple[int, ...]) -> None:
