@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from support import assert_close, command, make_model, open_session, random
 
 import precast
+from precast.serve import __main__ as serve
 from precast.serve import protocol
 from precast.serve.batching import Batcher
 
@@ -111,3 +113,23 @@ def test_wrong_usage(monkeypatch):
     monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
     assert "did you mean 'frozen'" in command("serve", "m.onnx", "--cache-mode=frozn", status=2).stderr
     assert "1 or more" in command("serve", "m.onnx", "--replicas=0", status=2).stderr
+    failure = json.loads(command("serve", "m.onnx", "--max-request-bytes=lots", "--json", status=2).stdout)
+    assert ("'lots' is not a size" in failure["error"], failure["exit_status"]) == (True, 2)
+
+
+def test_flags_mean_what_they_do_for_the_other_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = "m.onnx --keep-fp32 a --keep-fp32 b --threads 1 --threads 2 --ptx --capture a,b --max-request-bytes 1.5MiB"
+    arguments = serve._parser().parse_args(words.split())
+    options = serve._options(arguments)
+    assert options == {"keep_fp32": "a,b", "threads": "2", "ptx": "on", "capture": "a,b"}
+    assert serve._options_of_replicas(options)["capture"] == str(tmp_path / "a,b")
+    assert arguments.max_request_bytes == 3 << 19
+
+
+def test_a_port_that_is_taken_is_named_before_anything_starts(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit):
+        port = taken.getsockname()[1]
+        serve._check_port("127.0.0.1", port)
+    assert f"cannot listen on port {port} of 127.0.0.1" in capsys.readouterr().err
+    serve._check_port("127.0.0.1", port)

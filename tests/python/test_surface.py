@@ -5,8 +5,10 @@ A line that goes or changes breaks them. After an addition, record it: python te
 
 import enum
 import inspect
+import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from support import BUILD, ROOT, command, open_session
 
 import precast
 import precast.compat
+import precast.provider
+from precast.serve.metrics import Meter
 
 RECORD = Path(__file__).with_name("surface.txt")
 HEADER = ROOT / "include" / "precast.h"
@@ -65,8 +69,7 @@ def command_line():
     options = {"--" + row[0].replace("_", "-") for row in precast._native.option_table()}
     for name in re.findall(r"^  ([a-z]+)\b", command("--help").stdout, flags=re.MULTILINE):
         yield f"command {name}"
-        # `serve` has its flags in Python, and needs an optional package to show them.
-        text = command(name, "--help").stdout if name != "serve" else ""
+        text = command(name, "--help", env=os.environ | {"PRECAST_PYTHON": sys.executable}).stdout
         for line in re.findall(r"^  (-\w, --[\w-]+|--[\w-]+|[a-z][a-z-]*\b)", text, flags=re.MULTILINE):
             yield from (f"command {name} {word}" for word in line.split(", ") if word not in options)
 
@@ -104,10 +107,23 @@ def python_names():
         value = getattr(precast, name)
         yield from python_class(name, value) if inspect.isclass(value) else parameters_of(name, value)
     yield from parameters_of("compat.install", precast.compat.install)
+    yield from parameters_of("provider.library_path", precast.provider.library_path)
+    yield from parameters_of("provider.session_options", precast.provider.session_options)
+    yield f"python provider.NAME = {precast.provider.NAME}"
+
+
+def framework_names():
+    """Importing the backend needs PyTorch, so its names are read from its text. tests/serve calls the routes."""
+    listed = re.search(r"^__all__ = (.*)", (ROOT / "python/precast/torch_backend/__init__.py").read_text(), re.M)
+    yield from (f"python torch_backend.{name}()" for name in re.findall(r"\w+", listed[1]))
+    meter = Meter()
+    meter.observe(200, 0)
+    counters = open_session("g (float x) => (float y) { y = Neg(x) }").stats()
+    yield from (f"metric {name}" for name, _, _ in meter.samples(counters))
 
 
 def surface():
-    return {*c_functions(), *c_values(), *options_and_counters(), *command_line(), *python_names()}
+    return {*c_functions(), *c_values(), *options_and_counters(), *command_line(), *python_names(), *framework_names()}
 
 
 def test_the_surface_is_as_recorded():

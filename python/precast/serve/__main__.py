@@ -6,17 +6,21 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any, NoReturn
 
 from .. import _native
 from ..errors import Error
 from ..options import create_options
 
 _RUN_OPTION = 2
+_FAILED, _WRONG_USAGE = 1, 2
+_LISTS = ("PATTERNS", "FILES")
 # Ray reads these as it is imported. The first keeps all of a local Ray on loopback, as it is on macOS by default.
 _LOCAL_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -25,10 +29,31 @@ _LOCAL_RAY = {
 }
 
 
+def _fail(message: str, status: int) -> NoReturn:
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message, "exit_status": status}))
+    print(f"precast: error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _fail(message, _WRONG_USAGE)
+
+
 def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
+    if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
     return int(text)
+
+
+def _size(text: str) -> int:
+    """As the library reads BYTES."""
+    match = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])i?)?B?", text, re.IGNORECASE)
+    size = int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())) if match else 0
+    if not size:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size such as 1048576, 512M or 1.5G")
+    return size
 
 
 def _flag(name: str) -> str:
@@ -36,9 +61,7 @@ def _flag(name: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False
-    )
+    parser = _Parser("precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False)
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX file or an engine file")
     add("--name", help="the model's name in URLs; by default the file's")
@@ -49,19 +72,28 @@ def _parser() -> argparse.ArgumentParser:
     add("--replicas", type=_positive, help="by default one for each GPU, or one on the CPU")
     add("--max-batch", type=_positive, default=32, help="the most rows that are joined; default %(default)s")
     add("--max-queued", type=_positive, default=256, help="waiting requests, past which 503; default %(default)s")
-    add("--max-request-bytes", type=_positive, default=64 << 20, help="past which 413; default %(default)s")
+    add("--max-request-bytes", type=_size, default="64M", help="past which 413; default %(default)s")
     add("--json", action="store_true", help="prints the line that says that it is ready as JSON")
     group = parser.add_argument_group("options of the engine")
     for name, _, values, _, help_text in _native.option_table():
-        switch = {"nargs": "?", "const": "on"} if values == "on|off" else {}
-        group.add_argument(_flag(name), metavar=values, help=help_text, **switch)  # type: ignore[arg-type]
+        switch: dict[str, Any] = {"nargs": "?", "const": "on"} if values == "on|off" else {}
+        group.add_argument(_flag(name), action="append", metavar=values, help=help_text, **switch)
     return parser
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, str]:
+    """Lists add up when their flag is repeated; any other option takes its last value."""
+    given = ((name, values, getattr(arguments, name)) for name, _, values, _, _ in _native.option_table())
+    return {name: ",".join(uses) if values in _LISTS else uses[-1] for name, values, uses in given if uses}
 
 
 def _precast(*words: str) -> str:
     """In a process of its own, so that this one never holds a GPU."""
-    done = subprocess.run([sys.executable, "-m", "precast", *words], stdout=subprocess.PIPE, text=True, check=False)
+    line = [sys.executable, "-m", "precast", *words, "--json"]
+    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
+        if "--json" in sys.argv:
+            print(done.stdout, end="")
         sys.exit(done.returncode)
     return done.stdout
 
@@ -74,7 +106,7 @@ def _engine_file(model: Path, options: dict[str, str], folder: Path) -> tuple[Pa
     if not is_engine:
         _precast("build", str(model.absolute()), "--output", str(folder / "model.precast"), *flags)
         model = folder / "model.precast"
-    return model, json.loads(_precast("explain", str(model.absolute()), "--json", *flags))["target"]
+    return model, json.loads(_precast("explain", str(model.absolute()), *flags))["target"]
 
 
 def _options_of_replicas(options: dict[str, str]) -> dict[str, str]:
@@ -84,14 +116,23 @@ def _options_of_replicas(options: dict[str, str]) -> dict[str, str]:
     for name, kind, values, _, _ in _native.option_table():
         value = settings.get(name)
         if value is not None and (kind == _RUN_OPTION or name == "plugins"):
-            is_path = values in ("FILE", "FILES", "FOLDER")
-            chosen[name] = ",".join(map(os.path.abspath, value.split(","))) if is_path else value
+            paths = value.split(",") if values == "FILES" else [value] if values in ("FILE", "FOLDER") else []
+            chosen[name] = ",".join(os.path.abspath(path) for path in paths if path) or value
     return chosen
+
+
+def _check_port(host: str, port: int) -> None:
+    """Ray would find out too, but only once it has started."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        _fail(f"cannot listen on port {port} of {host}: {error}", _FAILED)
 
 
 def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_options: dict[str, str]) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not arguments.address:
+        _check_port(arguments.host, arguments.port)
         os.environ.update(_LOCAL_RAY)
     with tempfile.TemporaryDirectory() as folder:
         engine, target = _engine_file(arguments.model, options, Path(folder))
@@ -112,17 +153,18 @@ def main() -> None:
     arguments.name = arguments.name or re.sub(r"[^\w.-]", "_", arguments.model.stem, flags=re.ASCII)
     if not re.fullmatch(r"[\w.-]+", arguments.name, flags=re.ASCII):
         parser.error("a name may hold only letters, digits, and _ . -")
-    options = {row[0]: value for row in _native.option_table() if (value := getattr(arguments, row[0])) is not None}
+    arguments.route_prefix = "/" + arguments.route_prefix.strip("/")
+    options = _options(arguments)
     try:
         replica_options = _options_of_replicas(options)
     except Error as error:
         parser.error(str(error))
     if not importlib.util.find_spec("ray") or not importlib.util.find_spec("starlette"):
-        sys.exit("precast serve needs Ray Serve: pip install 'precast[serve]'")
+        _fail("serving needs Ray Serve: pip install 'precast[serve]'", _FAILED)
     try:
         _serve(arguments, options, replica_options)
     except (OSError, RuntimeError, ValueError) as error:
-        sys.exit(f"precast serve: {error}")
+        _fail(str(error), _FAILED)
 
 
 if __name__ == "__main__":
