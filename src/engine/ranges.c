@@ -167,9 +167,12 @@ static ranked_request rank_request(const pc_ranges *ranges, const pc_request *re
     ranked_request ranked = {*request};
     for (int i = 0; i < request->inputs.count; i++) {
         const pc_request_input *input = &request->inputs.items[i];
-        pc_hash_add_text(&ranked.identity, input->name);
-        hash_numbers(&ranked.identity, &input->shape);
-        hash_numbers(&ranked.identity, &input->values);
+        pc_hash own = identity_of(input->name);
+        hash_numbers(&own, &input->shape);
+        hash_numbers(&own, &input->values);
+        /* A sum, since a tool may have sorted the names in a file. */
+        ranked.identity.low += own.low;
+        ranked.identity.high += own.high;
         const pc_tensor_range *range = pc_ranges_tensor(ranges, input->name);
         for (int axis = 0; range && axis < input->shape.count; axis++)
             ranked.typical += (double)seen_near(&range->axes[axis], input->shape.items[axis]);

@@ -49,14 +49,15 @@ static bool ends_item(const char *at, const char *end) {
 
 /* What follows the sign between two sizes, or NULL if there is none. */
 static const char *skip_times(const char *at, const char *end, bool bracketed) {
-    at = skip(at, end, " ");
+    const char *spaces = bracketed ? " \n" : " ";
+    at = skip(at, end, spaces);
     if (end - at >= 2 && starts_with(at, "\u00d7"))
         at += 2;
     else if (at < end && (strchr("xX*\xd7", *at) || (bracketed && *at == ',')))
         at++;
     else
         return NULL;
-    at = skip(at, end, " ");
+    at = skip(at, end, spaces);
     return at < end && isdigit((unsigned char)*at) ? at : NULL;
 }
 
@@ -67,7 +68,7 @@ static const char *scan_sizes(const char *at, const char *end, pc_numbers *sizes
     if (end - at >= 6 && starts_with(at, "scalar"))
         return at + 6;
     bool bracketed = at < end && strchr("[(", *at);
-    const char *next = bracketed ? skip(at + 1, end, " ") : at;
+    const char *next = bracketed ? skip(at + 1, end, " \n") : at;
     for (at = next; next && next < end && isdigit((unsigned char)*next); next = skip_times(at, end, bracketed)) {
         int64_t size = 0;
         for (at = next; at < end && isdigit((unsigned char)*at); at++)
@@ -78,7 +79,7 @@ static const char *scan_sizes(const char *at, const char *end, pc_numbers *sizes
     }
     if (!bracketed)
         return at;
-    at = skip(at, end, " ,");
+    at = skip(at, end, " ,\n");
     return at < end && strchr("])", *at) ? at + 1 : NULL;
 }
 
@@ -265,13 +266,19 @@ static const char *scan_key(const char *text, const char *at, int *bound) {
         at += 3 + (at[3] == '_' || at[3] == '-');
     else if (flag)
         *bound = OPT;
-    if (*bound == BOUNDS || !starts_with(at, "shapes"))
+    if (*bound == BOUNDS || !starts_with(at, "shape"))
         return NULL;
-    at += strlen("shapes");
+    at += strlen("shape");
+    /* The plural may be forgotten, but in max_shape:4 that is the name of an input. */
+    if (starts_with(at, "s"))
+        at++;
+    else if (!flag && at[strspn(at, " ")] != '=')
+        return NULL;
     if (!*at || !strchr("'\" =:", *at))
         return NULL;
     at += *at == '\'' || *at == '"';
-    return at + strspn(at, " =:");
+    at += strspn(at, " =:");
+    return at + (*at == '{'); /* a mapping from names to sizes, which ends at its brace */
 }
 
 /* A value ends at its closing quote, or else at the next key or flag. */

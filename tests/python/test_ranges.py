@@ -186,6 +186,12 @@ FILES = {
     "python": "{'trt_fp16_enable': True, 'trt_profile_min_shapes': 'left:1x2',\n"
     "'trt_profile_opt_shapes': 'left:2x16', 'trt_profile_max_shapes': 'left:4x64'}",
     "settings": "min_shapes = left:1x2\nopt_shapes = left:2x16\nmax_shapes = left:4x64\n",
+    "singular": "min_shape = left:1x2 --optShape=left:2x16 --max-shapes left:4x64",
+    "mappings": json.dumps({"min_shapes": {"left": [1, 2]}, "opt_shapes": {"left": [2, 16]}})[:-1]
+    + ',\n"max_shapes": {\n "left": (4, 64)\n}}',
+    "mappings, indented": json.dumps(
+        {f"{k}_shapes": {"left": v} for k, v in zip(("min", "opt", "max"), LEFT["left"], strict=True)}, indent=2
+    ),
 }
 
 
@@ -212,6 +218,14 @@ def test_each_format_reads_what_it_writes(tmp_path, to):
     flags = ["--min-shapes=a:0:1x2,b:3", "--opt-shapes=a:0:2x2,b:3", "--max-shapes=a:0:8x2,b:5"]
     command("ranges", "merge", *flags, "--to", to, "--output", tmp_path / "ranges")
     assert spans(json.loads(converted(tmp_path / "ranges"))) == {"a:0": ([1, 2], [2, 2], [8, 2]), "b": ([3], [3], [5])}
+
+
+def test_a_request_is_the_same_whatever_the_order_of_its_names(tmp_path):
+    for name, shapes in ("a", {"x": [2], "y": [3]}), ("b", {"y": [3], "x": [2]}):
+        requests = [{"seen": 4, "shapes": shapes}]
+        (tmp_path / name).write_text(json.dumps({"format": "precast-ranges", "version": 1, "requests": requests}))
+    merged = json.loads(command("ranges", "merge", tmp_path / "a", tmp_path / "b").stdout)
+    assert merged["requests"] == [{"seen": 8, "shapes": {"x": [2], "y": [3]}}]
 
 
 def test_names_that_json_cannot_tell_apart_are_one_name(tmp_path):
