@@ -43,6 +43,14 @@ const char *pc_open_capture(pc_arena *arena, const char *folder, pc_record_numbe
     return pc_format(arena, "%s", resolved);
 }
 
+/* A replay has nothing to compare with any other, and would seem to agree. */
+static void check_state(const json_t *record, const char *path) {
+    bool failed = pc_record_has_state(record, "failed") &&
+                  json_integer_value(json_object_get(json_object_get(record, "error"), "code"));
+    if (!failed && !pc_record_has_state(record, "started") && !pc_record_has_state(record, "done"))
+        pc_fail(PRECAST_DAMAGED, "%s is damaged: its state is not started, done, or failed with an error", path);
+}
+
 pc_recorded_engine pc_read_engine(pc_arena *arena, const char *root, int number) {
     pc_recorded_engine engine = {number, root, pc_format(arena, "%s/" PC_ENGINE_FOLDER, root, number)};
     const char *path = pc_format(arena, "%s/" PC_ENGINE_RECORD, engine.folder);
@@ -53,12 +61,16 @@ pc_recorded_engine pc_read_engine(pc_arena *arena, const char *root, int number)
     if (version > PC_CAPTURE_VERSION)
         pc_fail(PRECAST_UNSUPPORTED, "%s has format version %lld, from Precast %.20s; this release reads up to %d",
                 path, (long long)version, pc_json_string(engine.record, "precast"), PC_CAPTURE_VERSION);
+    check_state(engine.record, path);
     engine.requests = list_numbers(arena, engine.folder, "request-", ".json");
     return engine;
 }
 
 json_t *pc_read_request(pc_arena *arena, const pc_recorded_engine *engine, long long number) {
-    return pc_read_record(arena, engine->root, pc_format(arena, "%s/" PC_REQUEST_RECORD, engine->folder, number));
+    const char *path = pc_format(arena, "%s/" PC_REQUEST_RECORD, engine->folder, number);
+    json_t *record = pc_read_record(arena, engine->root, path);
+    check_state(record, path);
+    return record;
 }
 
 bool pc_record_has_state(const json_t *record, const char *state) {

@@ -362,6 +362,14 @@ def test_a_damaged_blob_is_an_error(captured):
     assert f"{blob.name} is damaged" in refusal(captured)
 
 
+@pytest.mark.parametrize("name", ["engine.json", "request-000001.json"])
+@pytest.mark.parametrize("state", ["Done", "failed"])
+def test_a_record_with_no_outcome_to_compare_is_an_error(captured, name, state):
+    path = captured / "engine-0001" / name
+    path.write_text(path.read_text().replace('"done"', f'"{state}"'))
+    assert f"{name} is damaged: its state" in refusal(captured)
+
+
 def test_no_path_leaves_the_folder(captured, tmp_path):
     blob = input_blob(captured, 1)
     blob.rename(tmp_path / "outside")
