@@ -1,4 +1,7 @@
 /* precast cache */
+#include <string.h>
+#include <time.h>
+
 #include "cli.h"
 
 enum { LIST, VERIFY, WHY, PRUNE, EXPORT_TIMINGS, MERGE_TIMINGS };
@@ -29,6 +32,21 @@ static char *ask(const cli_arguments *arguments, int action) {
     return text;
 }
 
+/* What a person can take in of a listed engine, on one line. */
+static json_t *brief_entry(const json_t *entry) {
+    char date[32] = "";
+    struct tm local;
+    if (localtime_r(&(time_t){json_integer_value(json_object_get(entry, "last_used"))}, &local))
+        strftime(date, sizeof date, "%Y-%m-%d %H:%M", &local);
+    /* A damaged entry has only a problem, and "O*" leaves out what is NULL. */
+    return cli_json(
+        "{s:s, s:s, s:O, s:O*, s:O*, s:O*, s:O*, s:O*, s:O*}", "file", strrchr(cli_member(entry, "path"), '/') + 1,
+        "last_used", date, "bytes", json_object_get(entry, "bytes"), "graph", json_object_get(entry, "graph_name"),
+        "target", json_object_get(entry, "target"), "tuned", json_object_get(entry, "tuned"), "ranges",
+        json_object_get(entry, "has_ranges"), "options", json_object_get(json_object_get(entry, "key"), "options"),
+        "problem", json_object_get(entry, "problem"));
+}
+
 static int work_on_cache(const cli_arguments *arguments) {
     static const char *const actions[] = {"list", "verify", "why", "prune", "export-timings", "merge-timings", NULL};
     int action = cli_choose("the action", arguments->operands[0], actions);
@@ -44,6 +62,9 @@ static int work_on_cache(const cli_arguments *arguments) {
     for (size_t i = 0; i < json_array_size(problems); i++)
         if (!json_is_true(json_object_get(json_array_get(problems, i), "removed")))
             exit_status = CLI_FAILED;
+    json_t *engines = json_object_get(report, "engines");
+    for (size_t i = 0; action == LIST && !arguments->json && i < json_array_size(engines); i++)
+        json_array_set_new(engines, i, brief_entry(json_array_get(engines, i)));
     cli_report(arguments, report);
     return exit_status;
 }

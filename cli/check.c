@@ -32,7 +32,7 @@ void cli_print_check(const json_t *check) {
                json_number_value(json_object_get(check, "tolerance")));
         return;
     }
-    printf("check: the first step that is wrong is a %s, whose result '", cli_member(step, "kind"));
+    printf("check: the first step that is wrong is of the kind %s, and its result '", cli_member(step, "kind"));
     cli_print_safely(cli_member(step, "tensor"));
     printf("' %s", cli_member(step, "problem"));
     if (json_integer_value(json_object_get(step, "iteration")))

@@ -157,6 +157,8 @@ static void report(const cli_arguments *arguments, const cli_session *session, p
 }
 
 static int run(const cli_arguments *arguments) {
+    if (cli_flag_value(arguments, "tolerance", 0) && !cli_flag_value(arguments, "check", 0))
+        cli_fail(CLI_USAGE, "--tolerance is that of --check, which is not given");
     cli_session session = cli_open(arguments);
     cli_bind_inputs(&session, arguments, cli_flag_value(arguments, "shapes", 0));
     if (session.seeded && !arguments->json) {

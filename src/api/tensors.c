@@ -190,7 +190,7 @@ static void save(pc_arena *arena, void *user) {
         bytes = pc_npy_write(arena, &first->value->tensor);
     else
         bytes = pc_onnx_export_tensor(arena, first->name, &first->value->tensor);
-    pc_check(pc_write_file(job->path, &bytes, 1, 0666, false));
+    pc_check(pc_write_file(job->path, &bytes, 1, 0666, true));
 }
 
 precast_status *precast_tensors_save(const precast_tensors *tensors, const char *path) {

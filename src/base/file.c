@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -129,24 +130,26 @@ static int create_temporary(const char *path, unsigned mode, char name[PATH_MAX]
     }
 }
 
-pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool durable) {
-    /* A rename would replace a device or a pipe, such as /dev/null, instead of writing to it. */
+pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool named) {
+    char resolved[PATH_MAX], temporary[PATH_MAX];
+    const char *target = named && realpath(path, resolved) ? resolved : path;
+    /* A rename would replace a device, a pipe or a link that leads to no name, instead of writing to it. */
     struct stat info;
-    bool special = !stat(path, &info) && !S_ISREG(info.st_mode);
-    char temporary[PATH_MAX];
-    int descriptor = special ? open(path, O_WRONLY | O_CLOEXEC) : create_temporary(path, mode, temporary);
+    bool special = !(named ? lstat : stat)(target, &info) && !S_ISREG(info.st_mode);
+    int descriptor = special ? open(target, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)
+                             : create_temporary(target, mode, temporary);
     if (descriptor < 0)
         return io_error("write", path, errno);
     pc_status status = NULL;
     for (int i = 0; i < count && !status; i++)
         status = pc_write_all(descriptor, pieces[i].data, pieces[i].size, path);
-    if (!status && durable && !special && fsync(descriptor))
+    if (!status && named && !special && fsync(descriptor))
         status = io_error("write", path, errno);
     if (close(descriptor) && !status)
         status = io_error("write", path, errno);
     if (special)
         return status;
-    if (!status && rename(temporary, path))
+    if (!status && rename(temporary, target))
         status = io_error("write", path, errno);
     if (status)
         unlink(temporary);

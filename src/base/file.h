@@ -24,8 +24,9 @@ PC_MUST_USE pc_status pc_make_folders(const char *path, unsigned mode);
 /* Writes every byte to a descriptor. */
 PC_MUST_USE pc_status pc_write_all(int descriptor, const void *bytes, size_t size, const char *path);
 
-/* Writes the pieces to a temporary name beside `path`, ending in ".tmp", and renames it. With
- * `durable` the bytes reach the disk first. A failure leaves `path` as it was. */
-PC_MUST_USE pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool durable);
+/* Writes the pieces to a temporary name beside `path`, ending in ".tmp", and renames it. A failure
+ * leaves `path` as it was. `named` is for a file that the user asked for: a link is followed, and the
+ * bytes reach the disk before the rename. */
+PC_MUST_USE pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool named);
 
 #endif

@@ -353,7 +353,7 @@ static plan_symbols find_symbols(pc_arena *arena, const pc_plan *plan) {
     return found;
 }
 
-/* The process may change its folder later, and a rename must replace a link's target, not the link. */
+/* The process may change its folder later. */
 static const char *resolve(pc_arena *arena, const char *path) {
     char *resolved = realpath(path, NULL);
     if (!resolved)

@@ -322,10 +322,17 @@ static void set_plugins(precast_options *options, const char *value) {
 
 /* ---- Setting ---- */
 
+/* No shell expands the ~ of --cache-dir=~/engines, or of a string in a program. */
+static const char *copy_value(pc_arena *arena, const option *entry, const char *given) {
+    bool is_path = strcmp(entry->info.values, "FOLDER") == 0 || strcmp(entry->info.values, "FILE") == 0;
+    const char *home = is_path && strncmp(given, "~/", 2) == 0 ? secure_getenv("HOME") : NULL;
+    return home && *home == '/' ? pc_format(arena, "%s%s", home, given + 1) : copy_string(arena, given);
+}
+
 static void assign(precast_options *options, int index, const char *given) {
     const option *entry = &table[index];
     pc_arena *arena = &options->arena;
-    const char *value = *given ? copy_string(arena, given) : entry->info.default_value;
+    const char *value = *given ? copy_value(arena, entry, given) : entry->info.default_value;
     void *field = (char *)options + entry->offset;
     switch (entry->type) {
     case SWITCH:

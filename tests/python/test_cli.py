@@ -195,6 +195,30 @@ def test_a_flag_overrides_its_variable(model, cache_dir, monkeypatch):
     precast("run", model, "--cache_mode=off", "--graphs", "off", "--allow-shared-cache")
 
 
+@pytest.mark.parametrize("exists", [True, False])
+def test_an_output_that_is_a_link_is_written_through(model, exists):
+    """As /dev/stdout is one, to the file that the shell opened."""
+    for words, name in (["run", model], "y.npz"), (["build", model], "m.precast"):
+        if exists:
+            Path("real-" + name).write_text("old")
+        os.symlink("real-" + name, name)
+        precast(*words, "--output", name)
+        assert Path(name).is_symlink()
+    assert list(np.load("real-y.npz")) == ["y", "twice"]
+    precast("run", "real-m.precast")
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    precast("run", model, "--cache-dir=~/engines", "--record-ranges=~/seen.json")
+    assert sorted(os.listdir("home")) == ["engines", "seen.json"]
+    assert not os.path.exists("~")
+
+
+def test_a_tolerance_without_a_check_is_wrong_usage(model):
+    assert "--check" in precast("run", model, "--tolerance", 1, status=2).stderr
+
+
 def test_a_full_disk_is_an_error(model):
     with open("/dev/full", "w") as full:
         assert subprocess.run([PRECAST, "run", model], stdout=full, stderr=subprocess.PIPE, check=False).returncode == 1
@@ -218,9 +242,11 @@ def test_the_cache_from_miss_to_repair(model, cache_dir):
     assert "precision" in precast("cache", "why", model, "--precision", "fp16", status=3).stdout
 
     (entry,) = report("cache", "list")["engines"]
-    assert entry["path"] in precast("cache", "list").stdout
+    row = rf"{Path(entry['path']).name} +\d{{4}}-\d\d-\d\d \d\d:\d\d +[\d.]+ KiB +g +cpu +yes +no +precision=fp32\n"
+    assert re.search(row + r".*limit: 20.0 GiB", precast("cache", "list").stdout, re.DOTALL)
     precast("cache", "verify")
     os.truncate(entry["path"], entry["bytes"] // 2)
+    assert "cut short" in precast("cache", "list").stdout
     precast("cache", "verify", status=1)
     precast("cache", "verify", "--repair")
     precast("build", model)
