@@ -136,7 +136,7 @@ static void write_trace(const char *path, const json_t *results) {
     char *text = json_dumps(trace, JSON_COMPACT | JSON_REAL_PRECISION(12));
     if (!text)
         cli_fail(CLI_FAILED, "out of memory");
-    cli_write_file(path, text);
+    cli_write_file(path, text, strlen(text));
     free(text);
     json_decref(trace);
 }

@@ -106,7 +106,7 @@ void cli_print_text(const json_t *value);
 void cli_report(const cli_arguments *arguments, json_t *value);
 /* Prints text from a model or a file with its control characters replaced. */
 void cli_print_safely(const char *text);
-void cli_write_file(const char *path, const char *text);
+void cli_write_file(const char *path, const void *bytes, size_t size);
 bool cli_ends_with(const char *text, const char *ending);
 /* In place; gives `text`. */
 char *cli_replace(char *text, char from, char to);
@@ -131,6 +131,8 @@ cli_session cli_open(const cli_arguments *arguments);
 /* Reads the --input files, makes seeded inputs as `shapes` says, which may be NULL, and binds them. */
 void cli_bind_inputs(cli_session *session, const cli_arguments *arguments, const char *shapes);
 void cli_close(cli_session *session);
+/* What NAME=FILE means: the file's only tensor, or the one of that name. */
+precast_value *cli_tensor_for(const precast_tensors *file, const char *name, const char *path);
 
 /* "cpu", or the GPU's name. */
 const char *cli_device_name(const cli_session *session);

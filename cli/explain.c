@@ -1,4 +1,6 @@
 /* precast explain */
+#include <string.h>
+
 #include "cli.h"
 
 /* NULL unless the model is an engine file. */
@@ -52,7 +54,7 @@ static int explain(const cli_arguments *arguments) {
                                      : arguments->json ? PRECAST_EXPLAIN_JSON
                                                        : PRECAST_EXPLAIN_TEXT);
     if (cli_flag_value(arguments, "output", 0))
-        cli_write_file(cli_flag_value(arguments, "output", 0), text);
+        cli_write_file(cli_flag_value(arguments, "output", 0), text, strlen(text));
     else
         cli_print_safely(text);
     precast_free(text);

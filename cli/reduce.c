@@ -24,9 +24,7 @@ typedef struct reduction {
 /* ---- Files ---- */
 
 static void write_case(const precast_case *written, const char *model_path, const char *input_path) {
-    FILE *file = fopen(model_path, "wb");
-    if (!file || fwrite(written->model, 1, written->model_size, file) != written->model_size || fclose(file))
-        cli_fail(CLI_FAILED, "cannot write %s: %s", model_path, strerror(errno));
+    cli_write_file(model_path, written->model, written->model_size);
     precast_tensors *tensors;
     cli_check(precast_tensors_create(&tensors));
     for (size_t i = 0; i < written->input_count; i++) {
@@ -152,9 +150,10 @@ static precast_tensors *read_inputs(const cli_arguments *arguments) {
         char *name = sign ? cli_format("%.*s", (int)(sign - argument), argument) : NULL;
         cli_check(precast_tensors_create(&file));
         cli_check(precast_tensors_add_file(file, sign ? sign + 1 : argument));
-        for (size_t j = 0; j < precast_tensors_count(file); j++)
-            cli_check(precast_tensors_add(inputs, name ? name : precast_tensors_name(file, j),
-                                          precast_tensors_value(file, j)));
+        if (name)
+            cli_check(precast_tensors_add(inputs, name, cli_tensor_for(file, name, sign + 1)));
+        for (size_t j = 0; !name && j < precast_tensors_count(file); j++)
+            cli_check(precast_tensors_add(inputs, precast_tensors_name(file, j), precast_tensors_value(file, j)));
         precast_tensors_free(file);
         free(name);
     }

@@ -54,9 +54,9 @@ void cli_print_json(const json_t *value) {
     printf("\n");
 }
 
-void cli_write_file(const char *path, const char *text) {
+void cli_write_file(const char *path, const void *bytes, size_t size) {
     FILE *file = fopen(path, "we");
-    bool written = file && fputs(text, file) >= 0;
+    bool written = file && fwrite(bytes, 1, size, file) == size;
     if (!file || fclose(file) != 0 || !written)
         cli_fail(CLI_FAILED, "cannot write %s: %s", path, strerror(errno));
 }
@@ -90,7 +90,7 @@ static char *format_value(const char *key, const json_t *value) {
         return cli_format("%s", json_string_value(value));
     if (json_is_boolean(value))
         return cli_format("%s", json_is_true(value) ? "yes" : "no");
-    if (json_is_number(value) && cli_ends_with(key, "bytes"))
+    if (json_is_number(value) && (cli_ends_with(key, "bytes") || !strcmp(key, "limit") || !strcmp(key, "freed")))
         return format_size(json_number_value(value));
     if (json_is_integer(value))
         return cli_format("%" JSON_INTEGER_FORMAT, json_integer_value(value));

@@ -155,18 +155,19 @@ static void give(cli_session *session, size_t index, precast_value *value) {
     session->inputs[index] = value;
 }
 
+precast_value *cli_tensor_for(const precast_tensors *file, const char *name, const char *path) {
+    size_t count = precast_tensors_count(file);
+    for (size_t i = 0; i < count; i++)
+        if (count == 1 || strcmp(precast_tensors_name(file, i), name) == 0)
+            return precast_tensors_value(file, i);
+    cli_fail(CLI_FAILED, "%s holds %zu tensors, and none is named '%s'", path, count, name);
+}
+
 static void give_named(cli_session *session, size_t index, const precast_tensors *tensors, const char *path) {
     const precast_port *port = precast_engine_input(session->engine, index);
-    if (port->kind == PRECAST_SEQUENCE) {
-        give(session, index, as_sequence(port, tensors));
-        return;
-    }
-    size_t count = precast_tensors_count(tensors), chosen = 0;
-    while (count != 1 && chosen < count && strcmp(precast_tensors_name(tensors, chosen), port->name) != 0)
-        chosen++;
-    if (chosen == count)
-        cli_fail(CLI_FAILED, "%s holds %zu tensors, and none is named '%s'", path, count, port->name);
-    give(session, index, converted(port, precast_tensors_value(tensors, chosen)));
+    give(session, index,
+         port->kind == PRECAST_SEQUENCE ? as_sequence(port, tensors)
+                                        : converted(port, cli_tensor_for(tensors, port->name, path)));
 }
 
 /* `argument` is FILE or NAME=FILE, and both a name and a path may hold "=". */
@@ -193,7 +194,7 @@ static void read_input(cli_session *session, const char *argument) {
     precast_tensors_free(tensors);
 }
 
-/* ---- Seeded inputs ---- */
+/* ---- Seeded inputs. `reduce` has no engine to ask, and src/capture/inputs.c makes the same ones for it ---- */
 
 /* For a dynamic axis of which nothing is known; the first axis is taken for a batch of one. */
 #define DEFAULT_SIZE 32

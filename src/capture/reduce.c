@@ -7,13 +7,11 @@
 #include "build/passes.h"
 #include "capture/recording.h"
 #include "engine/file.h"
-#include "engine/range_text.h"
 #include "onnx/onnx.h"
 
 #define MAX_PRUNING_TRIALS 200
 #define MAX_SIZE_TRIALS 6
 #define MAX_TACTIC_TRIALS 12
-#define SEEDED_AXIS 32 /* of a dynamic axis with no size given, but for the first */
 
 typedef struct reducer {
     pc_arena *arena;
@@ -80,37 +78,6 @@ static void load_capture(reducer *r, const char *folder, const precast_options *
             pc_recorded_value(r->arena, &engine, json_object_get(request, "inputs"), ports->items[i].name, &seeded);
 }
 
-static void bind_given_inputs(reducer *r) {
-    const precast_reduce_setup *setup = r->trials.setup;
-    const pc_ports *ports = &r->whole.model->graph->inputs;
-    for (size_t given = 0; given < setup->input_count; given++) {
-        int i = 0;
-        while (i < ports->count && strcmp(ports->items[i].name, setup->input_names[given]) != 0)
-            i++;
-        if (i == ports->count)
-            pc_fail(PRECAST_INVALID_ARGUMENT, "the model has no input '%s'", setup->input_names[given]);
-        r->whole.inputs[i] = pc_make_value(r->arena, &setup->inputs[given]);
-    }
-}
-
-static void seed_missing_inputs(reducer *r) {
-    const pc_ports *ports = &r->whole.model->graph->inputs;
-    const char *text = r->trials.setup->shapes;
-    const pc_ranges *shapes = text ? pc_ranges_from_shapes(r->arena, text, ports) : NULL;
-    for (int i = 0; i < ports->count; i++) {
-        const precast_port *port = &ports->items[i];
-        const pc_tensor_range *range = shapes ? pc_ranges_tensor(shapes, port->name) : NULL;
-        if (r->whole.inputs[i] || port->optional || port->kind != PRECAST_TENSOR || port->dtype == PRECAST_UNDEFINED)
-            continue;
-        precast_tensor tensor = {port->dtype, PRECAST_HOST, range ? range->shape.opt.count : PC_MAX(port->rank, 0)};
-        for (int axis = 0; axis < tensor.rank; axis++) {
-            int64_t declared = range ? range->shape.opt.items[axis] : port->shape[axis];
-            tensor.shape[axis] = declared >= 0 ? declared : axis ? SEEDED_AXIS : 1;
-        }
-        r->whole.inputs[i] = pc_seed_input(r->arena, tensor, (uint64_t)i);
-    }
-}
-
 static void load(reducer *r, const char *path, const precast_options *given) {
     struct stat info;
     if (!stat(path, &info) && S_ISDIR(info.st_mode)) {
@@ -119,8 +86,7 @@ static void load(reducer *r, const char *path, const precast_options *given) {
         r->options = pc_recorded_options(r->arena, NULL, given);
         import_whole(r, pc_map_file(r->arena, path), path);
     }
-    bind_given_inputs(r);
-    seed_missing_inputs(r);
+    pc_complete_case(r->arena, &r->whole, r->trials.setup, r->options->log_level);
     r->trials.options = r->options;
 }
 

@@ -10,6 +10,11 @@ typedef struct pc_case {
     precast_value **inputs; /* by input of the graph; NULL for one that is not bound */
 } pc_case;
 
+/* ---- inputs.c ---- */
+
+/* Binds the setup's inputs, in place of any that the case has, and seeds those that are still missing. */
+void pc_complete_case(pc_arena *arena, const pc_case *whole, const precast_reduce_setup *setup, int log_level);
+
 /* ---- trial.c ---- */
 
 typedef enum pc_failure {

@@ -96,6 +96,14 @@ precast_value *pc_seed_input(pc_arena *arena, precast_tensor tensor, uint64_t se
                                          : seed_value(arena, tensor, seed, 1, 1);
 }
 
+precast_value *pc_seed_like_run(pc_arena *arena, precast_tensor tensor, const char *name, int index) {
+    if (strcasestr(name, "mask"))
+        return seed_value(arena, tensor, 0, 1, 1);
+    if (pc_is_float(tensor.dtype) || tensor.dtype == PRECAST_UINT8)
+        return pc_seed_input(arena, tensor, (uint64_t)index);
+    return seed_value(arena, tensor, (uint64_t)index, 0, 2);
+}
+
 precast_value *pc_seed_weight(pc_arena *arena, precast_tensor tensor, uint64_t seed) {
     if (!pc_is_float(tensor.dtype))
         return seed_value(arena, tensor, seed, 0,

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import BUILD, make_model, open_session, random
+from support import BUILD, assert_close, make_model, open_session, random
 
 import precast
 
@@ -252,6 +252,26 @@ def test_the_users_command_gets_the_passes_to_try_in_its_environment(tmp_path):
         f'"{FAULTY}" run "$1" --input "$2" --check --cache-mode off',
     )
     assert (op_types(found), found["pass"]) == (["MatMul", "Erf"], "epilogues")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--shapes", "mask:2x3"], ["-i", "wide.npy", "--shapes", ""], ["-i", "x=two.npz", "-i", "rest.npz"]],
+    ids=["seeded", "axes of one name", "unnamed float64", "chosen by name, and positional"],
+)
+def test_it_starts_from_the_request_that_run_makes(tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRECAST_DEVICE", "cpu")
+    text = """g (float[B,T] x, int64[B,T] ids, float[B,T] mask) => (float[B,T] a, int64[B,T] b, float[B,T] c) {
+        a = Identity(x) b = Identity(ids) c = Identity(mask) }"""
+    onnx.save(make_model(text), "model.onnx")
+    np.save("wide.npy", random(5, 2, dtype=np.float64))
+    np.savez("two.npz", other=random(1), x=random(2, 2))
+    np.savez("rest.npz", np.eye(2, dtype=np.int32), random(2, 2, seed=1))
+    report("run", "model.onnx", *flags, "--output", "run.npz")
+    result = command("reduce", "model.onnx", *flags, "--output", "small.onnx", "--check", 'cp "$2" trial.npz')
+    assert "nothing to reduce" in result.stderr
+    assert_close(list(np.load("trial.npz").values()), list(np.load("run.npz").values()), rtol=0, atol=0)
 
 
 def test_a_model_that_works_is_not_reduced(tmp_path):
