@@ -47,6 +47,7 @@ class Pool:
         self.outputs = [Port(*row) for row in engine.outputs()]
         self.input_index = {port.name: i for i, port in enumerate(self.inputs)}
         self.output_index = {port.name: i for i, port in enumerate(self.outputs)}
+        self.scalar_inputs = frozenset(i for i, port in enumerate(self.inputs) if port.shape == [])
         self.all_outputs = tuple(range(len(self.outputs)))
         # Replaced as a whole, so that a worker can tell by identity whether it is up to date.
         self.hooks: tuple[_NativeHook, ...] | None = None

@@ -24,7 +24,10 @@ Progress = Callable[[str, int, int], object]
 
 _OWN_OPTIONS = frozenset(row[0] for row in _native.option_table())
 _ENTRY_PREFIX = "precast."
+# ONNX Runtime's keywords for what Precast does not have.
+_IDLE_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 _process_settings: dict[str, Any] = {}
+_ignores_unknown_keywords = False  # as ONNX Runtime does; the package that takes its name sets this
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -48,7 +51,7 @@ class ExecutionOrder(IntEnum):
 
 class SessionOptions:
     """ONNX Runtime's. `intra_op_num_threads` and `log_severity_level` take effect, as do the entries named
-    "precast.OPTION"; the rest are kept and change nothing."""
+    "precast.OPTION", and `optimized_model_filepath` gets a copy of the model. The rest are kept and change nothing."""
 
     def __init__(self) -> None:
         self.intra_op_num_threads = 0
@@ -182,6 +185,24 @@ def as_text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:f}"
     return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else str(value)
+
+
+def _is_option(name: str) -> bool:
+    try:
+        _native.create_options().set(name, "")
+    except InvalidArgument as error:
+        return not str(error).startswith("unknown option")
+    return True
+
+
+def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options among a session's further keywords."""
+    options = {name: value for name, value in keywords.items() if name not in _IDLE_KEYWORDS}
+    for name in list(options) if _ignores_unknown_keywords else ():
+        if not _is_option(name):
+            warnings.warn(f"InferenceSession ignores the keyword '{name}'", stacklevel=3)
+            del options[name]
+    return options
 
 
 def read_providers(

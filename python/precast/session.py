@@ -15,6 +15,7 @@ from . import _convert, _native
 from ._convert import HOST, LEGACY_STREAM, TENSOR, Port
 from ._native import Value
 from ._pool import Hook, Pool, Worker, run_cancellable
+from ._saved_model import save_model
 from .binding import IOBinding
 from .custom import CustomOp
 from .errors import InvalidArgument
@@ -27,14 +28,13 @@ from .options import (
     RunOptions,
     SessionOptions,
     create_options,
+    read_keywords,
     read_providers,
     settings_of_providers,
 )
 from .values import OrtValue, to_value
 
 _EXPLAIN_FORMATS = ("text", "json", "html")
-# ONNX Runtime's keywords for what Precast does not have.
-_IDLE_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class InferenceSession:
         else:
             raise TypeError(f"a model is a path or bytes, not a {type(path_or_bytes).__name__}")
         self._sess_options = sess_options or SessionOptions()
-        self._own_options = {name: value for name, value in options.items() if name not in _IDLE_KEYWORDS}
+        self._own_options = read_keywords(options)
         self._custom_ops = list(custom_ops)
         self._progress = progress
         self._open(providers, provider_options)
@@ -111,6 +111,8 @@ class InferenceSession:
         source = os.fsencode(self._model_path) if self._model_path is not None else self._model_bytes or b""
         stream = _stream_of(settings)
         self._pool = Pool(_native.open_engine(source, self._model_path is not None, options), stream)
+        if self._sess_options.optimized_model_filepath:
+            save_model(self._model_path or source, self._sess_options.optimized_model_filepath)
         on_gpu = [name for name in asked if name != CPU_PROVIDER] or [GPU_PROVIDERS[0]]
         self._providers = [*on_gpu, CPU_PROVIDER] if self._pool.device else [CPU_PROVIDER]
         self._provider_options = {name: dict(asked.get(name, {})) for name in self._providers}
@@ -127,7 +129,7 @@ class InferenceSession:
             index = pool.input_index.get(name)
             if index is None:
                 index = pool.find_input(name)
-            if type(given) is np.ndarray and given.dtype.kind in "fiub":
+            if type(given) is np.ndarray and given.dtype.kind in "fiub" and index not in pool.scalar_inputs:
                 values[index] = _convert.from_array(given)
             else:
                 values[index] = to_value(given, pool.inputs[index], worker.context)

@@ -176,6 +176,9 @@ def to_value(given: Any, port: Port, context: _native.Context) -> Value:
             return _native.from_items(None)
         if port.kind == SEQUENCE and isinstance(given, (list, tuple)):
             return _native.from_items([_to_tensor(item, port, context) for item in given])
+        # ONNX Runtime takes `np.array([step])` for a scalar, and programs rely on it.
+        if port.kind == TENSOR and port.shape == [] and isinstance(given, np.ndarray) and given.size == 1:
+            given = given.reshape(())
         return _to_tensor(given, port, context)
     except InvalidArgument as error:
         raise InvalidArgument(f"input '{port.name}': {error}") from None

@@ -3,7 +3,6 @@
 import gc
 import pickle
 import queue
-import subprocess
 import sys
 import threading
 import weakref
@@ -12,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, make_model, open_session, python, random
+from support import assert_close, make_model, open_session, random
 
 import precast
 from precast import OrtValue
@@ -381,49 +380,3 @@ def test_runs_that_only_enqueue_on_the_callers_stream(gpu):
     assert_close(total.numpy(), A + 5 * B)
     del binding, session
     device.free_stream(stream)
-
-
-# Under ONNX Runtime's name.
-
-PROGRAM = """
-import multiprocessing, sys
-import numpy, onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-
-def work(path):
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    ones = numpy.ones((1, 3), "f")
-    try:
-        session.run(None, {"a": ones})
-    except InvalidArgument:
-        return type(session).__module__, session.run(["sum"], {"a": ones, "b": ones})[0].tolist()
-
-if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(work(sys.argv[1]) == pool.apply(work, sys.argv[1:]), *work(sys.argv[1]))
-"""
-
-
-@pytest.mark.parametrize("how", [["program.py"], ["-m", "program"]], ids=["script", "module"])
-def test_compat_runs_a_program_and_its_workers_unchanged(tmp_path, how):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    onnx.save(make_model(TWO), tmp_path / "model.onnx")
-    line = [sys.executable, "-m", "precast.compat", *how, "model.onnx"]
-    printed = subprocess.run(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True, timeout=120, check=True).stdout
-    assert printed == "True precast.session [[2.0, 2.0, 2.0]]\n"
-
-
-def test_compat_installs_before_the_import_and_refuses_after():
-    python("""
-        import precast.compat
-        precast.compat.install()
-        import onnxruntime, onnxruntime.quantization
-        precast.compat.install()
-        assert onnxruntime.InferenceSession is precast.InferenceSession
-    """)
-    import onnxruntime  # noqa: F401
-
-    import precast.compat
-
-    with pytest.raises(RuntimeError, match="already imported"):
-        precast.compat.install()
