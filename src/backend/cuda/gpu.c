@@ -6,8 +6,6 @@
 
 #include "base/fault.h"
 
-#define MOST_GPUS 64
-
 /* ---- Calls ---- */
 
 static const char *name_of(CUresult result) {
@@ -171,14 +169,14 @@ pc_status pc_gpu_count(int *count) {
     CUresult result = pc_driver.cuDeviceGetCount(count);
     if (result != CUDA_SUCCESS)
         return pc_error(PRECAST_NO_DEVICE, "NVIDIA's driver cannot count the GPUs (%s)", name_of(result));
-    *count = PC_MIN(*count, MOST_GPUS);
+    *count = PC_MIN(*count, PC_MOST_GPUS);
     return *count ? NULL : pc_error(PRECAST_NO_DEVICE, "NVIDIA's driver finds no GPU");
 }
 
 pc_status pc_gpu_open(int ordinal, pc_device **device) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static pc_gpu gpus[MOST_GPUS];
-    static bool is_open[MOST_GPUS];
+    static pc_gpu gpus[PC_MOST_GPUS];
+    static bool is_open[PC_MOST_GPUS];
     *device = NULL;
     int count = 0;
     PC_TRY(pc_gpu_count(&count));

@@ -1,18 +1,13 @@
-/* A GPU's graphs. Making one ready to replay takes longer than launching its kernels directly, so a
- * thread of its own can do that while requests go on. */
-#include <pthread.h>
-#include <semaphore.h>
-#include <stdlib.h>
-
+/* A GPU's graphs. Making one ready to replay takes longer than launching its kernels directly, so another
+ * thread can do that while requests go on. */
+#include "backend/cuda/errands.h"
 #include "backend/cuda/gpu.h"
 
 struct pc_recording {
     pc_device *device;
     CUgraph graph; /* until it is ready */
     CUgraphExec ready;
-    bool handed_over; /* a helper thread has it until it posts `finished` */
-    sem_t finished;
-    pc_status failure; /* the helper's */
+    pc_errand errand; /* that makes it ready */
 };
 
 /* The capture ends whatever `body` does, so that the stream stays usable. */
@@ -39,65 +34,13 @@ static pc_status instantiate(pc_recording *recording) {
     return NULL;
 }
 
-/* ---- Helper threads ---- */
-
-static atomic_int helpers; /* that are at work */
-
-/* The driver shuts down at exit, and no helper may be inside it then. */
-static void wait_for_helpers(void) {
-    while (atomic_load(&helpers) && !pc_driver_forked())
-        (void)sched_yield();
-}
-
-static void wait_at_exit(void) {
-    (void)atexit(wait_for_helpers);
-}
-
 /* Uploads it too, which its first replay would otherwise do. */
-static pc_status make_ready(pc_recording *recording) {
+static pc_status make_ready(void *user) {
+    pc_recording *recording = user;
     pc_device *device = recording->device;
     PC_TRY(instantiate(recording));
     PC_TRY(PC_CUDA(device, cuGraphUpload, recording->ready, pc_gpu_of(device)->uploads));
     return PC_CUDA(device, cuStreamSynchronize, pc_gpu_of(device)->uploads);
-}
-
-static void *help(void *user) {
-    pc_recording *recording = user;
-    recording->failure = make_ready(recording);
-    (void)sem_post(&recording->finished);
-    atomic_fetch_sub(&helpers, 1);
-    return NULL;
-}
-
-/* False if no thread can be had. */
-static bool hand_over(pc_recording *recording) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    (void)pthread_once(&once, wait_at_exit);
-    if (sem_init(&recording->finished, 0, 0))
-        return false;
-    atomic_fetch_add(&helpers, 1);
-    pthread_t thread;
-    recording->handed_over = !pthread_create(&thread, NULL, help, recording);
-    if (recording->handed_over) {
-        (void)pthread_detach(thread);
-    } else {
-        atomic_fetch_sub(&helpers, 1);
-        (void)sem_destroy(&recording->finished);
-    }
-    return recording->handed_over;
-}
-
-/* The child of a fork has no helper to wait for. */
-static pc_status take_back(pc_recording *recording) {
-    if (!recording->handed_over || pc_driver_forked())
-        return NULL;
-    while (sem_wait(&recording->finished))
-        continue;
-    (void)sem_destroy(&recording->finished);
-    recording->handed_over = false;
-    pc_status failure = recording->failure;
-    recording->failure = NULL;
-    return failure;
 }
 
 /* ---- The device's functions ---- */
@@ -105,7 +48,7 @@ static pc_status take_back(pc_recording *recording) {
 static void destroy_recording(pc_device *device, pc_recording *recording) {
     if (!recording)
         return;
-    precast_status_free(take_back(recording));
+    precast_status_free(pc_errand_finish(&recording->errand));
     if (recording->graph)
         PC_CUDA_RELEASE(device, cuGraphDestroy, recording->graph);
     if (recording->ready)
@@ -121,7 +64,7 @@ static pc_status make_recording(pc_device *device, pc_stream *stream, pc_status 
         return pc_out_of_memory();
     made->device = device;
     pc_status status = capture(device, (CUstream)stream, body, user, &made->graph);
-    if (!status && !(ahead && hand_over(made)))
+    if (!status && !(ahead && pc_errand_start(&made->errand, device->ordinal, make_ready, made)))
         status = instantiate(made);
     if (status)
         destroy_recording(device, made);
@@ -141,8 +84,8 @@ static pc_status record_ahead(pc_device *device, pc_stream *stream, pc_status (*
 }
 
 static pc_status replay(pc_device *device, pc_stream *stream, pc_recording *recording) {
-    PC_TRY(take_back(recording));
-    /* A helper's failure has been reported, and this is the next attempt. */
+    PC_TRY(pc_errand_finish(&recording->errand));
+    /* An errand's failure has been reported, and this is the next attempt. */
     if (!recording->ready)
         PC_TRY(instantiate(recording));
     return PC_CUDA(device, cuGraphLaunch, recording->ready, (CUstream)stream);
