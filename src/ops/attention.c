@@ -306,7 +306,7 @@ static pc_expr padding_allows(pc_lower *l, const scores *s, pc_tensor *mask) {
     return pc_lt(zero, pc_stretched(l, PC_INT, mask, &shape, PC_INDEX(at[BATCH], at[QUERY], at[KEY])));
 }
 
-/* `past` is the number of cached positions. */
+/* `past` is the number of cached positions. Where there are more new keys than queries, the queries are the last. */
 static scores padded_scores(pc_lower *l, const heads *h, pc_expr past, int mask, int bias) {
     scores s = scaled_scores(l, h);
     add_bias(l, &s, bias);
@@ -316,7 +316,7 @@ static scores padded_scores(pc_lower *l, const heads *h, pc_expr past, int mask,
         s.value = pc_add(s.value, pc_select(allowed, pc_like(penalty, 0), penalty));
     }
     if (pc_attr_int(l, "unidirectional", 0))
-        allow_window(&s, past, -1, 0);
+        allow_window(&s, pc_max(past, pc_sub(s.shape.dims[KEY], s.shape.dims[QUERY])), -1, 0);
     return s;
 }
 

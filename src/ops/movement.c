@@ -200,6 +200,10 @@ static pc_expr slice_length(pc_lower *l, pc_expr size, pc_expr *start, pc_expr e
         return pc_ceil_divi(likely_not_negative(l, pc_sub(forward_bound(l, end, size), *start)), step);
     }
     *start = backward_bound(l, *start, size, 0);
+    /* Going backwards, ONNX makes these ends an empty slice. ONNX Runtime reads them as "no end", and models say it so.
+     */
+    pc_expr open = pc_or(pc_eq(end, pc_int(l->pool, INT64_MAX)), pc_eq(end, pc_int(l->pool, INT32_MAX)));
+    end = pc_select(open, pc_int(l->pool, INT64_MIN), end);
     return pc_ceil_divi(likely_not_negative(l, pc_sub(*start, backward_bound(l, end, size, -1))), -step);
 }
 

@@ -5,7 +5,7 @@ typedef struct pool {
     pc_tensor *x;
     pc_window window;
     pc_shape shape;
-    bool round_up;
+    bool may_overrun; /* a window may reach past the padding */
 } pool;
 
 /* One pass over a window: a variable for each axis, and the element that they reach. */
@@ -15,16 +15,32 @@ typedef struct taps {
     pc_expr inside, value;
 } taps;
 
+/* ONNX's formula rounds down, but its shape inference and ONNX Runtime round towards zero. So a kernel that is too long
+ * for an axis by less than a stride still stops once. */
+static void keep_one_stop(pc_lower *l, pool *p, int axis) {
+    pc_window *w = &p->window;
+    pc_expr size = p->x->shape.dims[2 + axis], zero = pc_int(l->pool, 0);
+    pc_expr least = pc_sub(pc_window_span(w, axis), pc_add(w->before[axis], w->after[axis]));
+    if (w->strides[axis] == 1 || least->hi <= 1 || pc_assume(l, pc_le(least, size)))
+        return;
+    pc_expr stops = pc_and(pc_lt(zero, size), pc_lt(pc_addi(least, -w->strides[axis]), size));
+    w->output[axis] = pc_max(w->output[axis], pc_cast(PC_INT, stops));
+    p->may_overrun = true;
+}
+
 static pool pool_of(pc_lower *l, pc_tensor *x) {
     pc_with_rank(l, x, 3, PRECAST_MAX_RANK, "the input");
-    pool p = {x, pc_window_of(l, x->shape.rank - 2, NULL), .round_up = pc_attr_int(l, "ceil_mode", 0) != 0};
-    pc_slide(l, &p.window, x->shape.dims + 2, p.round_up);
+    bool round_up = pc_attr_int(l, "ceil_mode", 0) != 0;
+    pool p = {x, pc_window_of(l, x->shape.rank - 2, NULL), .may_overrun = round_up};
+    pc_slide(l, &p.window, x->shape.dims + 2, round_up);
+    for (int axis = 0; !round_up && p.window.auto_pad < PC_PAD_SAME_UPPER && axis < p.window.rank; axis++)
+        keep_one_stop(l, &p, axis);
     p.shape = pc_image_shape(x->shape.dims[0], x->shape.dims[1], p.window.rank, p.window.output);
     return p;
 }
 
 static bool overhangs(const pool *p, int axis) {
-    return p->round_up || !pc_is_int(p->window.before[axis], 0) || !pc_is_int(p->window.after[axis], 0);
+    return p->may_overrun || !pc_is_int(p->window.before[axis], 0) || !pc_is_int(p->window.after[axis], 0);
 }
 
 static taps taps_of(pc_lower *l, const pool *p) {
@@ -80,7 +96,7 @@ static void lower_max_pool(pc_lower *l) {
 /* How many taps of one axis an average counts. Those past the padding never count. */
 static pc_expr counted_taps(pc_lower *l, const pool *p, int axis, bool with_padding) {
     const pc_window *w = &p->window;
-    if (with_padding ? !p->round_up : !overhangs(p, axis))
+    if (with_padding ? !p->may_overrun : !overhangs(p, axis))
         return w->kernel[axis];
     pc_expr zero = pc_int(l->pool, 0), start = pc_window_tap(w, axis, pc_vars(&p->shape).at[2 + axis], zero);
     pc_expr end = pc_add(p->x->shape.dims[2 + axis], with_padding ? w->after[axis] : zero);

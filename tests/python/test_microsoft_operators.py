@@ -105,6 +105,7 @@ CASES = [
         unidirectional=1,
         outputs=3,
     ),
+    case("MultiHeadAttention", floats("N", 1, 32), OTHERS, OTHERS, num_heads=4, unidirectional=1),
     group_query(QUERIES, KEYS, PAST),
     group_query(QUERIES, KEYS, PAST, local_window_size=2, softcap=0.5),
     group_query(QUERIES, KEYS, PAST, COSINES, SINES, do_rotary=1, rotary_interleaved=1),
