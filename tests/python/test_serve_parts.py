@@ -57,7 +57,9 @@ def test_binary_and_json_tensors_mix_in_both_directions(echo):
     ("inputs", "binary", "message"),
     [
         ("all", b"", "'inputs' is missing or is no list"),
-        ([7], b"", "expected an object"),
+        ([7], b"", "expected an object, not 7"),
+        ([tensor("\ud800", "BYTES", [0], data=[])], b"", "is not one of words"),
+        ([tensor("words", "BYTES", [1], data=["\ud800"])], b"", "input 'words': .* surrogates not allowed"),
         ([tensor("word", "BYTES", [0], data=[])], b"", "'word' is not one of words, flags, bytes"),
         ([tensor("bytes", "UINT8", [0], data=[])] * 2, b"", "given twice"),
         ([tensor("bytes", "INT8", [1], data=[1])], b"", "it is INT8, but the model takes UINT8"),
@@ -75,7 +77,16 @@ def test_binary_and_json_tensors_mix_in_both_directions(echo):
 def test_a_malformed_request_is_refused_with_its_cause(echo, inputs, binary, message):
     with pytest.raises(protocol.Refusal, match=message) as caught:
         read(echo, inputs, binary)
-    assert caught.value.status == 400
+    assert (caught.value.status, json.loads(caught.value.body())) == (400, {"error": str(caught.value)})
+
+
+def test_strings_in_json_come_back_as_they_went(echo):
+    inputs = [
+        tensor("words", "BYTES", [2], data=["é\0", ""]),
+        tensor("bytes", "UINT8", [2], data=[1, 2]),
+        tensor("flags", "BOOL", [2], data=[True, True]),
+    ]
+    assert echo[0].run(["same"], read(echo, inputs).inputs)[0].tolist() == ["é\0", ""]
 
 
 def run_together(session, requests, max_rows):

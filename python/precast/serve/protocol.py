@@ -32,6 +32,10 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
 
+    def body(self) -> bytes:
+        """In ASCII, since the message may quote a name that is not Unicode."""
+        return json.dumps({"error": str(self)}).encode()
+
 
 def too_large(limit: int) -> Refusal:
     return Refusal(413, f"the request is larger than {limit} bytes")
@@ -78,7 +82,7 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
 
 def _member(item: Any, key: str, kind: type, default: Any = ...) -> Any:
     if not isinstance(item, dict):
-        raise ValueError(f"expected an object with '{key}'")
+        raise ValueError(f"expected an object, not {json.dumps(item):.40}")
     if item.get(key) is None and default is not ...:
         return default
     if type(item.get(key)) is not kind:
@@ -117,6 +121,8 @@ def _from_list(data: list[Any], port: Port) -> NDArray[Any]:
     dtype = _convert.numpy_dtype(port.dtype)
     if not set(map(type, given)) <= _JSON_TYPES.get(dtype.kind, {int, float}):
         raise ValueError(f"its data is not all {datatype(port)}")
+    if port.dtype == STRING:
+        return np.array([text.encode("utf-8", "surrogateescape") for text in given], object)
     try:
         return np.array(given.tolist(), dtype)
     except OverflowError as error:

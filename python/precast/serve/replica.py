@@ -157,4 +157,4 @@ class Replica:
             return await self._route(request)
         except Refusal as refusal:
             headers = {"retry-after": "1"} if refusal.status == 503 else None
-            return JSONResponse({"error": str(refusal)}, refusal.status, headers)
+            return Response(refusal.body(), refusal.status, headers, "application/json")
