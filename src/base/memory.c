@@ -45,10 +45,6 @@ void *pc_calloc(size_t count, size_t size) {
     return calloc(total ? total : 1, 1);
 }
 
-void *pc_realloc(void *memory, size_t size) {
-    return refused(size) ? NULL : realloc(memory, size ? size : 1);
-}
-
 void *pc_malloc_aligned(size_t size) {
     void *memory = NULL;
     return refused(size) || posix_memalign(&memory, LINE, size ? size : 1) ? NULL : memory;

@@ -7,7 +7,6 @@
 /* These return NULL on failure, and a valid pointer for a size of 0. */
 void *pc_malloc(size_t size);
 void *pc_calloc(size_t count, size_t size);
-void *pc_realloc(void *memory, size_t size);
 void *pc_malloc_aligned(size_t size); /* to 64 bytes */
 char *pc_strdup(const char *text);
 void pc_free(void *memory);

@@ -10,8 +10,6 @@
 #include "capture/recorder.h"
 #include "run/context.h"
 
-#define PRIVATE_FOLDER 0700
-
 enum { OWN, SESSION, ROLES };
 
 struct pc_capture {
@@ -121,12 +119,12 @@ static void take_settings(void *user) {
 /* mkdir gives each number to one thread of one process. */
 static void claim_folder(pc_arena *scratch, pc_recorder *recorder) {
     char resolved[PATH_MAX];
-    pc_check(pc_make_folders(recorder->root, PRIVATE_FOLDER));
+    pc_check(pc_make_folders(recorder->root, PC_PRIVATE_FOLDER));
     if (realpath(recorder->root, resolved)) /* the application may change its working folder */
         recorder->root = pc_format(&recorder->arena, "%s", resolved);
     for (int number = 1; !recorder->folder; number++) {
         const char *folder = pc_format(scratch, "%s/" PC_ENGINE_FOLDER, recorder->root, number);
-        if (!mkdir(folder, PRIVATE_FOLDER))
+        if (!mkdir(folder, PC_PRIVATE_FOLDER))
             recorder->folder = pc_format(&recorder->arena, "%s", folder);
         else if (errno != EEXIST)
             pc_fail(PRECAST_IO, "cannot create the folder %s: %s", folder, strerror(errno));

@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 
 #define PRIVATE_FILE 0600
-#define PRIVATE_FOLDER 0700
 #define MAX_SEEDED_BYTES ((size_t)16 << 30)
 #define MAX_VALUE_NESTING 4
 
@@ -35,7 +34,7 @@ json_t *pc_write_blob(const pc_blobs *blobs, pc_bytes bytes) {
     const char *path = pc_blob_path(blobs->arena, blobs->folder, name.digits);
     struct stat info;
     if (stat(path, &info) || (size_t)info.st_size != bytes.size) {
-        pc_check(pc_make_folders(pc_format(blobs->arena, "%s/blobs", blobs->folder), PRIVATE_FOLDER));
+        pc_check(pc_make_folders(pc_format(blobs->arena, "%s/blobs", blobs->folder), PC_PRIVATE_FOLDER));
         pc_check(pc_write_file(path, &bytes, 1, PRIVATE_FILE, false));
     }
     return pc_json(blobs->arena, "{sssI}", "blob", name.digits, "bytes", (json_int_t)bytes.size);

@@ -12,6 +12,7 @@
 #define PC_ENGINE_RECORD "engine.json"
 #define PC_REQUEST_RECORD "request-%06lld.json"
 #define PC_OMITTED_WEIGHT "omitted"
+#define PC_PRIVATE_FOLDER 0700
 
 /* A folder whose `blobs` hold bytes under the name of their hash. */
 typedef struct pc_blobs {

@@ -14,7 +14,7 @@ json_t *pc_check_request(pc_arena *arena, precast_context *context, const char *
 json_t *pc_reduce_failure(pc_arena *arena, const char *path, const precast_options *options,
                           const precast_reduce_setup *setup);
 
-/* ---- What they share: check.c ---- */
+/* ---- What they share ---- */
 
 /* Gives a formatted line to `note`, which may be NULL. */
 void pc_note(pc_arena *arena, precast_note_fn *note, void *user, const char *format, ...) PC_PRINTF(4, 5);

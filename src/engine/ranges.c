@@ -13,7 +13,7 @@ static int64_t sum(int64_t a, int64_t b) {
     return a > INT64_MAX - b ? INT64_MAX : a + b;
 }
 
-bool pc_numbers_equal(const pc_numbers *a, const pc_numbers *b) {
+static bool numbers_equal(const pc_numbers *a, const pc_numbers *b) {
     return a->count == b->count && memcmp(a->items, b->items, (size_t)a->count * sizeof a->items[0]) == 0;
 }
 
@@ -85,7 +85,7 @@ pc_tensor_range *pc_ranges_tensor(const pc_ranges *ranges, const char *name) {
     return at < 0 ? NULL : &ranges->tensors.items[at];
 }
 
-pc_count_range *pc_ranges_count(const pc_ranges *ranges, const char *name) {
+static pc_count_range *find_count(const pc_ranges *ranges, const char *name) {
     int at = ranges ? position(&ranges->count_index, name) : -1;
     return at < 0 ? NULL : &ranges->counts.items[at];
 }
@@ -133,7 +133,7 @@ pc_tensor_range *pc_ranges_add_tensor(pc_arena *arena, pc_ranges *ranges, const 
 }
 
 void pc_ranges_add_count(pc_arena *arena, pc_ranges *ranges, const pc_count_range *count) {
-    pc_count_range *range = pc_ranges_count(ranges, count->name);
+    pc_count_range *range = find_count(ranges, count->name);
     if (!range) {
         PC_PUSH(arena, ranges->counts, (pc_count_range){count->name, count->min, count->opt, count->max});
         set_position(arena, &ranges->count_index, count->name, ranges->counts.count - 1);
@@ -240,7 +240,7 @@ void pc_ranges_merge(pc_arena *arena, pc_ranges *ranges, const pc_ranges *other)
 
 static bool span_covers(const pc_span *outer, const pc_span *inner, bool typed) {
     return !inner->known || (outer->known && pc_span_holds(outer, &inner->min) && pc_span_holds(outer, &inner->max) &&
-                             (!typed || pc_numbers_equal(&outer->opt, &inner->opt)));
+                             (!typed || numbers_equal(&outer->opt, &inner->opt)));
 }
 
 bool pc_ranges_cover(const pc_ranges *outer, const pc_ranges *inner) {
@@ -295,7 +295,7 @@ static bool find_source(const pc_ranges *ranges, const pc_plan *plan, int symbol
         return find_in_input(ranges, plan->inputs.items[info->input], false, info->axis, source);
     if (find_in_values(ranges, plan, info->expr, source))
         return true;
-    const pc_count_range *count = info->name ? pc_ranges_count(ranges, info->name) : NULL;
+    const pc_count_range *count = info->name ? find_count(ranges, info->name) : NULL;
     if (count)
         *source = (symbol_source){.range = *count};
     return count != NULL;

@@ -65,7 +65,6 @@ typedef struct pc_ranges {
 
 /* NULL if there is none. */
 pc_tensor_range *pc_ranges_tensor(const pc_ranges *ranges, const char *name);
-pc_count_range *pc_ranges_count(const pc_ranges *ranges, const char *name);
 
 /* These widen `ranges`, which then shares their strings. They raise if a tensor has two ranks. */
 pc_tensor_range *pc_ranges_add_tensor(pc_arena *arena, pc_ranges *ranges, const pc_tensor_range *tensor);
@@ -74,7 +73,6 @@ void pc_ranges_add_count(pc_arena *arena, pc_ranges *ranges, const pc_count_rang
 void pc_ranges_merge(pc_arena *arena, pc_ranges *ranges, const pc_ranges *other);
 void pc_histogram_add(pc_arena *arena, pc_histogram *histogram, int64_t size, int64_t seen);
 
-bool pc_numbers_equal(const pc_numbers *a, const pc_numbers *b);
 bool pc_span_holds(const pc_span *span, const pc_numbers *numbers);
 /* Whether an engine tuned for `outer` is as good as one for `inner`: each range lies inside, and each
  * opt that was typed is the same. Either may be NULL. */

@@ -10,7 +10,7 @@
 
 struct pc_cache;
 
-/* Any thread may call these two. A key covers all that decides the image, the compiler's version too. */
+/* Any thread may get and put. A key covers all that decides the image, the compiler's version too. */
 typedef struct pc_kernel_store pc_kernel_store;
 
 /* Lives in the arena; NULL if there is no cache. */
