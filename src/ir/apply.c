@@ -1,19 +1,14 @@
 /* The meaning of each operation, which constant folding uses and every back end follows. */
 #include <math.h>
 
+#include "ir/arithmetic.h"
 #include "ir/expr.h"
-
-static int64_t to_integer(double value) {
-    if (isnan(value))
-        return 0;
-    return value >= 0x1p63 ? INT64_MAX : value <= -0x1p63 ? INT64_MIN : (int64_t)value;
-}
 
 static pc_scalar cast(pc_class to, pc_class from, pc_scalar x) {
     if (to == PC_BOOL)
         return (pc_scalar){.i = from >= PC_F32 ? x.f != 0 : x.i != 0};
     if (to == PC_INT)
-        return (pc_scalar){.i = from >= PC_F32 ? to_integer(x.f) : x.i};
+        return (pc_scalar){.i = from >= PC_F32 ? pc_truncate(x.f) : x.i};
     if (to == PC_F32)
         return (pc_scalar){.f = from >= PC_F32 ? (float)x.f : (float)x.i};
     return (pc_scalar){.f = from >= PC_F32 ? x.f : (double)x.i};
@@ -27,17 +22,6 @@ static int64_t integer_power(int64_t base, int64_t exponent) {
         if (exponent & 1)
             result *= square;
     return (int64_t)result;
-}
-
-static int64_t floor_mod(int64_t a, int64_t b) {
-    int64_t rest = b == 0 || b == -1 ? 0 : a % b;
-    return rest && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-static int64_t floor_div(int64_t a, int64_t b) {
-    if (b == 0 || b == -1)
-        return (int64_t)((uint64_t)a * (uint64_t)b);
-    return a / b - (a % b && (a < 0) != (b < 0));
 }
 
 static int64_t apply_integer(pc_op op, int64_t a, int64_t b) {
@@ -56,9 +40,9 @@ static int64_t apply_integer(pc_op op, int64_t a, int64_t b) {
     case PC_MUL:
         return (int64_t)(x * y);
     case PC_DIV:
-        return floor_div(a, b);
+        return pc_floor_divide(a, b);
     case PC_MOD:
-        return floor_mod(a, b);
+        return pc_floor_remainder(a, b);
     case PC_MINIMUM:
         return PC_MIN(a, b);
     case PC_MAXIMUM:

@@ -24,7 +24,7 @@ typedef struct type_info {
     specials specials;
 } type_info;
 
-static const type_info types[] = {
+static const type_info types[PC_DTYPE_COUNT] = {
     [PRECAST_FLOAT32] = {"float32", 32, FLOATING},
     [PRECAST_FLOAT64] = {"float64", 64, FLOATING},
     [PRECAST_FLOAT16] = {"float16", 16, FLOATING, 10, 15, IEEE},
@@ -53,7 +53,7 @@ static const type_info types[] = {
 
 static const type_info *info(precast_dtype dtype) {
     static const type_info undefined = {"undefined"};
-    return (unsigned)dtype < (unsigned)PC_COUNT(types) && types[dtype].name ? &types[dtype] : &undefined;
+    return (unsigned)dtype < PC_DTYPE_COUNT && types[dtype].name ? &types[dtype] : &undefined;
 }
 
 const char *precast_dtype_name(precast_dtype dtype) {

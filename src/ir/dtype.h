@@ -8,6 +8,8 @@
  * floating type but float64 computes as PC_F32. */
 typedef enum pc_class { PC_BOOL = 0, PC_INT = 1, PC_F32 = 2, PC_F64 = 3 } pc_class;
 
+enum { PC_CLASS_COUNT = PC_F64 + 1, PC_DTYPE_COUNT = PRECAST_INT2 + 1 };
+
 /* `i` for PC_BOOL (0 or 1) and PC_INT; `f` for PC_F64 and for PC_F32, whose value is a float's. */
 typedef union pc_scalar {
     int64_t i;

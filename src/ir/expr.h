@@ -85,6 +85,8 @@ typedef enum pc_op {
     PC_UDIV = 64 /* PC_INT, both read as unsigned */
 } pc_op;
 
+enum { PC_OP_COUNT = PC_UDIV + 1 };
+
 /* What an expression holds anywhere inside it. */
 enum {
     PC_HAS_SYMBOL = 1,

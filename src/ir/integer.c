@@ -108,7 +108,7 @@ static pc_expr extreme_of_factor(pc_expr x, bool greatest, int depth) {
 static pc_expr extreme(pc_expr x, bool greatest, int depth) {
     if (pc_is_host(x))
         return x;
-    if (!depth || !pc_is_exact(x))
+    if (!depth || !pc_never_wraps(x))
         return NULL;
     pc_polynomial p;
     pc_poly_of(&p, x);
@@ -148,7 +148,7 @@ static bool holds_with_factor_bounded(pc_expr sum, int64_t k, pc_expr f, int dep
 }
 
 static bool host_is_nonnegative(pc_expr x, int depth) {
-    if (!pc_is_exact(x))
+    if (!pc_never_wraps(x))
         return false;
     if (x->lo >= 0 || x->hi < 0 || !depth)
         return x->lo >= 0;
@@ -168,10 +168,10 @@ static bool host_is_nonnegative(pc_expr x, int depth) {
 bool pc_proves_le(pc_expr a, pc_expr b) {
     if (a == b || a->hi <= b->lo)
         return true;
-    if (a->lo > b->hi || !pc_is_exact(a) || !pc_is_exact(b))
+    if (a->lo > b->hi || !pc_never_wraps(a) || !pc_never_wraps(b))
         return false;
     pc_expr slack = pc_sub(b, a);
-    if (pc_is_exact(slack) && slack->lo >= 0)
+    if (pc_never_wraps(slack) && slack->lo >= 0)
         return true;
     pc_expr least = slack->flags & PC_HAS_SYMBOL ? extreme(slack, false, 4) : NULL;
     return least && host_is_nonnegative(least, 2);
@@ -199,7 +199,7 @@ static void split(pc_expr x, pc_expr divisor, pc_expr *quotient, pc_expr *rest) 
     bool helps = !r.overflowed && !q.overflowed && (d.count == 1 || r.count < terms);
     *quotient = helps ? pc_poly_expr(&q) : pc_int(x->pool, 0);
     *rest = helps ? pc_poly_expr(&r) : x;
-    if (!pc_is_exact(*rest)) {
+    if (!pc_never_wraps(*rest)) {
         *quotient = pc_int(x->pool, 0);
         *rest = x;
     }
@@ -230,7 +230,7 @@ static bool find_digits(pc_expr x, pc_expr divisor, digits *found) {
 }
 
 static bool can_simplify_division(pc_expr x, pc_expr divisor) {
-    return pc_is_exact(x) && divisor->is_size && divisor->lo >= 0;
+    return pc_never_wraps(x) && divisor->is_size && divisor->lo >= 0;
 }
 
 /* A quotient, perhaps plus a constant, divided again. */
@@ -321,7 +321,7 @@ static pc_expr compare_difference(pc_op op, pc_expr difference) {
     bool right = sides[0].count > 0;
     pc_poly_add_term(&sides[right], &(pc_term){.coefficient = right ? constant * sign : -constant * sign});
     pc_expr a = pc_poly_expr(&sides[0]), b = pc_poly_expr(&sides[1]);
-    return pc_is_exact(a) && pc_is_exact(b) ? pc_node_of(op, PC_BOOL, a, b) : NULL;
+    return pc_never_wraps(a) && pc_never_wraps(b) ? pc_node_of(op, PC_BOOL, a, b) : NULL;
 }
 
 pc_expr pc_integer_compare(pc_op op, pc_expr a, pc_expr b) {
@@ -330,8 +330,8 @@ pc_expr pc_integer_compare(pc_op op, pc_expr a, pc_expr b) {
         return pc_bool(pool, op == PC_EQ ? a == b : a->hi < b->lo);
     if (op == PC_LT && pc_proves_le(b, a))
         return pc_bool(pool, false);
-    pc_expr difference = pc_is_exact(a) && pc_is_exact(b) ? pc_sub(b, a) : NULL;
-    if (!difference || !pc_is_exact(difference))
+    pc_expr difference = pc_never_wraps(a) && pc_never_wraps(b) ? pc_sub(b, a) : NULL;
+    if (!difference || !pc_never_wraps(difference))
         return pc_node_of(op, PC_BOOL, a, b);
     if (pc_proves_le(pc_int(pool, 1), difference))
         return pc_bool(pool, op == PC_LT);

@@ -296,7 +296,7 @@ static inline pc_tensor *pc_tensor_of(const pc_plan *plan, pc_expr access) {
     return plan->tensors.items[access->value.i];
 }
 
-/* ---- Steps ---- */
+/* ---- Making and reading steps ---- */
 
 /* A step in no block. */
 pc_step *pc_step_create(pc_plan *plan, pc_step_kind kind);

@@ -40,7 +40,7 @@ void pc_bound_node(struct pc_expr_node *node);
 int pc_compare_exprs(pc_expr a, pc_expr b);
 
 /* Whether an integer's value is the true one, with no wrap-around on the way. */
-static inline bool pc_is_exact(pc_expr x) {
+static inline bool pc_never_wraps(pc_expr x) {
     return x->is_size || (x->lo > INT64_MIN / 4 && x->hi < INT64_MAX / 4);
 }
 

@@ -1,11 +1,11 @@
 #include "run/formulas.h"
 
-typedef struct pc_instruction {
+typedef struct pc_formula {
     pc_op op;     /* PC_CONST where only pc_apply knows how */
     bool checked; /* an overflow is an error */
     int result, args[3];
     pc_expr expr;
-} pc_instruction;
+} pc_formula;
 
 typedef struct known_expr {
     int result;
@@ -37,7 +37,7 @@ static const known_expr *compile(pc_formula_writer *writer, pc_expr x) {
         PC_PUSH(writer->arena, formulas->inputs, (pc_formula_input){(int)x->value.i, known->result});
     } else if (x->op != PC_CONST) {
         bool integral = x->args[0]->type <= PC_INT;
-        pc_instruction instruction = {.op = integral ? x->op : PC_CONST, .result = known->result, .expr = x};
+        pc_formula instruction = {.op = integral ? x->op : PC_CONST, .result = known->result, .expr = x};
         for (int i = 0; i < x->count; i++)
             instruction.args[i] = compile(writer, x->args[i])->result;
         known->instruction = formulas->code.count;
@@ -55,7 +55,7 @@ int pc_formulas_add(pc_formula_writer *writer, pc_expr x) {
 static void check_polynomial(pc_formula_writer *writer, pc_expr x) {
     if (x->op != PC_ADD && x->op != PC_MUL && x->op != PC_BUCKET)
         return;
-    pc_instruction *instruction = &writer->formulas->code.items[compile(writer, x)->instruction];
+    pc_formula *instruction = &writer->formulas->code.items[compile(writer, x)->instruction];
     if (instruction->checked)
         return;
     instruction->checked = true;
@@ -69,14 +69,14 @@ int pc_formulas_add_size(pc_formula_writer *writer, pc_expr x) {
     return result;
 }
 
-static pc_scalar apply(const pc_instruction *instruction, const pc_scalar *registers) {
+static pc_scalar apply(const pc_formula *instruction, const pc_scalar *registers) {
     const int *args = instruction->args;
     pc_scalar values[3] = {registers[args[0]], registers[args[1]], registers[args[2]]};
     return pc_apply(instruction->expr, values);
 }
 
 /* Returns whether a checked instruction overflowed. */
-static bool execute(const pc_instruction *instruction, pc_scalar *registers) {
+static bool execute(const pc_formula *instruction, pc_scalar *registers) {
     int64_t a = registers[instruction->args[0]].i, b = registers[instruction->args[1]].i;
     pc_scalar *result = &registers[instruction->result];
     switch (instruction->op) {

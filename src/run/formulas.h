@@ -15,7 +15,7 @@ typedef struct pc_formula_input {
 typedef struct pc_formulas {
     int valid; /* the register that says whether the others have been computed */
     PC_VEC(pc_formula_input) inputs;
-    PC_VEC(struct pc_instruction) code;
+    PC_VEC(struct pc_formula) code;
 } pc_formulas;
 
 typedef struct pc_formula_writer {

@@ -203,7 +203,7 @@ pc_status pc_show_tasks(precast_context *context, const pc_stage *stage, int fir
     for (int t = first; t <= last; t++)
         for (int i = 0; i < stage->tasks[t].sights.count; i++) {
             const pc_sight *sight = &stage->tasks[t].sights.items[i];
-            const pc_product *local = sight->local < 0 ? NULL : &stage->segment->locals.items[sight->local];
+            const pc_written *local = sight->local < 0 ? NULL : &stage->segment->locals.items[sight->local];
             bool never_written = local && local->first >= first && local->first < last && local->last <= last;
             if (!never_written)
                 PC_TRY(show(context, sight));

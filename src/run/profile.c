@@ -45,12 +45,12 @@ void pc_profile_stage(precast_context *context, const pc_stage *stage, double mi
 
 /* ---- Times ---- */
 
-static pc_status time_on_cpu(const pc_pass *pass) {
+static pc_status time_on_cpu(const pc_segment_run *run) {
     for (int sample = 0; sample < CPU_SAMPLES; sample++)
-        for (int position = 0; position < pass->stage->task_count; position++) {
-            entry *found = entry_of(pass->context, &pass->stage->tasks[position]);
+        for (int position = 0; position < run->stage->task_count; position++) {
+            entry *found = entry_of(run->context, &run->stage->tasks[position]);
             double start = pc_seconds();
-            PC_TRY(pc_compute_task(pass, position));
+            PC_TRY(pc_compute_task(run, position));
             double time = 1e6 * (pc_seconds() - start);
             found->once = sample ? PC_MIN(found->once, time) : time;
         }
@@ -70,7 +70,7 @@ static double median(double times[SAMPLES]) {
 /* A segment being timed on a GPU. Each sample follows a replay of the whole, which leaves the caches as
  * a request finds them and keeps the GPU busy while the host enqueues. */
 typedef struct stopwatch {
-    const pc_pass *pass;
+    const pc_segment_run *run;
     pc_device *device;
     pc_stream *stream;
     pc_recording *whole;
@@ -99,13 +99,13 @@ static pc_status time_graph(const stopwatch *w, pc_recording *graph, double *tim
  * between the graph that ends with it and the one that ends before it, and the times sum to the whole. */
 static pc_status time_by_prefixes(const stopwatch *w) {
     double before = 0;
-    for (int position = 0; position < w->pass->stage->task_count; position++) {
+    for (int position = 0; position < w->run->stage->task_count; position++) {
         entry *found = &w->entries[position];
         if (!found->launches)
             continue;
-        PC_TRY(pc_check_cancelled(w->pass->context));
+        PC_TRY(pc_check_cancelled(w->run->context));
         pc_recording *part = NULL;
-        PC_TRY(pc_record_tasks(w->pass, position + 1, false, &part));
+        PC_TRY(pc_record_tasks(w->run, position + 1, false, &part));
         double time = 0;
         pc_status status = time_graph(w, part, &time);
         w->device->destroy_recording(w->device, part);
@@ -119,13 +119,13 @@ static pc_status time_by_prefixes(const stopwatch *w) {
 /* For long kernels those differences would drown in the changes of the GPU's clock. */
 static pc_status time_by_events(const stopwatch *w) {
     pc_device *device = w->device;
-    int count = w->pass->stage->task_count;
+    int count = w->run->stage->task_count;
     for (int sample = 0; sample < SAMPLES; sample++) {
         PC_TRY(device->replay(device, w->stream, w->whole));
         PC_TRY(device->mark(device, w->stream, w->marks[count]));
         for (int position = 0; position < count; position++)
             if (w->entries[position].launches) {
-                PC_TRY(pc_launch_task(w->pass, position, w->stream, &(bool){false}));
+                PC_TRY(pc_launch_task(w->run, position, w->stream, &(bool){false}));
                 PC_TRY(device->mark(device, w->stream, w->marks[position]));
             }
         PC_TRY(device->wait(device, w->stream));
@@ -144,29 +144,29 @@ static pc_status time_by_events(const stopwatch *w) {
 static pc_status time_launches(stopwatch *w) {
     for (int i = 0; i < w->mark_count; i++)
         PC_TRY(w->device->create_event(w->device, true, &w->marks[i]));
-    PC_TRY(pc_record_tasks(w->pass, w->pass->stage->task_count, false, &w->whole));
+    PC_TRY(pc_record_tasks(w->run, w->run->stage->task_count, false, &w->whole));
     double total = 0;
     PC_TRY(time_graph(w, w->whole, &total));
-    return total < LONG_LAUNCH * w->pass->variant->launch_count ? time_by_prefixes(w) : time_by_events(w);
+    return total < LONG_LAUNCH * w->run->variant->launch_count ? time_by_prefixes(w) : time_by_events(w);
 }
 
-static pc_status time_on_gpu(const pc_pass *pass) {
-    precast_context *context = pass->context;
-    for (int position = 0; position < pass->stage->task_count; position++) {
-        const pc_choice *choice = pass->variant->decisions[position].choice;
+static pc_status time_on_gpu(const pc_segment_run *run) {
+    precast_context *context = run->context;
+    for (int position = 0; position < run->stage->task_count; position++) {
+        const pc_choice *choice = run->variant->decisions[position].choice;
         if (!choice)
             continue;
-        entry *found = entry_of(context, &pass->stage->tasks[position]);
+        entry *found = entry_of(context, &run->stage->tasks[position]);
         found->tactic = choice->tactic;
         found->launches = pc_tactic_launches(choice->tactic, context->frame->symbols);
     }
-    if (!pass->variant->launch_count)
+    if (!run->variant->launch_count)
         return NULL;
-    stopwatch w = {.pass = pass,
+    stopwatch w = {.run = run,
                    .device = context->device,
                    .stream = context->stream,
-                   .entries = &context->profiler->entries[pass->stage->tasks->index],
-                   .mark_count = PC_MAX(2 * SAMPLES, pass->stage->task_count + 1)};
+                   .entries = &context->profiler->entries[run->stage->tasks->index],
+                   .mark_count = PC_MAX(2 * SAMPLES, run->stage->task_count + 1)};
     w.marks = (pc_event **)pc_calloc((size_t)w.mark_count, sizeof(pc_event *));
     if (!w.marks)
         return pc_out_of_memory();
@@ -181,19 +181,19 @@ static pc_status time_on_gpu(const pc_pass *pass) {
 /* ---- Memory ---- */
 
 /* The most that a segment's tensors, at their true sizes, and its workspace need at one time. */
-static double live_peak(const pc_pass *pass) {
-    const pc_frame *frame = pass->context->frame;
-    const pc_segment *segment = pass->stage->segment;
+static double live_peak(const pc_segment_run *run) {
+    const pc_frame *frame = run->context->frame;
+    const pc_segment *segment = run->stage->segment;
     double live = 0, ending = 0, peak = 0;
-    for (int position = 0; position < pass->stage->task_count; position++) {
-        const pc_ints *locals = &pass->stage->tasks[position].locals;
+    for (int position = 0; position < run->stage->task_count; position++) {
+        const pc_ints *locals = &run->stage->tasks[position].locals;
         for (int i = 0; i < locals->count; i++) {
-            const pc_product *local = &segment->locals.items[locals->items[i]];
-            pc_datum datum = pc_datum_read(pass->context, frame->routine->plan->tensors.items[local->id]);
+            const pc_written *local = &segment->locals.items[locals->items[i]];
+            pc_datum datum = pc_datum_read(run->context, frame->routine->plan->tensors.items[local->id]);
             live += local->first == position ? (double)pc_datum_bytes(&datum) : 0;
             ending += local->last == position ? (double)pc_datum_bytes(&datum) : 0;
         }
-        const pc_choice *choice = pass->variant->decisions[position].choice;
+        const pc_choice *choice = run->variant->decisions[position].choice;
         if (segment->launches && !choice)
             continue;
         peak = PC_MAX(peak, live + (choice ? (double)pc_tactic_workspace(choice->tactic, frame->symbols) : 0));
@@ -203,18 +203,18 @@ static double live_peak(const pc_pass *pass) {
     return peak;
 }
 
-pc_status pc_profile_segment(const pc_pass *pass) {
-    precast_context *context = pass->context;
-    const pc_stage *stage = pass->stage;
+pc_status pc_profile_segment(const pc_segment_run *run) {
+    precast_context *context = run->context;
+    const pc_stage *stage = run->stage;
     entry *entries = &context->profiler->entries[stage->tasks->index];
     /* A loop's later iterations are taken to cost what its first did. */
     bool first = !entries[stage->task_count - 1].calls;
     if (first)
-        PC_TRY(stage->segment->launches ? time_on_gpu(pass) : time_on_cpu(pass));
+        PC_TRY(stage->segment->launches ? time_on_gpu(run) : time_on_cpu(run));
     pc_profiler *profiler = context->profiler;
-    double live = live_peak(pass);
+    double live = live_peak(run);
     profiler->live_bytes = PC_MAX(profiler->live_bytes, live);
-    profiler->arena_bytes = PC_MAX(profiler->arena_bytes, (double)pass->variant->arena_bytes);
+    profiler->arena_bytes = PC_MAX(profiler->arena_bytes, (double)run->variant->arena_bytes);
     entry *owner = NULL;
     for (int position = stage->task_count - 1; position >= 0; position--) {
         if (entries[position].task) {

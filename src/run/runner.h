@@ -40,13 +40,13 @@ typedef struct pc_task {
 } pc_task;
 
 /* A tensor that a segment writes. */
-typedef struct pc_product {
+typedef struct pc_written {
     int id;
     int elements; /* a register: its capacity if it is local, else its true count */
     int element_bytes;
     int first, last; /* local: the positions of the tasks that write it and that last read it */
     int output;      /* lasting: the model's output that it is, or -1 */
-} pc_product;
+} pc_written;
 
 typedef struct pc_segment {
     int index; /* in the runner */
@@ -54,7 +54,7 @@ typedef struct pc_segment {
     bool launches; /* its tasks have tactics, not CPU kernels */
     bool direct;   /* never recorded */
     bool branches; /* enough of its tasks are independent to try them side by side */
-    PC_VEC(pc_product) locals, lasting;
+    PC_VEC(pc_written) locals, lasting;
 
     pc_ints key; /* registers whose values fix its tactics, grids and offsets */
     pc_slots slots;

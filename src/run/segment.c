@@ -17,7 +17,7 @@ static bool takes_directly(const pc_output *output, pc_place place, size_t bytes
 static pc_status place_lasting(precast_context *context, const pc_segment *segment) {
     pc_frame *frame = context->frame;
     for (int i = 0; i < segment->lasting.count; i++) {
-        const pc_product *product = &segment->lasting.items[i];
+        const pc_written *product = &segment->lasting.items[i];
         size_t bytes = 0;
         if (__builtin_mul_overflow(frame->registers[product->elements].i, product->element_bytes, &bytes))
             return pc_error(PRECAST_LIMIT, "the request makes a tensor of more than 2^64 bytes");
@@ -34,25 +34,25 @@ static pc_status place_lasting(precast_context *context, const pc_segment *segme
     return NULL;
 }
 
-void pc_place_locals(const pc_pass *pass) {
-    const pc_segment *segment = pass->stage->segment;
+void pc_place_locals(const pc_segment_run *run) {
+    const pc_segment *segment = run->stage->segment;
     for (int i = 0; i < segment->locals.count; i++)
-        pass->context->frame->addresses[segment->locals.items[i].id] = pass->arena + pass->variant->offsets[i];
+        run->context->frame->addresses[segment->locals.items[i].id] = run->arena + run->variant->offsets[i];
 }
 
 /* ---- On the CPU ---- */
 
-pc_status pc_compute_task(const pc_pass *pass, int position) {
-    precast_context *context = pass->context;
+pc_status pc_compute_task(const pc_segment_run *run, int position) {
+    precast_context *context = run->context;
     const pc_frame *frame = context->frame;
-    bool mirrored = pass->stage->segment->place == PC_ON_DEVICE;
+    bool mirrored = run->stage->segment->place == PC_ON_DEVICE;
     int32_t fault = 0;
     pc_cpu_call call = {.tensors = mirrored ? frame->views : frame->addresses,
                         .symbols = frame->symbols,
                         .threads = context->runner->eval.threads,
                         .scratch = &context->scratch,
                         .fault = mirrored ? context->fault : &fault};
-    const pc_task *task = &pass->stage->tasks[position];
+    const pc_task *task = &run->stage->tasks[position];
     for (int i = 0; mirrored && i < task->touched.count; i++) {
         int id = task->touched.items[i];
         frame->views[id] = context->device->host_view(frame->addresses[id]);
@@ -61,14 +61,14 @@ pc_status pc_compute_task(const pc_pass *pass, int position) {
     return fault ? pc_index_error(context, fault) : NULL;
 }
 
-static pc_status compute(const pc_pass *pass) {
-    precast_context *context = pass->context;
-    pc_place_locals(pass);
-    for (int position = 0; position < pass->stage->task_count; position++) {
+static pc_status compute(const pc_segment_run *run) {
+    precast_context *context = run->context;
+    pc_place_locals(run);
+    for (int position = 0; position < run->stage->task_count; position++) {
         PC_TRY(pc_check_cancelled(context));
-        PC_TRY(pc_compute_task(pass, position));
+        PC_TRY(pc_compute_task(run, position));
         if (context->hooked)
-            PC_TRY(pc_show_tasks(context, pass->stage, position, position));
+            PC_TRY(pc_show_tasks(context, run->stage, position, position));
     }
     return NULL;
 }
@@ -95,17 +95,17 @@ static pc_status write_block(precast_context *context, const pc_segment *segment
     return status;
 }
 
-pc_status pc_launch_task(const pc_pass *pass, int position, pc_stream *stream, bool *after_kernel) {
-    precast_context *context = pass->context;
-    const pc_segment *segment = pass->stage->segment;
-    const pc_decision *decision = &pass->variant->decisions[position];
+pc_status pc_launch_task(const pc_segment_run *run, int position, pc_stream *stream, bool *after_kernel) {
+    precast_context *context = run->context;
+    const pc_segment *segment = run->stage->segment;
+    const pc_decision *decision = &run->variant->decisions[position];
     const pc_tactic *tactic = decision->choice->tactic;
     pc_binding binding = {.tensors = context->frame->addresses,
                           .symbols = context->frame->symbols,
                           .slots = &segment->slots,
                           .block = context->block + segment->first_slot,
-                          .workspace = pass->arena + decision->workspace,
-                          .counters = pass->variant->counters ? pass->variant->counters + decision->counters : NULL,
+                          .workspace = run->arena + decision->workspace,
+                          .counters = run->variant->counters ? run->variant->counters + decision->counters : NULL,
                           .fault = context->fault};
     for (int i = 0; i < tactic->launches.count; i++) {
         const pc_launch *launch = &tactic->launches.items[i];
@@ -114,63 +114,63 @@ pc_status pc_launch_task(const pc_pass *pass, int position, pc_stream *stream, b
         pc_status status = context->device->launch(context->device, stream, launch, decision->choice->code[i], &binding,
                                                    *after_kernel);
         if (status)
-            return pc_blame(context, pass->stage->tasks[position].step, pc_annotate(status, "%s", tactic->name));
+            return pc_blame(context, run->stage->tasks[position].step, pc_annotate(status, "%s", tactic->name));
         *after_kernel = launch->kernel != NULL;
     }
     return NULL;
 }
 
-static pc_status launch_directly(const pc_pass *pass, bool watched) {
-    precast_context *context = pass->context;
-    pc_place_locals(pass);
+static pc_status launch_directly(const pc_segment_run *run, bool watched) {
+    precast_context *context = run->context;
+    pc_place_locals(run);
     bool after_kernel = false;
-    for (int position = 0; position < pass->stage->task_count; position++) {
-        const pc_choice *choice = pass->variant->decisions[position].choice;
+    for (int position = 0; position < run->stage->task_count; position++) {
+        const pc_choice *choice = run->variant->decisions[position].choice;
         if (!choice)
             continue;
         context->pending |= !context->in_capture;
-        PC_TRY(pc_launch_task(pass, position, context->stream, &after_kernel));
+        PC_TRY(pc_launch_task(run, position, context->stream, &after_kernel));
         if (watched) {
-            PC_TRY(pc_show_tasks(context, pass->stage, position - choice->tactic->absorbs, position));
+            PC_TRY(pc_show_tasks(context, run->stage, position - choice->tactic->absorbs, position));
             after_kernel = false;
         }
     }
-    pc_count(&context->runner->stats->launches_direct, pass->variant->launch_count);
+    pc_count(&context->runner->stats->launches_direct, run->variant->launch_count);
     return NULL;
 }
 
-static pc_status record(const pc_pass *pass, bool ahead) {
-    const pc_runner *runner = pass->context->runner;
+static pc_status record(const pc_segment_run *run, bool ahead) {
+    const pc_runner *runner = run->context->runner;
     pc_recording *recording = NULL;
-    PC_TRY(pc_record_tasks(pass, pass->stage->task_count, ahead, &recording));
-    pc_keep_recording(pass->context, pass->variant, recording);
+    PC_TRY(pc_record_tasks(run, run->stage->task_count, ahead, &recording));
+    pc_keep_recording(run->context, run->variant, recording);
     pc_count(&runner->stats->graph_captures, 1);
     pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
-           "captured a graph of %d launches%s for segment %d, with an arena of %zu bytes", pass->variant->launch_count,
-           pass->variant->jobs ? " in branches" : "", pass->stage->tasks->step->segment, pass->variant->arena_bytes);
+           "captured a graph of %d launches%s for segment %d, with an arena of %zu bytes", run->variant->launch_count,
+           run->variant->jobs ? " in branches" : "", run->stage->tasks->step->segment, run->variant->arena_bytes);
     return NULL;
 }
 
-static bool wants_graph(const pc_pass *pass) {
-    const precast_options *options = pass->context->runner->options;
-    return options->graphs && options->max_graphs > 0 && !pass->stage->segment->direct && pass->variant->launch_count;
+static bool wants_graph(const pc_segment_run *run) {
+    const precast_options *options = run->context->runner->options;
+    return options->graphs && options->max_graphs > 0 && !run->stage->segment->direct && run->variant->launch_count;
 }
 
-static pc_status launch(const pc_pass *pass) {
-    precast_context *context = pass->context;
-    pc_variant *variant = pass->variant;
-    bool watched = context->hooked && pc_is_watched(context, pass->stage);
+static pc_status launch(const pc_segment_run *run) {
+    precast_context *context = run->context;
+    pc_variant *variant = run->variant;
+    bool watched = context->hooked && pc_is_watched(context, run->stage);
     context->pending |= !context->in_capture;
     if (variant->launch_count)
-        PC_TRY(write_block(context, pass->stage->segment));
-    if (watched || context->in_capture || !wants_graph(pass))
-        return launch_directly(pass, watched);
+        PC_TRY(write_block(context, run->stage->segment));
+    if (watched || context->in_capture || !wants_graph(run))
+        return launch_directly(run, watched);
     if (!variant->recording && variant->launch_count >= LONG_GRAPH) {
-        PC_TRY(launch_directly(pass, false));
-        return record(pass, true);
+        PC_TRY(launch_directly(run, false));
+        return record(run, true);
     }
     if (!variant->recording)
-        PC_TRY(record(pass, false));
+        PC_TRY(record(run, false));
     PC_TRY(context->device->replay(context->device, context->stream, variant->recording));
     pc_count(&context->runner->stats->graph_replays, 1);
     pc_count(&context->runner->stats->launches_replayed, variant->launch_count);
@@ -181,17 +181,17 @@ static pc_status launch(const pc_pass *pass) {
 
 pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
     const pc_segment *segment = stage->segment;
-    pc_pass pass = {.context = context, .stage = stage};
-    PC_TRY(pc_find_variant(context, stage, &pass.variant));
+    pc_segment_run run = {.context = context, .stage = stage};
+    PC_TRY(pc_find_variant(context, stage, &run.variant));
     PC_TRY(place_lasting(context, segment));
-    PC_TRY(pc_acquire_arena(context, segment->place, pass.variant->arena_bytes, &pass.arena));
-    PC_TRY(segment->launches ? launch(&pass) : compute(&pass));
-    return context->profiler ? pc_profile_segment(&pass) : NULL;
+    PC_TRY(pc_acquire_arena(context, segment->place, run.variant->arena_bytes, &run.arena));
+    PC_TRY(segment->launches ? launch(&run) : compute(&run));
+    return context->profiler ? pc_profile_segment(&run) : NULL;
 }
 
 pc_status pc_prepare_segment(precast_context *context, const pc_stage *stage) {
-    pc_pass pass = {.context = context, .stage = stage};
-    PC_TRY(pc_find_variant(context, stage, &pass.variant));
-    PC_TRY(pc_acquire_arena(context, stage->segment->place, pass.variant->arena_bytes, &pass.arena));
-    return wants_graph(&pass) && !pass.variant->recording ? record(&pass, false) : NULL;
+    pc_segment_run run = {.context = context, .stage = stage};
+    PC_TRY(pc_find_variant(context, stage, &run.variant));
+    PC_TRY(pc_acquire_arena(context, stage->segment->place, run.variant->arena_bytes, &run.arena));
+    return wants_graph(&run) && !run.variant->recording ? record(&run, false) : NULL;
 }

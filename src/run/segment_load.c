@@ -61,7 +61,7 @@ static void add_product(segment_loader *s, const pc_tensor *tensor, int position
         elements = pc_capacity(elements);
         add_to_key(s, elements);
     }
-    pc_product product = {.id = tensor->id,
+    pc_written product = {.id = tensor->id,
                           .elements = pc_formulas_add_size(&s->writer, elements),
                           .element_bytes = (int)precast_dtype_size(tensor->dtype),
                           .first = position,

@@ -71,7 +71,7 @@ static size_t bytes_of(int64_t elements, int element_bytes) {
 static void list_extents(const pc_frame *frame, const pc_stage *stage, const pc_variant *variant, pc_extent *extents) {
     const pc_segment *segment = stage->segment;
     for (int i = 0; i < segment->locals.count; i++) {
-        const pc_product *local = &segment->locals.items[i];
+        const pc_written *local = &segment->locals.items[i];
         extents[i] = (pc_extent){moment_of(variant, local->first), moment_of(variant, local->last),
                                  bytes_of(frame->registers[local->elements].i, local->element_bytes)};
     }

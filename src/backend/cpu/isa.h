@@ -7,8 +7,6 @@
 
 #include "ir/expr.h"
 
-enum { PC_CLASS_COUNT = PC_F64 + 1, PC_OP_COUNT = PC_UDIV + 1, PC_DTYPE_COUNT = PRECAST_INT2 + 1 };
-
 typedef void pc_unary_loop(int count, void *out, const void *x);
 typedef void pc_binary_loop(int count, void *out, const void *a, const void *b);
 typedef void pc_select_loop(int count, void *out, const void *condition, const void *then, const void *otherwise);

@@ -4,18 +4,18 @@
 #include <math.h>
 #include <string.h>
 
+#define VECTOR_FLOATS 4
+
 #ifdef __aarch64__
 #include <arm_neon.h>
 
-#define VECTOR_FLOATS 4
 #define PANEL_VECTORS 4
 #define FUSED(a, b, c) __builtin_fmaf(a, b, c)
 #define VECTOR_FUSED(a, b, c) vfmaq_f32(c, a, b)
 #else
-#define VECTOR_FLOATS 4
 #define PANEL_VECTORS 2
 #define FUSED(a, b, c) ((a) * (b) + (c))
-#define VECTOR_FUSED(a, b, c) ((a) * (b) + (c))
+#define VECTOR_FUSED FUSED
 #endif
 
 #include "backend/cpu/loops_elements.h"

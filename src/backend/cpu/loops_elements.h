@@ -1,9 +1,11 @@
 /* Defines `element_loops`. Each isa_*.c includes this after naming its target, and the compiler
- * vectorises the plain loops for it. pc_apply is the definition of each operation. */
+ * vectorises the plain loops for it. pc_apply is the definition of each operation. With HAS_F16C defined,
+ * float16 is converted by x86's instructions. */
 #ifndef PC_BACKEND_CPU_LOOPS_ELEMENTS_H
 #define PC_BACKEND_CPU_LOOPS_ELEMENTS_H
 
 #include "backend/cpu/loops_math.h"
+#include "ir/arithmetic.h"
 
 /* Tensors from a file or a caller may lie at any address. */
 typedef uint16_t stored_u16 __attribute__((aligned(1), may_alias));
@@ -99,8 +101,8 @@ FOLDING(max_int, int64_t, a > b ? a : b)
 FOLDING(and_int, uint64_t, (a & b))
 FOLDING(or_int, uint64_t, a | b)
 BINARY(xor_int, uint64_t, uint64_t, a ^ b)
-BINARY(div_int, int64_t, int64_t, floor_divide(a, b))
-BINARY(mod_int, int64_t, int64_t, floor_remainder(a, b))
+BINARY(div_int, int64_t, int64_t, pc_floor_divide(a, b))
+BINARY(mod_int, int64_t, int64_t, pc_floor_remainder(a, b))
 BINARY(eq_int, int64_t, uint8_t, a == b)
 BINARY(lt_int, int64_t, uint8_t, a < b)
 BINARY(shl_int, uint64_t, uint64_t, b < 64 ? a << (b & 63) : 0)
@@ -144,7 +146,7 @@ UNARY(int_to_bool, int64_t, uint8_t, x != 0)
 UNARY(int_to_f32, int64_t, float, x)
 UNARY(int_to_f64, int64_t, double, x)
 UNARY(f32_to_bool, float, uint8_t, x != 0)
-UNARY(f32_to_int, float, int64_t, truncate_to_int(x))
+UNARY(f32_to_int, float, int64_t, pc_truncate(x))
 UNARY(f32_to_f64, float, double, x)
 UNARY(f64_to_f32, double, float, x)
 

@@ -3,6 +3,8 @@
 #ifndef PC_BACKEND_CPU_LOOPS_MATH_H
 #define PC_BACKEND_CPU_LOOPS_MATH_H
 
+#include <stdint.h>
+
 #define INLINE static inline __attribute__((always_inline))
 
 INLINE uint32_t bits_of(float x) {
@@ -115,27 +117,6 @@ INLINE uint16_t to_bfloat16(float x) {
     uint32_t bits = bits_of(x);
     uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
     return (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : rounded) >> 16);
-}
-
-INLINE int64_t truncate_to_int(double x) {
-    if (x >= 0x1p63)
-        return INT64_MAX;
-    if (x <= -0x1p63)
-        return INT64_MIN;
-    return isnan(x) ? 0 : (int64_t)x;
-}
-
-INLINE int64_t floor_divide(int64_t a, int64_t b) {
-    if (b == 0 || b == -1)
-        return (int64_t)((uint64_t)a * (uint64_t)b);
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-
-INLINE int64_t floor_remainder(int64_t a, int64_t b) {
-    if (b == 0 || b == -1)
-        return 0;
-    int64_t rest = a % b;
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 #endif
