@@ -7,8 +7,9 @@
 
 typedef struct sight_finder {
     pc_loader *loader;
-    pc_table tensors; /* by name; those whose mark is the task's index belong to the task at hand */
-    pc_table found;   /* by node, point and position: a node's work may be spread over several steps */
+    const struct sight_finder *outer; /* that of the body around this one, or NULL */
+    pc_table tensors;                 /* by name; those whose mark is the task's index belong to the task at hand */
+    pc_table found;                   /* by node, point and position: a node's work may be spread over several steps */
 } sight_finder;
 
 static void enter_tensors(sight_finder *finder, const pc_task *task, const pc_tensors *tensors) {
@@ -21,13 +22,21 @@ static void enter_tensors(sight_finder *finder, const pc_task *task, const pc_te
     }
 }
 
+/* A body's steps may do work of the nodes around it, the Loop's own included, which show their tensors there. */
+static bool is_found(const sight_finder *finder, const int *key, size_t size) {
+    for (; finder; finder = finder->outer)
+        if (pc_table_get(&finder->found, key, size))
+            return true;
+    return false;
+}
+
 static void add_sights(sight_finder *finder, pc_task *task, int node, precast_hook_point point,
                        const pc_strings *names) {
     pc_loader *loader = finder->loader;
     for (int i = 0; i < names->count; i++) {
         const pc_tensor *tensor = pc_table_get_text(&finder->tensors, names->items[i]);
         int key[] = {node, (int)point, i};
-        if (!tensor || loader->marks[tensor->id] != ~task->index || pc_table_get(&finder->found, key, sizeof key))
+        if (!tensor || loader->marks[tensor->id] != ~task->index || is_found(finder, key, sizeof key))
             continue;
         pc_table_put(&finder->found, key, sizeof key, tensor);
         PC_PUSH(&loader->runner->arena, task->sights, (pc_sight){point, node, tensor, loader->locals[tensor->id]});
@@ -55,11 +64,20 @@ static void find_sights(sight_finder *finder, pc_task *task) {
                    &plan->nodes.items[step->nodes.items[i]].outputs);
 }
 
-void pc_load_sights(pc_loader *loader, pc_body *body) {
-    sight_finder finder = {loader, {.arena = loader->scratch}, {.arena = loader->scratch}};
+static void find_in_body(pc_loader *loader, const sight_finder *outer, const pc_body *body) {
+    sight_finder finder = {loader, outer, {.arena = loader->scratch}, {.arena = loader->scratch}};
     for (int s = 0; s < body->stages.count; s++)
         for (int i = 0; i < body->stages.items[s].task_count; i++)
             find_sights(&finder, &body->stages.items[s].tasks[i]);
+    for (int s = 0; s < body->stages.count; s++) {
+        const pc_stage *stage = &body->stages.items[s];
+        for (int i = 0; i < PC_COUNT(stage->bodies) && stage->bodies[i]; i++)
+            find_in_body(loader, &finder, stage->bodies[i]);
+    }
+}
+
+void pc_load_sights(pc_loader *loader) {
+    find_in_body(loader, NULL, &loader->routine->main);
 }
 
 /* ---- Setting one ---- */
@@ -106,7 +124,11 @@ static void copy_names(pc_arena *scratch, void *user) {
             pc_table_put_text(&list->hook->names, name, list->hook);
             continue;
         }
-        if (is_in_model(runner->routines[0].plan, name))
+        bool known = is_in_model(runner->routines[0].plan, name);
+        if (known && pc_matches_any(&runner->options->visible, name))
+            pc_fail(PRECAST_INVALID_ARGUMENT, "no step of the engine computes the tensor '%s', so no hook can see it",
+                    name);
+        if (known)
             pc_fail(PRECAST_INVALID_ARGUMENT,
                     "the engine has fused the tensor '%s' away; name it in the visible option", name);
         const char *meant = pc_suggest(name, candidates.items, candidates.count);

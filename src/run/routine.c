@@ -206,7 +206,6 @@ static void load_body(pc_loader *loader, pc_body *body, const pc_block *block, c
     }
     find_last_uses(loader, body, given);
     find_computed_results(loader, body);
-    pc_load_sights(loader, body);
 }
 
 /* ---- Inputs and outputs ---- */
@@ -280,5 +279,6 @@ void pc_load_routine(pc_runner *runner, pc_routine *routine, pc_arena *scratch) 
         loader.outputs[plan->main.results.items[i]->id] = i;
     routine->definers = PC_ARRAY(&runner->arena, const pc_step *, plan->symbols.count);
     load_body(&loader, &routine->main, &plan->main, &plan->inputs);
+    pc_load_sights(&loader);
     load_entry_and_exit(&loader);
 }

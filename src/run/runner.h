@@ -150,7 +150,7 @@ static inline const pc_tensors *pc_task_writes(const pc_loader *loader, const pc
 void pc_load_routine(pc_runner *runner, pc_routine *routine, pc_arena *scratch);
 /* segment_load.c: fills a stage of kernel steps. */
 void pc_load_segment(pc_loader *loader, pc_stage *stage);
-/* hooks.c: finds what each task of a body can show. */
-void pc_load_sights(pc_loader *loader, pc_body *body);
+/* hooks.c: finds what each task of a loaded routine can show. */
+void pc_load_sights(pc_loader *loader);
 
 #endif

@@ -136,3 +136,29 @@ def test_a_session_calls_python_hooks(device):
         session.run(None, {"x": expected["x"]})
     session.set_output_hook(None)
     assert_allclose(session.run(None, {"x": expected["x"]})[0], expected["y"], atol=1e-4)
+
+
+def test_a_loop_shows_its_own_inputs_once(device):
+    model = parse("""(int64 count, float[2] x) => (float[2] y) {
+        y = Loop(count, , x) <body = step (int64 i, bool go, float[2] a) => (bool on, float[2] b) {
+            on = Identity(go) f = Cast<to=1>(i) c = Mul(x, f) b = Add(a, c) }> }""")
+    context = Context(Engine(model, device))
+    inputs = watch(context, INPUT_HOOK)
+    context.run(np.array(3), np.float32([1, -2]))
+    assert Counter(node for node, _, name, _ in inputs if name == "x") == {"y_node": 1, "c_node": 3}
+
+
+def test_convolutions_of_one_visible_input_each_show_it(device):
+    text = "(float[1,8,4,4] x) => (float[1,8,2,2] y) { a = Conv(x, v) b = Conv(x, w) y = Mul(a, b) }"
+    context = Context(Engine(parse(text, v=random(8, 8, 3, 3), w=random(8, 8, 3, 3, seed=1)), device, visible="*"))
+    inputs = watch(context, INPUT_HOOK, ["x"])
+    context.run(random(1, 8, 4, 4))
+    assert sorted(node for node, *_ in inputs) == ["a_node", "b_node"]
+
+
+def test_a_folded_tensor_is_not_blamed_on_the_visible_option():
+    context = Context(
+        Engine(parse("(float[2,3] x) => (float[2,3] y) { s = Shape(x) y = Expand(x, s) }"), "cpu", visible="*")
+    )
+    with fails(capi.INVALID_ARGUMENT, "no step of the engine computes the tensor 's'"):
+        watch(context, OUTPUT_HOOK, ["s"])

@@ -77,6 +77,19 @@ static pc_hash key_of(pc_pass *pass, pc_step *step, const pc_tensors *writes) {
     return key;
 }
 
+static bool any_pinned(const pc_tensors *tensors) {
+    for (int i = 0; i < tensors->count; i++)
+        if (tensors->items[i]->pinned)
+            return true;
+    return false;
+}
+
+/* Hooks are shown a node's tensors by the node's own steps. */
+static bool is_watched(pc_pass *pass, const pc_step *step, const pc_tensors *writes) {
+    pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step);
+    return any_pinned(&reads) || any_pinned(writes);
+}
+
 /* The record of an earlier step that makes this one needless, or NULL with a new record in `*made`. */
 static const original *find_original(sharing *s, pc_step *step, original **made) {
     pc_pass *pass = s->pass;
@@ -84,9 +97,7 @@ static const original *find_original(sharing *s, pc_step *step, original **made)
     pc_hash key = key_of(pass, step, &writes);
     const original *found = pc_table_get(&s->originals, &key, sizeof key);
     bool needed = !found || !found->in_scope || !pc_may_fuse(pass, step, found->step);
-    for (int i = 0; i < writes.count; i++)
-        needed |= writes.items[i]->pinned;
-    if (needed) {
+    if (needed || is_watched(pass, step, &writes)) {
         *made = pc_copy(pass->arena, &(original){step, true}, sizeof(original));
         pc_table_put(&s->originals, &key, sizeof key, *made);
         return NULL;
