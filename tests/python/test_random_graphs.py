@@ -3,6 +3,7 @@
 PRECAST_TEST_SEEDS=1000:3000 runs other seeds.
 """
 
+import itertools
 import os
 
 import numpy as np
@@ -38,11 +39,17 @@ def test_reduced_precision_and_partitions_stay_close(device, seed):
 
 
 def outcome(session, feed):
-    """The outputs, with a mark in place of what is not finite; None if the request is refused."""
+    """The outputs, with a number each for NaN and the infinities; None if the request is refused."""
     try:
-        return [np.where(np.isfinite(y), y, np.float32(77)) for y in session.run(None, feed)]
+        return [np.nan_to_num(y, nan=77, posinf=55, neginf=-55) for y in session.run(None, feed)]
     except (precast.InvalidArgument, precast.OutOfRange):
         return None
+
+
+def assert_alike(optimised, unfused, feed):
+    found, expected = outcome(optimised, feed), outcome(unfused, feed)
+    assert (found is None) == (expected is None)
+    assert_near(found or [], expected or [], 1e-3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -51,7 +58,17 @@ def test_awkward_graphs_are_answered_or_refused_alike(seed):
         graph = AwkwardGraph(16 * seed + length, length)
         optimised, unfused = (open_session(graph.model, "mirror", disable_passes=passes) for passes in ("", "*"))
         for _ in range(4):
-            feed = graph.feed()
-            found, expected = outcome(optimised, feed), outcome(unfused, feed)
-            assert (found is None) == (expected is None)
-            assert_near(found or [], expected or [], 1e-3)
+            assert_alike(optimised, unfused, graph.feed())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nans_and_infinities_go_where_they_do_unfused(seed):
+    """Without the passes that docs/passes.md allows to move them."""
+    graph = AwkwardGraph(seed + 2_000_000, length=2 + seed % 6)
+    optimised, unfused = (
+        open_session(graph.model, "mirror", disable_passes=passes) for passes in ("scales,compose,convs,norms", "*")
+    )
+    for name, value in itertools.product("xy", (np.nan, np.inf, -np.inf)):
+        feed = graph.g.feed(n=2, m=4)
+        feed[name].flat[graph.random.integers(feed[name].size)] = value
+        assert_alike(optimised, unfused, feed)
