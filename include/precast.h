@@ -8,6 +8,8 @@
  *            PRECAST_DEVICE_FAULT. The library never aborts, and prints only through its log.
  * Ownership. What a `create`, `open` or `take` function gives is the caller's to free. Every `free`
  *            and `release` function accepts NULL. Other results are borrowed from their handle.
+ * Pointers.  An argument may be NULL only where its function says so. Many functions that return a
+ *            status check this, but none promises to.
  * Threads.   An engine is immutable and may be shared. A context, an options object or a graph
  *            belongs to one thread at a time.
  * Growth.    Numbers in enums never change. A struct that starts with `size` may gain fields at its
@@ -246,7 +248,8 @@ typedef struct precast_custom_op {
     const char *domain, *name;
     const char *version; /* enters the cache key */
     /* Sets each output's type, rank and shape from the inputs' types and shapes; no `data` is set.
-     * A build calls it with trial sizes to learn types and ranks, and a run with the true sizes. */
+     * A build calls it with trial sizes to learn types and ranks, and it must accept one of the trials:
+     * every dynamic size at 64, at 1, at 3 or at 960. A run calls it with the true sizes. */
     precast_call_fn *shape;
     precast_call_fn *compute; /* on host tensors; may be NULL if `launch` is set */
     precast_call_fn *launch;  /* enqueues GPU work on the call's stream; may be NULL */

@@ -85,6 +85,8 @@ static void optimize(plan_job *job, pc_program *program, pc_table *folded) {
     pc_builder *b = job->builder;
     pc_optimize(job->plan, &(pc_pass_setup){.options = b->options,
                                             .has_device = strcmp(b->setup->target, "cpu") != 0,
+                                            .is_first = program->plans.count == 0,
+                                            .is_part = job->model->outer_names.count > 0,
                                             .threads = b->threads,
                                             .folded = folded,
                                             .after_pass = after_pass,

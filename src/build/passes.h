@@ -10,9 +10,11 @@
 typedef struct pc_pass_setup {
     const precast_options *options;
     bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
+    bool is_first;   /* of the model's plans */
+    bool is_part;    /* of a framework's larger model, whose other nodes the options may name */
     pc_threads *threads;
-    /* What earlier plans of the model have settled: folded constants, and the patterns of `split_ops` that
-     * matched. It starts empty, and the plans that used it stay alive as long as it does. May be NULL. */
+    /* The constants that earlier plans of the model have folded. It starts empty, and the plans that used it
+     * stay alive as long as it does. May be NULL. */
     pc_table *folded;
     /* Called after each pass, for dumps, progress and cancelling; may raise. May be NULL. */
     void (*after_pass)(void *user, const char *name, const pc_plan *plan);

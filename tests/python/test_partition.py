@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from graphs import Graph, assert_near, plan_of, steps_of
-from support import open_session, reference
+from support import make_model, open_session, reference
 
 import precast
 
@@ -86,6 +86,42 @@ def test_split_ops_gives_a_step_a_segment_of_its_own(accelerator):
     assert segments[1]["cause"] == "split_ops has 'softmax'"
     with pytest.raises(precast.Error, match="'Softmx' matches no.*'Softmax'"):
         open_session(model, accelerator, split_ops="Softmx")
+
+
+@pytest.mark.parametrize(
+    ("option", "good", "slip", "meant"),
+    [
+        ("exclude_ops", "softmax,NonZero", "Softmx", "Softmax"),
+        ("keep_fp32", "mid*,LayerNormalization", "midle", "middle"),
+        ("disable_passes", "inl*", "inlin", "inline"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_gets_one_warning(cache_dir, log, option, good, slip, meant):
+    g = Graph()
+    model = g.model(g.Softmax(g.Add(g.input("x", ["n", 16]), g.input("y", ["n", 16])), name="middle"))
+    open_session(model, "mirror", **{option: f"{good},{slip}"})
+    (warning,) = log
+    assert warning.startswith(f"{option}: '{slip}' matches no")
+    assert warning.endswith(f"did you mean '{meant}'?")
+
+
+@pytest.mark.parametrize(("device", "excluded", "reason"), [("cpu", "", "for the CPU"), ("mirror", "Op", "has 'Op'")])
+def test_a_custom_operator_that_cannot_run_where_it_is_placed_fails_the_build(device, excluded, reason):
+    model = make_model("g (float[N] x) => (float[N] y) { y = my.Op(x) }", domains={"my": 1})
+    op = precast.CustomOp("Op", shape=lambda inputs, _: inputs, launch=lambda *_: None, domain="my")
+    with pytest.raises(precast.Unsupported, match=f"'y_node'.*no `compute` function.*{reason}"):
+        open_session(model, device, custom_ops=[op], exclude_ops=excluded)
+
+
+def test_explain_tells_a_nodes_sizes_apart_and_spares_long_formulas():
+    model = make_model(
+        "g (float[N,M] x, int64[2] k) => (float[?,?] y, float[?,?] z) { y = my.Op(x) z = Reshape(x, k) }",
+        domains={"my": 1},
+    )
+    op = precast.CustomOp("Op", shape=lambda inputs, _: inputs, compute=lambda inputs, _: inputs, domain="my")
+    text = open_session(model, custom_ops=[op]).explain()
+    assert "float32[y_node, y_node#2]" in text
+    assert "float32[?, ?]" in text
 
 
 def test_explain_counts_memory_at_the_ranges():

@@ -180,16 +180,29 @@ static json_t *block_json(reporter *r, const pc_block *block) {
 
 /* ---- Plans ---- */
 
+/* One node may define several sizes. */
+static void name_symbols(reporter *r) {
+    pc_table uses = {.arena = r->arena};
+    for (int i = 0; i < r->plan->symbols.count; i++) {
+        const char *name = r->plan->symbols.items[i].name;
+        int *count = pc_table_get_text(&uses, name);
+        if (!count) {
+            count = PC_NEW(r->arena, int);
+            pc_table_put_text(&uses, name, count);
+        }
+        r->names[i] = ++*count == 1 ? name : pc_format(r->arena, "%s#%d", name, *count);
+    }
+}
+
 static json_t *choose_sizes(reporter *r, const pc_ranges *ranges) {
     json_t *sizes = pc_json(r->arena, "{}");
     for (int i = 0; i < r->plan->symbols.count; i++) {
         const pc_symbol_info *symbol = &r->plan->symbols.items[i];
         pc_count_range range;
         int64_t size = pc_ranges_of_symbol(ranges, r->plan, i, &range) ? range.opt : 1;
-        r->names[i] = symbol->name;
         r->sizes[i] = symbol->expr->type <= PC_INT ? (pc_scalar){.i = size} : (pc_scalar){.f = 1};
         if (size != 1)
-            pc_json_set(sizes, json_string_value(pc_json_text(r->arena, symbol->name)),
+            pc_json_set(sizes, json_string_value(pc_json_text(r->arena, r->names[i])),
                         pc_json(r->arena, "I", (json_int_t)size));
     }
     return sizes;
@@ -203,6 +216,7 @@ static json_t *plan_json(pc_arena *arena, const pc_plan *plan, const pc_ranges *
                   .times = {.arena = arena},
                   .last_use = PC_ARRAY(arena, int, plan->tensors.count)};
     index_times(&r, profile);
+    name_symbols(&r);
     json_t *sizes = choose_sizes(&r, ranges), *segments = block_json(&r, &plan->main);
     json_t *assumption = pc_is_int(plan->assumption, true) ? json_null() : expr_json(&r, plan->assumption);
     return pc_json(arena, "{sO sO si si si si sf sO sO}", "inputs", tensors_json(&r, plan->inputs), "assumption",
@@ -286,6 +300,8 @@ const char *pc_report_totals(pc_arena *arena, const json_t *plan) {
     return pc_text_string(&text);
 }
 
+enum { LONGEST_DIM = 120 }; /* bytes; nobody reads a longer formula */
+
 const char *pc_report_outputs(pc_arena *arena, const json_t *step) {
     const json_t *writes = pc_member(step, "writes");
     pc_text text = {.arena = arena};
@@ -297,7 +313,8 @@ const char *pc_report_outputs(pc_arena *arena, const json_t *step) {
             if (json_is_integer(dim))
                 pc_print(&text, "%s%lld", axis ? ", " : "", (long long)json_integer_value(dim));
             else
-                pc_print(&text, "%s%s", axis ? ", " : "", json_string_value(dim));
+                pc_print(&text, "%s%s", axis ? ", " : "",
+                         json_string_length(dim) > LONGEST_DIM ? "?" : json_string_value(dim));
         }
         pc_print(&text, "]");
     }

@@ -126,6 +126,7 @@ void pc_fold_constants(pc_pass *pass);
 void pc_order_maps(pc_pass *pass);
 void pc_merge_maps(pc_pass *pass);
 void pc_label_steps(pc_pass *pass);
+void pc_check_patterns(pc_pass *pass);
 void pc_place_steps(pc_pass *pass);
 void pc_prune_islands(pc_pass *pass);
 void pc_insert_copies(pc_pass *pass);

@@ -61,6 +61,7 @@ static const stage stages[] = {
     {"merge", pc_merge_maps, true},
     {"dead", pc_remove_dead},
     {"labels", pc_label_steps},
+    {"patterns", pc_check_patterns},
     /* The steps are final: these decide where and when they run. */
     {"place", pc_place_steps},
     {"islands", pc_prune_islands, true},

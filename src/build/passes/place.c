@@ -1,17 +1,22 @@
 /* Partitioning: which steps the device runs, and the copies between it and the host. */
-#include <string.h>
-
 #include "build/passes/pass.h"
 
 /* ---- Steps ---- */
 
-static bool can_launch(const pc_pass *pass, const pc_custom *custom) {
-    for (int i = 0; i < pass->options->custom_ops.count; i++) {
-        const precast_custom_op *op = &pass->options->custom_ops.items[i];
-        if (!strcmp(op->name, custom->name) && !strcmp(op->domain ? op->domain : "", custom->domain))
-            return op->launch && !(op->compute && pass->options->device == PC_DEVICE_MIRROR);
-    }
-    return false;
+static const precast_custom_op *custom_op_of(const pc_pass *pass, const pc_step *step) {
+    return pc_options_find_op(pass->options, step->custom.domain, step->custom.name);
+}
+
+static bool can_launch(const pc_pass *pass, const precast_custom_op *op) {
+    return op->launch && !(op->compute && pass->options->device == PC_DEVICE_MIRROR);
+}
+
+static void check_host_function(const pc_pass *pass, const pc_step *step) {
+    if (step->kind != PC_STEP_CUSTOM || step->place != PC_ON_HOST || custom_op_of(pass, step)->compute)
+        return;
+    const pc_node_info *node = &pass->plan->nodes.items[step->nodes.items[0]];
+    pc_fail(PRECAST_UNSUPPORTED, "node '%s' (%s): the custom operator has no `compute` function for the CPU, and %s",
+            node->name, node->op_type, step->place_reason);
 }
 
 static void put(pc_step *step, pc_place place, const char *reason) {
@@ -28,7 +33,7 @@ static void place_step(pc_pass *pass, pc_step *step, void *user) {
         put(step, PC_ON_HOST,
             pc_format(pass->plan->arena, "a late node: %s",
                       step->place_reason ? step->place_reason : "it cannot be planned"));
-    else if (step->kind == PC_STEP_CUSTOM && !can_launch(pass, &step->custom))
+    else if (step->kind == PC_STEP_CUSTOM && !can_launch(pass, custom_op_of(pass, step)))
         put(step, PC_ON_HOST, "a custom operator with a host callback");
     else if (!pc_is_kernel(step) && step->kind != PC_STEP_CUSTOM)
         put(step, PC_ON_HOST, "the host directs it");
@@ -36,6 +41,7 @@ static void place_step(pc_pass *pass, pc_step *step, void *user) {
         put(step, PC_ON_HOST, pc_format(pass->plan->arena, "exclude_ops has '%s'", excluded));
     else
         put(step, PC_ON_DEVICE, "the device takes it");
+    check_host_function(pass, step);
 }
 
 void pc_place_steps(pc_pass *pass) {

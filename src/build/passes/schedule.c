@@ -219,44 +219,6 @@ static void cut_block(pc_pass *pass, pc_block *block, void *user) {
     }
 }
 
-typedef struct label_search {
-    const char *pattern;
-    bool found;
-} label_search;
-
-static void match_label(pc_pass *pass, pc_step *step, void *user) {
-    (void)pass;
-    label_search *search = user;
-    search->found |= step->label && pc_matches(search->pattern, step->label);
-}
-
-static void check_split_pattern(pc_pass *pass, const char *pattern) {
-    const pc_plan *plan = pass->plan;
-    const char **types = PC_ARRAY(pass->arena, const char *, plan->nodes.count);
-    for (int i = 0; i < plan->nodes.count; i++) {
-        types[i] = plan->nodes.items[i].op_type;
-        if (pc_matches(pattern, types[i]) || pc_matches(pattern, plan->nodes.items[i].name))
-            return;
-    }
-    label_search search = {.pattern = pattern};
-    pc_each_step(pass, match_label, &search);
-    if (search.found)
-        return;
-    const char *meant = pc_suggest(pattern, types, plan->nodes.count);
-    pc_fail(PRECAST_INVALID_ARGUMENT,
-            "split_ops: '%s' matches no operator type, node name or fused kind in the model%s", pattern,
-            meant ? pc_format(pass->arena, "; did you mean '%s'?", meant) : "");
-}
-
 void pc_cut_segments(pc_pass *pass) {
-    pc_table *settled = pass->setup->folded;
-    for (int i = 0; i < pass->options->split_ops.count; i++) {
-        const char *pattern = pass->options->split_ops.items[i];
-        /* A later plan assumes less, and so may lack a fused kind that the first one has. */
-        if (!settled || !pc_table_get_text(settled, pattern))
-            check_split_pattern(pass, pattern);
-        if (settled)
-            pc_table_put_text(settled, pattern, pattern);
-    }
     pc_each_block(pass, cut_block, &(int){0});
 }
