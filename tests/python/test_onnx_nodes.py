@@ -45,10 +45,14 @@ def is_known_failure(name):
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in KNOWN_FAILURES)
 
 
-def expects_undefined_value(case):
-    """A float cast to a type too narrow for it is undefined. The reference gives 0, but older ones wrap."""
-    is_narrow_cast = fnmatch.fnmatchcase(case.name, "test_cast*_FLOAT*_to_*INT[24]*")
-    return is_narrow_cast and as_arrays(case.data_sets[0][1][0]).flat[0] != 0
+def expected_of(case, inputs, outputs):
+    """A float cast to a type too narrow for it is undefined. The reference gives 0, but with an older ml_dtypes it
+    wraps. Those elements are held to 0 whichever is installed."""
+    expected = as_arrays(list(outputs))
+    if fnmatch.fnmatchcase(case.name, "test_cast*_FLOAT*_to_*INT[24]*"):
+        fits = expected[0].astype(np.float32) == np.trunc(as_arrays(inputs[0]))
+        expected[0] = np.where(fits, expected[0].astype(np.int8), 0).astype(expected[0].dtype)
+    return expected
 
 
 def save_cases(path):
@@ -103,7 +107,7 @@ def failure_of(case, make_session):
         engine = make_session(case.model)
         for inputs, expected in case.data_sets:
             request = {port.name: as_arrays(x) for port, x in zip(case.model.graph.input, inputs, strict=False)}
-            assert_similar(engine.run(None, request), as_arrays(list(expected)), case)
+            assert_similar(engine.run(None, request), expected_of(case, inputs, expected), case)
     except Exception as error:
         return " ".join(str(error).split())[:300] or type(error).__name__
     return None
@@ -116,14 +120,13 @@ def test_node_cases(device, cases, shard):
         f"{case.name}: {failure}"
         for case in cases[shard::SHARDS]
         if not is_known_failure(case.name)
-        and not expects_undefined_value(case)
         and (failure := failure_of(case, lambda model: open_session(model, device, cache_mode=mode)))
     ]
     assert not failures, "\n".join(failures)
 
 
 def test_known_failures_are_few(cases):
-    assert sum(is_known_failure(case.name) or expects_undefined_value(case) for case in cases) <= 0.03 * len(cases)
+    assert sum(is_known_failure(case.name) for case in cases) <= 0.03 * len(cases)
 
 
 def test_backend_runs_nodes_and_models(cases):
