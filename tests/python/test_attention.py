@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from support import make_model, open_session, random, relative_error
+from support import command, make_model, open_session, random, relative_error
+
+import precast
 
 BOUNDS = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2}
 SCORES = {
@@ -122,6 +124,21 @@ def test_masks_and_head_sizes(gpu, family, score, precision, features, channels)
 def test_float32(gpu, precision, score, features):
     session = open_with("attention.mma*", attention_model(score, features, features), gpu, precision)
     check_sizes(session, score, precision, features, features, [(2, 33, 70)])
+
+
+def test_the_widest_float32_head(gpu):
+    session = open_with("attention.mma*", attention_model("by_key", 256, 256), gpu, "fp32")
+    check_sizes(session, "by_key", "fp32", 256, 256, [(2, 19, 70)])
+
+
+def test_the_widest_head_has_a_kernel_where_shared_memory_is_smallest(tmp_path):
+    model, engine = tmp_path / "model.onnx", tmp_path / "engine.precast"
+    model.write_bytes(attention_model("by_key", 256, 256).SerializeToString())
+    try:
+        precast.build(model, engine, target="sm_86", precision="tf32", prefer_tactics="gemm.general")
+    except precast.NoDevice as error:
+        pytest.skip(str(error))
+    assert "tactic attention.mma" in command("explain", engine).stdout
 
 
 @pytest.mark.parametrize("tactic", ["wgmma.64x64s2.mapped", "wgmma.64x64s2", "mma.64x64s2"])

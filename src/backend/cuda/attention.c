@@ -302,6 +302,9 @@ void pc_offer_attention(pc_offer *offer) {
     problem p = {.offer = offer, .step = offer->step, .q.name = "q", .k.name = "k", .v.name = "v"};
     if (!read_problem(&p))
         return;
+    /* Long float32 keys leave some cards room for only a narrow slice of the values. */
+    while (p.channels > 16 && shared_bytes(&p, general[PC_COUNT(general) - 1]) > offer->target->shared_bytes)
+        p.channels = tile_channels(p.channels / 2);
     bool half = p.element_bytes == 2, light = p.channels <= 64 && p.mask <= BIAS_BY_KEY;
     /* A map brings whole rows of 128 bytes, so padded features would hold the next head's. */
     bool mappable = p.q.rows && p.k.rows && p.v.rows && pc_is_int(p.step->attention.features, p.features);

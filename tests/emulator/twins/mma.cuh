@@ -9,8 +9,8 @@ template <typename Operation, unsigned CAPACITY> struct Started {
     unsigned groups[CAPACITY], begun, done, committed;
 
     void add(const Operation &operation) {
-        if (begun - done == CAPACITY)
-            emulator_fail("too many asynchronous operations");
+        if (begun - done == CAPACITY) // the hardware has no limit, and may finish any of them early
+            operations[done++ % CAPACITY].finish();
         operations[begun % CAPACITY] = operation;
         groups[begun++ % CAPACITY] = committed;
     }
