@@ -31,11 +31,13 @@ static pc_expr in_lines(void *user, pc_expr x) {
     return pc_substitute(x, (pc_expr[]){pc_div(m->line, rows), single ? m->line : pc_mod(m->line, rows)}, 2);
 }
 
-/* Splits an offset into the depth and a start that is aligned for vectors. */
+/* Splits an offset into the depth and a start that is aligned for vectors. The kernel finds the start before it
+ * waits, so no tensor may say where that is. */
 static bool runs_along_depth(const matvec *m, pc_expr operand, pc_expr *start) {
     pc_expr stride;
     return operand->op == PC_LOAD && pc_linear(operand->args[1], PC_VAR_DEPTH, &stride, start) &&
-           pc_is_int(stride, 1) && pc_divisor(*start) % (16 / m->element_bytes) == 0;
+           pc_is_int(stride, 1) && !((*start)->flags & PC_HAS_TENSOR) &&
+           pc_divisor(*start) % (16 / m->element_bytes) == 0;
 }
 
 static bool describe(pc_offer *offer, matvec *m) {
