@@ -28,7 +28,7 @@ typedef struct pc_library_recipe {
 /* The arguments of a launch. One that the problem lacks repeats the result. */
 enum { PC_ARG_A, PC_ARG_B, PC_ARG_RESULT, PC_ARG_BIAS, PC_ARG_RESIDUAL, PC_ARG_WORKSPACE, PC_LIBRARY_ARGS };
 
-enum { PC_MOST_RECIPES = 3, PC_LIBRARY_WORKSPACE = 32 << 20, PC_MOST_DEVICES = 64 };
+enum { PC_MOST_RECIPES = 3, PC_LIBRARY_WORKSPACE = 32 << 20 };
 
 /* An adapter that was built without its library's headers has only a name. */
 typedef struct pc_adapter {

@@ -138,7 +138,8 @@ static pc_expr try_merge(pc_expr outer, pc_expr inner, pc_exprs roots) {
     return joined;
 }
 
-void pc_merge_axes(pc_axes *axes, pc_exprs roots) {
+/* Rewrites the roots. */
+static void merge_axes(pc_axes *axes, pc_exprs roots) {
     for (int i = axes->count - 1; i > 0; i--) {
         pc_expr outer = axes->vars[i - 1], joined = try_merge(outer, axes->vars[i], roots);
         if (joined && joined->op == PC_VAR) {
@@ -150,7 +151,7 @@ void pc_merge_axes(pc_axes *axes, pc_exprs roots) {
 
 void pc_merge_map_axes(pc_map *map, pc_axes *axes) {
     pc_exprs roots = pc_map_roots(map);
-    pc_merge_axes(axes, roots);
+    merge_axes(axes, roots);
     set_roots(map, roots);
 }
 
@@ -271,7 +272,7 @@ pc_reduction pc_open_reduction(pc_expr x) {
     pc_reduction r = peel(x);
     pc_exprs body = {.items = &r.body, .count = 1};
     pc_make_innermost(&r.axes, pc_contiguous_axis(&r.axes, pc_collect(body, PC_LOAD)));
-    pc_merge_axes(&r.axes, body);
+    merge_axes(&r.axes, body);
     return r;
 }
 

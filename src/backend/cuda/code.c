@@ -184,14 +184,9 @@ static uint64_t constant_term(pc_expr x) {
     return pc_is_const(x) ? (uint64_t)x->value.i : 0;
 }
 
-pc_expr pc_split_constant(pc_expr offset, int64_t *constant) {
-    *constant = (int64_t)constant_term(offset);
-    return pc_sub(offset, pc_int(offset->pool, *constant));
-}
-
 static run single(const pc_tensor *tensor, pc_expr guard, pc_expr offset) {
-    run element = {.tensor = tensor, .guard = guard, .width = 1};
-    element.base = pc_split_constant(offset, &element.start);
+    run element = {.tensor = tensor, .guard = guard, .start = (int64_t)constant_term(offset), .width = 1};
+    element.base = pc_sub(offset, pc_int(offset->pool, element.start));
     return element;
 }
 

@@ -81,8 +81,6 @@ void pc_code_end_function(pc_code *code, const char *format, ...) PC_PRINTF(2, 3
 /* The store with `rule` applied to its offset, value and guard. */
 pc_store pc_store_rewritten(const pc_store *store, pc_expr (*rule)(void *user, pc_expr x), void *user);
 pc_store pc_store_substituted(const pc_store *store, const pc_expr *values, int count);
-/* An offset without its constant term, which goes to `*constant`. */
-pc_expr pc_split_constant(pc_expr offset, int64_t *constant);
 
 /* ---- Between code.c and formula.c ---- */
 

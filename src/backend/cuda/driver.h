@@ -6,6 +6,9 @@
 
 #include "base/status.h"
 
+/* Every ordinal of an open GPU is below this. */
+#define PC_MOST_GPUS 64
+
 /* Each function with the symbol that is looked up in libcuda.so.1. CUDA 12 and 13 have them all. */
 #define PC_DRIVER_FUNCTIONS(X)                                                                                         \
     X(cuInit, "cuInit")                                                                                                \

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/driver.h"
 #include "base/threads.h"
 
 typedef struct helper {

@@ -7,8 +7,6 @@
 #include "backend/backend.h"
 #include "backend/cuda/driver.h"
 
-#define PC_MOST_GPUS 64
-
 /* The sizes of the two kernels in kernels/block.ptx that write a block, in slots. */
 #define PC_FEW_SLOTS 32
 #define PC_MANY_SLOTS 480

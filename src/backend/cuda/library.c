@@ -49,7 +49,7 @@ pc_status pc_library_plan(pc_device *device, const pc_launch *launch, pc_library
     pc_library_recipe recipe;
     *call = NULL;
     if (strcmp(launch->library, adapter->name) != 0 || !adapter->plan || launch->call.size != sizeof recipe ||
-        launch->args.count != PC_LIBRARY_ARGS || device->ordinal >= PC_MOST_DEVICES)
+        launch->args.count != PC_LIBRARY_ARGS)
         return NULL;
     memcpy(&recipe, launch->call.data, sizeof recipe);
     void *plan = adapter->plan(device->ordinal, &recipe);

@@ -38,8 +38,8 @@ _Static_assert(sizeof(cublasLtMatmulAlgo_t) == sizeof(((pc_library_recipe *)0)->
 static cublasLtHandle_t handle_for(int ordinal) {
     static const char *const names[] = {FUNCTIONS(NAME)};
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static cublasLtHandle_t handles[PC_MOST_DEVICES];
-    static bool tried[PC_MOST_DEVICES], loaded;
+    static cublasLtHandle_t handles[PC_MOST_GPUS];
+    static bool tried[PC_MOST_GPUS], loaded;
     pthread_mutex_lock(&lock);
     if (!tried[ordinal]) {
         tried[ordinal] = true;

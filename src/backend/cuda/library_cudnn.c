@@ -48,8 +48,8 @@ _Static_assert(sizeof(method) == sizeof(((pc_library_recipe *)0)->method), "a me
 
 static cudnnHandle_t handle_for(int ordinal) {
     static const char *const names[] = {FUNCTIONS(NAME)};
-    static cudnnHandle_t handles[PC_MOST_DEVICES];
-    static bool tried[PC_MOST_DEVICES], loaded;
+    static cudnnHandle_t handles[PC_MOST_GPUS];
+    static bool tried[PC_MOST_GPUS], loaded;
     if (!tried[ordinal]) {
         tried[ordinal] = true;
         loaded = loaded || pc_load_functions(PC_CUDNN, names, (void **)&dnn, PC_COUNT(names));

@@ -166,7 +166,7 @@ pc_library_choices pc_find_library_choices(pc_offer *offer, pc_device *device, c
     pc_library_choices choices = {0};
     mapping m;
     search s = {offer->step->kind == PC_STEP_CONV ? &pc_cudnn : &pc_cublaslt, device->ordinal, 0, &m.problem};
-    if (!s.adapter->find || device->ordinal >= PC_MOST_DEVICES || !read_mapping(offer, &m))
+    if (!s.adapter->find || !read_mapping(offer, &m))
         return choices;
     set_rows(&m.problem, pc_evaluate(pc_capacity(m.rows), symbols).i);
     pc_check(device->call(device, find_recipes, &s));

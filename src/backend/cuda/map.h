@@ -48,9 +48,7 @@ int pc_free_var_id(const pc_axes *axes);
 /* The axes that are among `vars`, or those that are not. */
 pc_axes pc_axes_among(const pc_axes *axes, uint64_t vars, bool among);
 void pc_make_innermost(pc_axes *axes, pc_expr var);
-/* Joins neighbouring axes that the roots use only as one number, which spares the kernel divisions.
- * Rewrites the roots. */
-void pc_merge_axes(pc_axes *axes, pc_exprs roots);
+/* Joins neighbouring axes that the map uses only as one number, which spares the kernel divisions. */
 void pc_merge_map_axes(pc_map *map, pc_axes *axes);
 /* Undoes a flattening: cuts the innermost axis in two where the map divides it by a constant. False if it does not. */
 bool pc_split_innermost(pc_map *map);
