@@ -12,6 +12,7 @@ typedef struct pc_eval_setup {
     pc_threads *threads; /* may be NULL */
     size_t memory_limit; /* the most bytes that pc_eval_model holds at one time; 0 for no limit */
     int64_t seed;        /* for pc_eval_model's random operators, which then draw what a run with this seed does */
+    const pc_strings *visible; /* for pc_lower_model: values that get a tensor of their own; may be NULL */
 } pc_eval_setup;
 
 /* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.

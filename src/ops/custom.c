@@ -51,6 +51,8 @@ static void print_elements(pc_text *json, precast_dtype dtype, const void *data,
             print_string(json, ((const precast_string *)data)[i].data, ((const precast_string *)data)[i].size);
         else if (pc_is_float(dtype))
             print_float(json, pc_load_scalar(dtype, data, i).f, dtype == PRECAST_FLOAT64 ? 17 : 9);
+        else if (dtype == PRECAST_UINT64)
+            pc_print(json, "%" PRIu64, (uint64_t)pc_load_scalar(dtype, data, i).i);
         else
             pc_print(json, "%" PRId64, pc_load_scalar(dtype, data, i).i);
     }
@@ -122,8 +124,10 @@ static void ask_for_shapes(pc_lower *l, const precast_custom_op *op, const preca
         pc_status status = op->shape(op->user, call);
         if (!status)
             return;
-        if (is_static || i + 1 == PC_COUNT(trials))
+        if (is_static)
             pc_raise(pc_annotate(status, "the shape function failed"));
+        if (i + 1 == PC_COUNT(trials))
+            pc_raise(pc_annotate(status, "the shape function failed with every dynamic size at 64, 1, 3 and 960"));
         precast_status_free(status);
     }
 }

@@ -213,6 +213,19 @@ static void plan_or_defer_node(void *user) {
     }
 }
 
+/* A node that changes nothing, such as an Identity, gives a tensor that has another name. Hooks need a copy. */
+static const pc_item *visible_output(pc_lower *l, int index) {
+    const pc_strings *visible = l->state->setup.visible;
+    const pc_item *item = l->outputs[index];
+    const pc_tensor *x = item->tensor;
+    if (!visible || item->kind != PC_ITEM_TENSOR || !x->name || x->storage == PC_CONSTANT ||
+        !pc_matches_any(visible, l->node->outputs.items[index]))
+        return item;
+    pc_expr at[PRECAST_MAX_RANK];
+    pc_domain_vars(&x->shape, at);
+    return pc_tensor_item(l->arena, pc_emit_map(l, x->dtype, &x->shape, pc_read(l->plan, x, at)));
+}
+
 void pc_lower_next(pc_lowering *state) {
     pc_walk *walk = state->walk;
     const pc_node *node = walk->graph->nodes.items[walk->next++];
@@ -233,7 +246,7 @@ void pc_lower_next(pc_lowering *state) {
     /* An If with both branches planned has bound what is read later, and leaves no outputs. */
     for (int i = 0; l.outputs && i < node->outputs.count; i++) {
         if (l.outputs[i])
-            pc_bind(walk, node->outputs.items[i], l.outputs[i]);
+            pc_bind(walk, node->outputs.items[i], visible_output(&l, i));
         else if (pc_wants_output(&l, i))
             pc_fail(PRECAST_INVALID_MODEL, "node '%s' (%s): the operator has no output %d", node->name, node->op_type,
                     i);

@@ -65,6 +65,7 @@ typedef struct pc_lowering_setup {
     pc_threads *threads;
     void (*fold)(pc_plan *plan, const pc_step *step, pc_threads *threads);
     pc_bytes (*serialize)(pc_arena *arena, const pc_model *model);
+    const pc_strings *visible; /* patterns of the values that hooks are to see; may be NULL */
     bool optimistic;
     bool evaluating; /* every input is a constant, and every output will be folded */
     int64_t seed;    /* that of the run, when evaluating */

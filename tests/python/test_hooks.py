@@ -162,3 +162,13 @@ def test_a_folded_tensor_is_not_blamed_on_the_visible_option():
     )
     with fails(capi.INVALID_ARGUMENT, "no step of the engine computes the tensor 's'"):
         watch(context, OUTPUT_HOOK, ["s"])
+
+
+@pytest.mark.parametrize("node", ["Identity(r)", "Dropout(r)", "Cast<to=1>(r)", "Transpose<perm=[0,1]>(r)"])
+def test_a_node_that_changes_nothing_can_be_made_visible(device, node):
+    model = parse(f"(float[N,4] x) => (float[N,4] y) {{ r = Relu(x) same = {node} y = Neg(same) }}")
+    context, x = Context(Engine(model, device, visible="same")), random(3, 4)
+    inputs, outputs = watch(context, INPUT_HOOK, ["same"]), watch(context, OUTPUT_HOOK, ["same"])
+    context.run(x)
+    assert [event[0] for event in outputs + inputs] == ["same_node", "y_node"]
+    assert_array_equal([event[3] for event in outputs + inputs], [np.maximum(x, 0)] * 2)
