@@ -293,8 +293,8 @@ PRECAST_CHECKED precast_status *precast_build(const char *path, const precast_op
  * options, and "reason", if not. */
 PRECAST_CHECKED precast_status *precast_inspect(const char *path, const precast_options *options, char **json);
 
-/* An input or output as the model declares it. Those that the library gives may gain fields at the end; of
- * one that it is given, it reads only these. */
+/* An input or output as the model declares it, but with the sizes that an output has in every run. Those that the
+ * library gives may gain fields at the end; of one that it is given, it reads only these. */
 typedef struct precast_port {
     const char *name;
     const char *type; /* as ONNX writes it: "tensor(float)", "seq(tensor(int64))" */

@@ -133,6 +133,21 @@ typedef struct model_job {
     pc_program *program;
 } model_job;
 
+/* Exporters leave sizes open that every request shares, such as an embedding's width, and programs read them. */
+static void settle_output_shapes(pc_arena *arena, pc_program *program, const pc_plan *plan) {
+    precast_port *ports = pc_copy(arena, program->outputs.items, (size_t)program->outputs.count * sizeof *ports);
+    program->outputs.items = ports;
+    for (int i = 0; i < program->outputs.count; i++) {
+        const pc_shape *shape = &plan->main.results.items[i]->shape;
+        for (int axis = 0; ports[i].kind == PRECAST_TENSOR && ports[i].rank == shape->rank && axis < shape->rank;
+             axis++)
+            if (ports[i].shape[axis] < 0 && pc_is_const(shape->dims[axis])) {
+                ports[i].shape[axis] = shape->dims[axis]->value.i;
+                ports[i].axis_names[axis] = NULL;
+            }
+    }
+}
+
 /* The general plan is made while the fast plan's kernels compile. */
 static void build_plans(void *user) {
     model_job *job = user;
@@ -147,6 +162,7 @@ static void build_plans(void *user) {
         lower(&general);
         optimize(&general, job->program, &folded);
     }
+    settle_output_shapes(b->arena, job->program, general.plan ? general.plan : fast.plan);
     finish_kernels(&fast, &seen, job->program);
     finish_kernels(&general, &seen, job->program);
 }

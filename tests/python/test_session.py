@@ -380,3 +380,8 @@ def test_runs_that_only_enqueue_on_the_callers_stream(gpu):
     assert_close(total.numpy(), A + 5 * B)
     del binding, session
     device.free_stream(stream)
+
+
+def test_an_outputs_fixed_sizes_are_known_though_the_model_leaves_them_open():
+    model = "g (float[N, 4] x, float[M, 4] z) => (float[rows, width] y) { y = Concat<axis=0>(x, z) }"
+    assert open_session(model).get_outputs()[0].shape == ["rows", 4]
