@@ -284,7 +284,7 @@ static void seed_inputs(cli_session *session, const cli_arguments *arguments, co
         shapes[i].rank = -1;
     precast_status *status = text ? precast_parse_shapes(session->engine, text, shapes) : NULL;
     if (status)
-        cli_fail(CLI_USAGE, "--shapes: %s", precast_status_message(status));
+        cli_fail(CLI_USAGE, "%s", precast_status_message(status));
     for (size_t i = 0; i < count; i++) {
         if (session->inputs[i] && shapes[i].rank >= 0)
             cli_fail(CLI_USAGE, "input '%s' is in both --input and --shapes",

@@ -589,7 +589,8 @@ typedef struct precast_case {
 typedef struct precast_reduce_setup {
     size_t size;
     int engine, request; /* their numbers in a capture; 0 for the first that failed, or else the first */
-    /* For a model. Inputs that are not given are seeded, in the sizes that the shape text `shapes` gives. */
+    /* For a model. Inputs that are not given are seeded, in the sizes that the shape text `shapes` gives. Unnamed
+     * inputs go by position, and other numeric types are converted. */
     size_t input_count;
     const char *const *input_names;
     const precast_tensor *inputs;

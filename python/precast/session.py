@@ -218,6 +218,8 @@ class InferenceSession:
         for index, port in enumerate(self._pool.inputs):
             fixed = [size for size in port.shape or () if isinstance(size, int)]
             shape = given.get(index, fixed if fixed == port.shape else None)
+            if shape is None and port.kind == TENSOR and port.shape and not port.optional:
+                raise InvalidArgument(f"the shape of input '{port.name}' is missing")
             inputs.append(None if shape is None else _native.from_pointer(port.dtype, shape, None, HOST))
         return inputs
 

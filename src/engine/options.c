@@ -268,7 +268,7 @@ static precast_custom_op copy_op(pc_arena *arena, const precast_custom_op *given
         pc_fail(PRECAST_INVALID_ARGUMENT, "a custom operator has no name");
     if (!op.shape || (!op.compute && !op.launch))
         pc_fail(PRECAST_INVALID_ARGUMENT, "custom operator %s needs `shape`, and `compute` or `launch`", op.name);
-    op.domain = copy_string(arena, op.domain);
+    op.domain = copy_string(arena, op.domain && !strcmp(op.domain, "ai.onnx") ? "" : op.domain);
     op.name = copy_string(arena, op.name);
     op.version = copy_string(arena, op.version);
     return op;

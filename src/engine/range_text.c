@@ -135,8 +135,9 @@ static pc_tensor_range fit_to_input(pc_tensor_range range, const precast_port *i
     if (!span->known || input->rank < 0)
         return range;
     if (span->min.count != input->rank)
-        pc_fail(PRECAST_INVALID_ARGUMENT, "%s: '%s' is given %d axes, %s, but the model's input has %d", range.place,
-                range.name, span->min.count, pc_format_shape(span->opt.count, span->opt.items).text, input->rank);
+        pc_fail(PRECAST_INVALID_ARGUMENT, "%s: '%s' is given the shape %s, of rank %d, but the model takes rank %d",
+                range.place, range.name, pc_format_shape(span->opt.count, span->opt.items).text, span->min.count,
+                input->rank);
     for (int axis = 0; axis < input->rank; axis++) {
         int64_t fixed = input->shape[axis];
         int64_t given = span->min.items[axis] == fixed ? span->max.items[axis] : span->min.items[axis];

@@ -120,7 +120,7 @@ pc_tensor_range *pc_ranges_add_tensor(pc_arena *arena, pc_ranges *ranges, const 
     if (scalars) {
         range->shape = (pc_span){.known = true};
     } else if (!widen(&range->shape, &tensor->shape)) {
-        pc_fail(PRECAST_INVALID_ARGUMENT, "%s%s'%s' has the shape %s here, but %d axes before",
+        pc_fail(PRECAST_INVALID_ARGUMENT, "%s%s'%s' has the shape %s here, but rank %d before",
                 tensor->place ? tensor->place : "", tensor->place ? ": " : "", tensor->name,
                 pc_format_shape(tensor->shape.opt.count, tensor->shape.opt.items).text, range->shape.min.count);
     }

@@ -131,7 +131,7 @@ def test_missing_bounds_follow_trtexec(given, expected):
             r"min shape of 'left', \[1,9\], is above its max.*position 1",
         ),
         ({"min_shapes": "left:1x9", "max_shapes": "left:1x9x9"}, "lengths differ"),
-        ({"max_shapes": "left:1x2x3"}, "max_shapes: 'left' is given 3 axes.*has 2"),
+        ({"max_shapes": "left:1x2x3"}, "max_shapes: 'left' is given .* of rank 3.*takes rank 2"),
         ({"opt_shapes": "left:1xx2"}, "cannot read 'left:1xx2'"),
         ({"opt_shapes": "left:1,2"}, "put x between sizes"),
         ({"opt_shapes": "left:-1x2"}, "every size must be a number"),
@@ -235,7 +235,7 @@ def test_names_that_json_cannot_tell_apart_are_one_name(tmp_path):
     ]
     (tmp_path / "unlike.txt").write_bytes(b"a\xe8:2x4, a\xe9:9")
     refusal = command("ranges", "convert", tmp_path / "unlike.txt", "--to", "json", status=1, errors="replace")
-    assert "2 axes before" in refusal.stderr
+    assert "rank 2 before" in refusal.stderr
 
 
 def test_paddle_writes_a_scalar_as_one_element(tmp_path):
@@ -256,7 +256,7 @@ def test_paddle_writes_a_scalar_as_one_element(tmp_path):
         ("--minShapes=left:1x2\n--maxShapes=left:4y64", r"r\.txt:2: cannot read 'left:4y64'"),
         (OWN[:-10], r"r\.txt: line 2, column"),
         (OWN.replace("[2, 16]", '[2, "16"]'), r"r\.txt: tensors\[0\]\.shape\.opt: expected a whole number"),
-        (OWN.replace("]", ", 1]", 3), r"r\.txt: tensors\[0\]: 'left' is given 3 axes"),
+        (OWN.replace("]", ", 1]", 3), r"r\.txt: tensors\[0\]: 'left' is given .* of rank 3"),
         ('{"a": 1}', 'is not "precast-ranges"'),
         (OWN.replace("left", ""), r"tensors\[0\]: the name is empty"),
         ("ab\0c", "not text"),

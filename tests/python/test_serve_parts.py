@@ -144,3 +144,11 @@ def test_a_port_that_is_taken_is_named_before_anything_starts(capsys):
         serve._check_port("127.0.0.1", port)
     assert f"cannot listen on port {port} of 127.0.0.1" in capsys.readouterr().err
     serve._check_port("127.0.0.1", port)
+
+
+def test_a_type_that_the_protocol_lacks_is_named_before_ray_starts(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(make_model("g (float[N] x) => (seq(float[N]) y) { y = SequenceConstruct(x) }").SerializeToString())
+    with pytest.raises(ValueError, match=r"'y' is a seq\(tensor\(float\)\), which"):
+        serve._engine_file(path, {"device": "cpu"}, tmp_path)
+    assert protocol.datatype_of("x", "optional(tensor(double))") == "FP64"

@@ -1,6 +1,7 @@
 """The Python API: sessions, values and bindings, as programs written for ONNX Runtime use them."""
 
 import gc
+import json
 import pickle
 import queue
 import sys
@@ -385,3 +386,26 @@ def test_runs_that_only_enqueue_on_the_callers_stream(gpu):
 def test_an_outputs_fixed_sizes_are_known_though_the_model_leaves_them_open():
     model = "g (float[N, 4] x, float[M, 4] z) => (float[rows, width] y) { y = Concat<axis=0>(x, z) }"
     assert open_session(model).get_outputs()[0].shape == ["rows", 4]
+
+
+def test_a_cached_engine_and_its_report_give_the_same_sizes(cache_dir):
+    model = "g (float[N, 4] x) => (float[rows, width] y) { y = Relu(x) }"
+    open_session(model)
+    cached = open_session(model)
+    assert (cached.stats()["cache_hits"], cached.get_outputs()[0].shape) == (1, ["rows", 4])
+    assert json.loads(cached.explain("json"))["outputs"] == [
+        {"name": "y", "type": "tensor(float)", "shape": ["rows", 4]}
+    ]
+
+
+def test_prepare_names_an_input_that_it_is_not_given():
+    session = open_session("g (float[N] x, float[M] z) => (float[K] y) { y = Concat<axis=0>(x, z) }")
+    with pytest.raises(precast.InvalidArgument, match="the shape of input 'z' is missing"):
+        session.prepare({"x": [3]})
+
+
+@pytest.mark.parametrize("domain", ["", "ai.onnx"])
+def test_a_custom_operator_takes_either_name_of_the_default_domain(domain):
+    op = precast.CustomOp("Triple", shape=lambda inputs, _: inputs, compute=lambda x, _: [3 * x[0]], domain=domain)
+    session = open_session("g (float[N] x) => (float[N] y) { y = Triple(x) }", custom_ops=[op])
+    assert session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [3, 6]

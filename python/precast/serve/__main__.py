@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from .. import _native
 from ..errors import Error
 from ..options import create_options
+from .protocol import datatype_of
 
 _RUN_OPTION = 2
 _FAILED, _WRONG_USAGE = 1, 2
@@ -99,14 +100,17 @@ def _precast(*words: str) -> str:
 
 
 def _engine_file(model: Path, options: dict[str, str], folder: Path) -> tuple[Path, str]:
-    """The file and its target."""
+    """The file and its target. Refuses a model whose types the protocol cannot carry."""
     flags = [f"{_flag(name)}={value}" for name, value in options.items()]
     with open(model, "rb") as file:
         is_engine = file.read(8) == b"\x89PRECAST"
     if not is_engine:
         _precast("build", str(model.absolute()), "--output", str(folder / "model.precast"), *flags)
         model = folder / "model.precast"
-    return model, json.loads(_precast("explain", str(model.absolute()), *flags))["target"]
+    report = json.loads(_precast("explain", str(model.absolute()), *flags))
+    for port in report["inputs"] + report["outputs"]:
+        datatype_of(port["name"], port["type"])
+    return model, report["target"]
 
 
 def _options_of_replicas(options: dict[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
@@ -11,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _convert, _native
-from .._convert import STRING, TENSOR, Port
+from .. import _convert
+from .._convert import STRING, Port
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -20,7 +21,7 @@ JSON_LENGTH = "inference-header-content-length"
 
 _DATATYPES = {
     **{name: name.upper() for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()},
-    **{"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "string": "BYTES"},
+    **{"float16": "FP16", "float": "FP32", "double": "FP64", "bfloat16": "BF16", "string": "BYTES"},
 }
 _JSON_TYPES: dict[str, set[type]] = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}  # by NumPy's kind
 
@@ -50,11 +51,15 @@ class Inference:
     id: str | None
 
 
+def datatype_of(name: str, onnx_type: str) -> str:
+    tensor = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", onnx_type)
+    if not tensor or tensor[1] not in _DATATYPES:
+        raise ValueError(f"'{name}' is a {onnx_type}, which the Open Inference protocol cannot carry")
+    return _DATATYPES[tensor[1]]
+
+
 def datatype(port: Port) -> str:
-    name = _DATATYPES.get(_native.dtype_name(port.dtype)) if port.kind == TENSOR else None
-    if name is None:
-        raise ValueError(f"'{port.name}' is a {port.type}, which the Open Inference protocol cannot carry")
-    return name
+    return datatype_of(port.name, port.type)
 
 
 def describe(port: Port) -> dict[str, Any]:
