@@ -59,6 +59,12 @@ class Prepared:
     requests: list[Feed]
     answers: dict[int, list[Array]]
     peer_error: float | None  # of PyTorch in fp16, where there is a GPU
+    chained: tuple[Array, float] | None = None  # decoder:mixed's last logits, and PyTorch's error on them in fp16
+
+
+def decoded_token(first: Feed, step: int) -> Feed:
+    """The inputs of a step of decoder:mixed, but for the cache."""
+    return {"input_ids": (first["input_ids"] + 97 * step) % 49000, "position_ids": first["position_ids"] + step}
 
 
 def prepared_path(folder: Path, case: str) -> Path:

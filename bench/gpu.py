@@ -81,8 +81,10 @@ def measure(args: Namespace, engine: timing.Engine, case: str) -> Row:
     feeds = [as_fp16(model, feed) for feed in prepared.requests]
     requests = [engine.request(feed) for feed in feeds]
     engine.renew_context()
-    if case == "decoder:mixed":
+    if prepared.chained:
         row = time_stream(engine, timing.decoding_steps(engine, feeds[0], len(cases.sizes(case))))
+        logits, peer_error = prepared.chained
+        row |= {"chained_error": compare.relative_error(engine.output(0), logits), "peer_chained_error": peer_error}
     elif cases.is_mixed(case):
         row = time_stream(engine, requests)
     else:

@@ -26,6 +26,17 @@ def answer(model: nn.Module, feed: dict[str, Tensor]) -> list[cases.Array]:
     return [(y.float() if y.is_floating_point() else y).cpu().numpy() for y in outputs[:3]]
 
 
+def last_logits(model: nn.Module, first: cases.Feed, steps: int) -> cases.Array:
+    """Of decoding steps that each read the cache of the one before."""
+    weight = next(model.parameters())
+    cache = [torch.from_numpy(x).to(weight) for x in list(first.values())[2:]]
+    for step in range(steps):
+        token = [torch.from_numpy(x).to(weight.device) for x in cases.decoded_token(first, step).values()]
+        logits, *cache = model(*token, *cache)
+    result: cases.Array = logits.float().cpu().numpy()
+    return result
+
+
 def prepare_case(case: str, exact: nn.Module, half: nn.Module | None) -> cases.Prepared:
     name = cases.model_of(case)
     sizes = cases.sizes(case)
@@ -39,7 +50,11 @@ def prepare_case(case: str, exact: nn.Module, half: nn.Module | None) -> cases.P
     if half is not None:
         with torch.autocast("cuda", torch.float16, enabled=name == "maskrcnn"):
             peer_error = statistics.mean(compare.error(name, answer(half, feeds[i]), y) for i, y in answers.items())
-    return cases.Prepared([{key: x.numpy() for key, x in feed.items()} for feed in feeds], answers, peer_error)
+    prepared = cases.Prepared([{key: x.numpy() for key, x in feed.items()} for feed in feeds], answers, peer_error)
+    if case == "decoder:mixed" and half is not None:
+        expected, peers = (last_logits(model, prepared.requests[0], len(cases.sizes(case))) for model in (exact, half))
+        prepared.chained = expected, compare.relative_error(peers, expected)
+    return prepared
 
 
 def prepare(folder: Path, name: str) -> None:

@@ -97,11 +97,11 @@ def print_table(rows: Rows) -> None:
         print(f"geometric mean of {len(speedups)} fixed cases: {statistics.geometric_mean(speedups):.2f}")
 
 
-def error_bound(case: str, row: dict[str, Any]) -> float:
-    """Twice the peer's error in fp16, and no less than 5% of detections or matches; 1e-4 in fp32."""
+def is_within_bound(row: dict[str, Any]) -> bool:
+    """Twice the peer's error in fp16, and 1e-4 in fp32."""
     if "peer_error" not in row:
-        return 1e-4
-    return float(max(2 * row["peer_error"], 0.05 if cases.model_of(case) in cases.MIXED_PRECISION else 0))
+        return bool(row["error"] <= 1e-4)
+    return all(row[key] <= 2 * row[f"peer_{key}"] for key in ("error", "chained_error") if key in row)
 
 
 def main() -> int:
@@ -117,7 +117,7 @@ def main() -> int:
         add_peer(args, rows)
         print(next(iter(rows.values()))["card"])
     print_table(rows)
-    if wrong := [case for case, row in rows.items() if not row["error"] <= error_bound(case, row)]:
+    if wrong := [case for case, row in rows.items() if not is_within_bound(row)]:
         print(f"past the bound of error: {', '.join(wrong)}", file=sys.stderr)
     return int(bool(wrong) or len(rows) < len(args.cases))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cases import Array, Feed
+from cases import Array, Feed, decoded_token
 
 HOST = -1
 DTYPES = {"float32": 1, "int64": 7, "float16": 10}
@@ -117,7 +117,7 @@ class Engine:
 
 def decoding_steps(engine: Engine, first: Feed, steps: int) -> list[Request]:
     """Steps of which each reads the cache that the one before wrote, in two sets of buffers."""
-    ids, positions, *cache = first.values()
+    _, _, *cache = first.values()
     batch, heads, past, width = cache[0].shape
     room = np.zeros((batch, heads, past + steps, width), cache[0].dtype)
     logits = engine.upload(np.zeros(1 << 20, np.float32))
@@ -126,7 +126,7 @@ def decoding_steps(engine: Engine, first: Feed, steps: int) -> list[Request]:
     reads = [engine.upload(x).data for x in cache]
     requests = []
     for step in range(steps):
-        inputs = [engine.upload((ids + 97 * step) % 49000), engine.upload(positions + step)]
+        inputs = [engine.upload(x) for x in decoded_token(first, step).values()]
         inputs += [view(room.dtype.name, engine.ordinal, (batch, heads, past + step, width), data) for data in reads]
         reads = sets[step % 2]
         outputs = (c_void_p * (1 + len(cache)))(logits.data, *reads)
