@@ -92,7 +92,8 @@ lint: build
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
-	MYPYPATH=python $(PYTHON) -m mypy --ignore-missing-imports --allow-subclassing-any bench examples scripts
+	MYPYPATH=python $(PYTHON) -m mypy --ignore-missing-imports --allow-subclassing-any --follow-imports=silent \
+	    bench examples scripts
 
 format: setup
 	clang-format -i $(C_FILES)
