@@ -20,7 +20,10 @@ SHORT_RUNS = {"onnx": 3000, "capture": 1000}
 OTHER_RUNS = 20000
 
 # An allocation that fails is an error for the library to report, not a finding.
-SANITIZER_OPTIONS = "allocator_may_return_null=1:max_allocation_size_mb=256:quarantine_size_mb=64"
+# tests/CMakeLists.txt gives the reason for the last option.
+SANITIZER_OPTIONS = (
+    "allocator_may_return_null=1:max_allocation_size_mb=256:quarantine_size_mb=64:intercept_tls_get_addr=0"
+)
 
 
 def fuzz(build, target, seconds):
