@@ -2,14 +2,6 @@
 
 #include <string.h>
 
-static int64_t wrapping_add(int64_t a, int64_t b) {
-    return (int64_t)((uint64_t)a + (uint64_t)b);
-}
-
-static int64_t wrapping_mul(int64_t a, int64_t b) {
-    return (int64_t)((uint64_t)a * (uint64_t)b);
-}
-
 int64_t pc_gcd(int64_t a, int64_t b) {
     uint64_t x = a < 0 ? -(uint64_t)a : (uint64_t)a, y = b < 0 ? -(uint64_t)b : (uint64_t)b;
     while (y) {
@@ -37,8 +29,7 @@ static bool multiply_by_expr(pc_term *term, pc_expr x) {
         return multiply_by_expr(term, x->args[1]) && multiply_by_expr(term, x->args[0]);
     if (!pc_is_const(x))
         return multiply_by_factor(term, x);
-    term->coefficient = wrapping_mul(term->coefficient, x->value.i);
-    return true;
+    return !__builtin_mul_overflow(term->coefficient, x->value.i, &term->coefficient);
 }
 
 pc_term pc_term_without(const pc_term *term, int factor) {
@@ -120,7 +111,7 @@ void pc_poly_add_term(pc_polynomial *p, const pc_term *term) {
         at++;
     pc_term *slot = p->terms + at;
     if (at < p->count && order == 0) {
-        slot->coefficient = wrapping_add(slot->coefficient, term->coefficient);
+        p->overflowed |= __builtin_add_overflow(slot->coefficient, term->coefficient, &slot->coefficient);
         if (!slot->coefficient)
             memmove(slot, slot + 1, (size_t)(--p->count - at) * sizeof *slot);
     } else if (p->count == PC_MAX_TERMS) {
@@ -135,7 +126,7 @@ void pc_poly_add_scaled(pc_polynomial *p, const pc_polynomial *q, const pc_term 
     p->overflowed |= q->overflowed;
     for (int i = 0; i < q->count && !p->overflowed; i++) {
         pc_term term = q->terms[i];
-        term.coefficient = wrapping_mul(term.coefficient, scale->coefficient);
+        p->overflowed |= __builtin_mul_overflow(term.coefficient, scale->coefficient, &term.coefficient);
         for (int j = 0; j < scale->count; j++)
             p->overflowed |= !multiply_by_factor(&term, scale->factors[j]);
         pc_poly_add_term(p, &term);

@@ -13,16 +13,17 @@ typedef struct pc_term {
     pc_expr factors[PC_MAX_FACTORS];
 } pc_term;
 
-/* Terms in order, none zero and no two with the same factors. Coefficients wrap as integers do. */
+/* Terms in order, none zero and no two with the same factors. Coefficients never wrap: a size that passes 64 bits must
+ * keep the operations in which a run sees that. */
 typedef struct pc_polynomial {
     pc_pool *pool;
     int count;
-    bool overflowed; /* it needed more terms or factors than there is room for, and means nothing */
+    bool overflowed; /* a coefficient, the terms or the factors did not fit, and it means nothing */
     pc_term terms[PC_MAX_TERMS];
 } pc_polynomial;
 
 void pc_poly_clear(pc_polynomial *p, pc_pool *pool);
-/* An expression that is too long becomes one factor. */
+/* An expression that does not fit becomes one factor. */
 void pc_poly_of(pc_polynomial *p, pc_expr x);
 pc_expr pc_poly_expr(const pc_polynomial *p);
 pc_expr pc_term_expr(pc_pool *pool, const pc_term *term);

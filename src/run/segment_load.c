@@ -119,6 +119,33 @@ static bool has_branches(const segment_loader *s) {
     return count - longest > count / 8;
 }
 
+/* ---- Extents ---- */
+
+static void check_extent(segment_loader *s, pc_expr extent) {
+    if (pc_is_host(extent) && extent->hi == INT64_MAX)
+        pc_formulas_add_size(&s->writer, extent);
+}
+
+static void check_variable(void *user, pc_expr x) {
+    if (x->op == PC_VAR)
+        check_extent(user, x->args[0]);
+}
+
+static void check_variables_in(void *user, pc_expr *slot) {
+    if (*slot && ((*slot)->flags & PC_HAS_SYMBOL))
+        pc_visit(slot, 1, check_variable, user);
+}
+
+/* All that is left of the size of a tensor that was fused away is the extents of its reader's loops. */
+static void check_extents(segment_loader *s) {
+    for (int position = 0; position < s->stage->task_count; position++) {
+        pc_step step = *s->stage->tasks[position].step;
+        for (int axis = 0; axis < step.domain.rank; axis++)
+            check_extent(s, step.domain.dims[axis]);
+        pc_step_exprs(&step, check_variables_in, s);
+    }
+}
+
 /* ---- Tactics ---- */
 
 /* NULL for a library call that cannot be made here. */
@@ -206,6 +233,7 @@ void pc_load_segment(pc_loader *loader, pc_stage *stage) {
         .writers = {.arena = loader->scratch},
         .keyed = {.arena = loader->scratch}};
     find_lifetimes(&s);
+    check_extents(&s);
     if (segment->launches) {
         load_tactics(&s);
         segment->branches = runner->options->branches > 1 && !segment->direct && has_branches(&s);
