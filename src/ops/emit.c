@@ -72,7 +72,7 @@ pc_step *pc_new_step(pc_lower *l, pc_step_kind kind) {
 }
 
 static void gather_flags(void *user, pc_expr *slot) {
-    *(unsigned *)user |= *slot ? (*slot)->flags : 0;
+    *(unsigned *)user |= (*slot)->flags;
 }
 
 static bool is_foldable(pc_lower *l, pc_step *step, const pc_tensors *writes) {

@@ -132,17 +132,17 @@ static void check_variable(void *user, pc_expr x) {
 }
 
 static void check_variables_in(void *user, pc_expr *slot) {
-    if (*slot && ((*slot)->flags & PC_HAS_SYMBOL))
+    if ((*slot)->flags & PC_HAS_SYMBOL)
         pc_visit(slot, 1, check_variable, user);
 }
 
 /* All that is left of the size of a tensor that was fused away is the extents of its reader's loops. */
 static void check_extents(segment_loader *s) {
     for (int position = 0; position < s->stage->task_count; position++) {
-        pc_step step = *s->stage->tasks[position].step;
-        for (int axis = 0; axis < step.domain.rank; axis++)
-            check_extent(s, step.domain.dims[axis]);
-        pc_step_exprs(&step, check_variables_in, s);
+        const pc_step *step = s->stage->tasks[position].step;
+        for (int axis = 0; axis < step->domain.rank; axis++)
+            check_extent(s, step->domain.dims[axis]);
+        pc_step_exprs((pc_step *)step, check_variables_in, s);
     }
 }
 
