@@ -84,10 +84,13 @@ bench: build
 	$(PYTHON) -m pip install -q -r bench/requirements.txt
 	$(PYTHON) bench/run.py $(ARGS)
 
+# The exit status decides. Each process's text is held until it ends, since processes that share a pipe mix their lines.
+TIDY = said=$$(clang-tidy --config-file=.clang-tidy -p build --quiet "$$@" 2>&1) || { printf "%s\n" "$$said"; exit 1; }
+
 lint: build
 	clang-format --dry-run --Werror $(C_FILES)
 	git ls-files '*.c' | grep -Ff - build/compile_commands.json | grep -Po '"file": "\K[^"]+' | sort -u | \
-	    xargs -P $(JOBS) -n 8 clang-tidy -p build --quiet 2>&1 | grep -v 'warnings\? generated' | (! grep .)
+	    xargs -d '\n' -P $(JOBS) -n 8 sh -c '$(TIDY)' clang-tidy
 	$(PYTHON) scripts/check_layers.py
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
