@@ -194,7 +194,7 @@ static void read_input(cli_session *session, const char *argument) {
     precast_tensors_free(tensors);
 }
 
-/* ---- Seeded inputs. `reduce` has no engine to ask, and src/capture/inputs.c makes the same ones for it ---- */
+/* ---- Seeded inputs. `reduce` has no engine to ask, and src/debug/inputs.c makes the same ones for it ---- */
 
 /* For a dynamic axis of which nothing is known; the first axis is taken for a batch of one. */
 #define DEFAULT_SIZE 32

@@ -10,5 +10,5 @@ foreach(name ${names})
   string(APPEND arrays "static const unsigned char ${identifier}[] = {${bytes}0};\n")
   string(APPEND entries "    {\"${name}\", (const char *)${identifier}},\n")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"backend/cuda/sources.h\"\n${arrays}"
+file(WRITE ${OUTPUT} "#include \"backend/cuda/codegen/sources.h\"\n${arrays}"
                      "const pc_source_file pc_source_files[] = {\n${entries}    {0, 0}};\n")

@@ -1,11 +1,11 @@
 /* The public functions that look after the cache. */
-#include "engine/cache.h"
+#include "cache/cache.h"
 
 #include <string.h>
 #include <unistd.h>
 #include <zlib.h>
 
-#include "engine/store.h"
+#include "cache/store.h"
 
 typedef struct task {
     json_t *(*work)(pc_arena *arena, pc_cache *cache, const struct task *job);

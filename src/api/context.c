@@ -63,14 +63,20 @@ precast_status *precast_set_output(precast_context *context, size_t index, void 
     return pc_bind_output(context, (int)index, data, capacity, device);
 }
 
-precast_status *precast_run(precast_context *context) {
+static pc_status run(precast_context *context, bool wait) {
     PC_TRY(check_idle(context));
-    return pc_capture_run(context->engine->capture, context, true);
+    pc_watched_run watched = pc_capture_before_run(context->engine->capture, context);
+    pc_status status = pc_run_request(context, wait);
+    pc_capture_after_run(&watched, status);
+    return status;
+}
+
+precast_status *precast_run(precast_context *context) {
+    return run(context, true);
 }
 
 precast_status *precast_enqueue(precast_context *context) {
-    PC_TRY(check_idle(context));
-    return pc_capture_run(context->engine->capture, context, false);
+    return run(context, false);
 }
 
 precast_status *precast_profile(precast_context *context, char **json) {

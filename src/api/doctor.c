@@ -2,7 +2,7 @@
 #include "backend/backend.h"
 #include "backend/compiler.h"
 #include "backend/cpu/cpu.h"
-#include "engine/cache.h"
+#include "cache/cache.h"
 
 typedef struct examination {
     const precast_options *options;

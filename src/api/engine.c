@@ -5,10 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/order.h"
+#include "build/independent_rows.h"
 #include "capture/capture.h"
-#include "engine/range_text.h"
-#include "engine/rows.h"
+#include "ranges/range_text.h"
+#include "resolve/resolve.h"
 #include "run/run.h"
 
 const char *precast_version(void) {

@@ -3,8 +3,8 @@
 #define PC_API_ENGINE_H
 
 #include "base/threads.h"
-#include "engine/options.h"
-#include "engine/ranges.h"
+#include "options/options.h"
+#include "ranges/ranges.h"
 
 struct precast_engine {
     atomic_int references;    /* the caller's, and one for each context */

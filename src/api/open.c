@@ -3,11 +3,11 @@
 #include <sys/mman.h>
 
 #include "api/engine.h"
-#include "api/order.h"
 #include "base/log.h"
 #include "capture/capture.h"
-#include "engine/names.h"
-#include "engine/range_text.h"
+#include "format/names.h"
+#include "ranges/range_text.h"
+#include "resolve/resolve.h"
 #include "run/run.h"
 
 /* An engine with its options and threads, and no program yet. */
@@ -30,14 +30,14 @@ typedef struct opening {
     bool from_memory, is_engine; /* what `source.bytes` are, if there is no path */
     const char *output;
     char **json;
-    pc_delivery delivery;
+    pc_engine_image image;
 } opening;
 
-static pc_order order_for(pc_arena *arena, const opening *job, bool must_run) {
+static pc_build_request request_for(pc_arena *arena, const opening *job, bool must_run) {
     precast_engine *engine = job->engine;
-    pc_order order = {arena, engine->options, engine->threads, &engine->stats, job->source, must_run};
-    pc_order_prepare(&order, true);
-    return order;
+    pc_build_request request = {arena, engine->options, engine->threads, &engine->stats, job->source, must_run};
+    pc_prepare_build_request(&request, true);
+    return request;
 }
 
 /* ---- Engine files ---- */
@@ -93,9 +93,9 @@ static void read_engine_file(void *user) {
     pc_arena *scratch = ((file_reading *)user)->scratch;
     opening *job = ((file_reading *)user)->job;
     precast_engine *engine = job->engine;
-    pc_unpack(&engine->arena, scratch, &job->delivery, engine->threads, job->delivery.mapped);
-    const pc_program *program = job->delivery.program;
-    check_custom_ops(scratch, engine->options, job->delivery.manifest);
+    pc_unpack(&engine->arena, scratch, &job->image, engine->threads, job->image.mapped);
+    const pc_program *program = job->image.program;
+    check_custom_ops(scratch, engine->options, job->image.manifest);
     pc_check(pc_device_for(engine->options, program->target, program->ptx, &engine->device));
 }
 
@@ -104,22 +104,22 @@ static const pc_ranges *open_engine_file(pc_arena *scratch, opening *job) {
     const char *path = job->source.path;
     pc_pieces bytes = {0};
     pc_pieces_add(scratch, &bytes, job->source.bytes);
-    job->delivery = (pc_delivery){path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes),
-                                  path != NULL};
+    job->image = (pc_engine_image){path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes),
+                                   path != NULL};
     pc_check(pc_annotate(pc_catch(read_engine_file, &(file_reading){scratch, job}), "%s", path ? path : "the engine"));
-    warn_of_idle_options(scratch, engine->options, job->delivery.manifest);
-    return ranges_for_program(scratch, engine->options, job->delivery.program);
+    warn_of_idle_options(scratch, engine->options, job->image.manifest);
+    return ranges_for_program(scratch, engine->options, job->image.program);
 }
 
 /* ---- Models ---- */
 
 static const pc_ranges *open_model(pc_arena *scratch, opening *job) {
     precast_engine *engine = job->engine;
-    pc_order order = order_for(scratch, job, true);
-    job->delivery = pc_order_fulfil(&order, &engine->arena, false);
-    pc_adopt_names(&engine->arena, scratch, job->delivery.program, order.model);
-    engine->device = order.destination.device;
-    return order.ranges;
+    pc_build_request request = request_for(scratch, job, true);
+    job->image = pc_resolve_engine(&request, &engine->arena, false);
+    pc_adopt_names(&engine->arena, scratch, job->image.program, request.model);
+    engine->device = request.destination.device;
+    return request.ranges;
 }
 
 /* ---- Opening ---- */
@@ -132,13 +132,12 @@ static void load_program(pc_arena *scratch, void *user) {
         job->is_engine = pc_is_engine_file(job->source.bytes);
     }
     const pc_ranges *ranges = job->is_engine ? open_engine_file(scratch, job) : open_model(scratch, job);
-    ranges = ranges ? ranges : pc_manifest_ranges(scratch, job->delivery.manifest);
+    ranges = ranges ? ranges : pc_manifest_ranges(scratch, job->image.manifest);
     if (!ranges && engine->options->refuse_out_of_range)
         pc_log(engine->options->log_level, PRECAST_LOG_WARNING, "out_of_range=refuse has no effect without ranges");
-    engine->file = job->delivery.file;
-    engine->program = job->delivery.program;
-    engine->manifest =
-        pc_format(&engine->arena, "%s", (const char *)pc_json_print(scratch, job->delivery.manifest).data);
+    engine->file = job->image.file;
+    engine->program = job->image.program;
+    engine->manifest = pc_format(&engine->arena, "%s", (const char *)pc_json_print(scratch, job->image.manifest).data);
     engine->monitor = pc_monitor_create(&engine->arena, engine->program, ranges, engine->options, &engine->stats);
 }
 
@@ -150,7 +149,7 @@ static pc_status load_engine(opening *job) {
                              engine->threads, &engine->stats,  engine->monitor};
     PC_TRY(pc_runner_create(&setup, &engine->runner));
     /* What is still needed comes back from the file on demand. */
-    if (job->delivery.mapped && (engine->device || job->is_engine))
+    if (job->image.mapped && (engine->device || job->is_engine))
         madvise((void *)engine->file.data, engine->file.size, MADV_DONTNEED);
     return NULL;
 }
@@ -212,17 +211,17 @@ static pc_status without_loading(void (*body)(pc_arena *arena, void *user), open
     return status;
 }
 
-static void report_untuned(const pc_order *order, const json_t *manifest) {
+static void report_untuned(const pc_build_request *request, const json_t *manifest) {
     enum { NAMED = 5 };
     const json_t *steps = json_object_get(manifest, "untuned_steps");
-    if (pc_manifest_is_tuned(manifest) || order->options->tuning_seconds <= 0)
+    if (pc_manifest_is_tuned(manifest) || request->options->tuning_seconds <= 0)
         return;
-    pc_text names = {.arena = order->arena};
+    pc_text names = {.arena = request->arena};
     for (size_t i = 0; i < PC_MIN(json_array_size(steps), (size_t)NAMED); i++)
         pc_print(&names, "%s%s", i ? ", " : "", json_string_value(json_array_get(steps, i)));
-    pc_log(order->options->log_level, PRECAST_LOG_WARNING,
+    pc_log(request->options->log_level, PRECAST_LOG_WARNING,
            "%zu steps are untuned, since there is no %s GPU here and no timing for them: %s%s", json_array_size(steps),
-           order->destination.target, pc_text_string(&names),
+           request->destination.target, pc_text_string(&names),
            json_array_size(steps) > NAMED ? ", and more that the manifest lists" : "");
 }
 
@@ -232,21 +231,21 @@ static void build_only(pc_arena *arena, void *user) {
     if (job->output)
         pc_check_engine_name(job->output);
     job->source.bytes = pc_map_model_or_engine(arena, job->source.path);
-    pc_order order = order_for(arena, job, false);
+    pc_build_request request = request_for(arena, job, false);
     pc_pieces file = {0};
     json_t *manifest = NULL;
-    if (job->output && order.options->cache_mode != PC_CACHE_FROZEN) {
-        file = pc_order_build(&order, &manifest);
+    if (job->output && request.options->cache_mode != PC_CACHE_FROZEN) {
+        file = pc_build_afresh(&request, &manifest);
     } else {
-        pc_delivery delivery = pc_order_fulfil(&order, &job->engine->arena, true);
-        pc_pieces_add(arena, &file, delivery.file);
-        manifest = delivery.manifest;
+        pc_engine_image image = pc_resolve_engine(&request, &job->engine->arena, true);
+        pc_pieces_add(arena, &file, image.file);
+        manifest = image.manifest;
     }
     if (job->output)
         pc_check(pc_write_file(job->output, file.list.items, file.list.count, 0644, true));
-    if (job->output && order.cache->writable)
-        pc_cache_prune(arena, order.cache, NULL);
-    report_untuned(&order, manifest);
+    if (job->output && request.cache->writable)
+        pc_cache_prune(arena, request.cache, NULL);
+    report_untuned(&request, manifest);
     job->engine->manifest = pc_format(&job->engine->arena, "%s", (const char *)pc_json_print(arena, manifest).data);
 }
 
@@ -267,11 +266,11 @@ precast_status *precast_build(const char *path, const precast_options *options, 
 
 static void inspect(pc_arena *arena, void *user) {
     opening *job = user;
-    job->delivery.file = pc_map_model_or_engine(arena, job->source.path);
-    if (!pc_is_engine_file(job->delivery.file))
+    job->image.file = pc_map_model_or_engine(arena, job->source.path);
+    if (!pc_is_engine_file(job->image.file))
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s is not an engine file", job->source.path);
     pc_status status = pc_catch(read_engine_file, &(file_reading){arena, job});
-    json_t *report = job->delivery.manifest;
+    json_t *report = job->image.manifest;
     if (!report)
         pc_raise(pc_annotate(status, "%s", job->source.path));
     const char *reason = status ? pc_keep_message(arena, status) : NULL;
@@ -290,9 +289,9 @@ static void why(pc_arena *arena, void *user) {
     opening *job = user;
     precast_engine *engine = job->engine;
     job->source.bytes = pc_map_model_or_engine(arena, job->source.path);
-    pc_order order = {arena, engine->options, engine->threads, &engine->stats, job->source};
-    pc_order_prepare(&order, false);
-    *job->json = pc_json_export(arena, pc_order_forecast(&order));
+    pc_build_request request = {arena, engine->options, engine->threads, &engine->stats, job->source};
+    pc_prepare_build_request(&request, false);
+    *job->json = pc_json_export(arena, pc_forecast_cache(&request));
 }
 
 precast_status *precast_cache_why(const char *path, const precast_options *options, char **json) {

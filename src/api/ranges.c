@@ -1,5 +1,5 @@
 /* The public functions that read, merge and convert shape ranges. */
-#include "engine/range_text.h"
+#include "ranges/range_text.h"
 
 struct precast_ranges {
     pc_arena arena;

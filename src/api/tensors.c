@@ -2,12 +2,12 @@
 #include <string.h>
 #include <strings.h>
 
-#include "engine/npy.h"
-#include "engine/zip.h"
 #include "ir/dtype.h"
 #include "ir/value.h"
 #include "onnx/onnx.h"
 #include "onnx/tensor.h"
+#include "tensorio/npy.h"
+#include "tensorio/zip.h"
 
 typedef struct named_value {
     const char *name;

@@ -12,8 +12,8 @@
 typedef struct pc_device pc_device;
 typedef struct pc_stream pc_stream; /* the driver's own handle, so that a caller's stream is one too */
 typedef struct pc_event pc_event;
-typedef struct pc_recording pc_recording; /* a graph, ready to replay */
-typedef struct pc_code pc_code;           /* a loaded kernel, or a planned library call */
+typedef struct pc_recording pc_recording;   /* a graph, ready to replay */
+typedef struct pc_executable pc_executable; /* a loaded kernel, or a planned library call */
 
 typedef enum pc_memory_kind {
     PC_MEMORY_DEVICE,
@@ -117,14 +117,14 @@ struct pc_device {
     pc_status (*elapsed)(pc_device *device, pc_event *start, pc_event *end, double *microseconds);
 
     /* Code. `plan_library` gives NULL where the library is missing or cannot make the call. */
-    pc_status (*load_kernel)(pc_device *device, const pc_kernel *kernel, pc_code **code);
-    pc_status (*plan_library)(pc_device *device, const pc_launch *launch, pc_code **code);
-    void (*unload)(pc_device *device, pc_code *code);
+    pc_status (*load_kernel)(pc_device *device, const pc_kernel *kernel, pc_executable **code);
+    pc_status (*plan_library)(pc_device *device, const pc_launch *launch, pc_executable **code);
+    void (*unload)(pc_device *device, pc_executable *code);
 
     /* Enqueues a launch, or nothing if it is empty. `after_kernel` says that the stream's last work is a
      * kernel from this function, and lets a dependent launch overlap it. So the first launch after
      * `write_block` passes false, and the block is whole before any kernel starts. */
-    pc_status (*launch)(pc_device *device, pc_stream *stream, const pc_launch *launch, const pc_code *code,
+    pc_status (*launch)(pc_device *device, pc_stream *stream, const pc_launch *launch, const pc_executable *code,
                         const pc_binding *binding, bool after_kernel);
     /* Writes `count` slots in stream order. The values travel with the call, also into a recording. */
     pc_status (*write_block)(pc_device *device, pc_stream *stream, void *block, const pc_scalar *values, int count);

@@ -3,10 +3,10 @@
 #define PC_BUILD_BUILD_H
 
 #include "backend/backend.h"
-#include "engine/options.h"
-#include "engine/program.h"
-#include "engine/ranges.h"
-#include "engine/store.h"
+#include "cache/store.h"
+#include "ir/program.h"
+#include "options/options.h"
+#include "ranges/ranges.h"
 
 typedef struct pc_build_setup {
     const precast_options *options;

@@ -2,8 +2,8 @@
 #ifndef PC_BUILD_CLAIM_H
 #define PC_BUILD_CLAIM_H
 
-#include "engine/options.h"
 #include "ir/graph.h"
+#include "options/options.h"
 
 typedef struct pc_claim {
     int part;           /* -1 if the node is left to the framework */

@@ -4,8 +4,8 @@
 
 #include "base/hash.h"
 #include "base/threads.h"
-#include "engine/options.h"
 #include "ir/plan.h"
+#include "options/options.h"
 
 typedef struct pc_pass_setup {
     const precast_options *options;

@@ -10,7 +10,7 @@
 #include "capture/recorder.h"
 #include "run/context.h"
 
-enum { OWN, SESSION, ROLES };
+enum { OWN, SESSION, ROLES = PC_CAPTURES_AT_ONCE };
 
 struct pc_capture {
     const precast_options *options;
@@ -265,17 +265,19 @@ static bool is_in_callers_graph(precast_context *context) {
     return recording;
 }
 
-pc_status pc_capture_run(pc_capture *capture, precast_context *context, bool wait) {
+pc_watched_run pc_capture_before_run(pc_capture *capture, precast_context *context) {
+    pc_watched_run run = {0};
     if (!capture || (!capture->options->capture && !atomic_load_explicit(&session.number, memory_order_relaxed)) ||
         is_in_callers_graph(context))
-        return pc_run_request(context, wait);
+        return run;
     pc_recorder *recorders[ROLES];
-    pc_request_record *requests[ROLES];
     update_recorders(capture, NULL, recorders);
     for (int role = OWN; role < ROLES; role++)
-        requests[role] = recorders[role] ? pc_request_begin(recorders[role], context) : NULL;
-    pc_status status = pc_run_request(context, wait);
+        run.records[role] = recorders[role] ? pc_request_begin(recorders[role], context) : NULL;
+    return run;
+}
+
+void pc_capture_after_run(const pc_watched_run *run, const precast_status *status) {
     for (int role = OWN; role < ROLES; role++)
-        pc_request_end(requests[role], status);
-    return status;
+        pc_request_end(run->records[role], status);
 }

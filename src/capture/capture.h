@@ -4,8 +4,8 @@
 #define PC_CAPTURE_CAPTURE_H
 
 #include "backend/backend.h"
-#include "engine/options.h"
-#include "engine/program.h"
+#include "ir/program.h"
+#include "options/options.h"
 
 /* One engine's part in captures, present or future. */
 typedef struct pc_capture pc_capture;
@@ -32,8 +32,16 @@ pc_capture *pc_capture_begin(const precast_options *options, const pc_capture_so
 void pc_capture_end(pc_capture *capture, const pc_capture_result *result, const precast_status *status);
 void pc_capture_free(pc_capture *capture);
 
-/* pc_run_request, recorded if a capture is on. Any thread may call it. */
-PC_MUST_USE pc_status pc_capture_run(pc_capture *capture, precast_context *context, bool wait);
+/* An engine's own capture, and the process's. */
+enum { PC_CAPTURES_AT_ONCE = 2 };
+
+typedef struct pc_watched_run {
+    struct pc_request_record *records[PC_CAPTURES_AT_ONCE];
+} pc_watched_run;
+
+/* Around a run, whose inputs and outputs they record if a capture is on. Any thread may call them. */
+pc_watched_run pc_capture_before_run(pc_capture *capture, precast_context *context);
+void pc_capture_after_run(const pc_watched_run *run, const precast_status *status);
 
 /* The capture of the whole process. NULL stops it. */
 PC_MUST_USE pc_status pc_capture_set_session(const precast_options *options);

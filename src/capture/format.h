@@ -3,8 +3,8 @@
 #ifndef PC_CAPTURE_FORMAT_H
 #define PC_CAPTURE_FORMAT_H
 
+#include "base/json.h"
 #include "capture/values.h"
-#include "engine/json.h"
 
 #define PC_CAPTURE_FORMAT "precast-capture"
 #define PC_CAPTURE_VERSION 1

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "capture/recorder.h"
-#include "engine/file.h"
+#include "format/file.h"
 #include "onnx/onnx.h"
 
 #define LEAST_BLOB_BYTES 1024 /* smaller weights stay in the graph */

@@ -2,9 +2,9 @@
 #ifndef PC_CAPTURE_VALUES_H
 #define PC_CAPTURE_VALUES_H
 
-#include "engine/options.h"
 #include "ir/graph.h"
 #include "ir/value.h"
+#include "options/options.h"
 
 /* Hands a reference to the arena. */
 precast_value *pc_hold_value(pc_arena *arena, precast_value *value);

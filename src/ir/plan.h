@@ -18,6 +18,13 @@ typedef struct pc_shape {
     pc_expr dims[PRECAST_MAX_RANK];
 } pc_shape;
 
+/* A position in a tensor or a domain. */
+typedef struct pc_index {
+    pc_expr at[PRECAST_MAX_RANK];
+} pc_index;
+
+#define PC_INDEX(...) ((pc_index){{__VA_ARGS__}})
+
 typedef PC_VEC(int) pc_ints;
 
 /* ---- Tensors ---- */
@@ -50,6 +57,7 @@ typedef PC_VEC(pc_tensor *) pc_tensors;
 
 /* ---- Steps ---- */
 
+/* Each has a descriptor in ir/kinds.c. */
 typedef enum pc_step_kind {
     /* Kernels. */
     PC_STEP_MAP = 0,
@@ -100,13 +108,15 @@ typedef struct pc_matmul {
     pc_expr a, b, depth;
 } pc_matmul;
 
+enum { PC_MAX_SPATIAL_AXES = 3 };
+
 /* Domain [1, images * output pixels, output channels], with ACC the convolution there. inputs[0] is
  * [images, spatial..., channels] and inputs[1] is [output channels, kernel..., channels / groups]. */
 typedef struct pc_conv {
-    int rank; /* spatial axes, 1 to 3 */
-    int64_t groups, strides[3], dilations[3];
-    pc_expr pads[3]; /* before each axis */
-    pc_expr output[3];
+    int rank; /* spatial axes, at least one */
+    int64_t groups, strides[PC_MAX_SPATIAL_AXES], dilations[PC_MAX_SPATIAL_AXES];
+    pc_expr pads[PC_MAX_SPATIAL_AXES]; /* before each axis */
+    pc_expr output[PC_MAX_SPATIAL_AXES];
 } pc_conv;
 
 /* Domain [batch, heads, queries, channels]. ACC in `score` is the sum over features of

@@ -1,7 +1,7 @@
 /* Expressions, steps and plans as text, for dumps and messages. */
 #include <inttypes.h>
 
-#include "ir/plan.h"
+#include "ir/kinds.h"
 #include "ir/tactic.h"
 
 const char *pc_op_name(pc_op op) {
@@ -169,44 +169,33 @@ static void print_block(pc_text *text, const pc_plan *plan, const pc_block *bloc
     print_tensors(text, plan, indent, "results", block->results);
 }
 
-static void print_parameters(pc_text *text, const pc_plan *plan, const pc_step *step) {
-    const pc_attention *attention = &step->attention;
-    switch (step->kind) {
-    case PC_STEP_MATMUL:
-        print_exprs(text, plan, " depth ", &step->matmul.depth, 1);
-        print_exprs(text, plan, " of ", (pc_expr[]){step->matmul.a, step->matmul.b}, 2);
-        break;
-    case PC_STEP_CONV:
-        pc_print(text, " groups %" PRId64, step->conv.groups);
-        for (int i = 0; i < step->conv.rank; i++) {
-            pc_print(text, "; stride %" PRId64 " dilation %" PRId64, step->conv.strides[i], step->conv.dilations[i]);
-            print_exprs(text, plan, " pad ", &step->conv.pads[i], 1);
-        }
-        break;
-    case PC_STEP_ATTENTION:
-        pc_print(text, " group %" PRId64 "%s", attention->group, attention->zero_empty_rows ? " zero_empty_rows" : "");
-        print_exprs(text, plan, " keys ", &attention->keys, 1);
-        print_exprs(text, plan, " features ", &attention->features, 1);
-        print_exprs(text, plan, " of ", (pc_expr[]){attention->q, attention->k, attention->v}, 3);
-        print_exprs(text, plan, " score ", &attention->score, 1);
-        break;
-    case PC_STEP_SCATTER:
-    case PC_STEP_SCAN:
-        pc_print(text, " by %s", pc_op_name(step->kind == PC_STEP_SCAN ? step->scan.combine : step->scatter.combine));
-        break;
-    case PC_STEP_REQUIRE:
-    case PC_STEP_IF:
-        print_exprs(text, plan, " ", step->kind == PC_STEP_IF ? &step->branch.condition : &step->require.condition, 1);
-        break;
-    case PC_STEP_LOOP:
-        print_exprs(text, plan, " ",
-                    (pc_expr[]){step->loop.iteration, step->loop.limit, step->loop.enter, step->loop.again}, 4);
-        break;
-    default:
-        break;
+typedef struct step_printer {
+    pc_text *text;
+    const pc_plan *plan;
+    int indent; /* of what stands under the step's first line */
+} step_printer;
+
+/* On the step's first line. Texts and bytes are left out, since a model chose them. */
+static void print_short_field(void *user, const pc_field *field, void *value) {
+    const step_printer *p = user;
+    if (field->type >= PC_FIELD_EXPR && field->type <= PC_FIELD_SYMBOL) {
+        pc_print(p->text, " %s", field->name);
+        print_exprs(p->text, p->plan, "=", value, 1);
+    } else if (field->type == PC_FIELD_FLAG && *(bool *)value) {
+        pc_print(p->text, " %s", field->name);
+    } else if (field->type == PC_FIELD_NUMBER) {
+        pc_print(p->text, " %s=%" PRId64, field->name, *(int64_t *)value);
+    } else if (field->type == PC_FIELD_OP) {
+        pc_print(p->text, " %s=%s", field->name, pc_op_name(*(pc_op *)value));
     }
-    if (step->symbols.count)
-        print_exprs(text, plan, " defines ", step->symbols.items, step->symbols.count);
+}
+
+static void print_long_field(void *user, const pc_field *field, void *value) {
+    const step_printer *p = user;
+    if (field->type == PC_FIELD_BOUND)
+        print_tensors(p->text, p->plan, p->indent, field->name, *(pc_tensors *)value);
+    else if (field->type == PC_FIELD_BLOCK)
+        print_block(p->text, p->plan, value, p->indent);
 }
 
 void pc_print_step(pc_text *text, const pc_plan *plan, const pc_step *step, int indent) {
@@ -220,7 +209,10 @@ void pc_print_step(pc_text *text, const pc_plan *plan, const pc_step *step, int 
         pc_print(text, " ");
         print_shape(text, plan, &step->domain);
     }
-    print_parameters(text, plan, step);
+    step_printer fields = {text, plan, inner};
+    pc_step_fields((pc_step *)step, print_short_field, &fields);
+    if (step->symbols.count)
+        print_exprs(text, plan, " defines ", step->symbols.items, step->symbols.count);
     int last = step->nodes.count ? step->nodes.items[step->nodes.count - 1] : -1;
     if (last >= 0 && last < plan->nodes.count)
         pc_print(text, "  # %s", plan->nodes.items[last].name);
@@ -243,11 +235,7 @@ void pc_print_step(pc_text *text, const pc_plan *plan, const pc_step *step, int 
         print_exprs(text, plan, " if ", &step->tactics.items[i]->guard, 1);
         pc_print(text, "\n");
     }
-    if (step->kind == PC_STEP_LOOP)
-        print_tensors(text, plan, inner, "parameters", step->loop.parameters);
-    pc_block *blocks[2];
-    for (int i = 0, count = pc_step_blocks(step, blocks); i < count; i++)
-        print_block(text, plan, blocks[i], inner);
+    pc_step_fields((pc_step *)step, print_long_field, &fields);
 }
 
 void pc_print_plan(pc_text *text, const pc_plan *plan) {

@@ -1,6 +1,6 @@
 /* Making steps, and finding what they hold. */
 #include "base/hash.h"
-#include "ir/plan.h"
+#include "ir/kinds.h"
 
 pc_step *pc_step_create(pc_plan *plan, pc_step_kind kind) {
     pc_step *step = PC_NEW(plan->arena, pc_step);
@@ -11,6 +11,15 @@ pc_step *pc_step_create(pc_plan *plan, pc_step_kind kind) {
 #define UNSHARE(arena, vec)                                                                                            \
     ((vec).items = pc_copy(arena, (vec).items, (size_t)(vec).count * sizeof *(vec).items), (vec).capacity = (vec).count)
 
+static void unshare_field(void *arena, const pc_field *field, void *value) {
+    if (field->type == PC_FIELD_OFFSETS)
+        UNSHARE(arena, *(pc_ints *)value);
+    else if (field->type == PC_FIELD_VALUES)
+        UNSHARE(arena, *(pc_exprs *)value);
+    else if (field->type == PC_FIELD_BOUND)
+        UNSHARE(arena, *(pc_tensors *)value);
+}
+
 pc_step *pc_step_clone(pc_plan *plan, const pc_step *step) {
     pc_arena *arena = plan->arena;
     pc_step *copy = pc_copy(arena, step, sizeof *step);
@@ -20,12 +29,7 @@ pc_step *pc_step_clone(pc_plan *plan, const pc_step *step) {
     UNSHARE(arena, copy->outputs);
     UNSHARE(arena, copy->symbols);
     UNSHARE(arena, copy->tactics);
-    if (step->kind == PC_STEP_FETCH)
-        UNSHARE(arena, copy->fetch.offsets);
-    if (step->kind == PC_STEP_REQUIRE)
-        UNSHARE(arena, copy->require.values);
-    if (step->kind == PC_STEP_LOOP)
-        UNSHARE(arena, copy->loop.parameters);
+    pc_step_fields(copy, unshare_field, arena);
     return copy;
 }
 
@@ -36,27 +40,12 @@ void pc_step_store(pc_plan *plan, pc_step *step, pc_tensor *tensor, const pc_exp
     PC_PUSH(plan->arena, step->stores, store);
 }
 
-const char *pc_step_kind_name(pc_step_kind kind) {
-    static const char *const names[] = {[PC_STEP_MAP] = "map",         [PC_STEP_MATMUL] = "matmul",
-                                        [PC_STEP_CONV] = "conv",       [PC_STEP_ATTENTION] = "attention",
-                                        [PC_STEP_SCATTER] = "scatter", [PC_STEP_SCAN] = "scan",
-                                        [PC_STEP_SORT] = "sort",       [PC_STEP_COMPACT] = "compact",
-                                        [PC_STEP_NMS] = "nms",         [PC_STEP_FETCH] = "fetch",
-                                        [PC_STEP_REQUIRE] = "require", [PC_STEP_COPY] = "copy",
-                                        [PC_STEP_IF] = "if",           [PC_STEP_LOOP] = "loop",
-                                        [PC_STEP_LATE] = "late",       [PC_STEP_CUSTOM] = "custom"};
-    return (unsigned)kind < (unsigned)PC_COUNT(names) && names[kind] ? names[kind] : "unknown";
-}
-
 int pc_step_blocks(const pc_step *step, pc_block *blocks[2]) {
-    pc_step *owner = (pc_step *)step;
-    if (step->kind == PC_STEP_IF) {
-        blocks[0] = &owner->branch.then;
-        blocks[1] = &owner->branch.otherwise;
-        return 2;
-    }
-    blocks[0] = &owner->loop.body;
-    return step->kind == PC_STEP_LOOP;
+    int count = 0;
+    for (const pc_field *field = pc_kind_of(step)->fields; field->type; field++)
+        if (field->type == PC_FIELD_BLOCK)
+            blocks[count++] = (pc_block *)((char *)step + field->offset);
+    return count;
 }
 
 /* ---- Expressions ---- */
@@ -72,49 +61,17 @@ static void visit_slots(const slot_visitor *v, pc_expr *slots, int count) {
             v->visit(v->user, &slots[i]);
 }
 
-static void visit_kind(const slot_visitor *v, pc_step *step) {
-    pc_expr *slots[6] = {0};
-    switch (step->kind) {
-    case PC_STEP_MATMUL:
-        slots[0] = &step->matmul.a;
-        slots[1] = &step->matmul.b;
-        slots[2] = &step->matmul.depth;
-        break;
-    case PC_STEP_CONV:
-        visit_slots(v, step->conv.pads, step->conv.rank);
-        visit_slots(v, step->conv.output, step->conv.rank);
-        break;
-    case PC_STEP_ATTENTION:
-        slots[0] = &step->attention.q;
-        slots[1] = &step->attention.k;
-        slots[2] = &step->attention.v;
-        slots[3] = &step->attention.score;
-        slots[4] = &step->attention.keys;
-        slots[5] = &step->attention.features;
-        break;
-    case PC_STEP_REQUIRE:
-        slots[0] = &step->require.condition;
-        visit_slots(v, step->require.values.items, step->require.values.count);
-        break;
-    case PC_STEP_IF:
-        slots[0] = &step->branch.condition;
-        break;
-    case PC_STEP_LOOP:
-        slots[0] = &step->loop.limit;
-        slots[1] = &step->loop.enter;
-        slots[2] = &step->loop.again;
-        break;
-    default:
-        break;
-    }
-    for (int i = 0; i < PC_COUNT(slots) && slots[i]; i++)
-        visit_slots(v, slots[i], 1);
+static void visit_field(void *visitor, const pc_field *field, void *value) {
+    if (field->type >= PC_FIELD_EXPR && field->type <= PC_FIELD_CONDITION)
+        visit_slots(visitor, value, 1);
+    else if (field->type == PC_FIELD_VALUES)
+        visit_slots(visitor, ((pc_exprs *)value)->items, ((pc_exprs *)value)->count);
 }
 
 void pc_step_exprs(pc_step *step, void (*visit)(void *user, pc_expr *slot), void *user) {
     slot_visitor v = {visit, user};
     visit_slots(&v, step->domain.dims, step->domain.rank);
-    visit_kind(&v, step);
+    pc_step_fields(step, visit_field, &v);
     for (int i = 0; i < step->stores.count; i++) {
         pc_store *store = &step->stores.items[i];
         if (store->offset)
@@ -170,11 +127,15 @@ static void add_accessed_in(void *user, pc_expr *slot) {
         pc_visit(slot, 1, add_accessed, user);
 }
 
+static void exclude_bound(void *set, const pc_field *field, void *value) {
+    if (field->type == PC_FIELD_BOUND)
+        exclude_tensors(set, *(pc_tensors *)value);
+}
+
 static void add_reads(tensor_set *set, const pc_step *step) {
     add_tensors(set, step->inputs);
     pc_step_exprs((pc_step *)step, add_accessed_in, set);
-    if (step->kind == PC_STEP_LOOP)
-        exclude_tensors(set, step->loop.parameters);
+    pc_step_fields((pc_step *)step, exclude_bound, set);
     pc_block *blocks[2];
     for (int i = 0, count = pc_step_blocks(step, blocks); i < count; i++) {
         for (int j = 0; j < blocks[i]->steps.count; j++) {

@@ -64,12 +64,6 @@ pc_shape pc_shape_from(pc_lower *l, pc_tensor *sizes);
 /* `a / b` for dims, which is required to be exact. */
 pc_expr pc_split_dim(pc_lower *l, pc_expr a, pc_expr b, const char *what);
 
-typedef struct pc_index {
-    pc_expr at[PRECAST_MAX_RANK];
-} pc_index;
-
-#define PC_INDEX(...) ((pc_index){{__VA_ARGS__}})
-
 /* The variables of a map with this shape. */
 pc_index pc_vars(const pc_shape *shape);
 pc_expr pc_at(pc_lower *l, const pc_tensor *x, pc_index index);

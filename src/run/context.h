@@ -3,9 +3,9 @@
 #define PC_RUN_CONTEXT_H
 
 #include "ir/value.h"
-#include "run/lanes.h"
+#include "run/load/runner.h"
 #include "run/memory.h"
-#include "run/runner.h"
+#include "run/segment/lanes.h"
 
 /* A tensor or other value in hand. It holds a reference to `buffer` or to `value`, or with neither it
  * is a view of a constant or of the caller's memory. Zeroed, it is nothing. */

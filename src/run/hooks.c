@@ -5,14 +5,14 @@
 
 /* ---- At load ---- */
 
-typedef struct sight_finder {
+typedef struct tap_finder {
     pc_loader *loader;
-    const struct sight_finder *outer; /* that of the body around this one, or NULL */
-    pc_table tensors;                 /* by name; those whose mark is the task's index belong to the task at hand */
-    pc_table found;                   /* by node, point and position: a node's work may be spread over several steps */
-} sight_finder;
+    const struct tap_finder *outer; /* that of the body around this one, or NULL */
+    pc_table tensors;               /* by name; those whose mark is the task's index belong to the task at hand */
+    pc_table found;                 /* by node, point and position: a node's work may be spread over several steps */
+} tap_finder;
 
-static void enter_tensors(sight_finder *finder, const pc_task *task, const pc_tensors *tensors) {
+static void enter_tensors(tap_finder *finder, const pc_task *task, const pc_tensors *tensors) {
     for (int i = 0; i < tensors->count; i++) {
         const pc_tensor *tensor = tensors->items[i];
         if (tensor && tensor->name) {
@@ -23,15 +23,14 @@ static void enter_tensors(sight_finder *finder, const pc_task *task, const pc_te
 }
 
 /* A body's steps may do work of the nodes around it, the Loop's own included, which show their tensors there. */
-static bool is_found(const sight_finder *finder, const int *key, size_t size) {
+static bool is_found(const tap_finder *finder, const int *key, size_t size) {
     for (; finder; finder = finder->outer)
         if (pc_table_get(&finder->found, key, size))
             return true;
     return false;
 }
 
-static void add_sights(sight_finder *finder, pc_task *task, int node, precast_hook_point point,
-                       const pc_strings *names) {
+static void add_taps(tap_finder *finder, pc_task *task, int node, precast_hook_point point, const pc_strings *names) {
     pc_loader *loader = finder->loader;
     for (int i = 0; i < names->count; i++) {
         const pc_tensor *tensor = pc_table_get_text(&finder->tensors, names->items[i]);
@@ -39,11 +38,11 @@ static void add_sights(sight_finder *finder, pc_task *task, int node, precast_ho
         if (!tensor || loader->marks[tensor->id] != ~task->index || is_found(finder, key, sizeof key))
             continue;
         pc_table_put(&finder->found, key, sizeof key, tensor);
-        PC_PUSH(&loader->runner->arena, task->sights, (pc_sight){point, node, tensor, loader->locals[tensor->id]});
+        PC_PUSH(&loader->runner->arena, task->taps, (pc_tap){point, node, tensor, loader->locals[tensor->id]});
     }
 }
 
-static void find_sights(sight_finder *finder, pc_task *task) {
+static void find_taps(tap_finder *finder, pc_task *task) {
     const pc_step *step = task->step;
     const pc_plan *plan = finder->loader->routine->plan;
     enter_tensors(finder, task, pc_task_reads(finder->loader, task));
@@ -51,24 +50,24 @@ static void find_sights(sight_finder *finder, pc_task *task) {
         enter_tensors(finder, task, pc_task_writes(finder->loader, task));
     for (int i = 0; i < step->nodes.count; i++) {
         int node = step->nodes.items[i];
-        add_sights(finder, task, node, PRECAST_HOOK_INPUT, &plan->nodes.items[node].inputs);
+        add_taps(finder, task, node, PRECAST_HOOK_INPUT, &plan->nodes.items[node].inputs);
         if (pc_is_kernel(step))
-            add_sights(finder, task, node, PRECAST_HOOK_OUTPUT, &plan->nodes.items[node].outputs);
+            add_taps(finder, task, node, PRECAST_HOOK_OUTPUT, &plan->nodes.items[node].outputs);
     }
     if (pc_is_kernel(step))
         return;
     /* The host shows a step's inputs before it runs, when its outputs do not exist. */
     enter_tensors(finder, task, pc_task_writes(finder->loader, task));
     for (int i = 0; i < step->nodes.count; i++)
-        add_sights(finder, task, step->nodes.items[i], PRECAST_HOOK_OUTPUT,
-                   &plan->nodes.items[step->nodes.items[i]].outputs);
+        add_taps(finder, task, step->nodes.items[i], PRECAST_HOOK_OUTPUT,
+                 &plan->nodes.items[step->nodes.items[i]].outputs);
 }
 
-static void find_in_body(pc_loader *loader, const sight_finder *outer, const pc_body *body) {
-    sight_finder finder = {loader, outer, {.arena = loader->scratch}, {.arena = loader->scratch}};
+static void find_in_body(pc_loader *loader, const tap_finder *outer, const pc_body *body) {
+    tap_finder finder = {loader, outer, {.arena = loader->scratch}, {.arena = loader->scratch}};
     for (int s = 0; s < body->stages.count; s++)
         for (int i = 0; i < body->stages.items[s].task_count; i++)
-            find_sights(&finder, &body->stages.items[s].tasks[i]);
+            find_taps(&finder, &body->stages.items[s].tasks[i]);
     for (int s = 0; s < body->stages.count; s++) {
         const pc_stage *stage = &body->stages.items[s];
         for (int i = 0; i < PC_COUNT(stage->bodies) && stage->bodies[i]; i++)
@@ -76,7 +75,7 @@ static void find_in_body(pc_loader *loader, const sight_finder *outer, const pc_
     }
 }
 
-void pc_load_sights(pc_loader *loader) {
+void pc_load_taps(pc_loader *loader) {
     find_in_body(loader, NULL, &loader->routine->main);
 }
 
@@ -95,8 +94,8 @@ static void list_visible(pc_arena *arena, const pc_body *body, pc_table *table, 
         for (int i = 0; i < PC_COUNT(stage->bodies) && stage->bodies[i]; i++)
             list_visible(arena, stage->bodies[i], table, names);
         for (int t = 0; t < stage->task_count; t++)
-            for (int i = 0; i < stage->tasks[t].sights.count; i++) {
-                const char *name = stage->tasks[t].sights.items[i].tensor->name;
+            for (int i = 0; i < stage->tasks[t].taps.count; i++) {
+                const char *name = stage->tasks[t].taps.items[i].tensor->name;
                 pc_table_put_text(table, name, name);
                 PC_PUSH(arena, *names, name);
             }
@@ -154,15 +153,15 @@ pc_status pc_set_hook(precast_context *context, precast_hook_point point, precas
 
 /* ---- In a run ---- */
 
-static bool is_wanted(const precast_context *context, const pc_sight *sight) {
-    const pc_hook *hook = &context->hooks[sight->point];
-    return hook->call && (!hook->names.count || pc_table_get_text(&hook->names, sight->tensor->name));
+static bool is_wanted(const precast_context *context, const pc_tap *tap) {
+    const pc_hook *hook = &context->hooks[tap->point];
+    return hook->call && (!hook->names.count || pc_table_get_text(&hook->names, tap->tensor->name));
 }
 
 bool pc_is_watched(const precast_context *context, const pc_stage *stage) {
     for (int t = 0; t < stage->task_count; t++)
-        for (int i = 0; i < stage->tasks[t].sights.count; i++)
-            if (is_wanted(context, &stage->tasks[t].sights.items[i]))
+        for (int i = 0; i < stage->tasks[t].taps.count; i++)
+            if (is_wanted(context, &stage->tasks[t].taps.items[i]))
                 return true;
     return false;
 }
@@ -194,28 +193,27 @@ static pc_status widen(precast_value **value, precast_dtype dtype) {
     return NULL;
 }
 
-static pc_status show_datum(precast_context *context, const pc_sight *sight, const pc_datum *datum,
-                            precast_value **copy) {
+static pc_status show_datum(precast_context *context, const pc_tap *tap, const pc_datum *datum, precast_value **copy) {
     if (datum->value && datum->value->kind != PRECAST_TENSOR)
         return NULL;
     if (datum->tensor.dtype == PRECAST_STRING)
         PC_TRY(precast_value_create_tensor(&datum->tensor, copy));
     else
         PC_TRY(copy_to_host(context, &datum->tensor, copy));
-    PC_TRY(widen(copy, sight->tensor->model_dtype));
+    PC_TRY(widen(copy, tap->tensor->model_dtype));
     const pc_plan *plan = context->frame->routine->plan;
-    const pc_node_info *node = &plan->nodes.items[sight->node];
-    const pc_hook *hook = &context->hooks[sight->point];
-    pc_status status = hook->call(hook->user, node->name, node->op_type, sight->tensor->name, &(*copy)->tensor);
-    return pc_blame_node(plan, sight->node, pc_annotate(status, "the hook on '%s'", sight->tensor->name));
+    const pc_node_info *node = &plan->nodes.items[tap->node];
+    const pc_hook *hook = &context->hooks[tap->point];
+    pc_status status = hook->call(hook->user, node->name, node->op_type, tap->tensor->name, &(*copy)->tensor);
+    return pc_blame_node(plan, tap->node, pc_annotate(status, "the hook on '%s'", tap->tensor->name));
 }
 
-static pc_status show(precast_context *context, const pc_sight *sight) {
-    if (!is_wanted(context, sight))
+static pc_status show(precast_context *context, const pc_tap *tap) {
+    if (!is_wanted(context, tap))
         return NULL;
-    pc_datum datum = pc_datum_read(context, sight->tensor);
+    pc_datum datum = pc_datum_read(context, tap->tensor);
     precast_value *copy = NULL;
-    pc_status status = show_datum(context, sight, &datum, &copy);
+    pc_status status = show_datum(context, tap, &datum, &copy);
     precast_value_release(copy);
     pc_datum_release(&datum);
     return status;
@@ -223,20 +221,20 @@ static pc_status show(precast_context *context, const pc_sight *sight) {
 
 pc_status pc_show_tasks(precast_context *context, const pc_stage *stage, int first, int last) {
     for (int t = first; t <= last; t++)
-        for (int i = 0; i < stage->tasks[t].sights.count; i++) {
-            const pc_sight *sight = &stage->tasks[t].sights.items[i];
-            const pc_written *local = sight->local < 0 ? NULL : &stage->segment->locals.items[sight->local];
+        for (int i = 0; i < stage->tasks[t].taps.count; i++) {
+            const pc_tap *tap = &stage->tasks[t].taps.items[i];
+            const pc_written *local = tap->local < 0 ? NULL : &stage->segment->locals.items[tap->local];
             bool never_written = local && local->first >= first && local->first < last && local->last <= last;
             if (!never_written)
-                PC_TRY(show(context, sight));
+                PC_TRY(show(context, tap));
         }
     return NULL;
 }
 
 pc_status pc_show_stage(precast_context *context, const pc_stage *stage, precast_hook_point point) {
     for (int t = 0; t < stage->task_count; t++)
-        for (int i = 0; i < stage->tasks[t].sights.count; i++)
-            if (stage->tasks[t].sights.items[i].point == point)
-                PC_TRY(show(context, &stage->tasks[t].sights.items[i]));
+        for (int i = 0; i < stage->tasks[t].taps.count; i++)
+            if (stage->tasks[t].taps.items[i].point == point)
+                PC_TRY(show(context, &stage->tasks[t].taps.items[i]));
     return NULL;
 }

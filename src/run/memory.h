@@ -3,7 +3,7 @@
 #define PC_RUN_MEMORY_H
 
 #include "backend/backend.h"
-#include "engine/program.h"
+#include "ir/program.h"
 
 /* The first two are the values of pc_place. */
 typedef enum pc_heap { PC_HEAP_HOST = PC_ON_HOST, PC_HEAP_DEVICE = PC_ON_DEVICE, PC_HEAP_PINNED, PC_HEAPS } pc_heap;

@@ -1,9 +1,9 @@
 /* Timing a request step by step. */
 #include <stdlib.h>
 
-#include "engine/json.h"
-#include "run/segment.h"
-#include "run/work.h"
+#include "base/json.h"
+#include "run/segment/segment.h"
+#include "run/segment/work.h"
 
 #define CPU_SAMPLES 3
 #define SAMPLES 9

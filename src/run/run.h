@@ -4,8 +4,8 @@
 
 #include "backend/backend.h"
 #include "base/threads.h"
-#include "engine/options.h"
-#include "engine/ranges.h"
+#include "options/options.h"
+#include "ranges/ranges.h"
 
 /* Immutable, and shared by an engine's contexts. */
 typedef struct pc_runner pc_runner;

@@ -7,8 +7,8 @@
 #include <cmocka.h>
 
 #include "api/engine.h"
-#include "engine/file.h"
-#include "engine/wire.h"
+#include "format/file.h"
+#include "format/wire.h"
 #include "sieve_model.h"
 
 static precast_code code_of(pc_status status) {

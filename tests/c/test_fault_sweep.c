@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/driver/driver.h"
 #include "base/fault.h"
 #include "sieve_model.h"
 
@@ -61,11 +61,11 @@ static void counted_destroy_event(pc_device *device, pc_event *event) {
     real.destroy_event(device, event);
 }
 
-static pc_status counted_load_kernel(pc_device *device, const pc_kernel *kernel, pc_code **code) {
+static pc_status counted_load_kernel(pc_device *device, const pc_kernel *kernel, pc_executable **code) {
     return count(real.load_kernel(device, kernel, code));
 }
 
-static void counted_unload(pc_device *device, pc_code *code) {
+static void counted_unload(pc_device *device, pc_executable *code) {
     held -= code != NULL;
     real.unload(device, code);
 }

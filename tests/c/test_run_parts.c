@@ -7,9 +7,9 @@
 #include <cmocka.h>
 #include <string.h>
 
-#include "run/formulas.h"
-#include "run/lanes.h"
+#include "run/load/formulas.h"
 #include "run/memory.h"
+#include "run/segment/lanes.h"
 
 static uint64_t draw(uint64_t *state, uint64_t bound) {
     *state = *state * 6364136223846793005U + 1442695040888963407U;
@@ -140,7 +140,7 @@ static void lanes_keep_every_need_and_share_no_live_memory(void **state) {
         draw_jobs(&g, &seed);
         (void)pc_deal_jobs(g.jobs, JOBS, PC_LANES);
         order_jobs(&g);
-        pc_usage usages[JOBS] = {0};
+        pc_lifetime lifetimes[JOBS] = {0};
         pc_extent extents[JOBS];
         for (int i = 0; i < JOBS; i++) {
             int runs = absorber(&g, i);
@@ -148,12 +148,12 @@ static void lanes_keep_every_need_and_share_no_live_memory(void **state) {
             for (int n = -1; n < g.jobs[i].need_count; n++) {
                 int tensor = n < 0 ? i : g.needs[i][n], writer = absorber(&g, tensor);
                 assert_true(writer == runs || g.before[runs] >> writer & 1);
-                pc_add_use(&usages[tensor], g.jobs, i);
+                pc_add_use(&lifetimes[tensor], g.jobs, i);
                 g.users[tensor] |= (uint64_t)1 << runs;
             }
         }
         size_t total = 0;
-        assert_null(pc_lay_out_lanes(extents, usages, JOBS, &total));
+        assert_null(pc_lay_out_lanes(extents, lifetimes, JOBS, &total));
         for (int i = 0; i < JOBS; i++)
             for (int j = 0; j < i; j++)
                 if (extents[i].offset < extents[j].offset + extents[j].size &&

@@ -1,6 +1,6 @@
 /* An engine file. Its sections are decoded even where their checksums are wrong, or no mutation would
  * reach the decoder. Nothing is run: a file that decodes is as trusted as a shared library. */
-#include "engine/file.h"
+#include "format/file.h"
 #include "fuzz.h"
 
 static void verify(pc_arena *arena, void *bytes) {

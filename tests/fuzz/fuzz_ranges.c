@@ -1,6 +1,6 @@
 /* A range file in any format. What is read must print in each format, and read back from Precast's own. */
-#include "engine/range_text.h"
 #include "fuzz.h"
+#include "ranges/range_text.h"
 
 static void read_back(pc_arena *arena, void *ranges) {
     pc_ranges_parse(arena, pc_ranges_print(arena, ranges, PRECAST_RANGES_JSON), "printed");

@@ -1,6 +1,6 @@
 /* Shape text, checked against a model's inputs. Zero bytes part the min, opt and max shapes. */
-#include "engine/range_text.h"
 #include "fuzz.h"
+#include "ranges/range_text.h"
 
 static precast_port ports[] = {{"x", "tensor(float)", .dtype = PRECAST_FLOAT32, .rank = 2, .shape = {-1, 4}},
                                {"ids", "tensor(int64)", .dtype = PRECAST_INT64, .rank = 1, .shape = {-1}},

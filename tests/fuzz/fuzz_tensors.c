@@ -1,7 +1,7 @@
 /* An .npy or .npz file. What is read must be written in a form that reads back. */
-#include "engine/npy.h"
-#include "engine/zip.h"
 #include "fuzz.h"
+#include "tensorio/npy.h"
+#include "tensorio/zip.h"
 
 static void read_back(pc_arena *arena, void *tensor) {
     pc_zip_member member = {"x.npy", pc_npy_write(arena, tensor)};

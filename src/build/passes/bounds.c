@@ -23,7 +23,7 @@ static void bound_step(pc_pass *pass, pc_step *step, void *user) {
     interval *intervals = user;
     if (step->kind == PC_STEP_MAP || step->kind == PC_STEP_SCATTER)
         pc_rewrite_step(step, PC_HAS_TENSOR, bound_read, intervals);
-    if (step->kind == PC_STEP_SORT || step->kind == PC_STEP_COMPACT) {
+    if (pc_kind_of(step)->gives_positions) {
         const pc_shape *shape = &step->inputs.items[0]->shape;
         intervals[step->outputs.items[0]->id] = (interval){true, 0, shape->dims[shape->rank - 1]->hi - 1};
     }

@@ -51,6 +51,16 @@ static void replace_all(const sharing *s, pc_tensors *tensors) {
             tensors->items[i] = s->replacements[tensors->items[i]->id];
 }
 
+/* What kernel steps hold apart from expressions. */
+static void hash_field(void *key, const pc_field *field, void *value) {
+    if (field->type == PC_FIELD_NUMBER)
+        pc_hash_add_int(key, *(int64_t *)value);
+    else if (field->type == PC_FIELD_FLAG)
+        pc_hash_add_int(key, *(bool *)value);
+    else if (field->type == PC_FIELD_OP)
+        pc_hash_add_int(key, *(pc_op *)value);
+}
+
 static pc_hash key_of(pc_pass *pass, pc_step *step, const pc_tensors *writes) {
     pc_hash key = {0};
     pc_hash_add_int(&key, step->kind);
@@ -61,19 +71,7 @@ static pc_hash key_of(pc_pass *pass, pc_step *step, const pc_tensors *writes) {
         pc_hash_add_int(&key, step->inputs.items[i]->id);
     for (int i = 0; i < writes->count; i++)
         hash_tensor(&key, writes->items[i]);
-    if (step->kind == PC_STEP_CONV) {
-        pc_hash_add_int(&key, step->conv.groups);
-        pc_hash_add(&key, step->conv.strides, sizeof step->conv.strides);
-        pc_hash_add(&key, step->conv.dilations, sizeof step->conv.dilations);
-    } else if (step->kind == PC_STEP_ATTENTION) {
-        pc_hash_add_int(&key, step->attention.zero_empty_rows);
-    } else if (step->kind == PC_STEP_SCATTER) {
-        pc_hash_add_int(&key, step->scatter.combine);
-    } else if (step->kind == PC_STEP_SCAN) {
-        pc_hash_add_int(&key, step->scan.combine);
-    } else if (step->kind == PC_STEP_SORT) {
-        pc_hash_add_int(&key, step->sort.descending);
-    }
+    pc_step_fields(step, hash_field, &key);
     return key;
 }
 

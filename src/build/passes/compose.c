@@ -97,7 +97,7 @@ static bool take_part(pc_pass *pass, const pc_step *step, pc_expr joined, int64_
     pc_expr depth = pc_addi(pc_var(PC_VAR_DEPTH, p->depth), start);
     p->a = pc_substitute_var(joined, PC_VAR_DEPTH, depth);
     p->b = pc_substitute_var(step->matmul.b, PC_VAR_DEPTH, depth);
-    return pc_fits_operand(pass, &(pc_operand){NULL, PC_VAR_ROW, PC_VAR_DEPTH}, p->a) &&
+    return pc_fits_operand(pass, &(pc_operand_slot){NULL, PC_VAR_ROW, PC_VAR_DEPTH}, p->a) &&
            pc_tensor_of(pass->plan, p->a)->dtype == pc_tensor_of(pass->plan, p->b)->dtype;
 }
 

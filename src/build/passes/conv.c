@@ -76,7 +76,7 @@ static bool multiply(pc_pass *pass, pc_step *step, const pc_tensor *patches, con
     pc_expr depth = patches->shape.dims[patches->shape.rank - 1];
     pc_expr a = matrix_element(pass, patches, PC_VAR_ROW, step->domain.dims[PC_VAR_ROW], depth);
     pc_expr b = matrix_element(pass, weights, PC_VAR_COLUMN, step->domain.dims[PC_VAR_COLUMN], depth);
-    if (!pc_fits_operand(pass, &(pc_operand){NULL, PC_VAR_ROW, PC_VAR_DEPTH}, a))
+    if (!pc_fits_operand(pass, &(pc_operand_slot){NULL, PC_VAR_ROW, PC_VAR_DEPTH}, a))
         return false;
     become_matmul(step, a, b, depth);
     return true;

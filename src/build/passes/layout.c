@@ -124,7 +124,7 @@ static pc_tensor *copied_tensor(pc_pass *pass, const pc_step *step) {
 static bool can_read_instead(relocation *r, pc_step *reader) {
     if (pc_shape_equal(&r->from->shape, &r->to->shape))
         return true;
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     int count = pc_operands(reader, operands);
     for (int i = 0; i < count; i++)
         if (!pc_fits_operand(r->pass, &operands[i], relocate(r, *operands[i].read)))

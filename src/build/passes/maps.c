@@ -279,22 +279,22 @@ pc_expr pc_materialize(pc_pass *pass, pc_steps *steps, precast_dtype dtype, pc_e
 
 /* ---- Operands ---- */
 
-int pc_operands(pc_step *step, pc_operand operands[3]) {
+int pc_operands(pc_step *step, pc_operand_slot operands[3]) {
     if (step->kind == PC_STEP_MATMUL) {
-        operands[0] = (pc_operand){&step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH};
-        operands[1] = (pc_operand){&step->matmul.b, PC_VAR_COLUMN, PC_VAR_DEPTH};
+        operands[0] = (pc_operand_slot){&step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH};
+        operands[1] = (pc_operand_slot){&step->matmul.b, PC_VAR_COLUMN, PC_VAR_DEPTH};
         return 2;
     }
     if (step->kind == PC_STEP_ATTENTION) {
-        operands[0] = (pc_operand){&step->attention.q, PC_VAR_QUERY, PC_VAR_FEATURE};
-        operands[1] = (pc_operand){&step->attention.k, PC_VAR_KEY, PC_VAR_FEATURE};
-        operands[2] = (pc_operand){&step->attention.v, PC_VAR_KEY, PC_VAR_CHANNEL};
+        operands[0] = (pc_operand_slot){&step->attention.q, PC_VAR_QUERY, PC_VAR_FEATURE};
+        operands[1] = (pc_operand_slot){&step->attention.k, PC_VAR_KEY, PC_VAR_FEATURE};
+        operands[2] = (pc_operand_slot){&step->attention.v, PC_VAR_KEY, PC_VAR_CHANNEL};
         return 3;
     }
     return 0;
 }
 
-bool pc_fits_operand(const pc_pass *pass, const pc_operand *operand, pc_expr read) {
+bool pc_fits_operand(const pc_pass *pass, const pc_operand_slot *operand, pc_expr read) {
     if (read->op != PC_READ || !pc_is_int(read->args[0], true))
         return false;
     pc_expr outer, inner, rest = pc_offset_of(pass, read);
@@ -310,7 +310,7 @@ bool pc_names_input(const pc_step *step, const pc_tensor *tensor) {
 }
 
 bool pc_needs_in_memory(pc_step *step, const pc_tensor *tensor) {
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     int count = pc_operands(step, operands);
     for (int i = 0; i < count; i++)
         if ((*operands[i].read)->value.i == tensor->id)
@@ -365,5 +365,15 @@ bool pc_split_affine(pc_pass *pass, pc_expr value, pc_expr *scale, pc_expr *shif
         *shift = pc_binary(value->op, *shift, other);
     else if (!scales)
         *shift = value->op == PC_ADD ? other : pc_neg(other);
+    return true;
+}
+
+bool pc_runs_along(const pc_pass *pass, pc_expr read, int var, bool *aligned) {
+    enum { ALIGNMENT = 16 }; /* bytes: what a GPU's wide loads need */
+    pc_expr stride, rest;
+    if (!pc_linear(pc_offset_of(pass, read), var, &stride, &rest) || !pc_is_int(stride, 1))
+        return false;
+    int64_t elements = ALIGNMENT / (int64_t)precast_dtype_size(pc_tensor_of(pass->plan, read)->dtype);
+    *aligned = pc_divisor(rest) % elements == 0;
     return true;
 }

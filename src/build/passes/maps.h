@@ -4,10 +4,6 @@
 
 #include "build/passes/pass.h"
 
-typedef struct pc_index {
-    pc_expr at[PRECAST_MAX_RANK];
-} pc_index;
-
 pc_index pc_index_of_domain(const pc_shape *domain);
 /* A bit for each of its variables. */
 uint64_t pc_domain_mask(const pc_shape *domain);
@@ -15,6 +11,8 @@ pc_index pc_index_of_read(pc_expr read);
 /* The index in `to` of the element that is at `index` in `from`, when one is a reshape of the other. */
 pc_index pc_reshape_index(pc_pool *pool, const pc_shape *from, const pc_expr *index, const pc_shape *to);
 pc_expr pc_offset_of(const pc_pass *pass, pc_expr read);
+/* Whether the read is contiguous along `var`, and if so whether each such run starts aligned. */
+bool pc_runs_along(const pc_pass *pass, pc_expr read, int var, bool *aligned);
 
 /* An unguarded PC_READ, even of a constant. */
 pc_expr pc_element(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *index);
@@ -65,15 +63,15 @@ static inline pc_expr pc_depth_var(const pc_step *matmul) {
 }
 
 /* An operand of a matmul or attention step, with its matrix variables. */
-typedef struct pc_operand {
+typedef struct pc_operand_slot {
     pc_expr *read;
     int outer, inner; /* kernels are fastest where it is contiguous along `inner` */
-} pc_operand;
+} pc_operand_slot;
 
 /* Returns how many the step has. */
-int pc_operands(pc_step *step, pc_operand operands[3]);
+int pc_operands(pc_step *step, pc_operand_slot operands[3]);
 /* Whether `read` may be that operand. */
-bool pc_fits_operand(const pc_pass *pass, const pc_operand *operand, pc_expr read);
+bool pc_fits_operand(const pc_pass *pass, const pc_operand_slot *operand, pc_expr read);
 /* Whether the step names the tensor by position, and so needs its very shape. */
 bool pc_names_input(const pc_step *step, const pc_tensor *tensor);
 /* That, or has it as an operand. */

@@ -1,10 +1,7 @@
 /* The shape of a matmul step, and what its operands read. */
 #include "build/passes/maps.h"
 
-enum {
-    SHALLOW_DEPTH = 4,
-    ALIGNMENT = 16, /* bytes: what a GPU's wide loads need */
-};
+enum { SHALLOW_DEPTH = 4 };
 
 /* ---- Simpler forms ---- */
 
@@ -33,7 +30,7 @@ static void stack_batches(pc_pass *pass, pc_step *step) {
         return;
     pc_expr row = pc_var(PC_VAR_ROW, pc_mul(batches, rows)), values[2];
     pc_unravel(&PC_SHAPE(batches, rows), row, values);
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     pc_operands(step, operands);
     if (!pc_fits_operand(pass, &operands[0], pc_substitute(step->matmul.a, values, 2)))
         return;
@@ -59,28 +56,18 @@ void pc_simplify_matmuls(pc_pass *pass) {
 
 /* ---- Views as strides ---- */
 
-/* Whether the read is contiguous along `var`, and if so whether each such run starts aligned. */
-static bool runs_along(const pc_pass *pass, pc_expr read, int var, bool *aligned) {
-    pc_expr stride, rest;
-    if (!pc_linear(pc_offset_of(pass, read), var, &stride, &rest) || !pc_is_int(stride, 1))
-        return false;
-    int64_t elements = ALIGNMENT / (int64_t)precast_dtype_size(pc_tensor_of(pass->plan, read)->dtype);
-    *aligned = pc_divisor(rest) % elements == 0;
-    return true;
-}
-
 /* Whether a kernel reads `through` as fast as it would the copy. */
-static bool is_as_fast(const pc_pass *pass, const pc_step *step, const pc_operand *operand, pc_expr through) {
+static bool is_as_fast(const pc_pass *pass, const pc_step *step, const pc_operand_slot *operand, pc_expr through) {
     bool either_way = step->kind == PC_STEP_MATMUL, aligned = false, copy_aligned = false;
-    if (!runs_along(pass, through, operand->inner, &aligned) &&
-        !(either_way && runs_along(pass, through, operand->outer, &aligned)))
+    if (!pc_runs_along(pass, through, operand->inner, &aligned) &&
+        !(either_way && pc_runs_along(pass, through, operand->outer, &aligned)))
         return false;
-    if (!runs_along(pass, *operand->read, operand->inner, &copy_aligned))
-        runs_along(pass, *operand->read, operand->outer, &copy_aligned);
+    if (!pc_runs_along(pass, *operand->read, operand->inner, &copy_aligned))
+        pc_runs_along(pass, *operand->read, operand->outer, &copy_aligned);
     return aligned || !copy_aligned || !pass->setup->has_device;
 }
 
-static bool see_through_view(pc_pass *pass, pc_step *step, const pc_operand *operand) {
+static bool see_through_view(pc_pass *pass, pc_step *step, const pc_operand_slot *operand) {
     const pc_tensor *tensor = pc_tensor_of(pass->plan, *operand->read);
     const pc_step *view = pc_usage_of(pass, tensor)->writer;
     if (!pc_is_view(view) || tensor->pinned || !pc_may_fuse(pass, step, view))
@@ -97,7 +84,7 @@ static bool see_through_view(pc_pass *pass, pc_step *step, const pc_operand *ope
 
 static void stride_operands(pc_pass *pass, pc_step *step, void *user) {
     const bool *fixed_only = user;
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     int count = pc_operands(step, operands);
     for (int i = 0; i < count; i++) {
         bool more = !*fixed_only || pc_usage_of(pass, pc_tensor_of(pass->plan, *operands[i].read))->fixed;
@@ -115,30 +102,4 @@ void pc_stride_operands(pc_pass *pass) {
 void pc_stride_weights(pc_pass *pass) {
     pc_index_usage(pass);
     pc_each_step(pass, stride_operands, &(bool){true});
-}
-
-/* ---- Weights ---- */
-
-static void lay_out(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
-    (void)after;
-    if (step->kind != PC_STEP_MATMUL || pc_is_fixed(pass, step))
-        return;
-    pc_expr b = step->matmul.b;
-    const pc_tensor *weights = pc_tensor_of(pass->plan, b);
-    pc_index at = pc_index_of_domain(&step->domain);
-    pc_shape axes = PC_SHAPE(at.at[PC_VAR_COLUMN], pc_depth_var(step));
-    if (pc_uses_var(b, PC_VAR_BATCH))
-        axes = PC_SHAPE(at.at[PC_VAR_BATCH], at.at[PC_VAR_COLUMN], pc_depth_var(step));
-    bool aligned;
-    if (pc_usage_of(pass, weights)->fixed && !(b->flags & PC_HAS_SYMBOL) &&
-        !runs_along(pass, b, PC_VAR_DEPTH, &aligned))
-        step->matmul.b = pc_materialize(pass, before, weights->dtype, b, &axes);
-}
-
-/* A device's kernels want each column's weights together. The CPU packs its own. */
-void pc_lay_out_weights(pc_pass *pass) {
-    if (!pass->setup->has_device)
-        return;
-    pc_index_usage(pass);
-    pc_edit_steps(pass, lay_out);
 }

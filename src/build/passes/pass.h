@@ -3,6 +3,7 @@
 #define PC_BUILD_PASSES_PASS_H
 
 #include "build/passes.h"
+#include "ir/kinds.h"
 
 typedef PC_VEC(pc_step *) pc_steps;
 

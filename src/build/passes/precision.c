@@ -40,7 +40,7 @@ static bool is_kept(const chooser *c, const pc_step *step) {
 
 /* Returns how many. */
 static int operand_tensors(const pc_pass *pass, pc_step *step, pc_tensor *tensors[3]) {
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     int count = pc_operands(step, operands);
     for (int i = 0; i < count; i++)
         tensors[i] = pc_tensor_of(pass->plan, *operands[i].read);
@@ -97,7 +97,7 @@ static void find_exact(chooser *c, pc_step *step) {
     }
     for (int i = 0; kept && i < exprs.count; i++)
         mark_exact(c, exprs.items[i]);
-    bool orders = step->kind == PC_STEP_SORT || step->kind == PC_STEP_NMS || step->kind == PC_STEP_FETCH;
+    bool orders = pc_kind_of(step)->needs_exact_input;
     for (int i = 0; (kept || orders) && i < step->inputs.count; i++)
         if (step->inputs.items[i])
             facts_of(c, step->inputs.items[i])->exact = true;
@@ -321,7 +321,7 @@ static void convert_operands(chooser *c, pc_step *step, pc_steps *steps) {
     precast_dtype dtype = operand_dtype(c, step);
     retype_operands(c, step, dtype);
     pc_tensor *tensors[3];
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     int count = operand_tensors(pass, step, tensors);
     pc_operands(step, operands);
     for (int i = 0; i < count; i++) {

@@ -56,7 +56,7 @@ static bool restrict_domain(pc_pass *pass, pc_step *step, pc_expr index, pc_expr
         return false;
     pc_expr values[PC_STEP_VARS] = {0};
     values[id] = pc_add(pc_mul(pc_var(id, extent), period), value);
-    pc_operand operands[3];
+    pc_operand_slot operands[3];
     for (int i = 0, count = pc_operands(step, operands); i < count; i++)
         if (!pc_fits_operand(pass, &operands[i], pc_substitute(*operands[i].read, values, PC_STEP_VARS)))
             return false;

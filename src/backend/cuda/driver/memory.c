@@ -1,0 +1,61 @@
+/* A GPU's memory: allocations, and pages mapped into reserved addresses. */
+#include "backend/cuda/driver/gpu.h"
+
+static pc_status allocate(pc_device *device, pc_memory_kind kind, size_t size, void **address) {
+    *address = NULL;
+    size = PC_MAX(size, 1);
+    if (kind == PC_MEMORY_PINNED)
+        return PC_CUDA(device, cuMemHostAlloc, address, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    CUdeviceptr pointer = 0;
+    PC_TRY(pc_annotate(PC_CUDA(device, cuMemAlloc, &pointer, size), "allocating %zu bytes", size));
+    *address = pc_address_of(pointer);
+    return NULL;
+}
+
+static void release(pc_device *device, pc_memory_kind kind, void *address) {
+    if (address && kind == PC_MEMORY_PINNED)
+        PC_CUDA_RELEASE(device, cuMemFreeHost, address);
+    else if (address)
+        PC_CUDA_RELEASE(device, cuMemFree, pc_device_pointer(address));
+}
+
+static pc_status reserve(pc_device *device, size_t size, void **address) {
+    CUdeviceptr pointer = 0;
+    PC_TRY(PC_CUDA(device, cuMemAddressReserve, &pointer, size, 0, 0, 0));
+    *address = pc_address_of(pointer);
+    return NULL;
+}
+
+static void unreserve(pc_device *device, void *address, size_t size) {
+    PC_CUDA_RELEASE(device, cuMemAddressFree, pc_device_pointer(address), size);
+}
+
+static void unmap(pc_device *device, void *address, size_t size) {
+    PC_CUDA_RELEASE(device, cuMemUnmap, pc_device_pointer(address), size);
+}
+
+static pc_status map(pc_device *device, void *address, size_t size) {
+    CUmemLocation here = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal};
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = here};
+    CUmemGenericAllocationHandle pages = 0;
+    PC_TRY(pc_annotate(PC_CUDA(device, cuMemCreate, &pages, size, &properties, 0), "growing the arena by %zu bytes",
+                       size));
+    pc_status status = PC_CUDA(device, cuMemMap, pc_device_pointer(address), size, 0, pages, 0);
+    /* The mapping keeps the pages. */
+    PC_CUDA_RELEASE(device, cuMemRelease, pages);
+    PC_TRY(status);
+    CUmemAccessDesc access = {.location = here, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    status = PC_CUDA(device, cuMemSetAccess, pc_device_pointer(address), size, &access, 1);
+    if (status)
+        unmap(device, address, size);
+    return status;
+}
+
+void pc_gpu_add_memory(pc_device *device) {
+    device->allocate = allocate;
+    device->release = release;
+    device->reserve = reserve;
+    device->unreserve = unreserve;
+    device->map = map;
+    device->unmap = unmap;
+}

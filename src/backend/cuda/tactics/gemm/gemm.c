@@ -1,0 +1,102 @@
+/* The GEMM family's entry, and the tactics of kernels/gemm.cu, which runs on every architecture. */
+#include "backend/cuda/tactics/gemm/gemm.h"
+
+typedef struct layout {
+    int rows, columns, warps_down, warps_across;
+} layout;
+
+static const layout layouts[] = {{128, 128, 2, 2}, {128, 64, 2, 2}, {64, 64, 2, 2}, {128, 32, 4, 1}, {32, 32, 2, 1}};
+static const layout general_layout = {64, 64, 2, 2};
+
+static bool uses_tensor_cores(const pc_gemm *product) {
+    return pc_is_half(product->dtype) || product->offer->plan->tf32;
+}
+
+static bool loads_elements(pc_tile_loader loader) {
+    return loader == PC_ELEMENTS_ALONG_DEPTH || loader == PC_ELEMENTS_ACROSS_DEPTH;
+}
+
+static pc_expr estimate(const pc_gemm *product, const layout *shape, const pc_tiling *tiling) {
+    const double cycles_a_microsecond = 1700, area = shape->rows * shape->columns;
+    const double products = area / (uses_tensor_cores(product) ? 16 : 2.5);
+    const double loads = shape->rows * (loads_elements(tiling->a) ? 14.0 : 4.0) +
+                         shape->columns * (loads_elements(tiling->b) ? 14.0 : 4.0);
+    const double latency = loads_elements(tiling->a) || loads_elements(tiling->b) ? 1200 : 300;
+    const double step = products > loads ? products + loads / 4 : loads + products / 4;
+    const double epilogue = area * (product->epilogue_instructions + 16.0 / tiling->width) / 128;
+
+    const pc_expr tiles = pc_count_tiles(product, shape->rows, shape->columns, false);
+    const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(tiles, product->offer->target->multiprocessors));
+    const pc_expr steps = pc_ceil_divi(product->depth, PC_GEMM_ROW_BYTES / product->element_bytes);
+    const pc_expr cycles = pc_add(pc_mul(rounds, pc_affine(steps, step, epilogue)), pc_affine(steps, latency / 2, 0));
+    return pc_affine(pc_max(pc_affine(cycles, 1 / cycles_a_microsecond, 0), pc_memory_time(product)), 1.2, 3);
+}
+
+static void write_tactic(const pc_gemm *product, pc_tactic *tactic, const layout *shape, pc_tiling tiling, bool wide) {
+    const int stage_bytes = (shape->rows + shape->columns) * PC_GEMM_ROW_BYTES;
+    tiling.rows = shape->rows;
+    tiling.columns = shape->columns;
+    /* Two blocks share a multiprocessor where its memory allows. */
+    tiling.stages = 8 * stage_bytes <= product->offer->target->shared_bytes ? 4 : 3;
+    if (loads_elements(tiling.a) || loads_elements(tiling.b))
+        tiling.stages = 2;
+    tiling.width =
+        pc_store_width(product, tiling.b == PC_VECTORS_ACROSS_DEPTH ? 8 : shape->columns / shape->warps_across);
+    tiling.fetch_ahead = pc_fetch_ahead(product, tiling.width, shape->rows / shape->warps_down / 8, 64);
+
+    pc_writer *w = pc_start_product(product, &tiling, wide);
+    pc_write_define(w, "WARPS_M", shape->warps_down);
+    pc_write_define(w, "WARPS_N", shape->warps_across);
+    pc_write_define(w, "TENSOR_CORES", uses_tensor_cores(product));
+    pc_launch *launch = pc_writer_finish(w, tactic, "gemm.cu", 32 * shape->warps_down * shape->warps_across, 0);
+    launch->grid[0] = pc_count_tiles(product, shape->rows, shape->columns, true);
+    launch->shared_bytes = tiling.stages * stage_bytes;
+    tactic->estimate = pc_affine(estimate(product, shape, &tiling), wide ? 1.2 : 1, 0);
+}
+
+static bool suits(const pc_gemm *product, const layout *shape, const pc_tiling *tiling) {
+    if ((tiling->a == PC_VECTORS_ACROSS_DEPTH && shape->rows % 64) ||
+        (tiling->b == PC_VECTORS_ACROSS_DEPTH && shape->columns % 64))
+        return false;
+    /* Single elements, loaded or stored, take more registers and code than the largest tile leaves. */
+    if (shape->columns > 64 &&
+        (loads_elements(tiling->a) || loads_elements(tiling->b) || pc_divisor(product->columns) % 2))
+        return false;
+    return shape->columns <= 64 || product->columns->hi > 64;
+}
+
+static void offer_guarded(const pc_gemm *product) {
+    pc_expr guard = pc_fits_32_bits(product->offer, product->offer->step);
+    pc_tiling tiling = {.a = pc_gather_loader(product, &product->a, &guard)};
+    tiling.b = pc_gather_loader(product, &product->b, &guard);
+    for (int i = 0; i < PC_COUNT(layouts); i++) {
+        const layout *shape = &layouts[i];
+        if (pc_is_int(guard, 0) || !suits(product, shape, &tiling))
+            continue;
+        pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.%s.%dx%d", uses_tensor_cores(product) ? "mma" : "fma",
+                                          shape->rows, shape->columns);
+        tactic->guard = guard;
+        write_tactic(product, tactic, shape, tiling, false);
+    }
+}
+
+static pc_tile_loader unguarded_loader(const pc_gemm *product, const pc_gemm_operand *operand) {
+    pc_expr guard = pc_bool(product->pool, true);
+    const pc_tile_loader loader = pc_gather_loader(product, operand, &guard);
+    return pc_is_int(guard, 1) ? loader : pc_element_loader(operand);
+}
+
+void pc_offer_gemm(pc_offer *offer) {
+    pc_gemm product;
+    if (!pc_read_product(offer, &product))
+        return;
+    if (product.depthwise) {
+        pc_offer_depthwise(&product);
+        return;
+    }
+    if (offer->target->hopper && uses_tensor_cores(&product))
+        pc_offer_gemm_hopper(&product);
+    offer_guarded(&product);
+    const pc_tiling tiling = {.a = unguarded_loader(&product, &product.a), .b = unguarded_loader(&product, &product.b)};
+    write_tactic(&product, pc_new_tactic(offer, "gemm.general"), &general_layout, tiling, true);
+}

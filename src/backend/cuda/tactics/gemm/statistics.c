@@ -1,0 +1,103 @@
+/* Lets a product absorb the step before it, where that makes a few numbers from the sum of each of the product's rows
+ * and of its squares. The pass that defers norms leaves such steps. */
+#include "backend/cuda/codegen/code.h"
+#include "backend/cuda/tactics/gemm/gemm.h"
+
+typedef struct reader {
+    const pc_gemm *product;
+    pc_expr sum, squares; /* what stands for them */
+    bool understood;
+} reader;
+
+/* The statistics' variable 0 is the product's row. */
+static pc_expr element_at(const pc_gemm *product, pc_expr k) {
+    const pc_gemm_operand *a = &product->a;
+    const pc_expr offset = pc_add(pc_add(a->start, pc_mul(pc_var(0, product->rows), a->line_stride)), k);
+    return pc_load(product->offer->plan, a->tensor, offset, pc_bool(product->pool, true));
+}
+
+static pc_expr replace_reduction(void *user, pc_expr x) {
+    reader *r = user;
+    if (x->op != PC_REDUCE)
+        return x;
+    const pc_expr k = x->args[0], body = x->args[1], element = element_at(r->product, k);
+    r->understood &= x->value.i == PC_ADD && k->args[0] == r->product->depth;
+    if (body == element)
+        return r->sum;
+    const pc_expr root = body->op == PC_MUL && body->args[0] == body->args[1] ? body->args[0] : NULL;
+    if (root == element)
+        return r->squares;
+    if (!root || root->op != PC_SUB || root->args[0] != element || root->args[1]->vars) {
+        r->understood = false;
+        return x;
+    }
+    /* The squares about a centre c sum to squares + c * (n * c - 2 * sum), which rounding must not make negative. */
+    const pc_expr centre = root->args[1], count = pc_cast(PC_F32, r->product->depth);
+    const pc_expr change = pc_mul(centre, pc_sub(pc_mul(count, centre), pc_add(r->sum, r->sum)));
+    return pc_max(pc_add(r->squares, change), pc_like(x, 0));
+}
+
+/* NULL if the value needs more than those two sums. */
+static pc_expr from_moments(const pc_gemm *product, pc_expr value, pc_expr sum, pc_expr squares) {
+    reader r = {product, sum, squares, true};
+    value = pc_rewrite(value, PC_HAS_REDUCE, 0, replace_reduction, &r);
+    return r.understood && !value->vars && !(value->flags & PC_HAS_TENSOR) ? value : NULL;
+}
+
+static pc_expr own_row_of(const pc_gemm *product, const pc_tensor *tensor) {
+    return pc_load(product->offer->plan, tensor, pc_var(PC_VAR_ROW, product->rows), pc_bool(product->pool, true));
+}
+
+typedef struct load_check {
+    const pc_gemm *product;
+    const pc_tensor *tensor;
+    bool other_rows;
+} load_check;
+
+static void check_load(void *user, pc_expr x) {
+    load_check *c = user;
+    c->other_rows |= x->op == PC_LOAD && x->value.i == c->tensor->id && x != own_row_of(c->product, c->tensor);
+}
+
+static bool can_absorb(const pc_gemm *product, const pc_store *store) {
+    load_check check = {product, store->tensor, false};
+    for (int i = 0; i < product->store_count; i++) {
+        const pc_store *own = &product->stores[i];
+        pc_visit((pc_expr[]){own->value, own->offset, own->guard}, 3, check_load, &check);
+    }
+    const pc_expr anything = pc_acc(product->pool, PC_F32);
+    return !check.other_rows && store->tensor->dtype == PRECAST_FLOAT32 && pc_is_int(store->guard, 1) &&
+           store->offset == pc_var(0, product->rows) && from_moments(product, store->value, anything, anything);
+}
+
+const pc_step *pc_find_statistics(const pc_gemm *product) {
+    const pc_offer *offer = product->offer;
+    if (!offer->position || product->rank || !pc_is_half(product->dtype) || !pc_is_int(product->batches, 1) ||
+        !pc_is_int(product->a.depth_stride, 1) || product->columns->lo < 1)
+        return NULL;
+    const pc_step *step = offer->block->steps.items[offer->position - 1];
+    if (step->kind != PC_STEP_MAP || step->segment != offer->step->segment || !step->stores.count ||
+        step->stores.count > 2 || pc_shape_elements(product->pool, &step->domain) != product->rows)
+        return NULL;
+    for (int i = 0; i < step->stores.count; i++)
+        if (!can_absorb(product, &step->stores.items[i]))
+            return NULL;
+    return step;
+}
+
+void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *step, pc_signature *epilogue) {
+    pc_function *code = pc_function_create(w);
+    const pc_expr sum = pc_function_given(code, PC_F32, "sum"), squares = pc_function_given(code, PC_F32, "squares");
+    const int count = step->stores.count;
+    pc_expr values[2];
+    for (int i = 0; i < count; i++) {
+        const pc_store *store = &step->stores.items[i];
+        values[i] = from_moments(product, store->value, sum, squares);
+        pc_write_pointer(w, pc_format(w->arena, "statistic%d", i), store->tensor);
+        epilogue->given[epilogue->given_count++] = own_row_of(product, store->tensor);
+    }
+    pc_function_expect(code, values, count, NULL, 0);
+    for (int i = 0; i < count; i++)
+        pc_function_line(code, "out[%d] = %s;", i, pc_function_value(code, values[i]));
+    pc_function_end_function(code, "void find_statistics(float sum, float squares, float (&out)[2])");
+}

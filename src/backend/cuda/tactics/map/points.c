@@ -1,0 +1,194 @@
+/* Maps with a thread for each point or vector of points: directly, or through a transposed tile. */
+#include "backend/cuda/tactics/map/map.h"
+
+#define THREADS 256
+#define TILE 64
+
+pc_map pc_in_store_order(const pc_map *original) {
+    pc_map map = *original;
+    pc_expr along = NULL;
+    for (int i = 0; i < map.axes.count && map.stores.count; i++)
+        if (pc_motion_along(map.stores.items[0].offset, map.axes.vars[i]) == PC_NEARBY)
+            along = map.axes.vars[i];
+    pc_make_innermost(&map.axes, along);
+    pc_merge_map_axes(&map, &map.axes);
+    return map;
+}
+
+/* A load that stays scalar is made once for each lane, so a few of them call for fewer lanes. */
+int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail) {
+    pc_expr extent = pc_extent(var);
+    pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
+    int width = pc_natural_width(w, map, var), scalar_loads = 0;
+    if (!with_tail)
+        width = pc_width_dividing(width, extent);
+    for (int i = 0; i < loads.count; i++)
+        scalar_loads += !pc_moves_in_vectors(loads.items[i]->args[1], var, width);
+    /* A thread that takes all of a short axis has constants for whatever is computed from it. */
+    bool gathers =
+        scalar_loads > 0 && extent->hi <= 32 / loads.count && !pc_collect(pc_map_roots(map), PC_REDUCE).count;
+    bool ragged = extent->hi <= 8 && scalar_loads <= 4 && loads.count <= 8;
+    if (pc_is_const(extent) && map->axes.count > 1 && (gathers || ragged))
+        return (int)PC_MAX(extent->value.i, 1);
+    return scalar_loads == 0 ? width : scalar_loads <= 2 ? PC_MIN(width, 4) : 1;
+}
+
+/* A thread that runs along memory by itself wastes most of each sector that it loads. */
+pc_expr pc_bytes_in_order(const pc_writer *w, const pc_map *map) {
+    pc_expr bytes = pc_map_bytes(w, map);
+    pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
+    bool scattered =
+        loads.count && map->axes.count && pc_contiguous_axis(&map->axes, loads) != map->axes.vars[map->axes.count - 1];
+    return scattered ? pc_mul(bytes, pc_like(bytes, 3)) : bytes;
+}
+
+/* How many loads a thread makes one after another. */
+static pc_expr serial_trips(const pc_map *map) {
+    pc_exprs reductions = pc_collect(pc_map_roots(map), PC_REDUCE);
+    pc_expr trips = pc_int(map->pool, PC_MAX(pc_collect(pc_map_roots(map), PC_LOAD).count, 1));
+    for (int i = 0; i < reductions.count; i++) {
+        pc_reduction r = pc_open_reduction(reductions.items[i]);
+        trips = pc_add(trips, pc_map_axes_size(map->pool, &r.axes));
+    }
+    return trips;
+}
+
+/* The stores with `outer` as the one variable PC_VAR_OUTER. */
+static pc_stores with_flat_outer(const pc_map *map, const pc_map_axes *outer) {
+    pc_point point = {outer, pc_var(PC_VAR_OUTER, pc_map_axes_size(map->pool, outer)), 1, 0};
+    pc_stores stores = {0};
+    for (int i = 0; i < map->stores.count; i++)
+        PC_PUSH(pc_pool_arena(map->pool), stores, pc_store_rewritten(&map->stores.items[i], pc_at_point, &point));
+    return stores;
+}
+
+/* Adds `name(position)`, which divides a position below `count` by `divisor`. */
+static void write_quotient(pc_writer *w, const char *name, pc_expr count, pc_expr divisor) {
+    pc_signature signature = {.name = name, .vars = {PC_VAR_OUTER}, .var_count = 1};
+    pc_write_index(w, &signature, pc_div(pc_var(PC_VAR_OUTER, count), divisor));
+}
+
+void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
+    pc_map map = pc_in_store_order(original);
+    pc_writer *w = pc_map_writer(t, &map);
+    pc_pool *pool = map.pool;
+    pc_expr inner = map.axes.count ? map.axes.vars[map.axes.count - 1] : NULL;
+    pc_map_axes outer = pc_map_axes_among(&map.axes, inner ? inner->vars : 0, false);
+    pc_expr length = inner ? pc_extent(inner) : pc_int(pool, 1), points = pc_map_axes_size(pool, &map.axes);
+    pc_exprs roots = pc_map_roots(&map);
+    bool light = pc_collect(roots, PC_LOAD).count <= 4 && !pc_collect(roots, PC_REDUCE).count;
+
+    int width = inner && !t->wide ? pc_points_width(w, &map, inner, !outer.count && light && length->hi > 4096) : 1;
+    bool tail = pc_divisor(length) % width != 0;
+    int unroll = width == 1 && light && !t->wide && points->hi > 1 << 16 ? 4 : 1;
+    pc_expr row_vectors = pc_divi(length, width), vectors = pc_mul(pc_map_axes_size(pool, &outer), row_vectors);
+
+    pc_write_define(w, "THREADS", THREADS);
+    pc_write_define(w, "WIDTH", width);
+    pc_write_define(w, "UNROLL", unroll);
+    pc_write_define(w, "HAS_TAIL", tail);
+    pc_write_dim(w, "vectors", vectors);
+    pc_write_dim(w, "row_vectors", outer.count ? row_vectors : pc_int(pool, 0));
+    write_quotient(w, "row_of", outer.count ? vectors : pc_int(pool, 1), row_vectors);
+    pc_stores stores = with_flat_outer(&map, &outer);
+    int along = inner ? pc_var_id(inner) : PC_VAR_INNER;
+    pc_write_stores(w, &(pc_signature){"point", {PC_VAR_OUTER, along}, 2, along, width}, stores.items, stores.count,
+                    false);
+    if (tail) {
+        pc_write_dim(w, "length", length);
+        pc_write_stores(w, &(pc_signature){"single", {along}, 1}, stores.items, stores.count, false);
+    }
+    pc_launch *launch = pc_writer_finish(w, t->tactic, "points.cu", THREADS, 0);
+    launch->grid[0] = pc_ceil_divi(pc_capacity(points), (int64_t)THREADS * width * unroll);
+    pc_add_cost(t->offer, t->tactic, pc_bytes_in_order(w, &map), vectors, serial_trips(&map));
+}
+
+/* ---- Transposes ---- */
+
+typedef struct transposition {
+    pc_map map;
+    pc_expr part;
+    pc_expr read_axis, write_axis;
+} transposition;
+
+static bool fills_a_tile_side(pc_expr var) {
+    return pc_extent(var)->hi >= TILE / 4;
+}
+
+static transposition find_between_axes(const pc_map *map) {
+    transposition found = {.map = *map};
+    if (map->axes.count < 2 || !map->stores.count)
+        return found;
+    found.write_axis = map->axes.vars[map->axes.count - 1];
+    pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD), scattered = {0};
+    bool any_nearby = false;
+    for (int i = 0; i < loads.count; i++) {
+        pc_motion motion = pc_motion_along(loads.items[i]->args[1], found.write_axis);
+        any_nearby |= motion == PC_NEARBY && loads.items[i]->vars != found.write_axis->vars;
+        if (motion == PC_SCATTERED)
+            PC_PUSH(pc_pool_arena(map->pool), scattered, loads.items[i]);
+    }
+    found.read_axis = pc_contiguous_axis(&map->axes, scattered);
+    if (!found.read_axis || !fills_a_tile_side(found.read_axis) || !fills_a_tile_side(found.write_axis))
+        return found;
+    if (!any_nearby && map->stores.count == 1)
+        found.part = map->stores.items[0].value;
+    for (int i = 0; i < scattered.count && !found.part; i++) {
+        pc_expr load = scattered.items[i];
+        if (!(load->vars >> PC_STEP_VARS) && pc_motion_along(load->args[1], found.read_axis) == PC_NEARBY)
+            found.part = load;
+    }
+    return found;
+}
+
+/* A Flatten of a channels-last tensor has both axes in one. */
+static transposition find_transposition(const pc_map *original) {
+    pc_map map = pc_in_store_order(original);
+    transposition found = find_between_axes(&map);
+    return found.part || !pc_split_innermost(&map) ? found : find_between_axes(&map);
+}
+
+pc_expr pc_transposed_part(const pc_map *map) {
+    return find_transposition(map).part;
+}
+
+void pc_launch_transpose(pc_map_tactic *t, const pc_map *original) {
+    transposition found = find_transposition(original);
+    pc_map map = found.map;
+    pc_pool *pool = map.pool;
+    pc_writer *w = pc_map_writer(t, &map);
+    pc_expr bytes = pc_map_bytes(w, &map);
+    pc_expr read_size = pc_extent(found.read_axis), write_size = pc_extent(found.write_axis);
+    int read_width = pc_width_dividing(pc_natural_width(w, &map, found.read_axis), read_size);
+    int write_width = pc_width_dividing(pc_natural_width(w, &map, found.write_axis), write_size);
+    int read_id = pc_var_id(found.read_axis), write_id = pc_var_id(found.write_axis);
+    pc_map_axes outer = pc_map_axes_among(&map.axes, found.read_axis->vars | found.write_axis->vars, false);
+    pc_expr planes = pc_map_axes_size(pool, &outer);
+    pc_expr read_tiles = pc_ceil_divi(read_size, TILE), write_tiles = pc_ceil_divi(write_size, TILE);
+    pc_expr tiles = pc_mul(planes, pc_mul(read_tiles, write_tiles));
+    bool light = found.part->depth < 16 && !(found.part->flags & PC_HAS_REDUCE);
+
+    pc_write_define(w, "THREADS", THREADS);
+    pc_write_define(w, "TILE", TILE);
+    pc_write_define(w, "READ_WIDTH", read_width);
+    pc_write_define(w, "WRITE_WIDTH", write_width);
+    pc_write_define(w, "READ_UNROLL", light ? TILE * TILE / THREADS / read_width : 1);
+    pc_print(&w->definitions, "typedef %s Value;\n", pc_class_type(found.part->type));
+    pc_write_dim(w, "read_size", read_size);
+    pc_write_dim(w, "write_size", write_size);
+    pc_write_dim(w, "tiles", tiles);
+    write_quotient(w, "strip_of", tiles, write_tiles);
+    write_quotient(w, "plane_of", pc_mul(planes, read_tiles), read_tiles);
+    pc_point plane = {&outer, pc_var(PC_VAR_OUTER, planes), 1, 0};
+    pc_write_values(w, &(pc_signature){"read", {PC_VAR_OUTER, write_id, read_id}, 3, read_id, read_width},
+                    pc_at_point(&plane, found.part), false);
+    pc_map_replace(&map, found.part, pc_acc(pool, found.part->type));
+    pc_stores stores = with_flat_outer(&map, &outer);
+    pc_write_stores(w, &(pc_signature){"write", {PC_VAR_OUTER, read_id, write_id}, 3, write_id, write_width},
+                    stores.items, stores.count, true);
+
+    pc_launch *launch = pc_writer_finish(w, t->tactic, "transpose.cu", THREADS, 0);
+    launch->grid[0] = pc_capacity(tiles);
+    launch->shared_bytes = TILE * (TILE + 1) * (found.part->type == PC_INT || found.part->type == PC_F64 ? 8 : 4);
+    pc_add_cost(t->offer, t->tactic, bytes, pc_muli(tiles, THREADS), pc_muli(serial_trips(&found.map), 4));
+}

@@ -1,0 +1,205 @@
+/* Finds the times of the shortlisted tactics: in the store of timings, or on the device. */
+#include "base/log.h"
+#include "build/tune/timer.h"
+#include "build/tune/tune.h"
+
+/* A listed tactic is timed where its estimate is within this factor of the best. */
+static const double WORTH_TIMING = 1.7;
+/* Weights above this size are taken not to stay in the device's cache from one run to the next. */
+static const int64_t CACHED_WEIGHT_BYTES = 24 << 20;
+/* In microseconds. A library cannot win below this: its kernels do not overlap their neighbours. */
+static const double SHORTEST_LIBRARY_CALL = 10;
+enum { MOST_TIMED = 12 };
+
+/* A trial that the store does not have. */
+typedef struct pending {
+    const pc_member *member;
+    pc_trial trial;
+    double estimate, *time;
+} pending;
+
+typedef struct pc_measurement {
+    pc_tuner *tuner;
+    bool cold;
+    PC_VEC(pending) pending;
+    pc_table known; /* this build's own times by key, for when there is no store */
+    pc_timer *timer;
+} measurement;
+
+static bool weights_are_cold(const pc_tuner *t) {
+    const pc_plan *plan = t->plan;
+    const int *readers = t->families.items[0]->members.items[0]->offer.readers;
+    int64_t bytes = 0;
+    for (int i = 0; i < t->families.count; i++) {
+        for (int j = 0; j < t->families.items[i]->members.count; j++) {
+            const pc_step *step = t->families.items[i]->members.items[j]->step;
+            pc_tensors reads = step->kind == PC_STEP_MAP ? (pc_tensors){0} : pc_step_reads(plan->arena, plan, step);
+            for (int k = 0; k < reads.count; k++) {
+                const pc_tensor *tensor = reads.items[k];
+                if (tensor->storage == PC_CONSTANT)
+                    bytes += pc_shape_elements(plan->pool, &tensor->shape)->value.i *
+                             (int64_t)precast_dtype_size(tensor->dtype) / readers[tensor->id];
+            }
+        }
+    }
+    return bytes > CACHED_WEIGHT_BYTES;
+}
+
+static pc_trial trial_of(const measurement *m, const pc_contest *contest, const pc_tactic *tactic) {
+    double best = contest->candidates.items[0].estimate;
+    return (pc_trial){tactic, contest->point->symbols, best < 8 ? 16 : best < 40 ? 8 : best < 200 ? 3 : 1, m->cold};
+}
+
+static bool is_safe(const pc_plan *plan, const pc_member *member, int absorbs, const pc_scalar *symbols) {
+    for (int i = 0; i <= absorbs; i++, member = member->previous)
+        if (!member || !pc_step_is_safe(plan, member->step, symbols))
+            return false;
+    return true;
+}
+
+static double microseconds(int64_t nanoseconds) {
+    return nanoseconds == PC_UNTIMED ? 0 : 1e-3 * (double)PC_MAX(nanoseconds, 1);
+}
+
+static bool is_worth_timing(const pc_family *family, const pc_contest *contest, const pc_candidate *candidate) {
+    return family->listed[candidate->tactic] &&
+           pc_candidate_estimate(candidate) <= WORTH_TIMING * pc_candidate_estimate(contest->candidates.items);
+}
+
+static bool can_time(const pc_builder *b) {
+    return b->setup->device && b->options->tuning_seconds > 0;
+}
+
+static void ask_for(measurement *m, pending next) {
+    const pc_builder *b = m->tuner->builder;
+    int64_t nanoseconds = 0;
+    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds)) {
+        *next.time = microseconds(nanoseconds);
+    } else if (can_time(b)) {
+        PC_PUSH(b->arena, m->pending, next);
+        pc_start_compiling(b->compiler, next.trial.tactic, false);
+    }
+}
+
+static void add_library_calls(measurement *m, pc_member *member, pc_contest *contest) {
+    const pc_builder *b = m->tuner->builder;
+    const precast_options *options = b->options;
+    double estimate = contest->candidates.items[0].estimate;
+    if (options->own_tactics || (estimate < SHORTEST_LIBRARY_CALL && !options->prefer_tactics.count))
+        return;
+    pc_library_choices choices = pc_find_library_choices(&member->offer, b->setup->device, contest->point->symbols);
+    for (int i = 0; i < choices.count; i++) {
+        const pc_tactic *tactic = pc_library_tactic(&member->offer, choices.items[i]);
+        if (pc_evaluate(tactic->guard, contest->point->symbols).i &&
+            !pc_matches_any(&options->disable_tactics, tactic->name))
+            PC_PUSH(b->arena, contest->library_calls, {choices.items[i], tactic});
+    }
+    for (int i = 0; i < contest->library_calls.count; i++) {
+        pc_library_candidate *library_call = &contest->library_calls.items[i];
+        ask_for(m, (pending){member, trial_of(m, contest, library_call->tactic), estimate, &library_call->time});
+    }
+}
+
+/* Without a device, any stored time counts. With one, only those that it would have taken itself. */
+static void look_up(measurement *m, const pc_family *family, pc_contest *contest) {
+    pc_member *member = family->members.items[0];
+    bool timing = can_time(m->tuner->builder);
+    int rivals = 0, absorbs = 0;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        rivals += is_worth_timing(family, contest, &contest->candidates.items[i]);
+        absorbs = PC_MAX(absorbs, member->offer.tactics.items[contest->candidates.items[i].tactic]->absorbs);
+    }
+    if (timing) {
+        if (contest->point->weight == 0 || !is_safe(m->tuner->plan, member, absorbs, contest->point->symbols))
+            return;
+        add_library_calls(m, member, contest);
+        if (rivals + contest->library_calls.count < 2)
+            return;
+    }
+    for (int i = 0, taken = 0; i < contest->candidates.count && taken < MOST_TIMED; i++) {
+        pc_candidate *candidate = &contest->candidates.items[i];
+        if (timing && !is_worth_timing(family, contest, candidate))
+            continue;
+        taken += timing;
+        pc_trial trial = trial_of(m, contest, member->offer.tactics.items[candidate->tactic]);
+        ask_for(m, (pending){member, trial, candidate->estimate, &candidate->time});
+    }
+}
+
+static pc_tensors written_by(pc_arena *arena, const pc_member *member, int absorbs) {
+    pc_tensors all = {0};
+    for (int i = 0; i <= absorbs; i++, member = member->previous) {
+        pc_tensors writes = pc_step_writes(arena, member->step);
+        for (int j = 0; j < writes.count; j++)
+            PC_PUSH(arena, all, writes.items[j]);
+    }
+    return all;
+}
+
+static void log_time(const measurement *m, const pending *next) {
+    const pc_builder *b = m->tuner->builder;
+    if (!pc_log_enabled(b->options->log_level, PRECAST_LOG_VERBOSE))
+        return;
+    const pc_step *step = next->member->step;
+    pc_text size = {.arena = b->arena};
+    for (int i = 0; i < step->domain.rank; i++)
+        pc_print(&size, "%s%lld", i ? "x" : "", (long long)pc_evaluate(step->domain.dims[i], next->trial.symbols).i);
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us, estimated %.2f",
+           pc_step_kind_name(step->kind), pc_text_string(&size),
+           step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "", next->trial.tactic->name,
+           *next->time, next->estimate);
+}
+
+static void time_one(measurement *m, pc_arena *arena, const pending *next) {
+    const pc_builder *b = m->tuner->builder;
+    pc_hash key = pc_trial_key(m->tuner->plan, &next->trial);
+    int64_t *nanoseconds = pc_table_get(&m->known, &key, sizeof key);
+    if (!nanoseconds) {
+        if (!m->timer)
+            m->timer = pc_timer_create(arena, b->setup->device, m->tuner->plan);
+        nanoseconds = PC_NEW(b->arena, int64_t);
+        *nanoseconds =
+            pc_time_trial(m->timer, &next->trial, written_by(arena, next->member, next->trial.tactic->absorbs));
+        pc_table_put(&m->known, &key, sizeof key, nanoseconds);
+        pc_timings_put(b->setup->timings, key, *nanoseconds);
+        b->setup->stats->tactics_timed++;
+    }
+    *next->time = microseconds(*nanoseconds);
+    log_time(m, next);
+}
+
+static void time_pending(pc_arena *arena, void *user) {
+    measurement *m = user;
+    const pc_builder *b = m->tuner->builder;
+    double start = pc_seconds(), flushed = start;
+    for (int i = 0; i < m->pending.count; i++) {
+        pc_finish_compiling(b, m->pending.items[i].trial.tactic);
+        pc_check_progress(b, "timing", i, m->pending.count);
+        time_one(m, arena, &m->pending.items[i]);
+        if (pc_seconds() > flushed + 5) {
+            pc_timings_flush(b->setup->timings);
+            flushed = pc_seconds();
+        }
+    }
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %d tactics in %.1f s", m->pending.count,
+           pc_seconds() - start);
+}
+
+void pc_start_measuring(pc_tuner *t) {
+    pc_builder *b = t->builder;
+    if (!t->families.count)
+        return;
+    measurement *m = t->measurement = PC_NEW(b->arena, measurement);
+    *m = (measurement){.tuner = t, .cold = weights_are_cold(t), .known.arena = b->arena};
+    for (int i = 0; i < t->families.count; i++) {
+        for (int j = 0; j < t->families.items[i]->contests.count; j++) {
+            pc_check_progress(b, "surveying", i, t->families.count);
+            look_up(m, t->families.items[i], &t->families.items[i]->contests.items[j]);
+        }
+    }
+}
+
+void pc_finish_measuring(pc_tuner *t) {
+    if (t->measurement && t->measurement->pending.count)
+        pc_check(pc_with_arena(time_pending, t->measurement));
+}

@@ -1,0 +1,152 @@
+/* Picks the tactics that are worth compiling. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "build/tune/tune.h"
+
+/* One core compiles about this many kernels a second. */
+static const double KERNELS_PER_CORE_SECOND = 1;
+/* A tactic with less promise is not tried. */
+static const double LEAST_PROMISE = 2.5e-3;
+
+static int new_kernels(const pc_builder *b, const pc_tactic *tactic) {
+    int count = 0;
+    for (int i = 0; i < tactic->launches.count; i++)
+        count += !pc_table_get(&b->wanted, &tactic->launches.items[i].kernel->key, sizeof(pc_hash));
+    return count;
+}
+
+static void list_tactic(pc_builder *b, pc_family *family, int index) {
+    pc_kernels unused = {0};
+    family->listed[index] = true;
+    pc_list_kernels(&b->wanted, &unused, pc_family_tactics(family)->items[index]);
+}
+
+/* ---- What a build needs even without timing ---- */
+
+static bool is_close(const pc_contest *contest, const pc_candidate *candidate, double slack) {
+    return pc_candidate_estimate(candidate) <= slack * pc_candidate_estimate(&contest->candidates.items[0]);
+}
+
+static double slack_for(const pc_tuner *t, const pc_contest *contest) {
+    if (!t->hot)
+        return 2.5;
+    return contest->point->hinted ? 1 : contest->point->weight > 0 ? 1.15 : 1.6;
+}
+
+static bool is_covered(const pc_tuner *t, const pc_family *family, const pc_contest *contest) {
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const pc_candidate *candidate = &contest->candidates.items[i];
+        if (family->listed[candidate->tactic] && is_close(contest, candidate, slack_for(t, contest)))
+            return true;
+    }
+    return false;
+}
+
+/* Lists few tactics such that each size has one near its best estimate: greedily, the one that serves
+ * the most sizes, or one that is compiled anyway. */
+static void cover(pc_tuner *t, pc_family *family) {
+    const pc_tactics *tactics = pc_family_tactics(family);
+    double *served = PC_ARRAY(t->plan->arena, double, tactics->count);
+    for (;;) {
+        for (int i = 0; i < tactics->count; i++)
+            served[i] = 0;
+        for (int c = 0; c < family->contests.count; c++) {
+            const pc_contest *contest = &family->contests.items[c];
+            const pc_candidate *candidates = contest->candidates.items;
+            if (is_covered(t, family, contest))
+                continue;
+            for (int i = 0; i < contest->candidates.count && is_close(contest, &candidates[i], slack_for(t, contest));
+                 i++)
+                served[candidates[i].tactic] +=
+                    pc_candidate_estimate(candidates) / pc_candidate_estimate(&candidates[i]);
+        }
+        int best = 0;
+        for (int i = 0; i < tactics->count; i++) {
+            served[i] *= new_kernels(t->builder, tactics->items[i]) ? 1 : 100;
+            best = served[i] > served[best] ? i : best;
+        }
+        if (served[best] == 0)
+            return;
+        list_tactic(t->builder, family, best);
+    }
+}
+
+/* ---- What is worth a try ---- */
+
+typedef struct prospect {
+    pc_family *family;
+    int tactic, position;
+    double promise;
+} prospect;
+
+static int compare_prospects(const void *left, const void *right) {
+    const prospect *a = left, *b = right;
+    return a->promise > b->promise ? -1 : a->promise < b->promise ? 1 : a->position - b->position;
+}
+
+static double total_weight(const pc_family *family) {
+    double sum = 0;
+    for (int i = 0; i < family->contests.count; i++)
+        sum += family->contests.items[i].point->weight;
+    return sum;
+}
+
+/* A family's typical time in one run: the weighted geometric mean over its sizes. */
+static double typical_time(const pc_family *family) {
+    double sum = 0, weight = total_weight(family);
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_contest *contest = &family->contests.items[i];
+        sum += contest->point->weight * log(contest->candidates.items[0].estimate);
+    }
+    return weight > 0 ? family->members.count * exp(sum / weight) : 0;
+}
+
+/* The share of a family's time that trying a tactic may save. Estimates are off by a fifth or so. */
+static double promise_of(const pc_family *family, int tactic) {
+    double sum = 0;
+    for (int c = 0; c < family->contests.count; c++) {
+        const pc_contest *contest = &family->contests.items[c];
+        const pc_candidate *candidates = contest->candidates.items;
+        for (int i = 0; i < contest->candidates.count; i++) {
+            if (candidates[i].tactic != tactic)
+                continue;
+            double behind = pc_candidate_estimate(&candidates[i]) / pc_candidate_estimate(candidates) - 1;
+            sum += contest->point->weight * 0.1 * exp(-behind / 0.15) * pow(0.8, i);
+        }
+    }
+    return sum > 0 ? sum / total_weight(family) : 0;
+}
+
+/* Promise grows with the root of a family's share of the time, so that a model of many kinds of step gets
+ * more trials than a model of few. */
+static void explore(pc_tuner *t) {
+    pc_builder *b = t->builder;
+    double model_time = 0;
+    for (int i = 0; i < t->families.count; i++)
+        model_time += typical_time(t->families.items[i]);
+    PC_VEC(prospect) prospects = {0};
+    for (int i = 0; i < t->families.count; i++) {
+        pc_family *family = t->families.items[i];
+        double time = typical_time(family);
+        for (int j = 0; j < pc_family_tactics(family)->count && time > 0; j++)
+            if (!family->listed[j])
+                PC_PUSH(b->arena, prospects,
+                        {family, j, prospects.count, promise_of(family, j) * sqrt(time / model_time)});
+    }
+    if (prospects.count)
+        qsort(prospects.items, (size_t)prospects.count, sizeof(prospect), compare_prospects);
+    double budget = b->options->tuning_seconds * pc_core_count() * KERNELS_PER_CORE_SECOND;
+    for (int i = 0; i < prospects.count && prospects.items[i].promise >= LEAST_PROMISE; i++) {
+        const prospect *next = &prospects.items[i];
+        if ((double)b->wanted.count < budget || !new_kernels(b, pc_family_tactics(next->family)->items[next->tactic]))
+            list_tactic(b, next->family, next->tactic);
+    }
+}
+
+void pc_shortlist(pc_tuner *t) {
+    for (int i = 0; i < t->families.count; i++)
+        cover(t, t->families.items[i]);
+    if (t->hot && t->builder->setup->device && t->builder->options->tuning_seconds > 0)
+        explore(t);
+}

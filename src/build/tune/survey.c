@@ -1,0 +1,194 @@
+/* Collects each step's offer, groups equal steps, and estimates each tactic along the ladder. */
+#include <stdlib.h>
+
+#include "build/tune/tune.h"
+
+/* Past this many microseconds a step fills any GPU, and larger sizes would choose the same. */
+static const double LONGEST_CONTEST = 300;
+
+static void count_readers(const pc_plan *plan, const pc_block *block, int *readers) {
+    for (int i = 0; i < block->steps.count; i++) {
+        const pc_step *step = block->steps.items[i];
+        pc_tensors reads = pc_step_reads(plan->arena, plan, step);
+        for (int j = 0; j < reads.count; j++)
+            readers[reads.items[j]->id]++;
+        pc_block *blocks[2];
+        for (int j = 0, count = pc_step_blocks(step, blocks); j < count; j++)
+            count_readers(plan, blocks[j], readers);
+    }
+    for (int i = 0; i < block->results.count; i++)
+        readers[block->results.items[i]->id]++;
+}
+
+static void drop_disabled(const precast_options *options, pc_tactics *tactics) {
+    int kept = 0;
+    for (int i = 0; i < tactics->count; i++) {
+        pc_tactic *tactic = tactics->items[i];
+        bool is_general = i == tactics->count - 1;
+        if (is_general || !(pc_is_int(tactic->guard, false) || pc_matches_any(&options->disable_tactics, tactic->name)))
+            tactics->items[kept++] = tactic;
+    }
+    tactics->count = kept;
+}
+
+/* Expressions are interned, so equal ones have equal ids. */
+static pc_hash family_key(const pc_member *member, pc_step_size size) {
+    pc_hash key = {0};
+    pc_hash_add_int(&key, (int64_t)size.length->id << 32 | size.work->id);
+    for (int i = 0; i < member->offer.tactics.count; i++) {
+        const pc_tactic *tactic = member->offer.tactics.items[i];
+        pc_hash_add_text(&key, tactic->name);
+        pc_hash_add_int(&key, (int64_t)tactic->guard->id << 32 | (tactic->estimate ? tactic->estimate->id : 0));
+        for (int j = 0; j < tactic->launches.count; j++)
+            pc_hash_add(&key, &tactic->launches.items[j].kernel->key, sizeof(pc_hash));
+    }
+    return key;
+}
+
+static void join_family(pc_tuner *t, pc_table *families, pc_member *member) {
+    pc_arena *arena = t->plan->arena;
+    pc_step_size size = pc_size_of_step(t->plan, member->step);
+    pc_hash key = family_key(member, size);
+    pc_family *family = pc_table_get(families, &key, sizeof key);
+    if (!family) {
+        family = PC_NEW(arena, pc_family);
+        family->size = size;
+        family->listed = PC_ARRAY(arena, bool, member->offer.tactics.count);
+        pc_table_put(families, &key, sizeof key, family);
+        PC_PUSH(arena, t->families, family);
+    }
+    member->family = family;
+    PC_PUSH(arena, family->members, member);
+}
+
+static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block, const int *readers) {
+    pc_builder *b = t->builder;
+    const pc_member *previous = NULL;
+    for (int i = 0; i < block->steps.count; i++) {
+        pc_step *step = block->steps.items[i];
+        pc_block *blocks[2];
+        for (int j = 0, count = pc_step_blocks(step, blocks); j < count; j++)
+            survey_block(t, families, blocks[j], readers);
+        if (!pc_is_kernel(step) || step->place != PC_ON_DEVICE) {
+            previous = NULL;
+            continue;
+        }
+        if (block == &t->plan->main)
+            pc_check_progress(b, "writing kernels", i, block->steps.count);
+        pc_member *member = PC_NEW(b->arena, pc_member);
+        *member = (pc_member){.step = step, .previous = previous};
+        member->offer = (pc_offer){.plan = t->plan,
+                                   .target = &b->target,
+                                   .block = block,
+                                   .position = i,
+                                   .step = step,
+                                   .readers = readers,
+                                   .kernels = &b->kernels};
+        pc_offer_tactics(&member->offer);
+        drop_disabled(b->options, &member->offer.tactics);
+        join_family(t, families, member);
+        previous = member;
+    }
+}
+
+/* ---- Contests ---- */
+
+static double estimate_at(const pc_tactic *tactic, const pc_scalar *symbols) {
+    double estimate = tactic->estimate ? pc_evaluate(tactic->estimate, symbols).f : 1e3;
+    return estimate > 0.01 ? estimate : 0.01;
+}
+
+/* What the `count` steps before a member cost when they run by themselves. */
+static double cost_before(const pc_member *member, int count, const pc_scalar *symbols) {
+    double sum = 0;
+    for (member = member->previous; member && count; member = member->previous, count--) {
+        double least = 1e9;
+        for (int i = 0; i < member->offer.tactics.count; i++) {
+            const pc_tactic *tactic = member->offer.tactics.items[i];
+            if (pc_evaluate(tactic->guard, symbols).i)
+                least = PC_MIN(least, estimate_at(tactic, symbols));
+        }
+        sum += least;
+    }
+    return sum;
+}
+
+static int compare_candidates(const void *left, const void *right) {
+    const pc_candidate *a = left, *b = right;
+    double difference = pc_candidate_estimate(a) - pc_candidate_estimate(b);
+    return difference < 0 ? -1 : difference > 0 ? 1 : a->tactic - b->tactic;
+}
+
+/* Where a preferred tactic's guard holds, the others stay out. */
+static void enter_tactics(const pc_tuner *t, const pc_member *member, pc_contest *contest) {
+    const pc_scalar *symbols = contest->point->symbols;
+    pc_tactic *const *tactics = member->offer.tactics.items;
+    bool any_preferred = false;
+    int most_absorbed = 0;
+    for (int i = 0; i < member->offer.tactics.count; i++) {
+        bool preferred = pc_matches_any(&t->builder->options->prefer_tactics, tactics[i]->name);
+        if ((any_preferred && !preferred) || !pc_evaluate(tactics[i]->guard, symbols).i)
+            continue;
+        if (preferred && !any_preferred)
+            contest->candidates.count = 0;
+        any_preferred |= preferred;
+        most_absorbed = PC_MAX(most_absorbed, tactics[i]->absorbs);
+        PC_PUSH(t->plan->arena, contest->candidates, {.tactic = i, .estimate = estimate_at(tactics[i], symbols)});
+    }
+    double all = cost_before(member, most_absorbed, symbols);
+    for (int i = 0; i < contest->candidates.count; i++) {
+        pc_candidate *candidate = &contest->candidates.items[i];
+        candidate->charge = all - cost_before(member, tactics[candidate->tactic]->absorbs, symbols);
+    }
+    if (contest->candidates.count)
+        qsort(contest->candidates.items, (size_t)contest->candidates.count, sizeof(pc_candidate), compare_candidates);
+}
+
+static int compare_contests(const void *left, const void *right) {
+    const pc_contest *a = left, *b = right;
+    if (a->length != b->length)
+        return a->length < b->length ? -1 : 1;
+    return (a->work > b->work) - (a->work < b->work);
+}
+
+/* A family whose sizes vary in two ways would have too many contests on the whole ladder. */
+static bool is_wanted(const pc_family *family, const pc_contest *contest) {
+    return contest->point->hinted || contest->point->coarse || pc_is_const(family->size.length) ||
+           pc_is_const(family->size.work);
+}
+
+static void hold_contests(pc_tuner *t, pc_family *family) {
+    const pc_member *first = family->members.items[0];
+    for (int i = 0; i < t->ladder.count && first->offer.tactics.count > 1; i++) {
+        const pc_sample_point *point = &t->ladder.items[i];
+        pc_contest contest = {.point = point,
+                              .length = pc_evaluate(family->size.length, point->symbols).i,
+                              .work = pc_evaluate(family->size.work, point->symbols).i};
+        int at = 0;
+        while (at < family->contests.count && compare_contests(&family->contests.items[at], &contest))
+            at++;
+        bool is_new = at == family->contests.count;
+        if ((!is_new && family->contests.items[at].point->weight >= point->weight) || !is_wanted(family, &contest) ||
+            !pc_step_has_work(first->step, point->symbols))
+            continue;
+        enter_tactics(t, first, &contest);
+        if (!contest.candidates.count ||
+            (!point->hinted && family->contests.count && contest.candidates.items[0].estimate > LONGEST_CONTEST))
+            continue;
+        if (is_new)
+            PC_PUSH(t->plan->arena, family->contests, contest);
+        else
+            family->contests.items[at] = contest;
+    }
+    if (family->contests.count)
+        qsort(family->contests.items, (size_t)family->contests.count, sizeof(pc_contest), compare_contests);
+}
+
+void pc_survey(pc_tuner *t) {
+    int *readers = PC_ARRAY(t->plan->arena, int, t->plan->tensors.count);
+    count_readers(t->plan, &t->plan->main, readers);
+    pc_table families = {.arena = t->plan->arena};
+    survey_block(t, &families, &t->plan->main, readers);
+    for (int i = 0; i < t->families.count; i++)
+        hold_contests(t, t->families.items[i]);
+}

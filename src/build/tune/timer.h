@@ -1,0 +1,28 @@
+/* Times one tactic on the device, as it would run inside a model: in a graph, overlapping its
+ * neighbours, on made-up data, and with its weights out of the cache if the model's do not fit. */
+#ifndef PC_BUILD_TUNE_TIMER_H
+#define PC_BUILD_TUNE_TIMER_H
+
+#include "build/builder.h"
+
+typedef struct pc_timer pc_timer;
+
+typedef struct pc_trial {
+    const pc_tactic *tactic;
+    const pc_scalar *symbols;
+    int repeats; /* the same for the trials that are to be compared */
+    bool cold;
+} pc_trial;
+
+/* Its key in the store of timings. */
+pc_hash pc_trial_key(const pc_plan *plan, const pc_trial *trial);
+
+/* Raises. The device's memory is held until `arena` is freed. */
+pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *plan);
+
+/* Nanoseconds for one run of the tactic, whose kernels are compiled and which writes `written`. It is
+ * PC_UNTIMED if the tensors are too large or a library declines. Raises if the device fails. */
+int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, pc_tensors written);
+#define PC_UNTIMED INT64_MAX
+
+#endif

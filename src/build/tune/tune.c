@@ -1,0 +1,206 @@
+/* Turns the winners of a family's contests into each member's list of guarded tactics. */
+#include "build/tune/tune.h"
+#include "base/log.h"
+
+/* A winner keeps the next size unless a rival is faster by this factor: fewer kernels, fewer graphs. */
+static const double WORTH_A_CHANGE = 1.015;
+
+/* A library must win by this factor, since it makes an engine slower to load, and by the microseconds
+ * that the next kernel loses by not overlapping it. */
+static const double WORTH_A_LIBRARY = 1.04, LOST_OVERLAP = 1;
+
+/* "Up to this size, take this tactic." */
+typedef struct rule {
+    int tactic;
+    pc_expr limit;
+    bool tuned;
+} rule;
+
+typedef PC_VEC(rule) rules;
+
+static bool was_timed(const pc_contest *contest) {
+    for (int i = 0; i < contest->candidates.count; i++)
+        if (contest->candidates.items[i].time > 0)
+            return true;
+    return false;
+}
+
+static int winner_of(const pc_family *family, const pc_contest *contest, int incumbent) {
+    bool timed = was_timed(contest);
+    int winner = contest->candidates.items[0].tactic;
+    double least = 0;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const pc_candidate *candidate = &contest->candidates.items[i];
+        if (timed ? candidate->time == 0 : !family->listed[candidate->tactic])
+            continue;
+        double cost = (timed ? candidate->time : candidate->estimate) + candidate->charge;
+        cost /= candidate->tactic == incumbent ? WORTH_A_CHANGE : 1;
+        if (least == 0 || cost < least) {
+            least = cost;
+            winner = candidate->tactic;
+        }
+    }
+    return winner;
+}
+
+/* For the sizes of a bucket at which the winner's guard fails, such as those that are not aligned. */
+static int understudy_of(const pc_family *family, const pc_contest *contest) {
+    for (int i = 0; i < contest->candidates.count; i++) {
+        int tactic = contest->candidates.items[i].tactic;
+        if (!pc_family_tactics(family)->items[tactic]->guard->is_exact)
+            return tactic;
+    }
+    return -1;
+}
+
+/* A contest takes the sizes up to its own; the last of a row, and the last row, take all above. */
+static pc_expr limit_of(const pc_family *family, int index) {
+    const pc_contest *contest = &family->contests.items[index],
+                     *last = &family->contests.items[family->contests.count - 1];
+    pc_pool *pool = family->size.length->pool;
+    pc_expr limit = pc_bool(pool, true);
+    if (contest->length < last->length)
+        limit = pc_le(family->size.length, pc_int(pool, contest->length));
+    if (contest < last && contest[1].length == contest->length)
+        limit = pc_and(limit, pc_le(family->size.work, pc_int(pool, contest->work)));
+    return limit;
+}
+
+static void extend_rule(rule *known, rule next, bool widens) {
+    known->limit = widens ? next.limit : pc_or(known->limit, next.limit);
+    known->tuned |= next.tuned;
+}
+
+static void add_rule(pc_arena *arena, rules *list, rule next, bool widens) {
+    if (list->count && list->items[list->count - 1].tactic == next.tactic)
+        extend_rule(&list->items[list->count - 1], next, widens);
+    else
+        PC_PUSH(arena, *list, next);
+}
+
+/* A winner and its understudy. The same two at the size before are extended. */
+static void add_pair(pc_arena *arena, rules *list, rule winner, rule understudy, bool widens) {
+    rule *pair = list->count >= 2 ? &list->items[list->count - 2] : NULL;
+    if (pair && pair[0].tactic == winner.tactic && pair[1].tactic == understudy.tactic &&
+        pair[0].limit == pair[1].limit) {
+        extend_rule(&pair[0], winner, widens);
+        extend_rule(&pair[1], understudy, widens);
+        return;
+    }
+    add_rule(arena, list, winner, widens);
+    add_rule(arena, list, understudy, widens);
+}
+
+static rules make_rules(const pc_tuner *t, const pc_family *family) {
+    pc_arena *arena = t->plan->arena;
+    const pc_tactics *tactics = pc_family_tactics(family);
+    pc_expr always = pc_bool(t->plan->pool, true);
+    rules list = {0};
+    int winner = -1;
+    bool any_preferred = false, one_row = pc_is_const(family->size.work);
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_contest *contest = &family->contests.items[i];
+        winner = winner_of(family, contest, winner);
+        any_preferred |= pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[winner]->name);
+        rule next = {winner, limit_of(family, i), was_timed(contest)};
+        int understudy = tactics->items[winner]->guard->is_exact ? understudy_of(family, contest) : -1;
+        if (understudy >= 0)
+            add_pair(arena, &list, next, (rule){understudy, next.limit, false}, one_row);
+        else
+            add_rule(arena, &list, next, one_row);
+    }
+    /* No size of the ladder has suited the preferred tactics, or any at all: try them as offered. */
+    rules first = {0};
+    for (int i = 0; i < tactics->count - 1 && !any_preferred; i++)
+        if (pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[i]->name) || (!list.count && !i))
+            PC_PUSH(arena, first, {i, always, false});
+    for (int i = 0; i < list.count; i++)
+        PC_PUSH(arena, first, list.items[i]);
+    add_rule(arena, &first, (rule){tactics->count - 1, always, false}, true);
+    return first;
+}
+
+static void apply_rules(pc_arena *arena, const pc_member *member, const rules *list) {
+    for (int i = 0; i < list->count; i++) {
+        pc_tactic *tactic = pc_copy(arena, member->offer.tactics.items[list->items[i].tactic], sizeof *tactic);
+        tactic->guard = pc_and(list->items[i].limit, tactic->guard);
+        tactic->tuned = list->items[i].tuned;
+        if (!pc_is_int(tactic->guard, false))
+            PC_PUSH(arena, member->step->tactics, tactic);
+        if (pc_is_int(tactic->guard, true))
+            return;
+    }
+}
+
+/* The library's call that beats the own kernels at this size, or is preferred; otherwise NULL. */
+static const pc_library_candidate *winning_library_call(const pc_tuner *t, const pc_contest *contest) {
+    double own = 0;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        const pc_candidate *candidate = &contest->candidates.items[i];
+        if (candidate->time > 0 && (own == 0 || candidate->time + candidate->charge < own))
+            own = candidate->time + candidate->charge;
+    }
+    const pc_library_candidate *best = NULL;
+    for (int i = 0; i < contest->library_calls.count; i++) {
+        const pc_library_candidate *library_call = &contest->library_calls.items[i];
+        bool wins = library_call->time * WORTH_A_LIBRARY + LOST_OVERLAP < own ||
+                    pc_matches_any(&t->builder->options->prefer_tactics, library_call->tactic->name);
+        if (library_call->time > 0 && wins && (!best || library_call->time < best->time))
+            best = library_call;
+    }
+    return best;
+}
+
+/* These come first, and the own tactics remain behind them for where the library is missing. */
+static void apply_library_calls(const pc_tuner *t, const pc_family *family) {
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_library_candidate *library_call = winning_library_call(t, &family->contests.items[i]);
+        for (int j = 0; library_call && j < family->members.count; j++) {
+            pc_member *member = family->members.items[j];
+            pc_tactic *tactic = pc_library_tactic(&member->offer, library_call->choice);
+            if (!tactic)
+                continue;
+            tactic->tuned = true;
+            PC_PUSH(t->plan->arena, member->step->tactics, tactic);
+        }
+    }
+}
+
+/* General kernels take the longest to compile, so they must not be the last to start. */
+static void start_compiling(const pc_builder *b, const pc_step *step) {
+    for (int i = 0; i < step->tactics.count; i++)
+        pc_start_compiling(b->compiler, step->tactics.items[i], true);
+}
+
+static void decide(const pc_tuner *t, const pc_family *family) {
+    rules list = make_rules(t, family);
+    for (int i = 0; i < family->members.count; i++)
+        family->members.items[i]->step->tactics.count = 0;
+    apply_library_calls(t, family);
+    for (int i = 0; i < family->members.count; i++)
+        apply_rules(t->plan->arena, family->members.items[i], &list);
+    start_compiling(t->builder, family->members.items[0]->step);
+}
+
+/* Deciding before the times are in lets the kernels that no timing will change compile meanwhile. */
+pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
+    pc_tuner *t = PC_NEW(b->arena, pc_tuner);
+    *t = (pc_tuner){.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
+    pc_survey(t);
+    pc_shortlist(t);
+    if (hot)
+        pc_start_measuring(t);
+    for (int i = 0; i < t->families.count; i++)
+        decide(t, t->families.items[i]);
+    int done = 0, queued = 0;
+    pc_compiler_progress(b->compiler, &done, &queued);
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "%d kinds of step; %d kernels to compile so far",
+           t->families.count, queued);
+    return t;
+}
+
+void pc_finish_tuning(pc_tuner *tuner) {
+    pc_finish_measuring(tuner);
+    for (int i = 0; i < tuner->families.count && tuner->hot; i++)
+        decide(tuner, tuner->families.items[i]);
+}

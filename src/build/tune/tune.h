@@ -1,0 +1,77 @@
+/* The choice of tactics, in four stages:
+ *
+ *   survey     steps that are offered the same tactics form a family, compared at a few sizes
+ *   shortlist  estimates pick the tactics that are worth a compile, within the budget
+ *   measure    those are timed, unless their timings are stored
+ *   decide     the winners become each step's list of guarded tactics
+ *
+ * No stage reads the clock to decide anything, so the same timings give the same engine. */
+#ifndef PC_BUILD_TUNE_TUNE_H
+#define PC_BUILD_TUNE_TUNE_H
+
+#include "backend/libraries.h"
+#include "build/builder.h"
+#include "build/tune/ladder.h"
+
+/* One step and what it was offered. */
+typedef struct pc_member {
+    pc_step *step;
+    pc_offer offer;
+    struct pc_family *family;
+    const struct pc_member *previous; /* the step before it in its block, if that is a member too */
+} pc_member;
+
+/* A tactic at one size. */
+typedef struct pc_candidate {
+    int tactic; /* its position in the offer */
+    /* Microseconds. A tactic is charged for the steps that a rival absorbs and it does not. */
+    double estimate, charge;
+    double time; /* 0 if it was not timed */
+} pc_candidate;
+
+/* A library's call at one size. */
+typedef struct pc_library_candidate {
+    const pc_library_choice *choice;
+    const pc_tactic *tactic; /* for the family's first member */
+    double time;
+} pc_library_candidate;
+
+/* A family at one size. */
+typedef struct pc_contest {
+    const pc_sample_point *point;
+    int64_t length, work;            /* as in pc_step_size */
+    PC_VEC(pc_candidate) candidates; /* those whose guards hold, the best estimate first */
+    PC_VEC(pc_library_candidate) library_calls;
+} pc_contest;
+
+typedef struct pc_family {
+    PC_VEC(pc_member *) members;
+    pc_step_size size;
+    PC_VEC(pc_contest) contests; /* by length, then work */
+    bool *listed;                /* by position in the offer: on the shortlist */
+} pc_family;
+
+typedef struct pc_tuner {
+    pc_builder *builder;
+    pc_plan *plan;
+    bool hot;
+    pc_ladder ladder;
+    PC_VEC(pc_family *) families;
+    struct pc_measurement *measurement;
+} pc_tuner;
+
+static inline const pc_tactics *pc_family_tactics(const pc_family *family) {
+    return &family->members.items[0]->offer.tactics;
+}
+
+static inline double pc_candidate_estimate(const pc_candidate *candidate) {
+    return candidate->estimate + candidate->charge;
+}
+
+void pc_survey(pc_tuner *t);
+void pc_shortlist(pc_tuner *t);
+/* Looks the times up, and sets the compiler to work on the tactics that have none. */
+void pc_start_measuring(pc_tuner *t);
+void pc_finish_measuring(pc_tuner *t);
+
+#endif
