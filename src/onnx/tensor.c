@@ -2,12 +2,12 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ir/plan.h"
 #include "ir/value.h"
+#include "onnx/location.h"
 #include "onnx/schema.h"
 
 #define MAX_DENSE_BYTES ((size_t)512 << 20) /* of all sparse tensors together */
@@ -69,43 +69,12 @@ static size_t read_shape(pc_initializer *out, pc_bytes message, uint32_t number)
 
 /* ---- External data ---- */
 
-static const char *folder_of(pc_arena *arena, const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? pc_copy_text(arena, path, slash == path ? 1 : (size_t)(slash - path)) : ".";
-}
-
-/* NULL, with errno set, if the path leads nowhere. */
-static const char *resolve(pc_arena *arena, const char *path) {
-    char resolved[PATH_MAX];
-    return realpath(path, resolved) ? pc_copy_text(arena, resolved, strlen(resolved)) : NULL;
-}
-
-static bool is_inside(const char *path, const char *folder) {
-    size_t length = folder ? strlen(folder) : 0;
-    return folder && !strncmp(path, folder, length) && (path[length] == '/' || length == 1);
-}
-
 static pc_bytes map_external(pc_tensor_reader *reader, const char *name, const char *location) {
     pc_arena *arena = reader->arena;
     if (!reader->path)
         pc_fail(PRECAST_INVALID_MODEL, "tensor '%s' is in the external file '%s'; open the model by its path", name,
                 location);
-    if (!*location || *location == '/')
-        pc_fail(PRECAST_INVALID_MODEL, "the external data of tensor '%s' needs a relative path, not '%s'", name,
-                location);
-    const char *folder = folder_of(arena, reader->path), *model = resolve(arena, reader->path);
-    const char *linked_folder = model ? folder_of(arena, model) : NULL;
-    const char *file = resolve(arena, pc_format(arena, "%s/%s", folder, location));
-    int cause = errno;
-    if (!file && linked_folder)
-        file = resolve(arena, pc_format(arena, "%s/%s", linked_folder, location));
-    if (!file)
-        pc_fail(PRECAST_IO, "cannot open '%s/%s', the external data of tensor '%s': %s", folder, location, name,
-                strerror(cause));
-    if (!is_inside(file, resolve(arena, folder)) && !is_inside(file, linked_folder))
-        pc_fail(PRECAST_INVALID_MODEL, "the external data of tensor '%s', '%s', is outside the model's folder", name,
-                location);
-
+    const char *file = pc_locate_external(arena, reader->path, name, location);
     pc_bytes *mapped = pc_table_get_text(&reader->files, file);
     if (!mapped) {
         mapped = PC_NEW(arena, pc_bytes);

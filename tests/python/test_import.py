@@ -230,14 +230,41 @@ def test_external_data_may_be_unaligned_in_a_subfolder(tmp_path):
         open_session(path.read_bytes())
 
 
-def test_external_data_follows_the_links_of_a_hub_cache(tmp_path):
-    write(tmp_path / "blobs/aaa", constant_model(external([3], location="model.onnx_data")))
-    (tmp_path / "blobs/bbb").write_bytes(random(3).tobytes())
-    snapshot = tmp_path / "snapshots/main"
+def hub_snapshot(cache, shared, location="model.onnx_data"):
+    """A folder of links to a repository's blobs. Those that are `shared` link on, into the store of the whole cache."""
+    snapshot, blobs = cache / "models--a--b/snapshots/main/onnx", cache / "models--a--b/blobs"
     snapshot.mkdir(parents=True)
-    (snapshot / "model.onnx").symlink_to("../../blobs/aaa")
-    (snapshot / "model.onnx_data").symlink_to("../../blobs/bbb")
-    assert_close(open_session(snapshot / "model.onnx").run(None, {})[0], random(3).astype(np.float64))
+    blobs.mkdir()
+    model = constant_model(external([3], location=location)).SerializeToString()
+    for name, blob, content in ("model.onnx", "a" * 64, model), ("model.onnx_data", "b" * 64, random(3).tobytes()):
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+        if name in shared:
+            (cache / "blobs" / blob[:2]).mkdir(parents=True)
+            (blobs / blob).symlink_to(f"../../blobs/{blob[:2]}/{blob}")
+        (blobs / blob).write_bytes(content)
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [[], ["model.onnx"], ["model.onnx_data"], ["model.onnx", "model.onnx_data"]])
+def test_external_data_follows_the_links_of_a_hub_cache(tmp_path, shared):
+    snapshot = hub_snapshot(tmp_path / "hub", shared)
+    (tmp_path / "mine.onnx").symlink_to(snapshot / "model.onnx")
+    for path in snapshot / "model.onnx", tmp_path / "mine.onnx":
+        assert_close(open_session(path).run(None, {})[0], random(3).astype(np.float64))
+
+
+def test_a_hub_cache_opens_no_way_to_other_files(tmp_path):
+    snapshot = hub_snapshot(tmp_path / "one", ["model.onnx_data"], f"../../../../blobs/bb/{'b' * 64}")
+    with pytest.raises(precast.InvalidModel, match="outside the model's folder"):
+        open_session(snapshot / "model.onnx")
+
+    snapshot = hub_snapshot(tmp_path / "two", ["model.onnx"])
+    (tmp_path / "two/token").write_bytes(bytes(12))
+    blob = (snapshot / "model.onnx_data").resolve()
+    blob.unlink()
+    blob.symlink_to("../../token")
+    with pytest.raises(precast.InvalidModel, match="outside the model's folder"):
+        open_session(snapshot / "model.onnx")
 
 
 @pytest.mark.parametrize(
