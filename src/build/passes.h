@@ -10,6 +10,7 @@
 typedef struct pc_pass_setup {
     const precast_options *options;
     bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
+    bool has_fp8;    /* the device multiplies 8-bit floats */
     bool is_first;   /* of the model's plans */
     bool is_part;    /* of a framework's larger model, whose other nodes the options may name */
     pc_threads *threads;

@@ -400,6 +400,9 @@ static void step_field(void *user, const pc_field *field, void *value) {
     case PC_FIELD_EXPR:
         expr(c, value);
         break;
+    case PC_FIELD_OPTIONAL:
+        expr_or_null(c, value);
+        break;
     case PC_FIELD_OPERAND:
         expr(c, value);
         pc_wire_expect((*(pc_expr *)value)->op == PC_LOAD, "an operand that is no element of a tensor");
@@ -421,6 +424,9 @@ static void step_field(void *user, const pc_field *field, void *value) {
         break;
     case PC_FIELD_AXES:
         pc_wire_bounded(&c->wire, value, 1, PC_MAX_SPATIAL_AXES);
+        break;
+    case PC_FIELD_DTYPE:
+        dtype(c, value);
         break;
     case PC_FIELD_OP:
         operation(c, value);
@@ -481,6 +487,7 @@ static void step(codec *c, pc_step *s, int position) {
         s->tactics.items[i] = object(c, s->tactics.items[i], sizeof(pc_tactic));
         tactic(c, s->tactics.items[i], position);
     }
+    pc_wire_text_or_null(wire, &s->float_reason);
     pc_wire_end(wire, record);
 }
 

@@ -19,7 +19,7 @@ static void flatten_slot(void *user, pc_expr *slot) {
 /* An operand stays a tensor element even where it is a known constant. */
 static void flatten_operand(const pc_plan *plan, pc_expr *operand) {
     pc_expr x = *operand;
-    if (x->op != PC_READ)
+    if (!x || x->op != PC_READ)
         return;
     pc_expr args[] = {x->args[0], pc_ravel(plan->pool, &pc_tensor_of(plan, x)->shape, x->args + 1)};
     *operand = pc_make_access(PC_LOAD, x->type, (int)x->value.i, args, 2, x->lo, x->hi);
@@ -29,6 +29,8 @@ void pc_step_flatten(pc_plan *plan, pc_step *step) {
     if (step->kind == PC_STEP_MATMUL) {
         flatten_operand(plan, &step->matmul.a);
         flatten_operand(plan, &step->matmul.b);
+        flatten_operand(plan, &step->matmul.scale);
+        flatten_operand(plan, &step->matmul.zero);
     }
     if (step->kind == PC_STEP_ATTENTION) {
         flatten_operand(plan, &step->attention.q);
@@ -48,6 +50,20 @@ void pc_step_flatten(pc_plan *plan, pc_step *step) {
 static pc_expr reduce_over(pc_op op, int id, pc_expr extent, pc_expr body) {
     pc_expr var = pc_reduce_var(extent);
     return pc_reduce(op, var, pc_substitute_var(body, id, var));
+}
+
+static pc_expr define_weight(const pc_matmul *matmul) {
+    pc_expr weight = matmul->b;
+    if (!matmul->code)
+        return weight;
+    if (matmul->code == PRECAST_UINT4) {
+        pc_expr first_bit = pc_muli(pc_modi(pc_var(PC_VAR_DEPTH, matmul->depth), 2), 4);
+        weight = pc_and(pc_binary(PC_SHR, weight, first_bit), pc_like(weight, 15));
+    }
+    weight = pc_cast(PC_F32, weight);
+    if (matmul->zero)
+        weight = pc_sub(weight, pc_cast(PC_F32, matmul->zero));
+    return matmul->scale ? pc_mul(weight, matmul->scale) : weight;
 }
 
 static pc_expr define_conv(pc_plan *plan, const pc_step *step) {
@@ -102,7 +118,8 @@ static void replace_acc_in(void *user, pc_expr *slot) {
 pc_step *pc_step_as_map(pc_plan *plan, const pc_step *step) {
     pc_expr acc;
     if (step->kind == PC_STEP_MATMUL)
-        acc = reduce_over(PC_ADD, PC_VAR_DEPTH, step->matmul.depth, pc_mul(step->matmul.a, step->matmul.b));
+        acc =
+            reduce_over(PC_ADD, PC_VAR_DEPTH, step->matmul.depth, pc_mul(step->matmul.a, define_weight(&step->matmul)));
     else
         acc = step->kind == PC_STEP_CONV ? define_conv(plan, step) : define_attention(&step->attention);
     pc_step *map = pc_step_clone(plan, step);

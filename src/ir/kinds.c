@@ -7,6 +7,14 @@
 #define PER_AXIS(type, kind, member) {PC_FIELD_##type, #member, offsetof(pc_step, kind.member), .per_axis = true}
 // clang-format on
 
+static bool matmul_is_consistent(const pc_step *step) {
+    const pc_matmul *m = &step->matmul;
+    if (!m->code)
+        return !m->scale && !m->zero;
+    return m->block > 0 && m->block % 16 == 0 && pc_is_const(m->depth) && m->a->type == PC_F32 &&
+           (!m->scale || m->scale->op == PC_LOAD) && (!m->zero || m->zero->op == PC_LOAD || pc_is_const(m->zero));
+}
+
 static bool conv_is_consistent(const pc_step *step) {
     return step->conv.groups > 0 && step->inputs.items[0]->shape.rank == step->conv.rank + 2 &&
            step->inputs.items[1]->shape.rank == step->conv.rank + 2;
@@ -44,8 +52,10 @@ static const pc_kind kinds[] = {
     [PC_STEP_MAP] = {"map", TAKES_ANYTHING},
     [PC_STEP_MATMUL] = {
         "matmul",
-        {FIELD(OPERAND, matmul, a), FIELD(OPERAND, matmul, b), FIELD(DIM, matmul, depth)},
-        TAKES(PC_ANY, PC_ANY, 3, PC_ANY)},
+        {FIELD(OPERAND, matmul, a), FIELD(OPERAND, matmul, b), FIELD(DIM, matmul, depth),
+         FIELD(DTYPE, matmul, code), FIELD(NUMBER, matmul, block),
+         FIELD(OPTIONAL, matmul, scale), FIELD(OPTIONAL, matmul, zero)},
+        TAKES(PC_ANY, PC_ANY, 3, PC_ANY), matmul_is_consistent},
     [PC_STEP_CONV] = {
         "conv",
         {FIELD(AXES, conv, rank), FIELD(NUMBER, conv, groups),

@@ -10,6 +10,7 @@ typedef enum pc_field_type {
 
     /* Each is a pc_expr. */
     PC_FIELD_EXPR,
+    PC_FIELD_OPTIONAL,  /* or NULL */
     PC_FIELD_OPERAND,   /* one element of a tensor */
     PC_FIELD_DIM,       /* a host integer */
     PC_FIELD_CONDITION, /* a host truth value */
@@ -18,6 +19,7 @@ typedef enum pc_field_type {
     PC_FIELD_FLAG,    /* bool */
     PC_FIELD_NUMBER,  /* int64_t */
     PC_FIELD_AXES,    /* int, 1 to PC_MAX_SPATIAL_AXES: how often the `per_axis` fields after it repeat */
+    PC_FIELD_DTYPE,   /* precast_dtype, or none */
     PC_FIELD_OP,      /* pc_op */
     PC_FIELD_CODE,    /* precast_code */
     PC_FIELD_TEXT,    /* const char * */

@@ -100,12 +100,25 @@ enum { PC_VAR_HEAD = 1, PC_VAR_QUERY = 2, PC_VAR_CHANNEL = 3, PC_VAR_KEY = 4, PC
 
 /* An *operand* of a matmul or attention step is one unguarded tensor element. Its offset is linear
  * (pc_linear) in the operand's two matrix variables, with dims for strides; the batch and head
- * variables may enter in any way. All operands of a step have one dtype. */
+ * variables may enter in any way.
+ *
+ * The two operands of a matmul or conv are of one class, and may differ in dtype: float32 meets
+ * float16, and uint8 meets int8. Where both are 8-bit codes, ACC is the sum of the products of the bare
+ * codes, and their scales and zero points are part of the stores. Kernels may let a sum of 8-bit
+ * integers wrap at 32 bits, so the stores use no more of it. */
 
 /* Domain [batch, rows, columns]. ACC is the sum over depth of a(batch, row, depth) *
- * b(batch, depth, column), in the operands' class. */
+ * b(batch, depth, column), in the class of `a`.
+ *
+ * With `code`, the weights are *packed*: `a` is floating, and in place of b stands (code - zero) * scale.
+ * The codes lie as [columns, depth], and each column's fill a multiple of 16 bytes. `b` is the byte
+ * that holds a code; 4-bit codes come two to a byte, the first in its low half. */
 typedef struct pc_matmul {
     pc_expr a, b, depth;
+    precast_dtype code; /* none, uint4, int8, uint8, float8_e4m3fn or float8_e5m2 */
+    int64_t block;      /* so many codes along the depth share a scale and a zero: a multiple of 16 */
+    /* Elements of tensors that lie as [columns, blocks]; NULL for 1 and 0. `zero` may be a PC_F32 constant. */
+    pc_expr scale, zero;
 } pc_matmul;
 
 enum { PC_MAX_SPATIAL_AXES = 3 };
@@ -231,7 +244,8 @@ struct pc_step {
     };
 
     /* Set by the build. */
-    const char *label; /* the fused kind that `explain` prints, such as "layer_norm"; may be NULL */
+    const char *label;        /* the fused kind that `explain` prints, such as "layer_norm"; may be NULL */
+    const char *float_reason; /* why a product of quantised tensors runs in floats; may be NULL */
     pc_place place;
     const char *place_reason;
     /* Neighbouring kernel steps with one number form a segment. Each host-directed step is a segment
@@ -317,6 +331,10 @@ void pc_step_store(pc_plan *plan, pc_step *step, pc_tensor *tensor, const pc_exp
 
 static inline bool pc_is_kernel(const pc_step *step) {
     return step->kind < PC_STEP_FETCH;
+}
+
+static inline bool pc_has_packed_weights(const pc_step *step) {
+    return step->kind == PC_STEP_MATMUL && step->matmul.code;
 }
 
 const char *pc_step_kind_name(pc_step_kind kind);

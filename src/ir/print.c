@@ -178,12 +178,14 @@ typedef struct step_printer {
 /* On the step's first line. Texts and bytes are left out, since a model chose them. */
 static void print_short_field(void *user, const pc_field *field, void *value) {
     const step_printer *p = user;
-    if (field->type >= PC_FIELD_EXPR && field->type <= PC_FIELD_SYMBOL) {
+    if (field->type >= PC_FIELD_EXPR && field->type <= PC_FIELD_SYMBOL && *(pc_expr *)value) {
         pc_print(p->text, " %s", field->name);
         print_exprs(p->text, p->plan, "=", value, 1);
     } else if (field->type == PC_FIELD_FLAG && *(bool *)value) {
         pc_print(p->text, " %s", field->name);
-    } else if (field->type == PC_FIELD_NUMBER) {
+    } else if (field->type == PC_FIELD_DTYPE && *(precast_dtype *)value) {
+        pc_print(p->text, " %s=%s", field->name, precast_dtype_name(*(precast_dtype *)value));
+    } else if (field->type == PC_FIELD_NUMBER && *(int64_t *)value) {
         pc_print(p->text, " %s=%" PRId64, field->name, *(int64_t *)value);
     } else if (field->type == PC_FIELD_OP) {
         pc_print(p->text, " %s=%s", field->name, pc_op_name(*(pc_op *)value));

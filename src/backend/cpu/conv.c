@@ -97,7 +97,7 @@ static void read_patches(const pc_isa *isa, const void *left, int rows, int64_t 
 
 static pc_matrix group_weights(const pc_product *product, int64_t group) {
     const pc_conv_run *run = (const pc_conv_run *)product;
-    pc_matrix weights = {run->weights, run->dtype, {1, product->depth}};
+    pc_matrix weights = {run->weights, product->kernel->right->dtype, {1, product->depth}};
     return product->depth ? pc_matrix_from(weights, 0, group * product->columns) : weights;
 }
 
@@ -234,12 +234,13 @@ static pc_status run_conv(const pc_cpu_kernel *base, const pc_cpu_call *call) {
 pc_cpu_kernel *pc_prepare_conv(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step) {
     const pc_isa *isa = setup->isa;
     const pc_tensor *image = step->inputs.items[0], *weights = step->inputs.items[1];
-    if (image->dtype != weights->dtype || !pc_can_widen(isa, image->dtype))
+    if (!pc_can_widen(isa, image->dtype) || !pc_can_widen(isa, weights->dtype))
         return NULL;
     bool fixed = setup->reused && weights->storage == PC_CONSTANT;
     pc_conv_kernel *kernel = PC_NEW(plan->arena, pc_conv_kernel);
     kernel->product.base = (pc_cpu_kernel){run_conv, isa, pc_step_clone(plan, step)};
     pc_product_init(&kernel->product, plan, image, weights, fixed && !is_depthwise(step));
+    fixed &= image->dtype == PRECAST_FLOAT32; /* as the other two methods need */
     if (fixed && pc_winograd_applies(step))
         kernel->winograd = pc_packed_slot_create(plan->arena);
     else if (fixed && setup->may_use_library)

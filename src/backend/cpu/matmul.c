@@ -42,7 +42,7 @@ static bool library_is_faster(const pc_product *product) {
 
 static bool may_suit_library(const matmul_kernel *kernel) {
     const pc_expr *dims = kernel->product.base.step->domain.dims;
-    return kernel->a.tensor->dtype == PRECAST_FLOAT32 &&
+    return kernel->a.tensor->dtype == PRECAST_FLOAT32 && kernel->b.tensor->dtype == PRECAST_FLOAT32 &&
            (dims[PC_VAR_COLUMN]->lo < NARROW || (dims[PC_VAR_ROW]->lo <= 1 && !kernel->product.packed));
 }
 
@@ -69,7 +69,7 @@ static bool is_fixed(const pc_cpu_operand *b, const pc_step *step) {
 pc_cpu_kernel *pc_prepare_matmul(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step) {
     const pc_isa *isa = setup->isa;
     pc_cpu_operand a, b;
-    if (!pc_find_operand(isa, plan, step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH, &a) ||
+    if (pc_has_packed_weights(step) || !pc_find_operand(isa, plan, step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH, &a) ||
         !pc_find_operand(isa, plan, step->matmul.b, PC_VAR_DEPTH, PC_VAR_COLUMN, &b) ||
         ((a.base->vars | b.base->vars) & ~PC_VAR_BIT(PC_VAR_BATCH)))
         return NULL;

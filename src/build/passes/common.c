@@ -57,6 +57,10 @@ static void hash_field(void *key, const pc_field *field, void *value) {
         pc_hash_add_int(key, *(int64_t *)value);
     else if (field->type == PC_FIELD_FLAG)
         pc_hash_add_int(key, *(bool *)value);
+    else if (field->type == PC_FIELD_OPTIONAL)
+        pc_hash_add_int(key, *(pc_expr *)value != NULL);
+    else if (field->type == PC_FIELD_DTYPE)
+        pc_hash_add_int(key, *(precast_dtype *)value);
     else if (field->type == PC_FIELD_OP)
         pc_hash_add_int(key, *(pc_op *)value);
 }

@@ -283,7 +283,7 @@ int pc_operands(pc_step *step, pc_operand_slot operands[3]) {
     if (step->kind == PC_STEP_MATMUL) {
         operands[0] = (pc_operand_slot){&step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH};
         operands[1] = (pc_operand_slot){&step->matmul.b, PC_VAR_COLUMN, PC_VAR_DEPTH};
-        return 2;
+        return pc_has_packed_weights(step) ? 1 : 2; /* packed weights have their final type and layout */
     }
     if (step->kind == PC_STEP_ATTENTION) {
         operands[0] = (pc_operand_slot){&step->attention.q, PC_VAR_QUERY, PC_VAR_FEATURE};
@@ -314,6 +314,10 @@ bool pc_needs_in_memory(pc_step *step, const pc_tensor *tensor) {
     int count = pc_operands(step, operands);
     for (int i = 0; i < count; i++)
         if ((*operands[i].read)->value.i == tensor->id)
+            return true;
+    const pc_expr packed[] = {step->matmul.b, step->matmul.scale, step->matmul.zero};
+    for (int i = 0; pc_has_packed_weights(step) && i < PC_COUNT(packed); i++)
+        if (packed[i] && packed[i]->op == PC_READ && packed[i]->value.i == tensor->id)
             return true;
     return pc_names_input(step, tensor);
 }

@@ -3,7 +3,7 @@
 
 static void lay_out(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
-    if (step->kind != PC_STEP_MATMUL || pc_is_fixed(pass, step))
+    if (step->kind != PC_STEP_MATMUL || pc_has_packed_weights(step) || pc_is_fixed(pass, step))
         return;
     pc_expr b = step->matmul.b;
     const pc_tensor *weights = pc_tensor_of(pass->plan, b);
