@@ -8,49 +8,16 @@
 
 #include "cli.h"
 
-/* ---- Suggestions ---- */
-
 enum { LONGEST_WORD = 64 };
 
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
-static size_t edit_distance(const char *a, const char *b) {
-    size_t length = strnlen(b, LONGEST_WORD), row[LONGEST_WORD + 1];
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            size_t replaced = diagonal + (*a != b[j - 1]);
-            diagonal = row[j];
-            row[j] = least(replaced, least(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
-}
-
-typedef struct guess {
-    const char *word, *best;
-    size_t distance;
-} guess;
-
-static void consider(guess *g, const char *candidate) {
-    size_t distance = edit_distance(g->word, candidate);
-    if (distance <= 2 && distance < strlen(g->word) && (!g->best || distance < g->distance))
-        *g = (guess){g->word, candidate, distance};
-}
-
 int cli_choose(const char *what, const char *word, const char *const *choices) {
-    guess g = {word};
-    for (int i = 0; choices[i]; i++) {
-        if (strcmp(word, choices[i]) == 0)
-            return i;
-        consider(&g, choices[i]);
-    }
-    if (g.best)
-        cli_fail(CLI_USAGE, "%s '%s' is unknown; did you mean '%s'?", what, word, g.best);
+    size_t count = 0;
+    for (; choices[count]; count++)
+        if (strcmp(word, choices[count]) == 0)
+            return (int)count;
+    const char *meant = precast_suggest(word, choices, count);
+    if (meant)
+        cli_fail(CLI_USAGE, "%s '%s' is unknown; did you mean '%s'?", what, word, meant);
     char list[512] = "";
     for (size_t i = 0, length = 0; choices[i] && length < sizeof list; i++)
         length += (size_t)snprintf(list + length, sizeof list - length, "%s%s", i ? ", " : "", choices[i]);
@@ -133,19 +100,30 @@ static bool parse_option(parser *p, char **values) {
     return false;
 }
 
+static const char *suggest_flag(const parser *p) {
+    const cli_flag *flags = p->out->command->flags;
+    size_t own = 0, options = 0;
+    while (flags && flags[own].name)
+        own++;
+    while (precast_option(options))
+        options++;
+    const char **names = (const char **)cli_allocate(own + options + 1, sizeof *names);
+    for (size_t i = 0; i < own + options; i++)
+        names[i] = i < own ? flags[i].name : precast_option(i - own)->name;
+    names[own + options] = "json";
+    const char *meant = precast_suggest(p->name, names, own + options + 1);
+    free((void *)names);
+    return meant;
+}
+
 _Noreturn static void refuse_flag(const parser *p) {
-    guess g = {p->name};
-    consider(&g, "json");
-    for (const cli_flag *flag = p->out->command->flags; flag && flag->name; flag++)
-        consider(&g, flag->name);
-    for (size_t i = 0; precast_option(i); i++)
-        consider(&g, precast_option(i)->name);
+    const char *meant = suggest_flag(p);
     int length = (int)strcspn(p->word, "=");
-    if (!g.best)
+    if (!meant)
         cli_fail(CLI_USAGE, "%.*s is not a flag of 'precast %s'; --help lists them", length, p->word,
                  p->out->command->name);
     char spelled[LONGEST_WORD];
-    snprintf(spelled, sizeof spelled, "%s", g.best);
+    snprintf(spelled, sizeof spelled, "%s", meant);
     cli_replace(spelled, '_', '-');
     cli_fail(CLI_USAGE, "%.*s is not a flag; did you mean --%s?", length, p->word, spelled);
 }

@@ -63,6 +63,13 @@ int cli_flag_ordinal(const cli_arguments *arguments, const char *name);
 /* The position of `word` among `choices`, which end in NULL. `what` names it in the error. */
 int cli_choose(const char *what, const char *word, const char *const *choices);
 
+/* ---- JSON ---- */
+
+/* A string in which bytes that are not UTF-8 are replaced; NULL if there is no memory. */
+json_t *cli_json_text(const char *text, size_t size);
+json_t *cli_json_name(const char *name);
+void cli_print_json(const json_t *value);
+
 /* ---- The terminal ---- */
 
 /* Sets up the log, the progress bar and Ctrl-C. */
@@ -75,6 +82,8 @@ void cli_check_interrupt(void);
 void cli_clear_progress(void);
 /* Prints a line of the library's progress, as a precast_note_fn. */
 void cli_print_note(void *user, const char *line);
+/* Prints text from a model or a file with its control characters replaced. */
+void cli_print_safely(const char *text);
 /* Makes failures print a JSON object on standard output too. */
 void cli_report_errors_as_json(void);
 
@@ -91,21 +100,15 @@ char *cli_format(const char *format, ...) CLI_PRINTF(1, 2) __attribute__((return
 
 /* As json_pack; fails if that does. */
 json_t *cli_json(const char *format, ...) __attribute__((returns_nonnull));
-/* A string in which bytes that are not UTF-8 are replaced. */
-json_t *cli_json_text(const char *text, size_t size);
-json_t *cli_json_name(const char *name);
 /* Parses what the library returned, and frees it. */
 json_t *cli_take_json(char *text);
 /* A string member, or "". */
 const char *cli_member(const json_t *object, const char *key);
 
-void cli_print_json(const json_t *value);
 /* An object as lines of "key: value", and an array of objects as a table. */
 void cli_print_text(const json_t *value);
 /* One or the other, as --json says; consumes the value. */
 void cli_report(const cli_arguments *arguments, json_t *value);
-/* Prints text from a model or a file with its control characters replaced. */
-void cli_print_safely(const char *text);
 void cli_write_file(const char *path, const void *bytes, size_t size);
 bool cli_ends_with(const char *text, const char *ending);
 /* In place; gives `text`. */

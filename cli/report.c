@@ -6,8 +6,6 @@
 
 #include "cli.h"
 
-#define DUMP_FLAGS (JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))
-
 json_t *cli_json(const char *format, ...) {
     json_error_t error;
     va_list values;
@@ -17,22 +15,6 @@ json_t *cli_json(const char *format, ...) {
     if (!value)
         cli_fail(CLI_FAILED, "cannot make the report: %s", error.text);
     return value;
-}
-
-json_t *cli_json_text(const char *text, size_t size) {
-    json_t *value = json_stringn(size ? text : "", size);
-    if (value)
-        return value;
-    char *plain = cli_allocate(size, 1);
-    for (size_t i = 0; i < size; i++)
-        plain[i] = (char)(text[i] & 0x80 ? '?' : text[i]);
-    value = json_stringn(plain, size);
-    free(plain);
-    return value;
-}
-
-json_t *cli_json_name(const char *name) {
-    return cli_json_text(name, strlen(name));
 }
 
 json_t *cli_take_json(char *text) {
@@ -47,11 +29,6 @@ json_t *cli_take_json(char *text) {
 const char *cli_member(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";
-}
-
-void cli_print_json(const json_t *value) {
-    json_dumpf(value, stdout, DUMP_FLAGS | JSON_INDENT(2));
-    printf("\n");
 }
 
 void cli_write_file(const char *path, const void *bytes, size_t size) {

@@ -1,5 +1,4 @@
 /* An open model with its inputs: from files, or made from a seed. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -87,10 +86,6 @@ json_t *cli_counters(const precast_engine *engine) {
 }
 
 /* ---- Inputs from files ---- */
-
-static bool is_float(precast_dtype dtype) {
-    return strstr(precast_dtype_name(dtype), "float") != NULL;
-}
 
 /* Finds a name of this length among the inputs; -1 if it is none of them. */
 static ptrdiff_t find_input(const precast_engine *engine, const char *name, size_t length) {
@@ -194,91 +189,17 @@ static void read_input(cli_session *session, const char *argument) {
     precast_tensors_free(tensors);
 }
 
-/* ---- Seeded inputs. `reduce` has no engine to ask, and src/debug/inputs.c makes the same ones for it ---- */
+/* ---- Seeded inputs ---- */
 
-/* For a dynamic axis of which nothing is known; the first axis is taken for a batch of one. */
-#define DEFAULT_SIZE 32
-
-/* SplitMix64, to a number in [0, 1). */
-static double next_random(uint64_t *state) {
-    uint64_t x = *state += 0x9e3779b97f4a7c15;
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-    return (double)((x ^ (x >> 31)) >> 11) * 0x1p-53;
+static size_t count_given(const cli_session *session) {
+    size_t count = 0;
+    for (size_t i = 0; i < precast_engine_input_count(session->engine); i++)
+        count += session->inputs[i] != NULL;
+    return count;
 }
 
-/* Integers are often indices, for which 0 and 1 are safest. A mask lets everything through. */
-static float seeded_number(const precast_port *port, bool is_mask, uint64_t *state) {
-    double x = next_random(state);
-    if (is_mask)
-        return 1;
-    if (is_float(port->dtype))
-        return (float)(2 * x - 1);
-    return (float)floor(x * (port->dtype == PRECAST_UINT8 ? 256 : 2));
-}
-
-static precast_value *seeded_value(const precast_port *port, precast_tensor tensor, uint64_t state) {
-    precast_value *numbers, *value;
-    tensor.dtype = port->dtype == PRECAST_STRING ? PRECAST_STRING : PRECAST_FLOAT32;
-    cli_check(precast_value_create_tensor(&tensor, &numbers));
-    if (port->dtype == PRECAST_STRING)
-        return numbers;
-    const precast_tensor *made = precast_value_tensor(numbers);
-    bool is_mask = strcasestr(port->name, "mask") != NULL;
-    for (int64_t i = 0, count = cli_elements(made); i < count; i++)
-        ((float *)made->data)[i] = seeded_number(port, is_mask, &state);
-    if (port->dtype == PRECAST_FLOAT32)
-        return numbers;
-    cli_check(precast_value_convert(made, port->dtype, &value));
-    precast_value_release(numbers);
-    return value;
-}
-
-/* The size of an axis with this name in an input whose shape is known; -1 if there is none. */
-static int64_t named_size(const precast_engine *engine, const precast_tensor *shapes, const char *name) {
-    for (size_t i = 0; name && i < precast_engine_input_count(engine); i++) {
-        const precast_port *port = precast_engine_input(engine, i);
-        for (int axis = 0; axis < port->rank && axis < shapes[i].rank; axis++)
-            if (port->axis_names[axis] && strcmp(port->axis_names[axis], name) == 0)
-                return shapes[i].shape[axis];
-    }
-    return -1;
-}
-
-static void guess_shape(const precast_engine *engine, precast_tensor *shapes, size_t index) {
-    const precast_port *port = precast_engine_input(engine, index);
-    if (port->rank < 0)
-        cli_fail(CLI_USAGE, "the model does not give the rank of input '%s'; give its shape with --shapes", port->name);
-    precast_tensor *tensor = &shapes[index];
-    for (int axis = 0; axis < port->rank; axis++) {
-        int64_t size = port->shape[axis] >= 0 ? port->shape[axis] : named_size(engine, shapes, port->axis_names[axis]);
-        tensor->shape[axis] = size >= 0 ? size : axis ? DEFAULT_SIZE : 1;
-        tensor->rank = axis + 1;
-    }
-    tensor->rank = port->rank;
-}
-
-static void seed_input(cli_session *session, precast_tensor *shapes, size_t index, uint64_t seed) {
-    const precast_port *port = precast_engine_input(session->engine, index);
-    if (shapes[index].rank < 0)
-        guess_shape(session->engine, shapes, index);
-    shapes[index].device = PRECAST_HOST;
-    shapes[index].data = NULL;
-    precast_value *value = seeded_value(port, shapes[index], seed << 32 ^ index);
-    if (port->kind == PRECAST_SEQUENCE) {
-        cli_check(precast_value_create_sequence(&value, 1, &session->inputs[index]));
-        precast_value_release(value);
-    } else {
-        session->inputs[index] = value;
-    }
-    session->seeded = true;
-}
-
-/* With files given and no shapes, an input that they lack is missing and not to be made up. */
-static void seed_inputs(cli_session *session, const cli_arguments *arguments, const char *text) {
-    size_t count = precast_engine_input_count(session->engine);
-    bool has_files = cli_flag_value(arguments, "input", 0) != NULL;
-    uint64_t seed = (uint64_t)cli_flag_whole(arguments, "seed", 0);
+static void seed_inputs(cli_session *session, uint64_t seed, const char *text) {
+    size_t count = precast_engine_input_count(session->engine), given = count_given(session);
     precast_tensor *shapes = cli_allocate(count, sizeof *shapes);
     for (size_t i = 0; i < count; i++)
         shapes[i].rank = -1;
@@ -286,18 +207,15 @@ static void seed_inputs(cli_session *session, const cli_arguments *arguments, co
     if (status)
         cli_fail(CLI_USAGE, "%s", precast_status_message(status));
     for (size_t i = 0; i < count; i++) {
+        const precast_port *port = precast_engine_input(session->engine, i);
         if (session->inputs[i] && shapes[i].rank >= 0)
-            cli_fail(CLI_USAGE, "input '%s' is in both --input and --shapes",
-                     precast_engine_input(session->engine, i)->name);
-        if (session->inputs[i] && precast_value_tensor(session->inputs[i]))
-            shapes[i] = *precast_value_tensor(session->inputs[i]);
+            cli_fail(CLI_USAGE, "input '%s' is in both --input and --shapes", port->name);
+        if (!session->inputs[i] && !port->optional && shapes[i].rank < 0 && port->rank < 0)
+            cli_fail(CLI_USAGE, "the model does not give the rank of input '%s'; give its shape with --shapes",
+                     port->name);
     }
-    for (size_t i = 0; i < count; i++) {
-        bool wanted =
-            shapes[i].rank >= 0 || (!precast_engine_input(session->engine, i)->optional && (text || !has_files));
-        if (!session->inputs[i] && wanted)
-            seed_input(session, shapes, i, seed);
-    }
+    cli_check(precast_seed_inputs(session->engine, shapes, seed, session->inputs));
+    session->seeded |= count_given(session) > given;
     free(shapes);
 }
 
@@ -305,7 +223,10 @@ void cli_bind_inputs(cli_session *session, const cli_arguments *arguments, const
     release_inputs(session);
     for (int i = 0; cli_flag_value(arguments, "input", i); i++)
         read_input(session, cli_flag_value(arguments, "input", i));
-    seed_inputs(session, arguments, shapes);
+    uint64_t seed = (uint64_t)cli_flag_whole(arguments, "seed", 0);
+    /* With files given and no shapes, an input that they lack is missing and not to be made up. */
+    if (shapes || !cli_flag_value(arguments, "input", 0))
+        seed_inputs(session, seed, shapes);
     for (size_t i = 0; i < precast_engine_input_count(session->engine); i++)
         cli_check(precast_set_input_value(session->context, i, session->inputs[i]));
 }

@@ -65,11 +65,8 @@ void cli_report_errors_as_json(void) {
 
 _Noreturn static void fail(int exit_status, const char *message) {
     say("error: ", message);
-    if (errors_as_json) {
-        errors_as_json = false; /* making the report may fail too */
-        json_t *report = cli_json("{s:o, s:i}", "error", cli_json_name(message), "exit_status", exit_status);
-        cli_print_json(report);
-    }
+    if (errors_as_json)
+        cli_print_json(json_pack("{s:o, s:i}", "error", cli_json_name(message), "exit_status", exit_status));
     /* Whatever is open stays so: the process's end frees it. */
     fflush(stdout);
     _exit(exit_status);

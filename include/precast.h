@@ -35,6 +35,9 @@ PRECAST_API const char *precast_version(void);
 /* Frees a string that the library returned through a `char **`. */
 PRECAST_API void precast_free(void *text);
 
+/* The candidate that `word` is probably a slip for, or NULL: for "did you mean" in a client's own messages. */
+PRECAST_API const char *precast_suggest(const char *word, const char *const *candidates, size_t count);
+
 /* ---- Status ---------------------------------------------------------------------------------- */
 
 typedef struct precast_status precast_status;
@@ -117,6 +120,20 @@ typedef enum precast_dtype {
 PRECAST_API const char *precast_dtype_name(precast_dtype dtype);
 /* Bytes an element; 0 for a number that is no type. */
 PRECAST_API size_t precast_dtype_size(precast_dtype dtype);
+
+/* How other software knows a type. The library owns these, and may add fields at the end. */
+typedef struct precast_dtype_info {
+    const char *name;      /* as precast_dtype_name gives it */
+    const char *onnx_name; /* as in "tensor(float)" */
+    int32_t bits;          /* under 8 for a type that ONNX files and ONNX Runtime pack */
+    char numpy_kind;       /* 'f', 'i', 'u' or 'b'; 0 for strings, and for a type that NumPy lacks */
+    int32_t dlpack_code;   /* a DLDataTypeCode, or -1 */
+} precast_dtype_info;
+
+/* Every type's number is below this one. It may grow. */
+PRECAST_API int32_t precast_dtype_limit(void);
+/* NULL for a number that is no type. */
+PRECAST_API const precast_dtype_info *precast_describe_dtype(precast_dtype dtype);
 
 /* An element of a string tensor: UTF-8, not terminated. */
 typedef struct precast_string {
@@ -334,6 +351,12 @@ PRECAST_API int64_t precast_engine_counter(const precast_engine *engine, const c
  * the engine. Sets the type, rank and shape of those that the text names, and leaves the rest alone. */
 PRECAST_CHECKED precast_status *precast_parse_shapes(const precast_engine *engine, const char *text,
                                                      precast_tensor *inputs);
+
+/* Makes up inputs from a seed, by the rules of docs/cli.md. `shapes` and `inputs` have an entry for each input of the
+ * engine, and a shape with the rank -1 is left to those rules. Each NULL in `inputs` becomes a value for the caller to
+ * release, but for an optional input with no shape. A failure changes none. */
+PRECAST_CHECKED precast_status *precast_seed_inputs(const precast_engine *engine, const precast_tensor *shapes,
+                                                    uint64_t seed, precast_value **inputs);
 
 /* ---- Graphs ---------------------------------------------------------------------------------- */
 

@@ -3,9 +3,6 @@
 
 #include "provider.h"
 
-const OrtApi *ort;
-const OrtEpApi *ort_ep;
-
 static const char *get_name(const OrtEpFactory *factory) {
     (void)factory;
     return PROVIDER_NAME;

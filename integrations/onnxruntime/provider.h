@@ -7,10 +7,6 @@
 
 #define PROVIDER_NAME "PrecastExecutionProvider"
 
-/* Set once, when the library is registered. */
-extern const OrtApi *ort;
-extern const OrtEpApi *ort_ep;
-
 #define TRY(call)                                                                                                      \
     do {                                                                                                               \
         OrtStatus *tried = (call);                                                                                     \
@@ -19,6 +15,10 @@ extern const OrtEpApi *ort_ep;
     } while (0)
 
 /* ---- support.c ---- */
+
+/* Set once, when the library is registered. */
+extern const OrtApi *ort;
+extern const OrtEpApi *ort_ep;
 
 /* Consumes a status of Precast's. NULL stays NULL. */
 OrtStatus *from_precast(precast_status *status);

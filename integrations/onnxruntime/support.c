@@ -1,4 +1,4 @@
-/* Errors, the log and memory. */
+/* ONNX Runtime's tables of functions, errors, the log and memory. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,9 @@
 #include "provider.h"
 
 #define MESSAGE_BYTES 4096
+
+const OrtApi *ort;
+const OrtEpApi *ort_ep;
 
 OrtStatus *failure(OrtErrorCode code, const char *format, ...) {
     char message[MESSAGE_BYTES];

@@ -3,9 +3,8 @@
 
 /* ONNX Runtime packs types that are narrower than a byte, and Precast does not. 0 for the others. */
 static unsigned packed_bits(precast_dtype dtype) {
-    if (dtype == PRECAST_INT4 || dtype == PRECAST_UINT4 || dtype == PRECAST_FLOAT4_E2M1)
-        return 4;
-    return dtype == PRECAST_INT2 || dtype == PRECAST_UINT2 ? 2 : 0;
+    const precast_dtype_info *info = precast_describe_dtype(dtype);
+    return info && info->bits < 8 ? (unsigned)info->bits : 0;
 }
 
 static OrtStatus *read_layout(const OrtTensorTypeAndShapeInfo *info, precast_tensor *tensor) {

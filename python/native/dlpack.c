@@ -3,34 +3,10 @@
 
 #include <dlpack/dlpack.h>
 
-/* The codes after kDLComplex are newer than some distributions' header. */
-enum { DL_BOOL = 6, DL_E4M3FN = 10, DL_E4M3FNUZ = 11, DL_E5M2 = 12, DL_E5M2FNUZ = 13, DL_E8M0 = 14 };
-
-static const struct {
-    precast_dtype dtype;
-    uint8_t code;
-} types[] = {
-    {PRECAST_FLOAT16, kDLFloat},
-    {PRECAST_FLOAT32, kDLFloat},
-    {PRECAST_FLOAT64, kDLFloat},
-    {PRECAST_BFLOAT16, kDLBfloat},
-    {PRECAST_INT8, kDLInt},
-    {PRECAST_INT16, kDLInt},
-    {PRECAST_INT32, kDLInt},
-    {PRECAST_INT64, kDLInt},
-    {PRECAST_UINT8, kDLUInt},
-    {PRECAST_UINT16, kDLUInt},
-    {PRECAST_UINT32, kDLUInt},
-    {PRECAST_UINT64, kDLUInt},
-    {PRECAST_BOOL, DL_BOOL},
-    {PRECAST_FLOAT8_E4M3FN, DL_E4M3FN},
-    {PRECAST_FLOAT8_E4M3FNUZ, DL_E4M3FNUZ},
-    {PRECAST_FLOAT8_E5M2, DL_E5M2},
-    {PRECAST_FLOAT8_E5M2FNUZ, DL_E5M2FNUZ},
-    {PRECAST_FLOAT8_E8M0, DL_E8M0},
-};
-
-enum { TYPE_COUNT = sizeof types / sizeof types[0] };
+static int32_t code_of(precast_dtype dtype) {
+    const precast_dtype_info *info = precast_describe_dtype(dtype);
+    return info ? info->dlpack_code : -1;
+}
 
 /* ---- In ---- */
 
@@ -48,9 +24,9 @@ static bool is_dense(const DLTensor *from) {
 
 /* NULL, or why Precast cannot use the tensor. */
 static const char *describe(const DLTensor *from, precast_tensor *tensor) {
-    for (int i = 0; i < TYPE_COUNT; i++)
-        if (types[i].code == from->dtype.code && 8 * precast_dtype_size(types[i].dtype) == from->dtype.bits)
-            tensor->dtype = types[i].dtype;
+    for (precast_dtype dtype = 0; (int32_t)dtype < precast_dtype_limit(); dtype++)
+        if (code_of(dtype) == from->dtype.code && 8 * precast_dtype_size(dtype) == from->dtype.bits)
+            tensor->dtype = dtype;
     DLDeviceType where = from->device.device_type;
     bool on_gpu = where == kDLCUDA || where == kDLCUDAManaged;
     if (tensor->dtype == PRECAST_UNDEFINED || from->dtype.lanes != 1)
@@ -118,10 +94,7 @@ static void delete_if_unused(PyObject *capsule) {
 PyObject *value_to_dlpack(PyObject *self, PyObject *unused) {
     (void)unused;
     const precast_tensor *tensor = &((value_object *)self)->tensor;
-    int type = 0;
-    while (type < TYPE_COUNT && types[type].dtype != tensor->dtype)
-        type++;
-    if (type == TYPE_COUNT)
+    if (code_of(tensor->dtype) < 0)
         return PyErr_Format(PyExc_BufferError, "DLPack cannot hold a value of the type %s",
                             precast_dtype_name(tensor->dtype));
     exported_tensor *exported = calloc(1, sizeof *exported);
@@ -136,7 +109,7 @@ PyObject *value_to_dlpack(PyObject *self, PyObject *unused) {
     DLTensor view = {.data = tensor->data,
                      .device = {on_host ? kDLCPU : kDLCUDA, on_host ? 0 : tensor->device},
                      .ndim = tensor->rank,
-                     .dtype = {types[type].code, (uint8_t)(8 * precast_dtype_size(tensor->dtype)), 1},
+                     .dtype = {(uint8_t)code_of(tensor->dtype), (uint8_t)(8 * precast_dtype_size(tensor->dtype)), 1},
                      .shape = exported->shape,
                      .strides = exported->strides};
     exported->managed = (DLManagedTensor){view, Py_NewRef(self), release_exported};

@@ -175,6 +175,22 @@ static PyObject *dtype_name(PyObject *module, PyObject *args) {
     return PyArg_ParseTuple(args, "i", &dtype) ? to_str(precast_dtype_name((precast_dtype)dtype)) : NULL;
 }
 
+static PyObject *dtype_table(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    PyObject *table = PyList_New(0);
+    for (int32_t code = 0; table && code < precast_dtype_limit(); code++) {
+        const precast_dtype_info *info = precast_describe_dtype((precast_dtype)code);
+        if (!info)
+            continue;
+        PyObject *row = Py_BuildValue("isN", code, info->name, PyBool_FromLong(info->numpy_kind));
+        if (!row || PyList_Append(table, row))
+            Py_CLEAR(table);
+        Py_XDECREF(row);
+    }
+    return table;
+}
+
 static PyObject *option_table(PyObject *module, PyObject *unused) {
     (void)module;
     (void)unused;
@@ -204,6 +220,7 @@ static PyMethodDef functions[] = {
     {"set_log", set_log, METH_O},
     {"set_log_level", set_log_level, METH_VARARGS},
     {"dtype_name", dtype_name, METH_VARARGS},
+    {"dtype_table", dtype_table, METH_NOARGS},
     {"option_table", option_table, METH_NOARGS},
     {"create_options", options_create, METH_NOARGS},
     {"open_engine", engine_open, METH_VARARGS},

@@ -167,19 +167,8 @@ PyObject *value_from_items(PyObject *module, PyObject *items) {
 
 /* The types that NumPy lacks appear as unsigned integers of their size. */
 static char kind_of(precast_dtype dtype) {
-    switch (dtype) {
-    case PRECAST_FLOAT16:
-    case PRECAST_FLOAT32:
-    case PRECAST_FLOAT64:
-        return 'f';
-    case PRECAST_INT8:
-    case PRECAST_INT16:
-    case PRECAST_INT32:
-    case PRECAST_INT64:
-        return 'i';
-    default:
-        return dtype == PRECAST_BOOL ? 'b' : 'u';
-    }
+    const precast_dtype_info *info = precast_describe_dtype(dtype);
+    return (char)(info && info->numpy_kind ? info->numpy_kind : 'u');
 }
 
 typedef struct exported_array {

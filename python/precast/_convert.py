@@ -15,9 +15,8 @@ TENSOR, SEQUENCE, NONE = range(3)
 STRING = 8
 LEGACY_STREAM = 1  # CUDA's and DLPack's name for the default stream
 
-_CODES_BY_NAME = {name: code for code in range(1, 64) if (name := _native.dtype_name(code)) != "undefined"}
-_NUMPY_NAMES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
-_CODES: dict[np.dtype[Any], int] = {np.dtype(name): _CODES_BY_NAME[name] for name in _NUMPY_NAMES}
+_CODES_BY_NAME = {name: code for code, name, _ in _native.dtype_table()}
+_CODES: dict[np.dtype[Any], int] = {np.dtype(name): code for code, name, in_numpy in _native.dtype_table() if in_numpy}
 _NUMPY_CODES = frozenset(_CODES.values())
 
 

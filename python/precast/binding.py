@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from . import _convert, _native
 from ._convert import HOST, LEGACY_STREAM
 from ._native import Value
+from ._pool import Pool
 from .errors import InvalidArgument
 from .values import OrtValue, to_value
 
-if TYPE_CHECKING:
-    from .session import InferenceSession
+
+class _Session(Protocol):
+    _pool: Pool
 
 
 class IOBinding:
@@ -22,7 +24,7 @@ class IOBinding:
     Memory that is bound by its address must stay valid for each run; objects are kept alive.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._pool = session._pool
         self._bound_outputs: dict[int, None] = {}  # in the order of binding
         self._has_stream = False

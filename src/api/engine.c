@@ -10,6 +10,7 @@
 #include "ranges/range_text.h"
 #include "resolve/resolve.h"
 #include "run/run.h"
+#include "tensorio/seed.h"
 
 const char *precast_version(void) {
     return PRECAST_VERSION;
@@ -170,4 +171,26 @@ static void parse_shapes(pc_arena *arena, void *user) {
 
 precast_status *precast_parse_shapes(const precast_engine *engine, const char *text, precast_tensor *inputs) {
     return pc_with_arena(parse_shapes, &(query){engine, text, .inputs = inputs});
+}
+
+typedef struct seeding {
+    const pc_ports *ports;
+    const precast_tensor *shapes;
+    uint64_t seed;
+    precast_value **inputs;
+} seeding;
+
+static void seed_inputs(pc_arena *arena, void *user) {
+    const seeding *job = user;
+    size_t size = (size_t)job->ports->count * sizeof(void *);
+    precast_value **made = (precast_value **)pc_copy(arena, (const void *)job->inputs, size);
+    pc_seed_inputs(arena, job->ports, job->shapes, job->seed, made);
+    for (int i = 0; i < job->ports->count; i++)
+        if (made[i] && !job->inputs[i])
+            job->inputs[i] = precast_value_retain(made[i]);
+}
+
+precast_status *precast_seed_inputs(const precast_engine *engine, const precast_tensor *shapes, uint64_t seed,
+                                    precast_value **inputs) {
+    return pc_with_arena(seed_inputs, &(seeding){&engine->program->inputs, shapes, seed, inputs});
 }

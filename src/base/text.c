@@ -120,3 +120,7 @@ const char *pc_suggest(const char *word, const char *const *candidates, int coun
     }
     return best;
 }
+
+const char *precast_suggest(const char *word, const char *const *candidates, size_t count) {
+    return pc_suggest(word, candidates, (int)count);
+}

@@ -4,27 +4,13 @@
 #include <string.h>
 
 #include "run/context.h"
+#include "tensorio/seed.h"
 
 /* A mask is hugely negative in float32, and as negative as it can be in a narrower type. */
 #define MASK_WIDE (-1e9)
 #define MASK_NARROW (-6e4)
 /* The root mean square below which errors count as absolute. */
 #define LEAST_SCALE 1e-5
-
-static void release_value(void *value) {
-    precast_value_release(value);
-}
-
-precast_value *pc_hold_value(pc_arena *arena, precast_value *value) {
-    pc_defer(arena, release_value, value);
-    return value;
-}
-
-precast_value *pc_make_value(pc_arena *arena, const precast_tensor *tensor) {
-    precast_value *value;
-    pc_check(precast_value_create_tensor(tensor, &value));
-    return pc_hold_value(arena, value);
-}
 
 /* ---- From a context ---- */
 
@@ -66,54 +52,24 @@ precast_value *pc_peek_output(pc_arena *arena, precast_context *context, int ind
 
 /* ---- Stand-ins ---- */
 
-/* SplitMix64, as a number in [0, 1). */
-static double next_uniform(uint64_t *state) {
-    uint64_t z = *state += 0x9e3779b97f4a7c15U;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9U;
-    z = (z ^ z >> 27) * 0x94d049bb133111ebU;
-    return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
-}
-
-/* Uniform in [low, high), rounded down unless the type is floating. Strings stay empty. */
-static precast_value *seed_value(pc_arena *arena, precast_tensor tensor, uint64_t seed, double low, double high) {
-    tensor.device = PRECAST_HOST;
-    tensor.data = NULL;
-    precast_value *value = pc_make_value(arena, &tensor);
-    int64_t count = tensor.dtype == PRECAST_STRING ? 0 : pc_tensor_elements(&tensor);
-    for (int64_t i = 0; i < count; i++) {
-        double x = low + (high - low) * next_uniform(&seed);
-        pc_store_scalar(tensor.dtype, value->tensor.data, i,
-                        pc_is_float(tensor.dtype) ? (pc_scalar){.f = x} : (pc_scalar){.i = (int64_t)x});
-    }
-    return value;
-}
-
 precast_value *pc_seed_input(pc_arena *arena, precast_tensor tensor, uint64_t seed) {
     if (pc_is_float(tensor.dtype))
-        return seed_value(arena, tensor, seed, -1, 1);
+        return pc_seed_uniform(arena, tensor, seed, -1, 1);
     /* 1 is a valid size, index and mask. */
-    return tensor.dtype == PRECAST_UINT8 ? seed_value(arena, tensor, seed, 0, 256)
-                                         : seed_value(arena, tensor, seed, 1, 1);
-}
-
-precast_value *pc_seed_like_run(pc_arena *arena, precast_tensor tensor, const char *name, int index) {
-    if (strcasestr(name, "mask"))
-        return seed_value(arena, tensor, 0, 1, 1);
-    if (pc_is_float(tensor.dtype) || tensor.dtype == PRECAST_UINT8)
-        return pc_seed_input(arena, tensor, (uint64_t)index);
-    return seed_value(arena, tensor, (uint64_t)index, 0, 2);
+    return tensor.dtype == PRECAST_UINT8 ? pc_seed_uniform(arena, tensor, seed, 0, 256)
+                                         : pc_seed_uniform(arena, tensor, seed, 1, 1);
 }
 
 precast_value *pc_seed_weight(pc_arena *arena, precast_tensor tensor, uint64_t seed) {
     if (!pc_is_float(tensor.dtype))
-        return seed_value(arena, tensor, seed, 0,
-                          precast_dtype_size(tensor.dtype) == 1 && tensor.dtype != PRECAST_BOOL ? 128 : 2);
+        return pc_seed_uniform(arena, tensor, seed, 0,
+                               precast_dtype_size(tensor.dtype) == 1 && tensor.dtype != PRECAST_BOOL ? 128 : 2);
     if (tensor.rank < 2) /* it may be a variance */
-        return seed_value(arena, tensor, seed, 0.25, 1);
+        return pc_seed_uniform(arena, tensor, seed, 0.25, 1);
     int64_t inputs = tensor.rank == 2 ? PC_MAX(tensor.shape[0], tensor.shape[1])
                                       : pc_tensor_elements(&tensor) / PC_MAX(tensor.shape[0], 1);
     double bound = 1 / sqrt((double)PC_MAX(inputs, 1));
-    return seed_value(arena, tensor, seed, -bound, bound);
+    return pc_seed_uniform(arena, tensor, seed, -bound, bound);
 }
 
 /* ---- Comparing ---- */

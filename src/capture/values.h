@@ -6,17 +6,10 @@
 #include "ir/value.h"
 #include "options/options.h"
 
-/* Hands a reference to the arena. */
-precast_value *pc_hold_value(pc_arena *arena, precast_value *value);
-/* A copy of a host tensor; zeros if it has no data. */
-precast_value *pc_make_value(pc_arena *arena, const precast_tensor *tensor);
-
 /* What is bound to an input, or NULL; and an output of the last run. They may borrow the context's memory. */
 precast_value *pc_peek_input(pc_arena *arena, precast_context *context, int index);
 precast_value *pc_peek_output(pc_arena *arena, precast_context *context, int index);
 
-/* The values that `precast run` makes up for its input at `index`, so that what fails there fails in `reduce`. */
-precast_value *pc_seed_like_run(pc_arena *arena, precast_tensor tensor, const char *name, int index);
 /* Stand-ins of the tensor's type and shape, which depend on `seed` alone. Weights are scaled so that a
  * network keeps its activations in range. */
 precast_value *pc_seed_input(pc_arena *arena, precast_tensor tensor, uint64_t seed);

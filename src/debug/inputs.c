@@ -4,8 +4,7 @@
 #include "base/log.h"
 #include "debug/reduce.h"
 #include "ranges/range_text.h"
-
-#define SEEDED_AXIS 32 /* of a dynamic axis with no size given, but for the first */
+#include "tensorio/seed.h"
 
 /* A tensor with no name of its own goes to the first input that has not been given one. */
 static int place_of(const pc_ports *ports, const bool *given, const char *name) {
@@ -47,45 +46,17 @@ static void bind_given(pc_arena *arena, const pc_case *whole, const precast_redu
     }
 }
 
-/* `shapes` has the rank 0 for an input whose shape is not yet known. */
-static int64_t guess_size(const pc_ports *ports, const precast_tensor *shapes, const precast_port *port, int axis) {
-    const char *name = port->axis_names[axis];
-    if (port->shape[axis] >= 0)
-        return port->shape[axis];
-    for (int i = 0; name && i < ports->count; i++)
-        for (int other = 0; other < PC_MIN(ports->items[i].rank, shapes[i].rank); other++)
-            if (ports->items[i].axis_names[other] && !strcmp(ports->items[i].axis_names[other], name))
-                return shapes[i].shape[other];
-    return axis ? SEEDED_AXIS : 1;
-}
-
 static void seed_missing(pc_arena *arena, const pc_case *whole, const char *text) {
     const pc_ports *ports = &whole->model->graph->inputs;
     const pc_ranges *typed = text ? pc_ranges_from_shapes(arena, text, ports) : NULL;
     precast_tensor *shapes = PC_ARRAY(arena, precast_tensor, ports->count);
     for (int i = 0; i < ports->count; i++) {
         const pc_tensor_range *range = pc_ranges_tensor(typed, ports->items[i].name);
-        if (whole->inputs[i] && whole->inputs[i]->kind == PRECAST_TENSOR) {
-            shapes[i] = whole->inputs[i]->tensor;
-        } else if (range) {
-            shapes[i].rank = range->shape.opt.count;
+        shapes[i].rank = range ? range->shape.opt.count : -1;
+        if (range)
             memcpy(shapes[i].shape, range->shape.opt.items, sizeof shapes[i].shape);
-        }
     }
-    for (int i = 0; i < ports->count; i++) {
-        const precast_port *port = &ports->items[i];
-        bool wanted = !port->optional || pc_ranges_tensor(typed, port->name);
-        if (whole->inputs[i] || !wanted || port->dtype == PRECAST_UNDEFINED)
-            continue;
-        for (precast_tensor *own = &shapes[i]; own->rank < port->rank; own->rank++)
-            own->shape[own->rank] = guess_size(ports, shapes, port, own->rank);
-        shapes[i].dtype = port->dtype;
-        precast_value *value = whole->inputs[i] = pc_seed_like_run(arena, shapes[i], port->name, i);
-        if (port->kind == PRECAST_SEQUENCE) {
-            pc_check(precast_value_create_sequence(&value, 1, &whole->inputs[i]));
-            pc_hold_value(arena, whole->inputs[i]);
-        }
-    }
+    pc_seed_inputs(arena, ports, shapes, 0, whole->inputs);
 }
 
 void pc_complete_case(pc_arena *arena, const pc_case *whole, const precast_reduce_setup *setup, int log_level) {

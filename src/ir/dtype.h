@@ -22,6 +22,10 @@ bool pc_is_integer(precast_dtype dtype);
 bool pc_is_unsigned(precast_dtype dtype);
 bool pc_is_half(precast_dtype dtype); /* float16 or bfloat16 */
 int pc_dtype_bits(precast_dtype dtype);
+/* As in "tensor(float)". It also names the types that ONNX has and Precast lacks. */
+const char *pc_onnx_type_name(precast_dtype dtype);
+/* NULL for a type that no kernel can hold. */
+const char *pc_kernel_type_name(precast_dtype dtype);
 /* The least and the greatest finite value of a numeric type, in its class. */
 pc_scalar pc_dtype_lowest(precast_dtype dtype);
 pc_scalar pc_dtype_highest(precast_dtype dtype);

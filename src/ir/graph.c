@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ir/dtype.h"
+
 #include "ir/value.h"
 
 const pc_attribute *pc_find_attribute(const pc_node *node, const char *name) {
@@ -31,16 +33,6 @@ int pc_count_nodes(const pc_graph *graph) {
             if (graph->nodes.items[i]->attributes.items[j].graph)
                 count += pc_count_nodes(graph->nodes.items[i]->attributes.items[j].graph);
     return count;
-}
-
-const char *pc_onnx_type_name(precast_dtype dtype) {
-    static const char *const names[] = {"undefined",      "float",    "uint8",        "int8",           "uint16",
-                                        "int16",          "int32",    "int64",        "string",         "bool",
-                                        "float16",        "double",   "uint32",       "uint64",         "complex64",
-                                        "complex128",     "bfloat16", "float8e4m3fn", "float8e4m3fnuz", "float8e5m2",
-                                        "float8e5m2fnuz", "uint4",    "int4",         "float4e2m1",     "float8e8m0",
-                                        "uint2",          "int2",     "float6e2m3",   "float6e3m2"};
-    return (unsigned)dtype < (unsigned)PC_COUNT(names) ? names[dtype] : names[0];
 }
 
 precast_port pc_make_port(pc_arena *arena, const char *name, precast_kind kind, precast_dtype dtype, int rank) {

@@ -87,8 +87,6 @@ int pc_count_nodes(const pc_graph *graph);
  * cycle, on a value with two definitions and, unless the graph is `nested`, on a value with none. */
 void pc_graph_sort(pc_arena *arena, pc_graph *graph, bool nested);
 
-/* ONNX's name for a type, such as "float"; "undefined" for a number that is no type. */
-const char *pc_onnx_type_name(precast_dtype dtype);
 /* A port whose `type` follows from the rest. All its axes are dynamic and unnamed. */
 precast_port pc_make_port(pc_arena *arena, const char *name, precast_kind kind, precast_dtype dtype, int rank);
 

@@ -157,3 +157,20 @@ size_t precast_value_count(const precast_value *value) {
 precast_value *precast_value_item(const precast_value *value, size_t index) {
     return index < value->count ? value->items[index] : NULL;
 }
+
+/* ---- Values that an arena holds ---- */
+
+static void release_held(void *value) {
+    precast_value_release(value);
+}
+
+precast_value *pc_hold_value(pc_arena *arena, precast_value *value) {
+    pc_defer(arena, release_held, value);
+    return value;
+}
+
+precast_value *pc_make_value(pc_arena *arena, const precast_tensor *tensor) {
+    precast_value *value;
+    pc_check(precast_value_create_tensor(tensor, &value));
+    return pc_hold_value(arena, value);
+}

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "base/status.h"
+#include "base/memory.h"
 
 struct precast_value {
     atomic_int references;
@@ -23,6 +23,11 @@ PC_MUST_USE pc_status pc_tensor_bytes(const precast_tensor *tensor, size_t *byte
 /* A value over memory that `release(owner)` frees at the end, or at once if this fails. */
 PC_MUST_USE pc_status pc_value_wrap(const precast_tensor *tensor, void (*release)(void *owner), void *owner,
                                     precast_value **value);
+
+/* Hands a reference to the arena. This and the next raise. */
+precast_value *pc_hold_value(pc_arena *arena, precast_value *value);
+/* A copy of a host tensor; zeros if it has no data. */
+precast_value *pc_make_value(pc_arena *arena, const precast_tensor *tensor);
 
 /* "[2,3,4]", for messages. */
 typedef struct pc_shape_text {

@@ -11,14 +11,21 @@
 static const char magic[] = "\x93NUMPY";
 #define MAGIC_SIZE (sizeof magic - 1)
 
-/* 'V', raw bytes, is how NumPy saves the bfloat16 of the ml_dtypes package. */
-static const struct {
-    char kind;
-    precast_dtype dtype;
-} types[] = {{'f', PRECAST_FLOAT32}, {'f', PRECAST_FLOAT16}, {'f', PRECAST_FLOAT64}, {'i', PRECAST_INT8},
-             {'i', PRECAST_INT16},   {'i', PRECAST_INT32},   {'i', PRECAST_INT64},   {'u', PRECAST_UINT8},
-             {'u', PRECAST_UINT16},  {'u', PRECAST_UINT32},  {'u', PRECAST_UINT64},  {'b', PRECAST_BOOL},
-             {'V', PRECAST_BFLOAT16}};
+static char kind_of(precast_dtype dtype) {
+    const precast_dtype_info *info = precast_describe_dtype(dtype);
+    return (char)(info ? info->numpy_kind : 0);
+}
+
+static precast_dtype type_of(char kind, size_t size) {
+    if (kind == 'U' || kind == 'S')
+        return PRECAST_STRING;
+    if (kind == 'V' && size == 2) /* raw bytes: how NumPy saves the bfloat16 of the ml_dtypes package */
+        return PRECAST_BFLOAT16;
+    for (precast_dtype dtype = 0; kind && (int)dtype < PC_DTYPE_COUNT; dtype++)
+        if (kind_of(dtype) == kind && precast_dtype_size(dtype) == size)
+            return dtype;
+    return PRECAST_UNDEFINED;
+}
 
 bool pc_is_npy(pc_bytes file) {
     return file.size >= MAGIC_SIZE && memcmp(file.data, magic, MAGIC_SIZE) == 0;
@@ -88,10 +95,7 @@ static void read_type(pc_arena *arena, const char **text, header *found) {
             "the array holds pickled Python objects, which are never loaded; save it with a numeric or string type");
     rest += *rest != 0;
     found->item_size = isdigit((unsigned char)*rest) ? (size_t)read_number(&rest) * (found->kind == 'U' ? 4 : 1) : 0;
-    found->tensor.dtype = found->kind == 'U' || found->kind == 'S' ? PRECAST_STRING : PRECAST_UNDEFINED;
-    for (int i = 0; i < PC_COUNT(types); i++)
-        if (types[i].kind == found->kind && precast_dtype_size(types[i].dtype) == found->item_size)
-            found->tensor.dtype = types[i].dtype;
+    found->tensor.dtype = type_of(found->kind, found->item_size);
     if (found->tensor.dtype == PRECAST_UNDEFINED || *rest || !found->item_size)
         pc_fail(PRECAST_UNSUPPORTED, "the array's type '%.20s' is not one that a model takes", name);
 }
@@ -250,13 +254,6 @@ static void write_strings(pc_text *out, const precast_tensor *tensor, size_t cou
         decode_utf8(strings[i], points);
         pc_append(out, points, longest * sizeof *points);
     }
-}
-
-static char kind_of(precast_dtype dtype) {
-    for (int i = 0; i < PC_COUNT(types); i++)
-        if (types[i].dtype == dtype && types[i].kind != 'V')
-            return types[i].kind;
-    return 0;
 }
 
 static void write_numbers(pc_text *out, const precast_tensor *tensor, size_t count) {

@@ -13,34 +13,10 @@
 #define MOST_PREFETCHED_BYTES (8 << 20)
 
 const char *pc_storage_type(precast_dtype dtype) {
-    static const char *const names[] = {
-        [PRECAST_FLOAT32] = "f32",
-        [PRECAST_FLOAT64] = "f64",
-        [PRECAST_FLOAT16] = "f16",
-        [PRECAST_BFLOAT16] = "bf16",
-        [PRECAST_FLOAT8_E4M3FN] = "f8e4m3fn",
-        [PRECAST_FLOAT8_E4M3FNUZ] = "f8e4m3fnuz",
-        [PRECAST_FLOAT8_E5M2] = "f8e5m2",
-        [PRECAST_FLOAT8_E5M2FNUZ] = "f8e5m2fnuz",
-        [PRECAST_FLOAT8_E8M0] = "f8e8m0",
-        [PRECAST_FLOAT4_E2M1] = "f4e2m1",
-        [PRECAST_INT2] = "i2",
-        [PRECAST_INT4] = "i4",
-        [PRECAST_INT8] = "i8",
-        [PRECAST_INT16] = "i16",
-        [PRECAST_INT32] = "i32",
-        [PRECAST_INT64] = "i64",
-        [PRECAST_UINT2] = "u2",
-        [PRECAST_UINT4] = "u4",
-        [PRECAST_UINT8] = "u8",
-        [PRECAST_UINT16] = "u16",
-        [PRECAST_UINT32] = "u32",
-        [PRECAST_UINT64] = "u64",
-        [PRECAST_BOOL] = "boolean",
-    };
-    if ((unsigned)dtype >= (unsigned)PC_COUNT(names) || !names[dtype])
+    const char *name = pc_kernel_type_name(dtype);
+    if (!name)
         pc_fail(PRECAST_INTERNAL, "a GPU kernel cannot hold %s", precast_dtype_name(dtype));
-    return names[dtype];
+    return name;
 }
 
 const char *pc_class_type(pc_class type) {
