@@ -41,6 +41,7 @@ precast_status *precast_context_set_stream(precast_context *context, void *strea
 }
 
 void *precast_context_stream(const precast_context *context) {
+    ((precast_context *)context)->stream_is_known |= context->stream == context->own_stream;
     return context->stream;
 }
 
@@ -87,9 +88,7 @@ precast_status *precast_profile(precast_context *context, char **json) {
 
 precast_status *precast_wait(precast_context *context) {
     PC_TRY(check_idle(context));
-    /* The caller's own graph may have replayed a run since. */
-    context->pending |= context->ever_captured;
-    return pc_context_wait(context);
+    return pc_wait_for_requests(context);
 }
 
 void precast_cancel(precast_context *context) {
@@ -111,12 +110,14 @@ precast_status *precast_get_output(precast_context *context, size_t index, preca
         return pc_error(PRECAST_INVALID_ARGUMENT, "output '%s' is no tensor; use precast_take_output",
                         context->runner->program->outputs.items[index].name);
     *tensor = result->tensor;
+    context->results_seen |= !context->outputs[index].data;
     return NULL;
 }
 
 precast_status *precast_take_output(precast_context *context, size_t index, precast_value **value) {
     *value = NULL;
     PC_TRY(check_result(context, index));
+    context->results_seen |= !context->outputs[index].data;
     return pc_take_output(context, (int)index, value);
 }
 

@@ -75,6 +75,15 @@ static void warn_of_idle_options(pc_arena *arena, const precast_options *options
     }
 }
 
+/* Its plans and kernels are as they were built, with whatever faults those had. */
+static void warn_of_age(const precast_options *options, const json_t *manifest, const char *name) {
+    if (json_integer_value(json_object_get(json_object_get(manifest, "builder"), "revision")) < PC_PLAN_REVISION)
+        pc_log(options->log_level, PRECAST_LOG_WARNING,
+               "%s comes from an earlier Precast, and a new build is due: it keeps its old kernels, in which "
+               "precision=fp16 can overflow unseen and some operators can give wrong values",
+               name);
+}
+
 static const pc_ranges *ranges_for_program(pc_arena *arena, const precast_options *options, const pc_program *program) {
     pc_table inner = {.arena = arena};
     for (int i = 0; i < program->names.values.count; i++)
@@ -132,6 +141,10 @@ static void load_program(pc_arena *scratch, void *user) {
         job->is_engine = pc_is_engine_file(job->source.bytes);
     }
     const pc_ranges *ranges = job->is_engine ? open_engine_file(scratch, job) : open_model(scratch, job);
+    warn_of_age(engine->options, job->image.manifest,
+                !job->is_engine    ? "the cache's engine"
+                : job->source.path ? job->source.path
+                                   : "the engine");
     ranges = ranges ? ranges : pc_manifest_ranges(scratch, job->image.manifest);
     if (!ranges && engine->options->refuse_out_of_range)
         pc_log(engine->options->log_level, PRECAST_LOG_WARNING, "out_of_range=refuse has no effect without ranges");

@@ -22,7 +22,7 @@ void pc_finish_compiling(const pc_builder *b, const pc_tactic *tactic) {
 typedef struct plan_job {
     pc_builder *builder;
     const pc_model *model;
-    bool optimistic, assumed;
+    bool optimistic, assumed, wide;
     pc_plan *plan;
     struct pc_tuner *tuner;
     int passes_done;
@@ -31,7 +31,7 @@ typedef struct plan_job {
 
 static void end_stage(plan_job *job, const char *stage) {
     pc_builder *b = job->builder;
-    const char *kind = job->assumed ? "fast" : "general";
+    const char *kind = job->wide ? "wide" : job->assumed ? "fast" : "general";
     double now = pc_seconds();
     pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "%s plan: %s took %.0f ms", kind, stage,
            1e3 * (now - job->stage_start));
@@ -64,6 +64,7 @@ static void lower(void *user) {
     pc_check_progress(b, "lowering", 0, 1);
     job->stage_start = pc_seconds();
     job->plan = pc_lower_model(b->arena, job->model, &setup, job->optimistic, &job->assumed);
+    job->plan->wide = job->wide;
     end_stage(job, "lower");
 }
 
@@ -149,7 +150,14 @@ static void settle_output_shapes(pc_arena *arena, pc_program *program, const pc_
     }
 }
 
-/* The general plan is made while the fast plan's kernels compile. */
+static bool checks_for_overflow(const pc_plan *plan) {
+    for (int i = 0; plan && i < plan->tensors.count; i++)
+        if (plan->tensors.items[i]->overflow_blame)
+            return true;
+    return false;
+}
+
+/* The other plans are made while the fast plan's kernels compile. */
 static void build_plans(void *user) {
     model_job *job = user;
     pc_builder *b = &job->builder;
@@ -164,8 +172,14 @@ static void build_plans(void *user) {
         optimize(&general, job->program, &folded);
     }
     settle_output_shapes(b->arena, job->program, general.plan ? general.plan : fast.plan);
+    plan_job wide = {.builder = b, .model = job->model, .optimistic = !general.plan, .wide = true};
+    if (checks_for_overflow(fast.plan) || checks_for_overflow(general.plan)) {
+        lower(&wide);
+        optimize(&wide, job->program, &folded);
+    }
     finish_kernels(&fast, &seen, job->program);
     finish_kernels(&general, &seen, job->program);
+    finish_kernels(&wide, &seen, job->program);
 }
 
 pc_program *pc_build(pc_arena *arena, const pc_model *model, const pc_build_setup *setup) {

@@ -123,7 +123,9 @@ static pc_status pending_failure(precast_context *context) {
     if (!context->pending)
         return NULL;
     PC_TRY(context->device->wait(context->device, context->stream));
-    return *context->fault ? pc_index_error(context, *context->fault) : NULL;
+    if (context->fault[PC_OVERFLOW_FLAG])
+        return NULL; /* a replay waits for its run, and so repeats it */
+    return context->fault[PC_INDEX_FLAG] ? pc_index_error(context, context->fault[PC_INDEX_FLAG]) : NULL;
 }
 
 static void write_outcome(pc_request_record *request) {

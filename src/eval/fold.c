@@ -36,8 +36,8 @@ void pc_fold_step(pc_plan *plan, const pc_step *step, pc_threads *threads) {
     pc_free(addresses);
     pc_check(status);
     if (fault)
-        pc_fail(PRECAST_OUT_OF_RANGE, "node '%s' (%s): an index is out of range", plan->nodes.items[fault - 1].name,
-                plan->nodes.items[fault - 1].op_type);
+        pc_fail(PRECAST_OUT_OF_RANGE, "node '%s' (%s): %s", plan->nodes.items[fault - 1].name,
+                plan->nodes.items[fault - 1].op_type, pc_check_failure(plan, fault - 1));
     for (int i = 0; i < writes.count; i++) {
         writes.items[i]->storage = PC_CONSTANT;
         writes.items[i]->data = results[i];

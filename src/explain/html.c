@@ -209,9 +209,11 @@ void pc_report_html(pc_text *text, const json_t *report) {
     const json_t *plans = pc_member(report, "plans");
     for (; p.plan < json_array_size(plans); p.plan++) {
         const json_t *plan = json_array_get(plans, p.plan);
-        const char *serves = p.plan + 1 < json_array_size(plans) ? "likely requests"
-                             : p.plan                            ? "any other request"
-                                                                 : "any request";
+        const json_t *next = json_array_get(plans, p.plan + 1);
+        const char *serves = json_is_true(pc_member(plan, "wide")) ? "any request once float16 has overflowed"
+                             : next && !json_is_true(pc_member(next, "wide")) ? "likely requests"
+                             : p.plan                                         ? "any other request"
+                                                                              : "any request";
         pc_print(text, "<h2>Plan %zu, for %s</h2>\n<div class=\"soft\">%s</div><div>%s</div>\n", p.plan + 1, serves,
                  field(&p, plan, "assumption"), escaped(&p, pc_report_totals(text->arena, plan)));
         print_strip(&p, pc_member(plan, "segments"));

@@ -219,10 +219,10 @@ static json_t *plan_json(pc_arena *arena, const pc_plan *plan, const pc_ranges *
     name_symbols(&r);
     json_t *sizes = choose_sizes(&r, ranges), *segments = block_json(&r, &plan->main);
     json_t *assumption = pc_is_int(plan->assumption, true) ? json_null() : expr_json(&r, plan->assumption);
-    return pc_json(arena, "{sO sO si si si si sf sO sO}", "inputs", tensors_json(&r, plan->inputs), "assumption",
-                   assumption, "kernel_steps", r.kernel_steps, "cpu_kernel_steps", r.host_kernels, "kernel_segments",
-                   r.kernel_segments, "host_points", r.host_points, "working_bytes", r.working_bytes, "sizes", sizes,
-                   "segments", segments);
+    return pc_json(arena, "{sO sb sO si si si si sf sO sO}", "inputs", tensors_json(&r, plan->inputs), "wide",
+                   plan->wide, "assumption", assumption, "kernel_steps", r.kernel_steps, "cpu_kernel_steps",
+                   r.host_kernels, "kernel_segments", r.kernel_segments, "host_points", r.host_points, "working_bytes",
+                   r.working_bytes, "sizes", sizes, "segments", segments);
 }
 
 static json_t *member_or_null(const json_t *object, const char *key) {

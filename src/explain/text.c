@@ -74,7 +74,10 @@ void pc_report_text(pc_text *text, const json_t *report) {
     size_t count = json_array_size(plans);
     for (size_t i = 0; i < count; i++) {
         const json_t *plan = json_array_get(plans, i);
-        if (i + 1 < count)
+        const json_t *next = json_array_get(plans, i + 1);
+        if (json_is_true(pc_member(plan, "wide")))
+            pc_print(text, "\nPlan %zu, the wide one, for any request once float16 has overflowed.\n", i + 1);
+        else if (next && !json_is_true(pc_member(next, "wide")))
             pc_print(text, "\nPlan %zu, for requests in which axes of one name are equal%s%s.\n", i + 1,
                      json_is_string(pc_member(plan, "assumption")) ? " and " : "", pc_json_string(plan, "assumption"));
         else

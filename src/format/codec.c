@@ -233,6 +233,7 @@ static void tensor_fields(codec *c, pc_tensor *t) {
     pc_wire_text_or_null(wire, &t->name);
     dtype(c, &t->model_dtype);
     pc_wire_bool(wire, &t->pinned);
+    pc_wire_bounded(wire, &t->overflow_blame, 0, t->dtype == PRECAST_FLOAT16 ? c->plan->nodes.count : 0);
     pc_wire_end(wire, record);
 }
 
@@ -540,6 +541,7 @@ static void plan(codec *c, pc_plan *p) {
     host(c, &p->assumption, PC_BOOL);
     block(c, &p->main);
     pc_wire_bool(wire, &p->tf32);
+    pc_wire_bool(wire, &p->wide);
     pc_wire_end(wire, record);
     pc_wire_expect(p->inputs.count == c->program->inputs.count && p->main.results.count == c->program->outputs.count,
                    "a plan for other inputs or outputs");

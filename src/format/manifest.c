@@ -186,7 +186,9 @@ json_t *pc_manifest_create(pc_arena *arena, const pc_program *program, const pre
         survey_block(&s, &s.plan->main);
     }
     json_t *manifest = pc_json(arena, "{sssi}", "format", "precast-engine", "version", PC_ENGINE_FORMAT);
-    pc_json_set(manifest, "builder", pc_json(arena, "{ssss}", "version", PRECAST_VERSION, "sources", pc_source_digest));
+    pc_json_set(manifest, "builder",
+                pc_json(arena, "{sssssi}", "version", PRECAST_VERSION, "sources", pc_source_digest, "revision",
+                        PC_PLAN_REVISION));
     pc_json_set(manifest, "target", pc_json_text(arena, program->target));
     pc_json_set(manifest, "ptx", json_boolean(program->ptx));
     pc_json_set(manifest, "key", key);

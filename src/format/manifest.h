@@ -6,6 +6,9 @@
 #include "base/json.h"
 #include "ranges/ranges.h"
 
+/* Rises when a fault is mended that can give wrong results, and that engines which were built before keep. */
+enum { PC_PLAN_REVISION = 1 };
+
 /* The model's part of a key: {"graph", "weights", "options"}. It reads every weight byte. */
 json_t *pc_key_of_model(pc_arena *arena, const pc_model *model, const precast_options *options);
 /* Completes a key with "target" and "digest". */

@@ -1,6 +1,8 @@
 /* Tensors, symbols, shapes and element access. */
 #include "ir/plan.h"
 
+#include <string.h>
+
 #include "ir/pool.h"
 
 pc_plan *pc_plan_create(pc_arena *arena) {
@@ -29,6 +31,11 @@ pc_expr pc_plan_symbol(pc_plan *plan, const char *name, pc_class type, int64_t l
     pc_expr symbol = pc_symbol(plan->pool, plan->symbols.count, type, lo, hi);
     PC_PUSH(plan->arena, plan->symbols, {symbol, name, -1, -1});
     return symbol;
+}
+
+const char *pc_check_failure(const pc_plan *plan, int node) {
+    const char *type = node >= 0 && node < plan->nodes.count ? plan->nodes.items[node].op_type : "";
+    return !strcmp(type, "Div") || !strcmp(type, "Mod") ? "an integer is divided by 0" : "an index is out of range";
 }
 
 /* ---- Shapes and indices ---- */

@@ -51,6 +51,9 @@ typedef struct pc_tensor {
     const char *name;          /* set while it is exactly that ONNX value, but for precision; otherwise NULL */
     precast_dtype model_dtype; /* the type before the precision pass */
     bool pinned;               /* passes keep it in memory, with its shape and name */
+    /* If not 0 it is float16, and a finite value that a store finds too large sets the run's overflow flag to this:
+     * 1 + a node. */
+    int overflow_blame;
 } pc_tensor;
 
 typedef PC_VEC(pc_tensor *) pc_tensors;
@@ -258,6 +261,9 @@ struct pc_step {
 
 /* ---- The plan ---- */
 
+/* These bits of a run's seed count the engine's runs, from 0. */
+#define PC_RUN_NUMBER_MASK (((int64_t)1 << 32) - 1)
+
 typedef struct pc_symbol_info {
     pc_expr expr;
     const char *name; /* for people: "input_ids[1]", or the node that makes it */
@@ -285,6 +291,7 @@ typedef struct pc_plan {
     pc_expr assumption;
     pc_block main; /* its results are the model's outputs */
     bool tf32;     /* float32 products may round their operands to TF32 */
+    bool wide;     /* it narrows nothing but weights, and serves every request once another plan has overflowed */
 } pc_plan;
 
 pc_plan *pc_plan_create(pc_arena *arena);
@@ -293,6 +300,9 @@ pc_tensor *pc_plan_tensor(pc_plan *plan, precast_dtype dtype, const pc_shape *sh
 pc_tensor *pc_plan_constant(pc_plan *plan, precast_dtype dtype, const pc_shape *shape, const void *data);
 /* A symbol for a step to define. Sizes have the bounds 0 and PC_MAX_DIM. */
 pc_expr pc_plan_symbol(pc_plan *plan, const char *name, pc_class type, int64_t lo, int64_t hi);
+
+/* What it means that a PC_CHECKED of this node has failed. */
+const char *pc_check_failure(const pc_plan *plan, int node);
 
 /* ---- Shapes and indices ---- */
 

@@ -1,6 +1,8 @@
 /* Operators that join the elements of tensors that broadcast together. */
 #include "ops/common.h"
 
+#include "ops/lowering.h"
+
 typedef struct operands {
     pc_shape shape;
     precast_dtype dtype;
@@ -36,10 +38,39 @@ static pc_expr quotient(const operands *x) {
     return pc_is_float(x->dtype) ? pc_div(x->a, x->b) : pc_truncated_div(x->a, x->b);
 }
 
+static bool holds_zero(pc_lower *l, const pc_tensor *constant) {
+    for (int64_t i = pc_shape_elements(l->pool, &constant->shape)->value.i; i-- > 0;)
+        if (!pc_load_scalar(constant->dtype, constant->data, i).i)
+            return true;
+    return false;
+}
+
+/* Gives a quotient or a remainder, and fails the run where an integer divisor is 0. The host checks the divisors
+ * that it knows, so that arithmetic on shapes stays there. */
+static void give_division(pc_lower *l, const operands *x, pc_expr value) {
+    const pc_tensor *divisors = pc_input(l, 1);
+    bool constant = divisors->storage == PC_CONSTANT;
+    if (pc_is_float(x->dtype) || (constant && !holds_zero(l, divisors))) {
+        give(l, x, value);
+        return;
+    }
+    const pc_expr *known = constant ? NULL : pc_origin_of(l->state, divisors)->elements;
+    pc_expr zero = pc_int(l->pool, 0), empty = pc_eq(pc_shape_elements(l->pool, &x->shape), zero);
+    for (int64_t i = 0; known && i < pc_shape_elements(l->pool, &divisors->shape)->value.i; i++)
+        pc_require_that(l, pc_or(empty, pc_ne(known[i], zero)), "an integer is divided by 0");
+    /* A factor of 1, or an index that is out of range. */
+    pc_expr factor = pc_select(pc_eq(x->b, zero), pc_like(zero, -1), pc_like(zero, 1));
+    factor = pc_checked(pc_bool(l->pool, true), factor, pc_like(zero, 2), l->node_index);
+    give(l, x, known ? value : pc_mul(value, factor));
+}
+
 static void lower_arithmetic(pc_lower *l) {
     operands x = pair_with(l, pc_number_input(l, 0));
     pc_op op = (pc_op)l->variant;
-    give(l, &x, op == PC_DIV ? quotient(&x) : op == PC_SUB ? pc_sub(x.a, x.b) : pc_binary(op, x.a, x.b));
+    if (op == PC_DIV)
+        give_division(l, &x, quotient(&x));
+    else
+        give(l, &x, op == PC_SUB ? pc_sub(x.a, x.b) : pc_binary(op, x.a, x.b));
 }
 
 /* The remainder with the divisor's sign, from fmod's. */
@@ -56,9 +87,9 @@ static void lower_mod(pc_lower *l) {
     if (pc_is_float(x.dtype))
         give(l, &x, truncates ? pc_mod(x.a, x.b) : floored_remainder(x.a, x.b));
     else if (truncates || x.dtype == PRECAST_UINT64)
-        give(l, &x, pc_sub(x.a, pc_mul(quotient(&x), x.b)));
+        give_division(l, &x, pc_sub(x.a, pc_mul(quotient(&x), x.b)));
     else
-        give(l, &x, pc_mod(x.a, x.b));
+        give_division(l, &x, pc_mod(x.a, x.b));
 }
 
 static void lower_pow(pc_lower *l) {
@@ -150,7 +181,7 @@ const pc_operator pc_binary_operators[] = {
     {"BitwiseAnd", lower_bitwise, PC_AND},
     {"BitwiseOr", lower_bitwise, PC_OR},
     {"BitwiseXor", lower_bitwise, PC_XOR},
-    {"Div", lower_arithmetic, PC_DIV, NULL, "An integer divided by 0 gives 0."},
+    {"Div", lower_arithmetic, PC_DIV},
     {"Equal", lower_equal},
     {"Greater", lower_compare, SWAPPED},
     {"GreaterOrEqual", lower_compare, SWAPPED | OR_EQUAL},

@@ -1,5 +1,5 @@
 /* Random operators. A number is a hash of a seed and the element's position, so kernels keep no state. The seed
- * is the node's own, or else the run's: a symbol, which reaches a CUDA graph as sizes do. */
+ * is the run's: a symbol, which reaches a CUDA graph as sizes do. A node with its own takes only the run's number. */
 #include "ops/common.h"
 
 #include <math.h>
@@ -36,7 +36,8 @@ static pc_expr key_of(pc_lower *l, bool integer_seed) {
         return mixed(pc_binary(PC_XOR, run_seed(l), pc_inner_occasion(walk->occasion, walk->next - 1, NULL)));
     pc_expr seed = integer_seed ? pc_int(l->pool, pc_attr_int(l, "seed", 0))
                                 : pc_bits(PRECAST_FLOAT32, pc_number(l->pool, PC_F32, pc_attr_float(l, "seed", 0)));
-    return mixed(pc_binary(PC_XOR, seed, walk->occasion));
+    pc_expr run = mixed(pc_and(run_seed(l), pc_int(l->pool, PC_RUN_NUMBER_MASK)));
+    return mixed(pc_binary(PC_XOR, pc_binary(PC_XOR, seed, run), walk->occasion));
 }
 
 /* 64 random bits for each element of a map with this shape. */

@@ -1,4 +1,5 @@
-/* Resize and Upsample. Coordinates are float32, as they are in the frameworks that export them. */
+/* Resize and Upsample. Coordinates are float32, as they are in the frameworks that export them. But where sizes alone
+ * decide one, the nearest position is found in integers, since rounding would settle a tie either way. */
 #include "ops/common.h"
 
 #include <math.h>
@@ -15,11 +16,17 @@ typedef enum transform {
     TF_CROP
 } transform;
 
+/* Of two integers, the second positive. */
+typedef struct fraction {
+    pc_expr numerator, denominator;
+} fraction;
+
 typedef struct resized_axis {
     int axis;
     pc_expr from, to;   /* sizes */
     pc_expr scale;      /* float32, as are the region's ends */
     pc_expr start, end; /* only for TF_CROP */
+    fraction ratio;     /* the scale, if it follows from sizes; otherwise NULLs */
 } resized_axis;
 
 typedef struct resize {
@@ -38,6 +45,13 @@ static pc_expr real(pc_expr x) {
 
 /* ---- Coordinates ---- */
 
+/* In float64 the products are exact, so a region that ends on the image's edge never passes it. */
+static pc_expr crop_coordinate(const resized_axis *a, pc_expr position) {
+    pc_expr x = pc_cast(PC_F64, position), last_to = pc_cast(PC_F64, pc_addi(a->to, -1));
+    pc_expr mixed = pc_add(pc_mul(pc_cast(PC_F64, a->start), pc_sub(last_to, x)), pc_mul(pc_cast(PC_F64, a->end), x));
+    return real(pc_div(pc_mul(mixed, pc_cast(PC_F64, pc_addi(a->from, -1))), last_to));
+}
+
 static pc_expr source_coordinate(const resize *r, const resized_axis *a, pc_expr position) {
     pc_expr x = real(position), zero = pc_like(x, 0), single = pc_le(a->to, pc_like(a->to, 1));
     pc_expr last_from = real(pc_addi(a->from, -1)), last_to = real(pc_addi(a->to, -1));
@@ -45,10 +59,8 @@ static pc_expr source_coordinate(const resize *r, const resized_axis *a, pc_expr
     switch (r->transform) {
     case HALF_PIXEL:
         return pc_shifted(centre, -0.5);
-    case HALF_PIXEL_SYMMETRIC: {
-        pc_expr covered = pc_div(real(a->to), pc_mul(a->scale, real(a->from)));
-        return pc_add(pc_mul(pc_scaled(real(a->from), 0.5), pc_sub(pc_like(x, 1), covered)), pc_shifted(centre, -0.5));
-    }
+    case HALF_PIXEL_SYMMETRIC:
+        return pc_add(pc_scaled(last_from, 0.5), pc_div(pc_sub(x, pc_scaled(last_to, 0.5)), a->scale));
     case PYTORCH_HALF_PIXEL:
         return pc_select(single, zero, pc_shifted(centre, -0.5));
     case ALIGN_CORNERS:
@@ -60,9 +72,36 @@ static pc_expr source_coordinate(const resize *r, const resized_axis *a, pc_expr
     case TF_CROP:
         break;
     }
-    pc_expr advance = pc_div(pc_mul(pc_mul(x, pc_sub(a->end, a->start)), last_from), last_to);
-    return pc_select(single, pc_mul(pc_scaled(pc_add(a->start, a->end), 0.5), last_from),
-                     pc_add(pc_mul(a->start, last_from), advance));
+    return pc_select(single, pc_mul(pc_scaled(pc_add(a->start, a->end), 0.5), last_from), crop_coordinate(a, position));
+}
+
+/* The coordinate, if sizes alone decide it; otherwise NULLs. */
+static fraction exact_coordinate(const resize *r, const resized_axis *a, pc_expr position) {
+    pc_expr one = pc_like(position, 1), zero = pc_like(position, 0);
+    if (r->transform == ALIGN_CORNERS)
+        return (fraction){pc_mul(position, pc_addi(a->from, -1)), pc_max(pc_addi(a->to, -1), one)};
+    pc_expr up = a->ratio.numerator, down = a->ratio.denominator;
+    if (!up || r->transform == TF_CROP)
+        return (fraction){0};
+    if (r->transform == ASYMMETRIC)
+        return (fraction){pc_mul(position, down), up};
+    pc_expr halves = pc_mul(pc_addi(pc_muli(position, 2), 1), down);
+    if (r->transform != TF_HALF_PIXEL)
+        halves = pc_sub(halves, up);
+    if (r->transform == HALF_PIXEL_SYMMETRIC)
+        halves = pc_add(halves, pc_sub(pc_mul(a->from, up), pc_mul(a->to, down)));
+    if (r->transform == PYTORCH_HALF_PIXEL)
+        halves = pc_select(pc_le(a->to, one), zero, halves);
+    return (fraction){halves, pc_muli(up, 2)};
+}
+
+/* Never below 0. */
+static pc_expr round_fraction(fraction x, rounding how) {
+    bool to_nearest = how == PREFER_FLOOR || how == PREFER_CEIL;
+    pc_expr divisor = pc_muli(x.denominator, to_nearest ? 2 : 1), dividend = pc_muli(x.numerator, to_nearest ? 2 : 1);
+    if (how != FLOOR)
+        dividend = pc_add(dividend, pc_addi(x.denominator, how == PREFER_CEIL ? 0 : -1));
+    return pc_div(pc_max(dividend, pc_like(dividend, 0)), divisor);
 }
 
 static pc_expr inside_axis(const resized_axis *a, pc_expr position) {
@@ -74,6 +113,9 @@ static pc_expr nearest_source(const resize *r, const resized_axis *a, pc_expr po
         a->scale->value.f <= (double)PC_MAX_COUNT && a->to == pc_muli(a->from, (int64_t)a->scale->value.f) &&
         a->scale->value.f == floor(a->scale->value.f))
         return pc_divi(position, (int64_t)a->scale->value.f);
+    fraction exact = exact_coordinate(r, a, position);
+    if (exact.numerator)
+        return inside_axis(a, round_fraction(exact, r->rounding));
     static const double shifts[] = {[PREFER_FLOOR] = -0.5, [PREFER_CEIL] = 0.5, [FLOOR] = 0, [CEIL] = 0};
     pc_expr x = pc_shifted(source_coordinate(r, a, position), shifts[r->rounding]);
     pc_op round = r->rounding == PREFER_FLOOR || r->rounding == CEIL ? PC_CEIL : PC_FLOOR;
@@ -97,13 +139,13 @@ static pc_expr sample(const resize *r, const pc_tensor *x, pc_index index, int f
 /* Interpolates along one axis between the two or four nearest positions. */
 static pc_expr interpolate(const resize *r, const pc_tensor *x, pc_index index, int first, int count) {
     const resized_axis *a = &r->axes[first];
-    pc_expr at = source_coordinate(r, a, index.at[a->axis]), low = pc_unary(PC_FLOOR, at), fraction = pc_sub(at, low);
+    pc_expr at = source_coordinate(r, a, index.at[a->axis]), low = pc_unary(PC_FLOOR, at), past = pc_sub(at, low);
     int reach = r->mode == LINEAR ? 1 : 2;
     pc_expr sum = NULL, total = NULL;
     for (int tap = 1 - reach; tap <= reach; tap++) {
         pc_expr position = pc_addi(pc_to_index(low), tap);
-        pc_expr distance = tap > 0 ? pc_sub(pc_like(at, tap), fraction) : pc_shifted(fraction, -tap);
-        pc_expr weight = r->mode == LINEAR && tap == 1 ? fraction : filter_weight(r, distance);
+        pc_expr distance = tap > 0 ? pc_sub(pc_like(at, tap), past) : pc_shifted(past, -tap);
+        pc_expr weight = r->mode == LINEAR && tap == 1 ? past : filter_weight(r, distance);
         if (r->exclude_outside)
             weight = pc_select(pc_within(position, a->from), weight, pc_like(at, 0));
         index.at[a->axis] = inside_axis(a, position);
@@ -209,21 +251,46 @@ static void apply_scale(pc_lower *l, resized_axis *a, pc_expr scale) {
     a->to = pc_as_dim(l, size, "a size of the result");
 }
 
+/* As in ONNX Runtime and PyTorch, scales that change no size change nothing. */
+static void apply_scales(resize *r, const pc_expr *scales) {
+    pc_expr unchanged = pc_bool(r->l->pool, r->transform != TF_CROP);
+    for (int i = 0; i < r->count; i++) {
+        resized_axis *a = &r->axes[i];
+        apply_scale(r->l, a, scales[i]);
+        bool multiplies = pc_is_const(a->scale) && a->scale->value.f >= 2;
+        unchanged = pc_and(unchanged, multiplies ? pc_bool(r->l->pool, false) : pc_eq(a->to, a->from));
+    }
+    for (int i = 0; i < r->count; i++)
+        r->axes[i].scale = pc_select(unchanged, pc_like(r->axes[i].scale, 1), r->axes[i].scale);
+}
+
+/* The lesser of two ratios, or with `greater` the other. */
+static fraction extreme_ratio(fraction a, fraction b, bool greater) {
+    pc_expr left = pc_mul(a.numerator, b.denominator), right = pc_mul(b.numerator, a.denominator);
+    pc_expr first = greater ? pc_le(right, left) : pc_le(left, right);
+    return (fraction){pc_select(first, a.numerator, b.numerator), pc_select(first, a.denominator, b.denominator)};
+}
+
 static void apply_sizes(resize *r, const pc_expr *sizes) {
+    enum { STRETCH, NOT_LARGER, NOT_SMALLER };
     pc_lower *l = r->l;
     int policy = PC_CHOICE(l, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller");
-    pc_expr common = NULL;
+    fraction common = {0};
     for (int i = 0; i < r->count; i++) {
         resized_axis *a = &r->axes[i];
         a->to = pc_as_dim(l, pc_cast(PC_INT, sizes[i]), "a size of the result");
         pc_expr whole = pc_is_int(a->from, 0) ? NULL : pc_divide_exactly(a->to, a->from);
-        a->scale = whole ? real(whole) : pc_div(real(a->to), real(a->from));
-        common = !common ? a->scale : pc_binary(policy == 1 ? PC_MINIMUM : PC_MAXIMUM, common, a->scale);
+        a->ratio = whole ? (fraction){whole, pc_like(whole, 1)} : (fraction){a->to, a->from};
+        common = i && policy != STRETCH ? extreme_ratio(common, a->ratio, policy == NOT_SMALLER) : a->ratio;
     }
-    for (int i = 0; policy && i < r->count; i++) {
+    for (int i = 0; i < r->count; i++) {
         resized_axis *a = &r->axes[i];
-        a->scale = common;
-        a->to = pc_as_dim(l, pc_cast(PC_INT, pc_shifted(pc_mul(common, real(a->from)), 0.5)), "a size of the result");
+        if (policy != STRETCH) {
+            a->ratio = common;
+            fraction size = {pc_mul(a->from, common.numerator), common.denominator};
+            a->to = pc_as_dim(l, round_fraction(size, PREFER_CEIL), "a size of the result");
+        }
+        a->scale = pc_div(real(a->ratio.numerator), real(a->ratio.denominator));
     }
 }
 
@@ -275,8 +342,8 @@ static void lower_resize(pc_lower *l) {
         pc_invalid(l, "there are %d scales or sizes for %d axes", sizes.count + scales.count, r.count);
     if (sizes.count)
         apply_sizes(&r, sizes.items);
-    for (int i = 0; i < scales.count; i++)
-        apply_scale(l, &r.axes[i], scales.items[i]);
+    else
+        apply_scales(&r, scales.items);
     if (r.transform == TF_CROP)
         read_region(&r);
     drop_unchanged_axes(&r);

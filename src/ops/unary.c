@@ -191,6 +191,11 @@ static void cast_to(pc_lower *l, precast_dtype dtype) {
         give_as(l, dtype, pc_select(pc_eq(pc_narrow(dtype, whole), whole), whole, pc_like(whole, 0)));
         return;
     }
+    /* Fusion skips the rounding of a 16-bit store, so a cast rounds for itself. Either type holds 8-bit values. */
+    if (pc_is_half(dtype) && x->dtype != dtype && pc_dtype_bits(x->dtype) > 8) {
+        give_as(l, dtype, pc_narrow(dtype, pc_convert(element(l, x), x->dtype, dtype)));
+        return;
+    }
     if (x->dtype == dtype || !pc_is_float(dtype) || pc_dtype_bits(dtype) > 8) {
         pc_output(l, 0, pc_emit_cast(l, x, dtype));
         return;

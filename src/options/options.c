@@ -64,6 +64,9 @@ static const option table[] = {
       "Tactics that a build must not choose."}, LIST, FIELD(disable_tactics)},
     {{"prefer_tactics", PRECAST_OPTION_BUILD, "PATTERNS", "",
       "Tactics that a build chooses wherever they apply."}, LIST, FIELD(prefer_tactics)},
+    {{"overflow_check", PRECAST_OPTION_BUILD, "on|off", "on",
+      "Under precision=fp16, repeats a run in float32 if a value passes float16's range.", true},
+     SWITCH, FIELD(overflow_check)},
 
     {{"min_shapes", PRECAST_OPTION_HINT, "SHAPES", "",
       "The smallest input shapes to tune for, such as ids:1x8,mask:1x8."}, TEXT, FIELD(min_shapes)},

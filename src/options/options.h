@@ -22,7 +22,7 @@ struct precast_options {
     const char *target; /* an architecture, or NULL for that of the device */
     bool ptx;
     pc_precision precision;
-    bool own_tactics;
+    bool own_tactics, overflow_check;
     pc_strings exclude_ops, split_ops;
     pc_strings visible;                         /* patterns of tensor names that stay in memory for hooks */
     pc_strings keep_fp32;                       /* patterns of nodes that reduced precision leaves alone */

@@ -22,6 +22,7 @@ static pc_status check_device(const precast_context *context, const char *role, 
 
 static void unbind_input(precast_context *context, int index) {
     precast_value_release(context->inputs[index].value);
+    pc_datum_release(&context->inputs[index].staged);
     context->inputs[index] = (pc_input){0};
     context->given[index] = (precast_tensor){.device = PRECAST_HOST};
     context->shapes_changed = context->addresses_changed = true;
@@ -199,8 +200,10 @@ static pc_status misfit_error(const precast_context *context, const precast_tens
 pc_status pc_choose_frame(precast_context *context, const precast_tensor *inputs, pc_frame **frame) {
     PC_TRY(check_present(context, inputs));
     misfit why = {.input = -1};
-    for (int i = 0; i < context->runner->program->plans.count; i++)
-        if (serves(&context->frames[i], inputs, &why)) {
+    const pc_runner *runner = context->runner;
+    bool wide = runner->has_wide_plan && atomic_load(runner->widened);
+    for (int i = 0; i < runner->program->plans.count; i++)
+        if (context->frames[i].routine->plan->wide == wide && serves(&context->frames[i], inputs, &why)) {
             *frame = &context->frames[i];
             return NULL;
         }

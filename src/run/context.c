@@ -49,7 +49,7 @@ static pc_status set_up_device(precast_context *context) {
     PC_TRY(device->allocate(device, PC_MEMORY_PINNED, (size_t)(1 + runner->most_fetched) * sizeof(pc_scalar), &memory));
     context->mailbox = memory;
     context->fault = memory;
-    *context->fault = 0;
+    memset(context->fault, 0, PC_FLAGS * sizeof *context->fault);
     PC_TRY(device->allocate(device, PC_MEMORY_DEVICE, (size_t)(1 + runner->slot_count) * sizeof(pc_scalar), &memory));
     context->block = memory;
     return NULL;
@@ -92,6 +92,7 @@ static pc_status drain(precast_context *context) {
 void pc_context_free(precast_context *context) {
     precast_status_free(drain(context));
     pc_release_results(context);
+    pc_release_staged_inputs(context);
     for (int i = 0; i < context->input_count; i++)
         precast_value_release(context->inputs[i].value);
     pc_drop_variants(context);
@@ -119,6 +120,7 @@ pc_status pc_context_set_stream(precast_context *context, pc_stream *stream) {
         stream = context->own_stream;
     if (stream != context->stream)
         PC_TRY(drain(context));
+    context->stream_is_known |= stream != context->stream && context->unwaited_runs;
     context->stream = stream;
     return NULL;
 }
@@ -129,16 +131,20 @@ pc_status pc_context_wait(precast_context *context) {
     if (context->in_capture)
         return pc_error(PRECAST_UNSUPPORTED, "the run must wait for the GPU, which it cannot do in a stream capture");
     PC_TRY(drain(context));
-    int32_t fault = *context->fault;
-    if (!fault)
+    int32_t index = context->fault[PC_INDEX_FLAG], overflow = context->fault[PC_OVERFLOW_FLAG];
+    int runs = context->unwaited_runs;
+    context->unwaited_runs = 0;
+    if (!index && !overflow)
         return NULL;
-    *context->fault = 0;
-    return pc_index_error(context, fault);
+    memset(context->fault, 0, PC_FLAGS * sizeof *context->fault);
+    /* An overflow may be what has led to the index. */
+    return overflow ? pc_report_overflow(context, overflow, runs) : pc_index_error(context, index);
 }
 
 pc_status pc_context_trim(precast_context *context) {
     PC_TRY(drain(context));
     pc_release_results(context);
+    pc_release_staged_inputs(context);
     pc_drop_variants(context);
     if (!context->ever_captured)
         pc_drop_counters(context);
@@ -213,6 +219,6 @@ pc_status pc_blame(const precast_context *context, const pc_step *step, pc_statu
 }
 
 pc_status pc_index_error(const precast_context *context, int32_t fault) {
-    const pc_frame *frame = context->frame ? context->frame : context->frames;
-    return pc_blame_node(frame->routine->plan, fault - 1, pc_error(PRECAST_OUT_OF_RANGE, "an index is out of range"));
+    const pc_plan *plan = (context->frame ? context->frame : context->frames)->routine->plan;
+    return pc_blame_node(plan, fault - 1, pc_error(PRECAST_OUT_OF_RANGE, "%s", pc_check_failure(plan, fault - 1)));
 }

@@ -32,6 +32,7 @@ typedef struct pc_input {
     bool bound;
     size_t bytes;
     precast_value *value; /* if it was bound as one */
+    pc_datum staged;      /* the last run's copy of it, if a wait may have to repeat that run */
 } pc_input;
 
 typedef struct pc_output {
@@ -100,6 +101,9 @@ typedef struct pc_hook {
     pc_table names; /* empty for all */
 } pc_hook;
 
+/* What kernels set, to 1 + a node: an index was out of range; a value did not fit float16. */
+enum { PC_INDEX_FLAG, PC_OVERFLOW_FLAG, PC_FLAGS };
+
 struct precast_context {
     const pc_runner *runner;
     precast_engine *engine; /* for the API, which holds a reference to it */
@@ -121,10 +125,10 @@ struct precast_context {
     pc_stream *stream, *own_stream;
     pc_stream *side_streams[PC_LANES - 1]; /* for recording lanes; made on first need */
     pc_scalar *block, *shadow;             /* every segment's slots, on the device and as last written */
-    pc_scalar *mailbox;                    /* pinned: the fault flag, then room for a stage's fetches */
-    int32_t *fault;
-    bool pending;    /* the stream may have work of ours */
-    bool in_capture; /* the caller is recording this run */
+    pc_scalar *mailbox;                    /* pinned: the flags, then room for a stage's fetches */
+    int32_t *fault;                        /* the flags */
+    bool pending;                          /* the stream may have work of ours */
+    bool in_capture;                       /* the caller is recording this run */
     bool ever_captured;
 
     /* The run. */
@@ -140,6 +144,14 @@ struct precast_context {
     bool seed_is_next;               /* it is for the run to come, not from the last */
     bool busy;
     atomic_bool cancelled;
+
+    /* What decides whether a run that has overflowed can be repeated. */
+    const pc_frame *checked_frame; /* the last to run that is not the wide plan's */
+    int unwaited_runs;             /* those that have been enqueued in full since the last wait */
+    int overflow_age;              /* 1 + how many runs ago one may have overflowed; 0 if this call has found none */
+    bool overwrote_input;          /* the run has changed an input, other than by an append that it can make again */
+    bool results_seen;             /* the caller has the address of an output in the context's memory */
+    bool stream_is_known;          /* the caller may have put work in the context's own stream */
 
     pc_hook hooks[2]; /* by point */
     bool hooked;
@@ -164,7 +176,7 @@ PC_MUST_USE pc_status pc_context_create(const pc_runner *runner, precast_context
 void pc_context_free(precast_context *context);
 PC_MUST_USE pc_status pc_context_set_stream(precast_context *context, pc_stream *stream);
 PC_MUST_USE pc_status pc_context_trim(precast_context *context);
-/* Waits for the context's work, and reports an index that was out of range in it. */
+/* Waits for the context's work, and reports an overflow or an index that was out of range in it. */
 PC_MUST_USE pc_status pc_context_wait(precast_context *context);
 PC_MUST_USE pc_status pc_check_cancelled(const precast_context *context);
 
@@ -195,11 +207,27 @@ void pc_find_overlaps(precast_context *context);
 /* ---- request.c: one run ---- */
 
 PC_MUST_USE pc_status pc_run_request(precast_context *context, bool wait);
+/* Runs the last request again on the wide plan, with the same random numbers. */
+PC_MUST_USE pc_status pc_repeat_request(precast_context *context, bool wait);
 PC_MUST_USE pc_status pc_prepare_request(precast_context *context, const precast_tensor *inputs);
 void pc_release_results(precast_context *context);
-/* The seed of the next run's random operators: 53 new bits, unless it was set. */
+void pc_release_staged_inputs(precast_context *context);
+/* The seed of the next run's random operators, unless it was set: new bits above the number of the run. */
 int64_t pc_next_seed(precast_context *context);
 void pc_set_next_seed(precast_context *context, int64_t seed);
+
+/* ---- overflow.c: the way to the wide plan ---- */
+
+/* The error for an overflow flag's value. */
+PC_MUST_USE pc_status pc_overflow_error(const precast_context *context, int32_t flag);
+/* The same, after it has moved the engine to its wide plan. The run in progress is 0 runs ago. */
+PC_MUST_USE pc_status pc_report_overflow(precast_context *context, int32_t flag, int runs_ago);
+/* Moves the engine if the flag is already set, and leaves the error to the next wait. */
+void pc_notice_overflow(precast_context *context);
+/* Whether this call has found an overflow that only that run can have made, and the run has spoilt no input. */
+bool pc_may_repeat(const precast_context *context, int runs_ago);
+/* pc_context_wait between runs, which repeats the last one if it has overflowed and that is safe. */
+PC_MUST_USE pc_status pc_wait_for_requests(precast_context *context);
 
 /* ---- datum.c: values between tensors ---- */
 

@@ -27,7 +27,7 @@ pc_status pc_run_late(precast_context *context, const pc_stage *stage) {
     }
     pc_eval_setup setup = context->runner->eval;
     setup.memory_limit = (size_t)context->runner->options->memory_limit;
-    setup.seed = (int64_t)((uint64_t)context->seed + ++context->late_calls);
+    setup.seed = (int64_t)((uint64_t)context->seed + ++context->late_calls * (PC_RUN_NUMBER_MASK + 1));
     PC_TRY(pc_eval_model(stage->tasks->model, &setup, inputs, outputs, notice_cancel, context));
     for (int i = 0; i < step->outputs.count; i++)
         datums[step->inputs.count + i] = pc_datum_of_value(outputs[i]);

@@ -254,12 +254,20 @@ static json_t *describe(pc_arena *arena, const precast_context *context, const e
                    found->work.bytes * found->calls);
 }
 
+/* A run that was repeated has left times of both plans, and the wide one's tasks are the last. */
+static bool is_of_plan_in_use(const precast_context *context, int task) {
+    const pc_routine *routine = context->frame->routine;
+    return !routine->plan->wide || !routine->main.stages.count || task >= routine->main.stages.items[0].tasks->index;
+}
+
 static void report(pc_arena *arena, const pc_profiler *profiler) {
     const precast_context *context = profiler->context;
     json_t *steps = pc_json(arena, "[]");
     double total = 0;
     for (int i = 0; i < profiler->count; i++) {
         const entry *found = &profiler->entries[profiler->order[i]];
+        if (!is_of_plan_in_use(context, profiler->order[i]))
+            continue;
         pc_json_append(steps, describe(arena, context, found));
         total += found->total;
     }

@@ -19,18 +19,33 @@ static pc_status place_boxed_input(precast_context *context, int index, const pc
     return status;
 }
 
+static bool may_overflow(const precast_context *context) {
+    return context->runner->has_wide_plan && !context->frame->routine->plan->wide;
+}
+
+void pc_release_staged_inputs(precast_context *context) {
+    for (int i = context->input_count; context->runner->has_wide_plan && i-- > 0;)
+        pc_datum_release(&context->inputs[i].staged);
+}
+
 /* An empty input gets a buffer too: its own address may be anything, and a clamped index reads there. */
-static pc_status stage_input(precast_context *context, int index, const pc_tensor *tensor) {
-    pc_datum datum = {.tensor = context->given[index]};
-    if (!context->inputs[index].bytes)
+static pc_status stage_input(precast_context *context, int index, const pc_tensor *tensor, bool wait) {
+    pc_input *input = &context->inputs[index];
+    pc_datum datum = input->staged.buffer ? input->staged : (pc_datum){.tensor = context->given[index]};
+    input->staged.buffer = NULL;
+    if (!input->bytes && !datum.buffer)
         datum.tensor.data = NULL;
     pc_status status = pc_datum_move(context, &datum, tensor->place);
     context->frame->addresses[tensor->id] = datum.tensor.data;
     context->frame->buffers[tensor->id] = datum.buffer;
+    if (!status && !wait && datum.buffer && may_overflow(context) && !context->in_capture) {
+        datum.buffer->references++;
+        input->staged = datum;
+    }
     return status;
 }
 
-static pc_status place_inputs(precast_context *context) {
+static pc_status place_inputs(precast_context *context, bool wait) {
     pc_frame *frame = context->frame;
     for (int i = 0; i < context->input_count; i++) {
         const pc_edge *edge = &frame->routine->inputs[i];
@@ -38,10 +53,11 @@ static pc_status place_inputs(precast_context *context) {
         const precast_tensor *given = &context->given[i];
         if (tensor->storage == PC_BOXED)
             PC_TRY(place_boxed_input(context, i, tensor));
-        else if (pc_place_of(given) == tensor->place && (uintptr_t)given->data % 16 == 0 && context->inputs[i].bytes)
+        else if (pc_place_of(given) == tensor->place && (uintptr_t)given->data % 16 == 0 && context->inputs[i].bytes &&
+                 !context->inputs[i].staged.buffer)
             frame->addresses[tensor->id] = given->data;
         else if (edge->used)
-            PC_TRY(stage_input(context, i, tensor));
+            PC_TRY(stage_input(context, i, tensor, wait));
     }
     return NULL;
 }
@@ -52,7 +68,7 @@ void pc_release_results(precast_context *context) {
     /* Last first, so that each buffer goes to the front of its list. */
     for (int i = context->output_count; i-- > 0;)
         pc_datum_release(&context->outputs[i].result);
-    context->has_results = false;
+    context->has_results = context->results_seen = false;
 }
 
 static pc_status read_result(precast_context *context, const pc_edge *edge, pc_datum *result) {
@@ -100,6 +116,7 @@ static pc_status check_capacity(const precast_context *context, int index) {
 
 static pc_status deliver_to_caller(precast_context *context, pc_output *output) {
     pc_datum *result = &output->result;
+    context->overwrote_input |= output->overlaps_input;
     PC_TRY(pc_transfer(context, output->data, output->place, result->tensor.data, pc_place_of(&result->tensor),
                        pc_datum_bytes(result)));
     pc_datum_release(result);
@@ -172,19 +189,21 @@ static uint64_t fresh_bits(void) {
     return pc_hash_bytes(&now, sizeof now).low;
 }
 
-/* An engine's contexts share one series, so that threads do not repeat each other. */
-static uint64_t next_in_series(const pc_runner *runner) {
+static uint64_t bits_in_series(const char *random_seed, int64_t run) {
     pc_hash hash = {0};
-    pc_hash_add_text(&hash, runner->options->random_seed);
-    pc_hash_add_int(&hash, atomic_fetch_add(runner->seeds_drawn, 1));
+    pc_hash_add_text(&hash, random_seed);
+    pc_hash_add_int(&hash, run);
     return hash.low;
 }
 
+/* An engine's contexts count their runs together, so that threads do not repeat each other. */
 int64_t pc_next_seed(precast_context *context) {
     const pc_runner *runner = context->runner;
     if (runner->needs_seed && !context->seed_is_next) {
-        uint64_t bits = runner->options->random_seed ? next_in_series(runner) : fresh_bits();
-        pc_set_next_seed(context, (int64_t)(bits >> 11));
+        int64_t run = atomic_fetch_add(runner->seeds_drawn, 1);
+        const char *random_seed = runner->options->random_seed;
+        uint64_t bits = random_seed ? bits_in_series(random_seed, run) : fresh_bits();
+        pc_set_next_seed(context, ((int64_t)(bits >> 1) & ~PC_RUN_NUMBER_MASK) | (run & PC_RUN_NUMBER_MASK));
     }
     return context->seed;
 }
@@ -238,6 +257,11 @@ static pc_status join_capture(precast_context *context, bool wait) {
 }
 
 static pc_status admit(precast_context *context, bool wait) {
+    if (context->runner->has_wide_plan) {
+        pc_notice_overflow(context);
+        context->shapes_changed =
+            context->shapes_changed || (may_overflow(context) && atomic_load(context->runner->widened));
+    }
     if (context->shapes_changed)
         PC_TRY(pc_choose_frame(context, context->given, &context->frame));
     if (context->addresses_changed)
@@ -250,8 +274,11 @@ static pc_status admit(precast_context *context, bool wait) {
 
 static pc_status execute(precast_context *context, bool wait) {
     use_seed(context);
-    PC_TRY(place_inputs(context));
+    PC_TRY(place_inputs(context, wait));
     PC_TRY(pc_run_body(context, &context->frame->routine->main));
+    /* An overflow must show while the inputs are whole. */
+    if (wait && context->any_overlap && may_overflow(context))
+        PC_TRY(pc_context_wait(context));
     PC_TRY(finish(context));
     return wait ? pc_context_wait(context) : NULL;
 }
@@ -270,18 +297,41 @@ static pc_status abandon(precast_context *context, pc_status failure) {
     return pc_first_error(pc_context_wait(context), failure);
 }
 
-pc_status pc_run_request(precast_context *context, bool wait) {
-    atomic_store_explicit(&context->cancelled, false, memory_order_relaxed);
-    pc_release_results(context);
-    pc_memory_collect(context->memory);
-    PC_TRY(admit(context, wait));
+static pc_status attempt(precast_context *context, bool wait) {
+    context->overflow_age = 0;
+    context->overwrote_input = false;
+    context->checked_frame = may_overflow(context) ? context->frame : context->checked_frame;
     context->busy = true;
     pc_status status = execute(context, wait);
     if (status)
         status = abandon(context, status);
     context->busy = context->in_capture = false;
+    context->has_results = !status;
+    if (!status && !wait && context->device)
+        context->unwaited_runs = PC_MIN(context->unwaited_runs, 1) + 1; /* more make no difference */
+    if (!status && context->frame->routine->plan->wide)
+        pc_count(&context->runner->stats->wide_runs, 1);
+    return status;
+}
+
+pc_status pc_repeat_request(precast_context *context, bool wait) {
+    PC_TRY(pc_choose_frame(context, context->given, &context->frame));
+    context->seed_is_next = true;
+    return attempt(context, wait);
+}
+
+pc_status pc_run_request(precast_context *context, bool wait) {
+    atomic_store_explicit(&context->cancelled, false, memory_order_relaxed);
+    pc_release_results(context);
+    pc_release_staged_inputs(context);
+    pc_memory_collect(context->memory);
+    PC_TRY(admit(context, wait));
+    pc_status status = attempt(context, wait);
+    if (status && may_overflow(context) && pc_may_repeat(context, 0)) {
+        precast_status_free(status);
+        status = pc_repeat_request(context, wait);
+    }
     PC_TRY(status);
-    context->has_results = true;
     const pc_runner *runner = context->runner;
     pc_count(&runner->stats->runs, 1);
     if (runner->monitor)

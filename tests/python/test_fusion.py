@@ -122,8 +122,9 @@ def test_keep_fp32_spares_the_named_nodes(device):
     y = g.linear(g.Softmax(g.Div(large, 1e5)), 16, 16)
     x = g.feed(n=4)
     x["x"] *= 100
-    check(g, [y], device, [x], 3e-3, precision="fp16", keep_fp32="large")
-    assert not np.isfinite(open_session(g.model(y), device, precision="fp16").run(None, x)[0]).all()
+    check(g, [y], device, [x], 3e-3, precision="fp16", keep_fp32="large", overflow_check=False)
+    unchecked = open_session(g.model(y), device, precision="fp16", overflow_check=False)
+    assert not np.isfinite(unchecked.run(None, x)[0]).all()
 
 
 @pytest.mark.parametrize("passes", ["", "*"])

@@ -57,20 +57,30 @@ def test_each_node_iteration_run_and_session_draws_its_own(device, text):
     assert_independent(np.concatenate([rows_of(session.run(None, X)) for session in sessions for _ in range(3)]))
 
 
-def test_a_seed_gives_the_same_numbers_to_each_node_and_run_on_each_device(device):
+def test_a_seed_gives_one_series_to_each_node_and_session_on_each_device(device):
     session, on_cpu = open_session(drawing(TWO_NODES, 7.0), device), open_session(drawing(TWO_NODES, 7.0))
-    expected = on_cpu.run(None, X)[0]
-    for row in np.concatenate([rows_of(session.run(None, X)) for _ in range(2)]):
-        np.testing.assert_allclose(row, expected, atol=1e-4)
-    assert_independent([expected, open_session(drawing(TWO_NODES, 8.0), device).run(None, X)[0]])
+    series = [on_cpu.run(None, X)[0] for _ in range(3)]
+    for expected in series:
+        for row in rows_of(session.run(None, X)):
+            np.testing.assert_allclose(row, expected, atol=1e-4)
+    assert_independent([*series, open_session(drawing(TWO_NODES, 8.0), device).run(None, X)[0]])
 
 
 @pytest.mark.parametrize("text", [LOOPS, SCAN], ids=["loops", "scan"])
-def test_iterations_differ_under_a_seed_too(device, text):
-    session = open_session(drawing(text, 7.0), device)
-    first = rows_of(session.run(None, X))
+def test_iterations_and_runs_differ_under_a_seed_too(device, text):
+    def series():
+        session = open_session(drawing(text, 7.0), device)
+        return np.concatenate([rows_of(session.run(None, X)) for _ in range(2)])
+
+    assert_independent(series())
+    np.testing.assert_array_equal(series(), series())
+
+
+def test_a_late_node_goes_through_its_series_too(device):
+    sessions = [open_session(drawing(LATE, 7.0), device) for _ in range(2)]
+    first, second = ([rows_of(session.run(None, X))[0] for _ in range(3)] for session in sessions)
     assert_independent(first)
-    np.testing.assert_array_equal(rows_of(session.run(None, X)), first)
+    np.testing.assert_array_equal(first, second)
 
 
 def test_the_option_repeats_a_series_of_runs(device):

@@ -23,7 +23,8 @@ typedef struct pc_cpu_call {
     const pc_scalar *symbols;
     pc_threads *threads;
     pc_cpu_scratch *scratch;
-    int32_t *fault; /* set to 1 + the node whose index was out of range */
+    int32_t *fault;    /* set to 1 + the node whose index was out of range */
+    int32_t *overflow; /* set to a tensor's `overflow_blame`; may be NULL */
 } pc_cpu_call;
 
 /* Results do not depend on the number of threads. */

@@ -30,7 +30,7 @@ typedef enum pc_opcode {
 /* The operands of a load or store. Its offset is the sum of the base and of a part for the row and
  * for the lane. A part is a stride if its register is PC_SINGLE, and otherwise holds the offsets
  * themselves; those for the lanes may vary by row. All but the base and the value may be absent. */
-enum { PC_IN_BASE, PC_IN_ROW, PC_IN_LANE, PC_IN_GUARD, PC_IN_VALUE, PC_OPERANDS };
+enum { PC_IN_BASE, PC_IN_ROW, PC_IN_LANE, PC_IN_GUARD, PC_IN_VALUE, PC_IN_WIDE, PC_OPERANDS };
 
 /* The fewest steps in a block of a sum. */
 #define PC_SUM_BLOCK 128
@@ -44,6 +44,7 @@ typedef struct pc_instruction {
     int out, in[PC_OPERANDS];
     int length;
     int tensor;
+    int overflow_blame; /* of a store's tensor; in[PC_IN_WIDE] then has the values before they were encoded */
     precast_dtype dtype;
     pc_expr node;
     union {

@@ -226,8 +226,10 @@ static void compile_store(compiler *c, const pc_store *store) {
     } else {
         /* Encoding rounds anyway. */
         bool narrowed = store->value->op == PC_NARROW && store->value->value.i == dtype;
-        pc_expr x = narrowed ? store->value->args[0] : store->value;
-        write.in[PC_IN_VALUE] = encode(c, at, dtype, compile_as(c, at, x, write.form));
+        int values = compile_as(c, at, narrowed ? store->value->args[0] : store->value, write.form);
+        write.in[PC_IN_VALUE] = encode(c, at, dtype, values);
+        write.overflow_blame = narrowed ? 0 : store->tensor->overflow_blame;
+        write.in[PC_IN_WIDE] = write.overflow_blame ? values : PC_NO_REGISTER;
     }
     append(c, at, write);
 }

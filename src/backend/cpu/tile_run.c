@@ -78,6 +78,33 @@ static void check(const pc_machine *machine, const pc_instruction *instruction, 
                                     __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
+/* Whether a finite value rounds to float16's infinity. */
+static bool overflows(float value) {
+    return (fabsf(value) >= 65520.0F) & (fabsf(value) < INFINITY);
+}
+
+static bool is_stored(const pc_machine *machine, const pc_instruction *store, int element) {
+    int guard = store->in[PC_IN_GUARD], lanes = pc_form_lanes(machine, store->form);
+    if (guard == PC_NO_REGISTER)
+        return true;
+    bool by_lane = machine->program->registers[guard].form & PC_LANES;
+    size_t at = (size_t)(element / lanes) * row_step(machine, guard) + (size_t)(by_lane ? element % lanes : 0);
+    return ((const uint8_t *)machine->values[guard])[at];
+}
+
+static void check_range(const pc_machine *machine, const pc_instruction *store, int count) {
+    const float *values = machine->values[store->in[PC_IN_WIDE]];
+    int any = 0;
+    for (int i = 0; i < count; i++)
+        any |= overflows(values[i]);
+    for (int i = 0; any && machine->call->overflow && i < count; i++)
+        if (overflows(values[i]) && is_stored(machine, store, i)) {
+            __atomic_compare_exchange_n(machine->call->overflow, &(int32_t){0}, store->overflow_blame, false,
+                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+            return;
+        }
+}
+
 static const void *read_acc(const pc_machine *machine, size_t size, void *out) {
     if (machine->rows == 1 || machine->acc_pitch == machine->lanes)
         return machine->acc;
@@ -183,6 +210,8 @@ static void execute(pc_machine *machine, const pc_instruction *next, const pc_in
             values[next->out] = pc_run_load(machine, next, out);
             break;
         case PC_DO_STORE:
+            if (next->overflow_blame)
+                check_range(machine, next, count);
             pc_run_store(machine, next);
             break;
         case PC_DO_READ_ACC:

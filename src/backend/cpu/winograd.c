@@ -1,7 +1,9 @@
 /* 3x3 convolutions by Winograd's F(2x2, 3x3): each *square* of 2x2 outputs takes 16 products a channel
  * where the plain sum takes 36. The inputs and weights are transformed into 16 *planes*, each plane is
  * a matrix product, and the results are transformed back. The transforms only add and halve, so the
- * rounding error is about that of the plain sum. */
+ * rounding error is about that of the plain sum. But they subtract an infinity from itself, so an output that is not
+ * finite is summed again in the plain way. */
+#include <math.h>
 #include <string.h>
 
 #include "backend/cpu/conv.h"
@@ -10,6 +12,9 @@
 #define BLOCK_SQUARES 60
 /* With fewer channels the transforms cost more than they save. */
 #define FEWEST_CHANNELS 24
+
+/* Weights from a file may lie at any address. */
+typedef float stored_float __attribute__((aligned(1), may_alias));
 
 bool pc_winograd_applies(const pc_step *step) {
     const pc_conv *conv = &step->conv;
@@ -152,6 +157,43 @@ static void multiply_planes(const winograd_run *run, thread_memory *memory, cons
     }
 }
 
+/* The output at a pixel, by the plain sum. Its parts let the compiler use vectors. */
+static float plain_sum(const pc_conv_run *conv, square at, int64_t column) {
+    enum { PARTS = 16 };
+    float parts[PARTS] = {0}, sum = 0;
+    int64_t channels = conv->channels, whole = channels / PARTS * PARTS;
+    for (int tap = 0; tap < 9; tap++) {
+        int64_t y = at.y - conv->pads[PC_Y] + tap / 3, x = at.x - conv->pads[PC_X] + tap % 3;
+        if ((uint64_t)y >= (uint64_t)conv->input[PC_Y] || (uint64_t)x >= (uint64_t)conv->input[PC_X])
+            continue;
+        const float *pixel =
+            (const float *)conv->image + ((at.image * conv->input[PC_Y] + y) * conv->input[PC_X] + x) * channels;
+        const stored_float *weights = (const stored_float *)conv->weights + (column * 9 + tap) * channels;
+        for (int64_t c = 0; c < whole; c += PARTS)
+            for (int i = 0; i < PARTS; i++)
+                parts[i] += pixel[c + i] * weights[c + i];
+        for (int64_t c = whole; c < channels; c++)
+            sum += pixel[c] * weights[c];
+    }
+    for (int i = 0; i < PARTS; i++)
+        sum += parts[i];
+    return sum;
+}
+
+static bool are_finite(const float *values, int count) {
+    int others = 0;
+    for (int i = 0; i < count; i++)
+        others |= !(fabsf(values[i]) < INFINITY);
+    return !others;
+}
+
+static void mend_pixel(const pc_conv_run *conv, const pc_multiplication *job, square at, float *outputs) {
+    if (are_finite(outputs, job->columns))
+        return;
+    for (int i = 0; i < job->columns; i++)
+        outputs[i] = isfinite(outputs[i]) ? outputs[i] : plain_sum(conv, at, job->first_column + i);
+}
+
 /* Finishes the squares from `first` on that lie side by side, and returns how many they are. */
 static int store_line(const winograd_run *run, thread_memory *memory, const pc_multiplication *job, square at,
                       int first) {
@@ -164,6 +206,8 @@ static int store_line(const winograd_run *run, thread_memory *memory, const pc_m
     for (int line = 0; line < 2 && at.y + line < output[PC_Y]; line++) {
         int64_t position[] = {0, (at.image * output[PC_Y] + at.y + line) * output[PC_X] + at.x, job->first_column};
         int pixels = (int)PC_MIN(2 * (int64_t)count, output[PC_X] - at.x);
+        for (int64_t i = 0; i < pixels; i++)
+            mend_pixel(run->conv, job, (square){at.image, at.y + line, at.x + i}, memory->lines[line] + i * job->pitch);
         pc_machine_run_block((pc_machine *)(memory + 1), position,
                              &(pc_sums){memory->lines[line], PC_F32, job->pitch, pixels, job->columns});
     }

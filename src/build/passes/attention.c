@@ -152,6 +152,12 @@ static bool mark_accumulator(match *m, pc_expr score) {
            !(m->batch->flags & ~PC_HAS_SYMBOL);
 }
 
+/* Without a cast to the values' type, to which the step rounds its weights anyway. */
+static pc_expr unrounded(const match *m, pc_expr weight) {
+    bool cast = weight->op == PC_NARROW && weight->value.i == pc_tensor_of(m->pass->plan, m->second->matmul.b)->dtype;
+    return cast ? weight->args[0] : weight;
+}
+
 static bool find_softmax(match *m) {
     pc_expr weight = m->second->matmul.a;
     for (int i = m->chain.count - 1; i >= 0; i--) {
@@ -160,8 +166,9 @@ static bool find_softmax(match *m) {
             return false;
         weight = pc_expand_all(m->pass, store, weight);
     }
+    weight = unrounded(m, weight);
     m->zero_empty_rows = under_nan_guard(weight) != NULL;
-    pc_expr score = softmax_argument(m, m->zero_empty_rows ? under_nan_guard(weight) : weight);
+    pc_expr score = softmax_argument(m, m->zero_empty_rows ? unrounded(m, under_nan_guard(weight)) : weight);
     return score && mark_accumulator(m, score);
 }
 

@@ -5,6 +5,7 @@
 enum {
     CHANNEL_ALIGNMENT = 8, /* 16 bytes of 16-bit elements */
     SMALL_PATCH = 32,      /* elements: writing such patches out costs less than padding their channels */
+    MOST_REPEATS = 4,      /* of one pixel, in the windows that are written out */
 };
 
 static int64_t round_up(int64_t size, int64_t multiple) {
@@ -119,44 +120,58 @@ static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
 
 /* ---- With aligned channels ---- */
 
-/* The tensor with `block` pixels of each spatial axis moved into the channels, and those padded.
- * `shifts` is where its first pixel lies before the tensor's own; it may be NULL. */
-static pc_tensor *space_to_depth(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, int64_t block,
-                                 const pc_expr *shifts, pc_steps *steps) {
+/* How pixels move into the channels. Along a spatial axis a new pixel holds `pixels` old ones, and the next starts
+ * `step` further on. No tap may be padded with zero weights, which would turn a neighbouring infinity into NaN. */
+typedef struct packing {
+    int64_t pixels[PC_MAX_SPATIAL_AXES], step[PC_MAX_SPATIAL_AXES];
+} packing;
+
+/* The tensor with its pixels packed, and its channels then padded. `shifts` is where its first pixel lies before the
+ * tensor's own; it may be NULL. */
+static pc_tensor *pack_pixels(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, const packing *p,
+                              const pc_expr *shifts, pc_steps *steps) {
     int last = shape->rank - 1;
     pc_shape packed = {.rank = last};
     for (int axis = 0; axis + 1 < last; axis++)
-        packed.dims[axis] = pc_int(pass->pool, block);
+        packed.dims[axis] = pc_int(pass->pool, p->pixels[axis]);
     packed.dims[last - 1] = tensor->shape.dims[last];
     pc_index at = pc_index_of_domain(shape), parts = {0};
     pc_unravel(&packed, at.at[last], parts.at);
     pc_expr inside = pc_lt(at.at[last], pc_shape_elements(pass->pool, &packed));
     for (int axis = 1; axis < last; axis++) {
-        at.at[axis] = pc_add(pc_muli(at.at[axis], block), parts.at[axis - 1]);
+        at.at[axis] = pc_add(pc_muli(at.at[axis], p->step[axis - 1]), parts.at[axis - 1]);
         at.at[axis] = shifts ? pc_sub(at.at[axis], shifts[axis - 1]) : at.at[axis];
     }
     at.at[last] = parts.at[last - 1];
     return pc_new_map(pass, steps, tensor->dtype, shape, read_padded(pass, tensor, &at, inside));
 }
 
-/* 2 where every stride is, since a 7x7/2 over 3 channels is then a 4x4/1 over 12; otherwise 1. */
-static int64_t block_for(const pc_step *step) {
-    for (int axis = 0; axis < step->conv.rank; axis++)
-        if (step->conv.strides[axis] != 2 || step->conv.dilations[axis] != 1)
-            return 1;
-    return channels_of(step) < CHANNEL_ALIGNMENT ? 2 : 1;
+/* Few channels would be mostly padding. So a strided first axis moves into them whole, and a 7x7/2 over 3 channels
+ * becomes a 1x7 over 21. */
+static packing packing_for(const pc_step *step) {
+    packing p;
+    for (int axis = 0; axis < PC_MAX_SPATIAL_AXES; axis++)
+        p.pixels[axis] = p.step[axis] = 1;
+    int64_t stride = step->conv.strides[0], taps = kernel_size(step, 0);
+    if (channels_of(step) < CHANNEL_ALIGNMENT && stride > 1 && step->conv.dilations[0] == 1 &&
+        taps <= MOST_REPEATS * stride) {
+        p.pixels[0] = taps;
+        p.step[0] = stride;
+    }
+    return p;
 }
 
 /* The map also writes the zero border, so that each row of a window is one run of memory. */
 static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
     pc_conv *conv = &step->conv;
     const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
-    int64_t block = block_for(step), channels = channels_of(step);
+    const packing p = packing_for(step);
+    int64_t channels = channels_of(step);
     pc_shape x_shape = x->shape, w_shape = w->shape;
     for (int axis = 0; axis < conv->rank; axis++) {
-        int64_t taps = round_up(kernel_size(step, axis), block) / block;
-        conv->strides[axis] /= block;
-        channels *= block;
+        int64_t taps = kernel_size(step, axis) / p.pixels[axis];
+        conv->strides[axis] /= p.step[axis];
+        channels *= p.pixels[axis];
         w_shape.dims[axis + 1] = pc_int(pass->pool, taps);
         pc_expr span = pc_muli(pc_addi(conv->output[axis], -1), conv->strides[axis]);
         span = pc_addi(span, (taps - 1) * conv->dilations[axis] + 1);
@@ -164,8 +179,8 @@ static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
     }
     x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] =
         pc_int(pass->pool, round_up(channels, CHANNEL_ALIGNMENT));
-    step->inputs.items[1] = space_to_depth(pass, w, &w_shape, block, NULL, steps);
-    step->inputs.items[0] = space_to_depth(pass, x, &x_shape, block, conv->pads, steps);
+    step->inputs.items[1] = pack_pixels(pass, w, &w_shape, &p, NULL, steps);
+    step->inputs.items[0] = pack_pixels(pass, x, &x_shape, &p, conv->pads, steps);
     for (int axis = 0; axis < conv->rank; axis++)
         conv->pads[axis] = pc_int(pass->pool, 0);
 }

@@ -31,6 +31,8 @@ static bool match_centred(pc_pass *pass, norm *n, pc_expr element, pc_expr mean)
 }
 
 static bool match(pc_pass *pass, norm *n, pc_expr x) {
+    if (x->op == PC_NARROW && x->value.i == n->store->tensor->dtype) /* a norm in float32, cast back */
+        return match(pass, n, x->args[0]);
     if (x->op == PC_SUB && match_centred(pass, n, x->args[0], x->args[1])) {
         n->factor = n->scale = pc_like(x, 1);
         n->shift = pc_like(x, 0);

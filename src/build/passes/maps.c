@@ -294,6 +294,38 @@ int pc_operands(pc_step *step, pc_operand_slot operands[3]) {
     return 0;
 }
 
+int pc_operand_tensors(const pc_pass *pass, pc_step *step, pc_tensor *tensors[3]) {
+    pc_operand_slot operands[3];
+    int count = pc_operands(step, operands);
+    for (int i = 0; i < count; i++)
+        tensors[i] = pc_tensor_of(pass->plan, *operands[i].read);
+    for (; step->kind == PC_STEP_CONV && count < 2; count++)
+        tensors[count] = step->inputs.items[count];
+    return count;
+}
+
+pc_tensor *pc_converted(pc_pass *pass, const pc_tensor *tensor, precast_dtype dtype, pc_steps *steps) {
+    pc_expr element = pc_element(pass, tensor, pc_index_of_domain(&tensor->shape).at);
+    pc_tensor *twin = pc_new_map(pass, steps, dtype, &tensor->shape, element);
+    twin->model_dtype = tensor->model_dtype;
+    return twin;
+}
+
+void pc_set_operand(pc_pass *pass, pc_step *step, int position, pc_tensor *tensor) {
+    pc_operand_slot operands[3];
+    if (position < pc_operands(step, operands))
+        *operands[position].read = pc_element(pass, tensor, (*operands[position].read)->args + 1);
+    else
+        step->inputs.items[position] = tensor;
+}
+
+void pc_convert_operands(pc_pass *pass, pc_step *step, precast_dtype dtype, pc_steps *steps) {
+    pc_tensor *tensors[3];
+    for (int i = 0, count = pc_operand_tensors(pass, step, tensors); i < count; i++)
+        if (tensors[i]->dtype != dtype)
+            pc_set_operand(pass, step, i, pc_converted(pass, tensors[i], dtype, steps));
+}
+
 bool pc_fits_operand(const pc_pass *pass, const pc_operand_slot *operand, pc_expr read) {
     if (read->op != PC_READ || !pc_is_int(read->args[0], true))
         return false;

@@ -70,6 +70,14 @@ typedef struct pc_operand_slot {
 
 /* Returns how many the step has. */
 int pc_operands(pc_step *step, pc_operand_slot operands[3]);
+/* The tensors of those, or a conv's two inputs. Returns how many. */
+int pc_operand_tensors(const pc_pass *pass, pc_step *step, pc_tensor *tensors[3]);
+/* Puts a tensor of the same shape in the place of one of them. */
+void pc_set_operand(pc_pass *pass, pc_step *step, int position, pc_tensor *tensor);
+/* Appends a map that stores the tensor's values in another type. The model's type stays. */
+pc_tensor *pc_converted(pc_pass *pass, const pc_tensor *tensor, precast_dtype dtype, pc_steps *steps);
+/* Gives every operand this type, by such maps. */
+void pc_convert_operands(pc_pass *pass, pc_step *step, precast_dtype dtype, pc_steps *steps);
 /* Whether `read` may be that operand. */
 bool pc_fits_operand(const pc_pass *pass, const pc_operand_slot *operand, pc_expr read);
 /* Whether the step names the tensor by position, and so needs its very shape. */

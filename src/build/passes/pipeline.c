@@ -1,6 +1,7 @@
 /* The order of the passes. */
 #include <string.h>
 
+#include "build/passes/overflow.h"
 #include "build/passes/pass.h"
 
 typedef struct stage {
@@ -57,6 +58,7 @@ static const stage stages[] = {
     {"inline", pc_inline_constants, true},
     {"common", pc_share_common, true},
     {"fold", pc_fold_constants},
+    {"overflow", pc_guard_overflow},
     {"order", pc_order_maps, true},
     {"merge", pc_merge_maps, true},
     {"dead", pc_remove_dead},

@@ -213,7 +213,7 @@ static void bind(trial_run *run, pc_tensors written) {
     run->binding.block = take(run, &t->writes, 8 * (int64_t)run->slots.list.count);
     run->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
     run->binding.counters = take(run, &t->writes, counter_bytes);
-    run->binding.fault = (int32_t *)take(run, &t->writes, 4);
+    run->binding.fault = (int32_t *)take(run, &t->writes, 2 * sizeof(int32_t));
     if (!run->fits)
         return;
     pc_scalar *values = PC_ARRAY(t->arena, pc_scalar, run->slots.list.count);

@@ -105,6 +105,8 @@ static void load(pc_arena *scratch, void *user) {
     if (!program->plans.count)
         pc_fail(PRECAST_DAMAGED, "the engine has no plan");
     runner->seeds_drawn = PC_NEW(&runner->arena, atomic_llong);
+    runner->widened = PC_NEW(&runner->arena, atomic_bool);
+    runner->has_wide_plan = program->plans.items[program->plans.count - 1]->wide;
     runner->kernels = PC_ARRAY(&runner->arena, pc_executable *, program->kernels.count);
     runner->routines = PC_ARRAY(&runner->arena, pc_routine, program->plans.count);
     for (int i = 0; i < program->plans.count; i++) {

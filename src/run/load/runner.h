@@ -112,7 +112,8 @@ struct pc_runner {
     pc_stats *stats;
     pc_monitor *monitor;
     pc_eval_setup eval;
-    atomic_llong *seeds_drawn; /* from the series that `random_seed` starts */
+    atomic_llong *seeds_drawn; /* by all contexts, so far */
+    atomic_bool *widened;      /* a plan has overflowed, and the wide one serves in its place */
 
     void *weights;
     size_t weight_bytes;
@@ -121,9 +122,10 @@ struct pc_runner {
 
     pc_routine *routines; /* by plan */
     int segment_count, task_count, slot_count;
-    int most_fetched;  /* values in one stage */
-    int most_operands; /* inputs and outputs of one late or custom step */
-    bool needs_seed;   /* a plan has a symbol for it, or a late step */
+    int most_fetched;   /* values in one stage */
+    int most_operands;  /* inputs and outputs of one late or custom step */
+    bool has_wide_plan; /* it is the last */
+    bool needs_seed;    /* a plan has a symbol for it, or a late step */
 };
 
 /* What loading one routine has in hand. Everything that takes it raises. */

@@ -46,19 +46,22 @@ pc_status pc_compute_task(const pc_segment_run *run, int position) {
     precast_context *context = run->context;
     const pc_frame *frame = context->frame;
     bool mirrored = run->stage->segment->place == PC_ON_DEVICE;
-    int32_t fault = 0;
+    int32_t own_flags[PC_FLAGS] = {0}, *flags = mirrored ? context->fault : own_flags;
     pc_cpu_call call = {.tensors = mirrored ? frame->views : frame->addresses,
                         .symbols = frame->symbols,
                         .threads = context->runner->eval.threads,
                         .scratch = &context->scratch,
-                        .fault = mirrored ? context->fault : &fault};
+                        .fault = &flags[PC_INDEX_FLAG],
+                        .overflow = &flags[PC_OVERFLOW_FLAG]};
     const pc_task *task = &run->stage->tasks[position];
     for (int i = 0; mirrored && i < task->touched.count; i++) {
         int id = task->touched.items[i];
         frame->views[id] = context->device->host_view(frame->addresses[id]);
     }
     PC_TRY(pc_blame(context, task->step, pc_cpu_run(task->cpu, &call)));
-    return fault ? pc_index_error(context, fault) : NULL;
+    if (own_flags[PC_OVERFLOW_FLAG])
+        return pc_report_overflow(context, own_flags[PC_OVERFLOW_FLAG], 0);
+    return own_flags[PC_INDEX_FLAG] ? pc_index_error(context, own_flags[PC_INDEX_FLAG]) : NULL;
 }
 
 static pc_status compute(const pc_segment_run *run) {

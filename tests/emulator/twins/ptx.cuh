@@ -64,6 +64,11 @@ inline unsigned floats_to_bf16_pair(float low, float high) {
     return float_to_bf16(low) | (unsigned)float_to_bf16(high) << 16;
 }
 
+inline unsigned add_zero_times_f16_pair(unsigned sum, unsigned pair) {
+    const float2 a = f16_pair_to_floats(sum), b = f16_pair_to_floats(pair);
+    return floats_to_f16_pair(a.x + 0 * b.x, a.y + 0 * b.y);
+}
+
 inline float minimum(float a, float b) {
     return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b;
 }

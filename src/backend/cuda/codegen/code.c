@@ -523,18 +523,24 @@ const char *pc_function_index(pc_function *code, pc_expr x) {
 
 /* ---- Stores ---- */
 
+/* The check for overflow lies under the store's guard, so lanes past the true sizes never raise the flag. */
 static const char *store_statement(pc_function *code, const run *r, const pc_table *wanted) {
+    const int blame = r->tensor->overflow_blame;
     pc_expr values[16];
     for (int i = 0; i < r->width; i++) {
         const pc_store *store = find_element(wanted, r, r->start + i);
-        bool rounded_anyway = store->value->op == PC_NARROW && store->value->value.i == r->tensor->dtype;
+        bool rounded_anyway = store->value->op == PC_NARROW && store->value->value.i == r->tensor->dtype && !blame;
         values[i] = rounded_anyway ? store->value->args[0] : store->value;
     }
     const char *array = write_array(code, values, r->width), *target = address(code, r);
     const char *guard =
         pc_is_int(r->guard, 1) ? "" : pc_format(code->arena, "if (%s) ", pc_function_value(code, r->guard));
-    return pc_format(code->arena, "%sstore_vector(%s, pack<%s, %d>(%s));", guard, target,
-                     pc_storage_type(r->tensor->dtype), r->width, array);
+    if (!blame)
+        return pc_format(code->arena, "%sstore_vector(%s, pack<%s, %d>(%s));", guard, target,
+                         pc_storage_type(r->tensor->dtype), r->width, array);
+    const char *fault = pc_fault_member(code->w);
+    return pc_format(code->arena, "%sstore_vector(%s, pack_checked<%d>(%s, %s, %s));", guard, target, r->width, array,
+                     fault, pc_blame_member(code->w, blame - 1));
 }
 
 /* Every load comes before the first store, since an output may share an input's memory. */

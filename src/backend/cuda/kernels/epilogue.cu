@@ -1,5 +1,6 @@
 // Makes a product's stores from the sums that a library has left in `s.sums`, WIDTH columns to a thread.
-#include "prelude.cuh"
+// With CHECKS_SUMS the library has narrowed them itself, so an infinite one counts as an overflow.
+#include "formulas.cuh"
 
 INLINE void run(const Step &s) {
     constexpr u32 PIECES = Step::columns / WIDTH;
@@ -13,5 +14,13 @@ INLINE void run(const Step &s) {
 #pragma unroll
     for (int i = 0; i < WIDTH; i++)
         sums[i] = stored[i];
+#if CHECKS_SUMS
+    bool infinite = false;
+#pragma unroll
+    for (int i = 0; i < WIDTH; i++)
+        infinite |= fabsf(sums[i]) == infinity();
+    if (infinite)
+        report_overflow(s.flags, s.blame);
+#endif
     s.store(0, piece / PIECES, piece % PIECES * WIDTH, sums);
 }

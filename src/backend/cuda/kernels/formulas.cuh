@@ -77,3 +77,31 @@ template <typename T> INLINE T checked(bool guard, T index, T size, int *fault, 
         *(volatile int *)fault = blame;
     return index < 0 || size <= 0 ? 0 : minimum(index, (T)(size - 1));
 }
+
+// The overflow flag follows that one.
+INLINE void report_overflow(int *fault, int blame) {
+    ((volatile int *)fault)[1] = blame;
+}
+
+// Whether a finite value rounds to float16's infinity.
+INLINE bool overflows_f16(float value) {
+    return (fabsf(value) >= 65520.0f) & (fabsf(value) < infinity());
+}
+
+// pack<f16, N> for a tensor that precision=fp16 has narrowed. While all is finite it costs an instruction a pair.
+template <int N> INLINE Vector<f16, N> pack_checked(const float *values, int *fault, int blame) {
+    const Vector<f16, N> packed = pack<f16, N>(values);
+    u32 not_finite = N == 1;
+#pragma unroll
+    for (int i = 0; i < N / 2; i++)
+        not_finite = add_zero_times_f16_pair(not_finite, packed.words[i]);
+    if (__builtin_expect(not_finite != 0, N == 1)) {
+        bool any = false;
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            any |= overflows_f16(values[i]);
+        if (any)
+            report_overflow(fault, blame);
+    }
+    return packed;
+}

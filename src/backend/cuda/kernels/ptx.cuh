@@ -94,6 +94,12 @@ __device__ __forceinline__ unsigned floats_to_bf16_pair(float low, float high) {
     return bits;
 }
 
+// sum + 0 * pair, in each half: NaN where the pair has an infinity or a NaN.
+__device__ __forceinline__ unsigned add_zero_times_f16_pair(unsigned sum, unsigned pair) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
+    return sum;
+}
+
 // ---- Maths ----
 
 // These two give NaN if either argument is.

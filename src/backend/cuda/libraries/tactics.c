@@ -193,6 +193,16 @@ static pc_tensor *bias_for_library(const mapping *m) {
     return bias;
 }
 
+/* That of a checked tensor, if the library narrows the sums before any check has seen them; otherwise 0. */
+static int blame_for_sums(const mapping *m) {
+    const pc_step *step = m->offer->step;
+    for (int i = 0; m->problem.result_type == PRECAST_FLOAT16 && i < step->stores.count; i++)
+        if (step->stores.items[i].tensor->overflow_blame)
+            return step->stores.items[i].tensor->overflow_blame;
+    return 0;
+}
+
+/* Where the library has made the result itself, this only checks it. */
 static void add_epilogue(const mapping *m, pc_tactic *tactic, pc_arg sums) {
     const pc_step *step = m->offer->step;
     int width = 8;
@@ -205,8 +215,13 @@ static void add_epilogue(const mapping *m, pc_tactic *tactic, pc_arg sums) {
     pc_write_arg(w, "const Sum *", "sums", sums);
     pc_write_dim(w, "rows", m->rows);
     pc_write_dim(w, "columns", step->domain.dims[PC_VAR_COLUMN]);
+    pc_write_define(w, "CHECKS_SUMS", blame_for_sums(m) != 0);
+    if (blame_for_sums(m)) {
+        pc_write_arg(w, "int *", "flags", (pc_arg){.kind = PC_ARG_FAULT});
+        pc_write_arg(w, "int", "blame", (pc_arg){PC_ARG_VALUE, .value = pc_int(m->rows->pool, blame_for_sums(m))});
+    }
     pc_signature store = {"store", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3, PC_VAR_COLUMN, width};
-    pc_write_stores(w, &store, step->stores.items, step->stores.count, true);
+    pc_write_stores(w, &store, step->stores.items, m->result ? 0 : step->stores.count, true);
     pc_launch *launch = pc_writer_finish(w, tactic, "epilogue.cu", EPILOGUE_THREADS, 0);
     launch->grid[0] = pc_ceil_divi(pc_muli(pc_capacity(m->rows), m->problem.columns / width), EPILOGUE_THREADS);
 }
@@ -241,7 +256,7 @@ pc_tactic *pc_library_tactic(pc_offer *offer, const pc_library_choice *choice) {
     for (int i = 0; i < PC_LIBRARY_ARGS; i++)
         PC_PUSH(arena, call.args, args[i]);
     PC_PUSH(arena, tactic->launches, call);
-    if (!m.result)
+    if (!m.result || blame_for_sums(&m))
         add_epilogue(&m, tactic, args[PC_ARG_RESULT]);
     return tactic;
 }
