@@ -109,10 +109,12 @@ static void check_convolution(proof *p, const pc_step *step) {
 }
 
 static void check_attention(proof *p, const pc_attention *attention) {
-    pc_expr parts[] = {attention->q,     attention->k,    attention->v,
-                       attention->score, attention->keys, attention->features};
+    pc_expr parts[] = {attention->q,        attention->k,         attention->v,       attention->score, attention->keys,
+                       attention->features, attention->first_key, attention->end_key, attention->sink};
     for (int i = 0; i < PC_COUNT(parts); i++)
-        check_value(p, parts[i]);
+        if (parts[i])
+            check_value(p, parts[i]);
+    p->holds &= !attention->page;
 }
 
 /* A step that names its tensors by position may see the batch only if it keeps rows apart. */

@@ -68,6 +68,7 @@ static void bounded_ints(codec *c, pc_ints *list, int high) {
 /* ---- Expressions ---- */
 
 static void tensor(codec *c, pc_tensor **slot);
+static void tensor_or_null(codec *c, pc_tensor **slot);
 static void expr(codec *c, pc_expr *slot);
 
 /* The `value` of a node, which for a load is a tensor's id: ids are given anew by each reader. */
@@ -234,6 +235,10 @@ static void tensor_fields(codec *c, pc_tensor *t) {
     dtype(c, &t->model_dtype);
     pc_wire_bool(wire, &t->pinned);
     pc_wire_bounded(wire, &t->overflow_blame, 0, t->dtype == PRECAST_FLOAT16 ? c->plan->nodes.count : 0);
+    pc_wire_bool(wire, &t->in_parts);
+    tensor_or_null(c, &t->updates);
+    pc_wire_expect(!t->updates || (t->updates->storage == PC_INPUT && t->updates->dtype == t->dtype),
+                   "an update of something that is no such input");
     pc_wire_end(wire, record);
 }
 
@@ -523,6 +528,9 @@ static void symbol_info(codec *c, pc_symbol_info *info) {
     pc_wire_expect((info->input < 0) == (info->axis < 0), "a symbol with half a place");
     pc_wire_bool(&c->wire, &info->is_seed);
     pc_wire_expect(!info->is_seed || (info->input < 0 && info->expr->type == PC_INT), "a seed that is no free integer");
+    pc_wire_bool(&c->wire, &info->is_apart);
+    pc_wire_expect(!info->is_apart || (info->input < 0 && info->expr->type == PC_INT),
+                   "a flag that is no free integer");
     pc_wire_end(&c->wire, record);
 }
 

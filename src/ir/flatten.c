@@ -95,15 +95,35 @@ static pc_expr define_conv(pc_plan *plan, const pc_step *step) {
     return sum;
 }
 
+/* An operand over a sequence's keys, which is read only where `seen` holds. */
+static pc_expr cached(const pc_attention *attention, pc_expr operand, pc_expr seen) {
+    pc_expr key = pc_var(PC_VAR_KEY, attention->keys);
+    if (attention->page) {
+        pc_expr page = pc_substitute_var(attention->page, PC_VAR_PAGE, pc_divi(key, attention->page_size));
+        pc_expr row = pc_add(pc_muli(page, attention->page_size), pc_modi(key, attention->page_size));
+        operand = pc_substitute_var(operand, PC_VAR_KEY, row);
+    }
+    return pc_under_guard(operand, seen);
+}
+
 static pc_expr define_attention(const pc_attention *attention) {
-    pc_expr dot = reduce_over(PC_ADD, PC_VAR_FEATURE, attention->features, pc_mul(attention->q, attention->k));
-    pc_expr score = pc_replace(attention->score, pc_acc(dot->pool, dot->type), dot);
+    pc_pool *pool = attention->q->pool;
+    pc_expr key = pc_var(PC_VAR_KEY, attention->keys);
+    pc_expr first = attention->first_key ? pc_max(attention->first_key, pc_int(pool, 0)) : pc_int(pool, 0);
+    pc_expr end = attention->end_key ? pc_min(attention->end_key, attention->keys) : attention->keys;
+    pc_expr seen = pc_and(pc_le(first, key), attention->end_key ? pc_lt(key, end) : pc_bool(pool, true));
+    pc_expr term = pc_mul(attention->q, cached(attention, attention->k, seen));
+    pc_expr dot = reduce_over(PC_ADD, PC_VAR_FEATURE, attention->features, term);
+    pc_expr score =
+        pc_select(seen, pc_replace(attention->score, pc_acc(pool, dot->type), dot), pc_like(dot, -INFINITY));
     pc_expr top = reduce_over(PC_MAXIMUM, PC_VAR_KEY, attention->keys, score);
+    top = attention->sink ? pc_max(top, attention->sink) : top;
     pc_expr weight = pc_unary(PC_EXP, pc_sub(score, top));
     pc_expr total = reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, weight);
-    pc_expr mean = pc_div(reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, pc_mul(weight, attention->v)), total);
-    pc_expr empty =
-        attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY)) : pc_eq(attention->keys, pc_int(top->pool, 0));
+    total = attention->sink ? pc_add(total, pc_unary(PC_EXP, pc_sub(attention->sink, top))) : total;
+    term = pc_mul(weight, cached(attention, attention->v, seen));
+    pc_expr mean = pc_div(reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, term), total);
+    pc_expr empty = attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY)) : pc_le(end, first);
     return pc_select(empty, pc_like(mean, 0), mean);
 }
 

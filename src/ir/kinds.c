@@ -20,6 +20,11 @@ static bool conv_is_consistent(const pc_step *step) {
            step->inputs.items[1]->shape.rank == step->conv.rank + 2;
 }
 
+static bool attention_is_consistent(const pc_step *step) {
+    const pc_attention *a = &step->attention;
+    return !a->page || (a->page_size > 0 && a->runs && pc_is_host(a->runs) && a->run_start);
+}
+
 static bool scatter_is_consistent(const pc_step *step) {
     return step->stores.count == 1;
 }
@@ -66,8 +71,11 @@ static const pc_kind kinds[] = {
         "attention",
         {FIELD(OPERAND, attention, q), FIELD(OPERAND, attention, k), FIELD(OPERAND, attention, v),
          FIELD(EXPR, attention, score), FIELD(DIM, attention, keys), FIELD(DIM, attention, features),
-         FIELD(NUMBER, attention, group), FIELD(FLAG, attention, zero_empty_rows)},
-        TAKES(PC_ANY, PC_ANY, 4, PC_ANY)},
+         FIELD(NUMBER, attention, group), FIELD(FLAG, attention, zero_empty_rows),
+         FIELD(OPTIONAL, attention, first_key), FIELD(OPTIONAL, attention, end_key), FIELD(OPTIONAL, attention, sink),
+         FIELD(OPTIONAL, attention, page), FIELD(NUMBER, attention, page_size),
+         FIELD(OPTIONAL, attention, runs), FIELD(OPTIONAL, attention, run_start)},
+        TAKES(PC_ANY, PC_ANY, 4, PC_ANY), attention_is_consistent},
     [PC_STEP_SCATTER] = {
         "scatter", {FIELD(OP, scatter, combine)},
         TAKES(1, 1, PC_ANY, PC_ANY), scatter_is_consistent},

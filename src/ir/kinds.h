@@ -35,10 +35,11 @@ typedef struct pc_field {
     const char *name;
     size_t offset; /* in a pc_step */
     bool per_axis; /* an array; neighbouring ones are visited axis by axis */
+    bool optional; /* an expression that may be NULL */
 } pc_field;
 
 /* A count of inputs or outputs, or a rank, that a kind leaves open. */
-enum { PC_ANY = -1, PC_MAX_FIELDS = 16 };
+enum { PC_ANY = -1, PC_MAX_FIELDS = 24 };
 
 typedef struct pc_kind {
     const char *name;

@@ -1,8 +1,9 @@
 /* A plan: the tensors, symbols and steps of a model. Lowering makes one step for each primitive,
  * passes rewrite them, a back end adds tactics, and the engine file stores the result.
  *
- * Each tensor is dense and row-major, and one step writes all of it. Steps run in their block's
- * order. A nested block may use the tensors and symbols of the blocks around it.
+ * Each tensor is dense and row-major, and one step writes all of it, until the last passes let several share a
+ * buffer (`in_parts`). Steps run in their block's order.
+ * A nested block may use the tensors and symbols of the blocks around it.
  *
  * Until a step is *flattened* it reaches tensors through PC_READ and stores with an index for each
  * axis; after that through PC_LOAD and with one offset. Back ends take flattened steps only.
@@ -54,6 +55,11 @@ typedef struct pc_tensor {
     /* If not 0 it is float16, and a finite value that a store finds too large sets the run's overflow flag to this:
      * 1 + a node. */
     int overflow_blame;
+    /* Several steps of one segment write it, each some of its elements. A reader sees what those before it wrote. */
+    bool in_parts;
+    /* An output that starts as a copy of this input, which nothing else reads. Where the caller binds both to one
+     * address and their sizes are equal, it lies there and the plan skips the copy; see `is_apart`. */
+    struct pc_tensor *updates;
 } pc_tensor;
 
 typedef PC_VEC(pc_tensor *) pc_tensors;
@@ -100,6 +106,7 @@ typedef struct pc_block {
 /* The variables of matmul and conv steps, and of attention steps. */
 enum { PC_VAR_BATCH = 0, PC_VAR_ROW = 1, PC_VAR_COLUMN = 2, PC_VAR_DEPTH = 3 };
 enum { PC_VAR_HEAD = 1, PC_VAR_QUERY = 2, PC_VAR_CHANNEL = 3, PC_VAR_KEY = 4, PC_VAR_FEATURE = 5 };
+enum { PC_VAR_PAGE = 6, PC_VAR_RUN = 7 };
 
 /* An *operand* of a matmul or attention step is one unguarded tensor element. Its offset is linear
  * (pc_linear) in the operand's two matrix variables, with dims for strides; the batch and head
@@ -143,6 +150,25 @@ typedef struct pc_attention {
     pc_expr q, k, v, score, keys, features;
     int64_t group;        /* this many consecutive heads share k and v */
     bool zero_empty_rows; /* a row whose scores are all -inf gives 0, not NaN */
+
+    /* The rest may be NULL, and may read tensors. */
+
+    /* Over batch and query: a query sees the keys from `first_key` to before `end_key`, both clamped to [0, keys].
+     * The others take no part, whatever they and their values hold, and with none the result is 0. So work follows
+     * these and not `keys`. */
+    pc_expr first_key, end_key;
+    pc_expr sink; /* over head: one more score in each softmax, whose weight goes to no value */
+
+    /* With `page`, the batch is 1 and the cache is in pages. The key variable of `k` and `v` then counts its rows,
+     * and that of `score` a sequence's keys. Key n is in row page(query, n / page_size) * page_size + n % page_size;
+     * `page` is over query and PC_VAR_PAGE, and stays inside the cache for any of their values. */
+    pc_expr page;
+    int64_t page_size;
+    /* The queries come in `runs` runs (a dim), of which any may be empty. Run i goes from run_start(i) to before
+     * run_start(i + 1), over PC_VAR_RUN; the first starts at 0 and the last ends with the queries. Those of a run
+     * have the same pages, and ends that do not fall. Tables that break this may give wrong values, but a kernel
+     * must clamp so that it stays inside its tensors. */
+    pc_expr runs, run_start;
 } pc_attention;
 
 /* outputs[0] is a copy of inputs[0], to which stores[0] is then applied over the domain as if in
@@ -150,6 +176,10 @@ typedef struct pc_attention {
  * joined by PC_ADD, PC_MUL, PC_MINIMUM or PC_MAXIMUM. */
 typedef struct pc_scatter {
     pc_op combine;
+    /* Only in a build. */
+    bool distinct; /* no element is written twice */
+    bool
+        spare_is_unspecified; /* inputs[0] is a cache with zeros in its spare room, which may keep its values instead */
 } pc_scatter;
 
 /* inputs[0] and outputs[0] are [outer, length, inner]: the running PC_ADD or PC_MUL along the middle. */
@@ -267,8 +297,9 @@ struct pc_step {
 typedef struct pc_symbol_info {
     pc_expr expr;
     const char *name; /* for people: "input_ids[1]", or the node that makes it */
-    int input, axis;  /* where a request gives it; both -1 if a step defines it or it is the seed */
+    int input, axis;  /* where a request gives it; both -1 if a step or the run defines it */
     bool is_seed;     /* each run draws it, for random operators */
+    bool is_apart;    /* 0 in a run whose outputs with `updates` are all bound onto those inputs, otherwise 1 */
 } pc_symbol_info;
 
 /* An ONNX node, for messages, hooks and `explain`. */

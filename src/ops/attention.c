@@ -1,38 +1,24 @@
 /* Attention and rotary embeddings. Each attention is a product, a map of scores, a softmax and a product,
  * which is what exporters spell out too, so one pass serves them all. */
-#include "ops/common.h"
+#include "ops/attention.h"
 #include "ops/lowering.h"
 
 #include <math.h>
-
-/* Each is [batch, heads, positions, width]. */
-typedef struct heads {
-    pc_tensor *q, *k, *v;
-} heads;
-
-/* Scores over [batch, heads, queries, keys], while their expression is being built. */
-typedef struct scores {
-    precast_dtype dtype;
-    pc_shape shape;
-    pc_index index;
-    pc_expr value;
-} scores;
 
 enum { BATCH, HEAD, QUERY, KEY };
 
 /* ---- Heads ---- */
 
-/* `count` heads of `width` from column `first` on, of [batch, positions, columns]. */
-static pc_tensor *take_heads(pc_lower *l, pc_tensor *x, pc_expr first, pc_expr count, pc_expr width) {
+pc_tensor *pc_take_heads(pc_lower *l, pc_tensor *x, pc_expr first, pc_expr count, pc_expr width) {
     pc_shape shape = PC_SHAPE(x->shape.dims[0], count, x->shape.dims[1], width);
     pc_index i = pc_vars(&shape);
     pc_expr column = pc_add(first, pc_add(pc_mul(i.at[1], width), i.at[3]));
     return pc_emit_map(l, x->dtype, &shape, pc_at(l, x, PC_INDEX(i.at[0], i.at[2], column)));
 }
 
-static pc_tensor *split_heads(pc_lower *l, pc_tensor *x, pc_expr count) {
+pc_tensor *pc_split_heads(pc_lower *l, pc_tensor *x, pc_expr count) {
     pc_with_rank(l, x, 3, 3, "a query, key or value");
-    return take_heads(l, x, pc_int(l->pool, 0), count, pc_split_dim(l, x->shape.dims[2], count, "the hidden size"));
+    return pc_take_heads(l, x, pc_int(l->pool, 0), count, pc_split_dim(l, x->shape.dims[2], count, "the hidden size"));
 }
 
 static pc_tensor *merge_heads(pc_lower *l, pc_tensor *x) {
@@ -40,7 +26,7 @@ static pc_tensor *merge_heads(pc_lower *l, pc_tensor *x) {
     return pc_emit_reshape(l, pc_emit_swap(l, x, 1, 2), &PC_SHAPE(dims[0], dims[2], pc_mul(dims[1], dims[3])));
 }
 
-static pc_expr head_count(pc_lower *l, const char *attribute) {
+pc_expr pc_head_count(pc_lower *l, const char *attribute) {
     return pc_int(l->pool, pc_attr_count(l, attribute, 0));
 }
 
@@ -56,7 +42,7 @@ static pc_tensor *repeat_heads(pc_lower *l, pc_tensor *x, pc_expr count) {
 }
 
 /* Puts the caches at `input` and the next before the keys and values. Returns how many positions they hold. */
-static pc_expr prepend_past(pc_lower *l, heads *h, int input) {
+static pc_expr prepend_past(pc_lower *l, pc_heads *h, int input) {
     if (!pc_optional_input(l, input) && !pc_optional_input(l, input + 1))
         return pc_int(l->pool, 0);
     pc_tensor *keys = pc_with_rank(l, pc_input_like(l, input, h->k), 4, 4, "the past keys");
@@ -68,29 +54,33 @@ static pc_expr prepend_past(pc_lower *l, heads *h, int input) {
 
 /* ---- Scores ---- */
 
-static scores scaled_scores(pc_lower *l, const heads *h) {
+void pc_scale_scores(pc_lower *l, pc_scores *s, pc_expr width) {
+    float scale = pc_attr_float(l, "scale", 0);
+    pc_expr usual = pc_power(pc_cast(s->value->type, width), -0.5);
+    s->value = pc_mul(s->value, scale != 0 ? pc_like(s->value, scale) : usual);
+}
+
+static pc_scores scaled_scores(pc_lower *l, const pc_heads *h) {
     pc_tensor *keys = pc_emit_swap(l, repeat_heads(l, h->k, h->q->shape.dims[1]), 2, 3);
     pc_tensor *products = pc_emit_matmul(l, pc_wide_dtype(h->q->dtype), h->q, keys);
-    scores s = {products->dtype, products->shape, pc_vars(&products->shape)};
+    pc_scores s = {products->dtype, products->shape, pc_vars(&products->shape)};
     s.value = pc_at(l, products, s.index);
-    float scale = pc_attr_float(l, "scale", 0);
-    pc_expr usual = pc_power(pc_cast(s.value->type, h->q->shape.dims[3]), -0.5);
-    s.value = pc_mul(s.value, scale != 0 ? pc_like(s.value, scale) : usual);
+    pc_scale_scores(l, &s, h->q->shape.dims[3]);
     return s;
 }
 
-static void soft_cap(pc_lower *l, scores *s) {
+void pc_cap_scores(pc_lower *l, pc_scores *s) {
     float cap = pc_attr_float(l, "softcap", 0);
     if (cap > 0)
         s->value = pc_scaled(pc_unary(PC_TANH, pc_div(s->value, pc_like(s->value, cap))), cap);
 }
 
-static void allow_only(scores *s, pc_expr allowed) {
+static void allow_only(pc_scores *s, pc_expr allowed) {
     s->value = pc_select(allowed, s->value, pc_like(s->value, -INFINITY));
 }
 
 /* The queries stand at positions from `offset` on. A reach below 0 has no limit. */
-static void allow_window(scores *s, pc_expr offset, int64_t back, int64_t ahead) {
+static void allow_window(pc_scores *s, pc_expr offset, int64_t back, int64_t ahead) {
     pc_expr distance = pc_sub(s->index.at[KEY], pc_add(s->index.at[QUERY], offset));
     if (back >= 0 && back < PC_MAX_DIM)
         allow_only(s, pc_le(pc_int(offset->pool, -back), distance));
@@ -98,18 +88,18 @@ static void allow_window(scores *s, pc_expr offset, int64_t back, int64_t ahead)
         allow_only(s, pc_le(distance, pc_int(offset->pool, ahead)));
 }
 
-static void add_bias(pc_lower *l, scores *s, int input) {
+void pc_bias_scores(pc_lower *l, pc_scores *s, int input) {
     if (pc_optional_input(l, input))
         s->value = pc_add(s->value, pc_stretched(l, s->value->type, pc_float_input(l, input), &s->shape, s->index));
 }
 
-static void give_scores(pc_lower *l, int output, const scores *s, precast_dtype dtype) {
+static void give_scores(pc_lower *l, int output, const pc_scores *s, precast_dtype dtype) {
     if (pc_wants_output(l, output))
         pc_output(l, output, pc_emit_map(l, dtype, &s->shape, s->value));
 }
 
 /* With `zero_empty_rows`, a row that allows no key gives zeros. */
-static pc_tensor *emit_weights(pc_lower *l, const scores *s, bool zero_empty_rows) {
+static pc_tensor *emit_weights(pc_lower *l, const pc_scores *s, bool zero_empty_rows) {
     pc_tensor *weights = pc_emit_softmax(l, pc_emit_map(l, s->dtype, &s->shape, s->value), 1U << KEY, false);
     if (!zero_empty_rows)
         return weights;
@@ -117,7 +107,7 @@ static pc_tensor *emit_weights(pc_lower *l, const scores *s, bool zero_empty_row
     return pc_emit_map(l, s->dtype, &s->shape, pc_select(pc_is_nan(weight), pc_like(weight, 0), weight));
 }
 
-static pc_tensor *emit_mixture(pc_lower *l, const heads *h, pc_tensor *weights) {
+static pc_tensor *emit_mixture(pc_lower *l, const pc_heads *h, pc_tensor *weights) {
     pc_tensor *values = repeat_heads(l, h->v, h->q->shape.dims[1]);
     return pc_emit_matmul(l, h->q->dtype, pc_emit_cast(l, weights, values->dtype), values);
 }
@@ -125,7 +115,7 @@ static pc_tensor *emit_mixture(pc_lower *l, const heads *h, pc_tensor *weights) 
 /* ---- ONNX's Attention ---- */
 
 /* A mask may be shorter than the keys, and then hides the rest. */
-static void apply_mask(pc_lower *l, scores *s, pc_tensor *mask) {
+static void apply_mask(pc_lower *l, pc_scores *s, pc_tensor *mask) {
     pc_with_rank(l, mask, 1, 4, "the mask");
     pc_shape shape = s->shape;
     pc_index index = s->index;
@@ -143,14 +133,14 @@ static void apply_mask(pc_lower *l, scores *s, pc_tensor *mask) {
 
 static void lower_attention(pc_lower *l) {
     enum { AFTER_PRODUCT, AFTER_CAP, AFTER_MASK, AFTER_SOFTMAX };
-    heads h = {.q = pc_with_rank(l, pc_float_input(l, 0), 3, 4, "the query")};
+    pc_heads h = {.q = pc_with_rank(l, pc_float_input(l, 0), 3, 4, "the query")};
     int rank = h.q->shape.rank;
     h.k = pc_with_rank(l, pc_input_like(l, 1, h.q), rank, rank, "the key");
     h.v = pc_with_rank(l, pc_float_input(l, 2), rank, rank, "the value");
     if (rank == 3) {
-        h.q = split_heads(l, h.q, head_count(l, "q_num_heads"));
-        h.k = split_heads(l, h.k, head_count(l, "kv_num_heads"));
-        h.v = split_heads(l, h.v, head_count(l, "kv_num_heads"));
+        h.q = pc_split_heads(l, h.q, pc_head_count(l, "q_num_heads"));
+        h.k = pc_split_heads(l, h.k, pc_head_count(l, "kv_num_heads"));
+        h.v = pc_split_heads(l, h.v, pc_head_count(l, "kv_num_heads"));
     }
     pc_expr offset = prepend_past(l, &h, 4);
     pc_output(l, 1, h.k);
@@ -159,8 +149,8 @@ static void lower_attention(pc_lower *l) {
     int64_t shown = pc_attr_int(l, "qk_matmul_output_mode", AFTER_PRODUCT);
     if (shown < AFTER_PRODUCT || shown > AFTER_SOFTMAX)
         pc_invalid(l, "'qk_matmul_output_mode' must be from 0 to 3");
-    scores s = scaled_scores(l, &h), stages[AFTER_SOFTMAX] = {s};
-    soft_cap(l, &s);
+    pc_scores s = scaled_scores(l, &h), stages[AFTER_SOFTMAX] = {s};
+    pc_cap_scores(l, &s);
     stages[AFTER_CAP] = s;
     if (pc_optional_input(l, 3))
         apply_mask(l, &s, pc_numeric_input(l, 3));
@@ -197,10 +187,10 @@ static pc_tensor *modified(pc_lower *l, const char *attribute, pc_tensor *x) {
 }
 
 static void lower_flex_attention(pc_lower *l) {
-    heads h = {.q = pc_with_rank(l, pc_float_input(l, 0), 4, 4, "the query")};
+    pc_heads h = {.q = pc_with_rank(l, pc_float_input(l, 0), 4, 4, "the query")};
     h.k = pc_with_rank(l, pc_input_like(l, 1, h.q), 4, 4, "the key");
     h.v = pc_with_rank(l, pc_input_like(l, 2, h.q), 4, 4, "the value");
-    scores s = scaled_scores(l, &h);
+    pc_scores s = scaled_scores(l, &h);
     precast_dtype dtype = pc_attr_dtype(l, "softmax_precision", s.dtype);
     if (!pc_is_float(dtype))
         pc_invalid(l, "'softmax_precision' must be a floating type");
@@ -210,14 +200,7 @@ static void lower_flex_attention(pc_lower *l) {
 
 /* ---- Rotary embeddings ---- */
 
-typedef struct rotation {
-    pc_tensor *cosines, *sines; /* [positions, pairs], or [batch, queries, pairs] without `positions` */
-    pc_tensor *positions;       /* broadcasts to [batch, queries] */
-    pc_expr width;              /* of the part of a head that turns; NULL for all of it */
-    bool interleaved;
-} rotation;
-
-static pc_tensor *emit_rotation(pc_lower *l, pc_tensor *x, const rotation *r) {
+pc_tensor *pc_emit_rotation(pc_lower *l, pc_tensor *x, const pc_rotation *r) {
     int rank = r->positions ? 2 : 3;
     pc_with_shape(l, r->sines, pc_with_rank(l, r->cosines, rank, rank, "the cosines")->shape, "the sines");
     pc_expr width = r->width ? r->width : x->shape.dims[3];
@@ -246,28 +229,28 @@ static pc_tensor *emit_rotation(pc_lower *l, pc_tensor *x, const rotation *r) {
     return pc_emit_map(l, x->dtype, &x->shape, pc_select(turns, turned, own));
 }
 
-static void give_rotation(pc_lower *l, rotation *r, pc_expr head_total) {
+static void give_rotation(pc_lower *l, pc_rotation *r, pc_expr head_total) {
     pc_tensor *x = pc_input(l, 0);
     r->interleaved = pc_attr_int(l, "interleaved", 0) != 0;
     if (pc_attr_int(l, "rotary_embedding_dim", 0))
         r->width = pc_int(l->pool, pc_attr_count(l, "rotary_embedding_dim", 0));
     if (x->shape.rank == 4)
-        pc_output(l, 0, emit_rotation(l, x, r));
+        pc_output(l, 0, pc_emit_rotation(l, x, r));
     else
-        pc_output(l, 0, merge_heads(l, emit_rotation(l, split_heads(l, x, head_total), r)));
+        pc_output(l, 0, merge_heads(l, pc_emit_rotation(l, pc_split_heads(l, x, head_total), r)));
 }
 
 static void lower_rotary(pc_lower *l) {
     pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 3, 4, "the input");
-    rotation r = {.cosines = pc_float_input(l, 1)};
+    pc_rotation r = {.cosines = pc_float_input(l, 1)};
     r.sines = pc_float_input(l, 2);
     r.positions = pc_optional_input(l, 3) ? pc_integer_input(l, 3) : NULL;
-    give_rotation(l, &r, x->shape.rank == 3 ? head_count(l, "num_heads") : NULL);
+    give_rotation(l, &r, x->shape.rank == 3 ? pc_head_count(l, "num_heads") : NULL);
 }
 
 static void lower_microsoft_rotary(pc_lower *l) {
     pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 3, 4, "the input");
-    rotation r = {.positions = pc_integer_input(l, 1)};
+    pc_rotation r = {.positions = pc_integer_input(l, 1)};
     r.cosines = pc_with_rank(l, pc_float_input(l, 2), 2, 2, "the cosines");
     r.sines = pc_float_input(l, 3);
     if (pc_attr_int(l, "is_packed_batching", 0))
@@ -279,7 +262,7 @@ static void lower_microsoft_rotary(pc_lower *l) {
     pc_expr count = NULL;
     if (x->shape.rank == 3)
         count = pc_attr_int(l, "num_heads", 0)
-                    ? head_count(l, "num_heads")
+                    ? pc_head_count(l, "num_heads")
                     : pc_split_dim(l, x->shape.dims[2], pc_muli(r.cosines->shape.dims[1], 2), "the hidden size");
     give_rotation(l, &r, count);
 }
@@ -287,7 +270,7 @@ static void lower_microsoft_rotary(pc_lower *l) {
 /* ---- ONNX Runtime's Attention and MultiHeadAttention ---- */
 
 /* A mask is each row's end, the ends and then the starts, or an entry for each key or for each query and key. */
-static pc_expr padding_allows(pc_lower *l, const scores *s, pc_tensor *mask) {
+static pc_expr padding_allows(pc_lower *l, const pc_scores *s, pc_tensor *mask) {
     const pc_expr *at = s->index.at, *dims = s->shape.dims;
     pc_expr zero = pc_int(l->pool, 0);
     if (mask->shape.rank == 1) {
@@ -307,9 +290,9 @@ static pc_expr padding_allows(pc_lower *l, const scores *s, pc_tensor *mask) {
 }
 
 /* `past` is the number of cached positions. Where there are more new keys than queries, the queries are the last. */
-static scores padded_scores(pc_lower *l, const heads *h, pc_expr past, int mask, int bias) {
-    scores s = scaled_scores(l, h);
-    add_bias(l, &s, bias);
+static pc_scores padded_scores(pc_lower *l, const pc_heads *h, pc_expr past, int mask, int bias) {
+    pc_scores s = scaled_scores(l, h);
+    pc_bias_scores(l, &s, bias);
     if (pc_optional_input(l, mask)) {
         pc_expr penalty = pc_like(s.value, pc_attr_float(l, "mask_filter_value", -10000));
         pc_expr allowed = padding_allows(l, &s, pc_integer_input(l, mask));
@@ -337,21 +320,21 @@ static pc_tensor *optional_bias(pc_lower *l, int input) {
                                        : NULL;
 }
 
-static heads project_heads(pc_lower *l) {
+static pc_heads project_heads(pc_lower *l) {
     pc_tensor *x = pc_with_rank(l, pc_float_input(l, 0), 3, 3, "the input");
     pc_tensor *all = pc_emit_matmul(l, x->dtype, x, pc_with_rank(l, pc_input_like(l, 1, x), 2, 2, "the weights"));
-    pc_expr first = pc_int(l->pool, 0), count = head_count(l, "num_heads"), total = all->shape.dims[2];
+    pc_expr first = pc_int(l->pool, 0), count = pc_head_count(l, "num_heads"), total = all->shape.dims[2];
     all = with_bias(l, all, optional_bias(l, 2), first);
     int64_t sizes[3];
     pc_attr_sizes(l, "qkv_hidden_sizes", 3, 0, sizes);
     pc_tensor *parts[3];
     for (int i = 0; i < 3; i++) {
         pc_expr size = sizes[i] ? pc_int(l->pool, sizes[i]) : pc_split_dim(l, total, pc_int(l->pool, 3), "the width");
-        parts[i] = take_heads(l, all, first, count, pc_split_dim(l, size, count, "the hidden size"));
+        parts[i] = pc_take_heads(l, all, first, count, pc_split_dim(l, size, count, "the hidden size"));
         first = pc_add(first, size);
     }
     pc_require_equal(l, first, total, "the widths of the weights and of the heads");
-    return (heads){parts[0], parts[1], parts[2]};
+    return (pc_heads){parts[0], parts[1], parts[2]};
 }
 
 /* The slice at `position` of an axis, without that axis. */
@@ -363,7 +346,7 @@ static pc_tensor *part_of(pc_lower *l, pc_tensor *x, int axis, int position, int
 static void lower_microsoft_attention(pc_lower *l) {
     if (pc_attr_int(l, "do_rotary", 0) || pc_attr_int(l, "past_present_share_buffer", 0))
         pc_unsupported(l, "'do_rotary' and 'past_present_share_buffer' are not supported");
-    heads h = project_heads(l);
+    pc_heads h = project_heads(l);
     pc_expr offset = pc_int(l->pool, 0);
     if (pc_optional_input(l, 4)) {
         pc_tensor *past = pc_with_rank(l, pc_input_like(l, 4, h.k), 5, 5, "the past");
@@ -373,7 +356,7 @@ static void lower_microsoft_attention(pc_lower *l) {
         h.v = pc_emit_concat(l, (pc_tensor *[]){part_of(l, past, 0, 1, 2, shape), h.v}, 2, 2);
         offset = shape.dims[2];
     }
-    scores s = padded_scores(l, &h, offset, 3, 5);
+    pc_scores s = padded_scores(l, &h, offset, 3, 5);
     pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
     if (pc_wants_output(l, 1)) {
         pc_tensor *keys = pc_emit_unsqueeze(l, h.k, 0);
@@ -387,7 +370,7 @@ static pc_tensor *unpacked(pc_lower *l, pc_tensor *x, int position, int count) {
     return part_of(l, x, 3, position, count, PC_SHAPE(dims[0], dims[1], pc_mul(dims[2], dims[4])));
 }
 
-static heads multi_head_inputs(pc_lower *l) {
+static pc_heads multi_head_inputs(pc_lower *l) {
     pc_tensor *query = pc_float_input(l, 0), *bias = optional_bias(l, 3), *parts[3] = {query};
     for (int i = 0; i < 3; i++) {
         if (query->shape.rank == 5)
@@ -400,130 +383,22 @@ static heads multi_head_inputs(pc_lower *l) {
     pc_expr first = pc_int(l->pool, 0);
     for (int i = 0; i < 3 && parts[i]->shape.rank == 3; i++) {
         pc_expr size = parts[i]->shape.dims[2];
-        parts[i] = split_heads(l, with_bias(l, parts[i], bias, first), head_count(l, "num_heads"));
+        parts[i] = pc_split_heads(l, with_bias(l, parts[i], bias, first), pc_head_count(l, "num_heads"));
         first = pc_add(first, size);
     }
-    return (heads){parts[0], parts[1], pc_with_rank(l, parts[2], 4, 4, "the value")};
+    return (pc_heads){parts[0], parts[1], pc_with_rank(l, parts[2], 4, 4, "the value")};
 }
 
 static void lower_multi_head_attention(pc_lower *l) {
     if (pc_optional_input(l, 8) || pc_optional_input(l, 9))
         pc_unsupported(l, "a shared cache buffer and beam indirection are not supported");
-    heads h = multi_head_inputs(l);
+    pc_heads h = multi_head_inputs(l);
     pc_expr offset = prepend_past(l, &h, 6);
-    scores s = padded_scores(l, &h, offset, 4, 5);
+    pc_scores s = padded_scores(l, &h, offset, 4, 5);
     pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
     pc_output(l, 1, h.k);
     pc_output(l, 2, h.v);
     give_scores(l, 3, &s, h.q->dtype);
-}
-
-/* ---- GroupQueryAttention ---- */
-
-static heads group_query_inputs(pc_lower *l) {
-    pc_tensor *query = pc_with_rank(l, pc_float_input(l, 0), 3, 3, "the query");
-    pc_expr count = head_count(l, "num_heads"), shared = head_count(l, "kv_num_heads");
-    heads h;
-    if (pc_optional_input(l, 1)) {
-        h.q = split_heads(l, query, count);
-        h.k = split_heads(l, pc_input_like(l, 1, query), shared);
-        h.v = split_heads(l, pc_input_like(l, 2, query), shared);
-        pc_with_shape(l, h.k, PC_SHAPE(h.q->shape.dims[0], shared, h.q->shape.dims[2], h.q->shape.dims[3]), "the key");
-        pc_with_shape(l, h.v, h.k->shape, "the value");
-        return h;
-    }
-    pc_expr width = pc_split_dim(l, query->shape.dims[2], pc_add(count, pc_muli(shared, 2)), "the packed size");
-    h.q = take_heads(l, query, pc_int(l->pool, 0), count, width);
-    h.k = take_heads(l, query, pc_mul(count, width), shared, width);
-    h.v = take_heads(l, query, pc_mul(pc_add(count, shared), width), shared, width);
-    return h;
-}
-
-/* The cache with each row's new positions written after its `starts` old ones, and zeros after them. */
-static pc_tensor *emit_present(pc_lower *l, int input, pc_tensor *fresh, const pc_tensor *starts, pc_expr total) {
-    pc_shape shape = fresh->shape;
-    pc_tensor *past =
-        pc_optional_input(l, input) ? pc_with_rank(l, pc_input_like(l, input, fresh), 4, 4, "the past") : NULL;
-    shape.dims[2] = past ? past->shape.dims[2] : total;
-    pc_with_shape(l, past, shape, "the past");
-    shape.dims[2] = pc_max(shape.dims[2], total);
-    pc_index index = pc_vars(&shape), from = index;
-    pc_expr start = pc_at(l, starts, index);
-    from.at[2] = pc_sub(index.at[2], start);
-    pc_expr value = pc_at_if(l, fresh, from, pc_within(from.at[2], fresh->shape.dims[2]));
-    if (past) {
-        pc_expr old = pc_and(pc_lt(index.at[2], start), pc_lt(index.at[2], past->shape.dims[2]));
-        value = pc_select(old, pc_at_if(l, past, index, old), value);
-    }
-    return pc_emit_map(l, fresh->dtype, &shape, value);
-}
-
-static void rotate_group_query(pc_lower *l, heads *h, const pc_tensor *starts) {
-    rotation r = {.cosines = pc_with_rank(l, pc_float_input(l, 7), 2, 2, "the cosines")};
-    r.sines = pc_float_input(l, 8);
-    r.width = pc_muli(r.cosines->shape.dims[1], 2);
-    r.interleaved = pc_attr_int(l, "rotary_interleaved", 0) != 0;
-    pc_shape shape = PC_SHAPE(h->q->shape.dims[0], h->q->shape.dims[2]);
-    pc_index i = pc_vars(&shape);
-    r.positions = pc_optional_input(l, 9) ? pc_integer_input(l, 9)
-                                          : pc_emit_map(l, PRECAST_INT64, &shape, pc_add(pc_at(l, starts, i), i.at[1]));
-    h->q = emit_rotation(l, h->q, &r);
-    h->k = emit_rotation(l, h->k, &r);
-}
-
-/* A sink is one more score in each row's softmax, whose weight goes to no value. */
-static pc_tensor *emit_weights_with_sink(pc_lower *l, const scores *s) {
-    pc_shape shape = s->shape;
-    shape.dims[KEY] = pc_int(l->pool, 1);
-    pc_expr sink = pc_like(s->value, 0);
-    if (pc_optional_input(l, 11)) {
-        pc_tensor *sinks = pc_with_shape(l, pc_float_input(l, 11), PC_SHAPE(shape.dims[HEAD]), "the sinks");
-        sink = pc_cast(sink->type, pc_at(l, sinks, PC_INDEX(s->index.at[HEAD])));
-    }
-    pc_tensor *parts[2] = {pc_emit_map(l, s->dtype, &s->shape, s->value)};
-    parts[1] = pc_emit_map(l, s->dtype, &shape, sink);
-    pc_tensor *weights = pc_emit_softmax(l, pc_emit_concat(l, parts, 2, KEY), 1U << KEY, false);
-    return pc_emit_slice(l, weights, KEY, pc_int(l->pool, 0), s->shape.dims[KEY]);
-}
-
-static void lower_group_query_attention(pc_lower *l) {
-    for (int input = 12; input < pc_input_count(l); input++)
-        if (pc_optional_input(l, input))
-            pc_unsupported(l, "input %d is not supported", input);
-    static const char *const refused[] = {"kv_cache_bit_width", "qk_output", "sliding_window_cache"};
-    for (int i = 0; i < PC_COUNT(refused); i++)
-        if (pc_attr_int(l, refused[i], 0))
-            pc_unsupported(l, "'%s' is not supported", refused[i]);
-    heads h = group_query_inputs(l);
-    pc_shape rows = PC_SHAPE(h.q->shape.dims[0]);
-    pc_tensor *lasts = pc_integer_input(l, 5);
-    pc_require_equal(l, pc_shape_elements(l->pool, &lasts->shape), rows.dims[0], "the batch sizes");
-    pc_expr total = pc_as_dim(l, pc_host_value(l, pc_integer_input(l, 6)), "the total length");
-    /* A prompt that is padded on the right is shorter than its queries, and starts at 0. */
-    pc_expr last = pc_position(l, pc_at_offset(l, lasts, pc_vars(&rows).at[0]), total, &rows, false);
-    pc_expr start = pc_max(pc_sub(pc_addi(last, 1), h.q->shape.dims[2]), pc_int(l->pool, 0));
-    pc_tensor *starts = pc_emit_map(l, PRECAST_INT64, &rows, start);
-    if (pc_attr_int(l, "do_rotary", 0))
-        rotate_group_query(l, &h, starts);
-    pc_tensor *keys = emit_present(l, 3, h.k, starts, total), *values = emit_present(l, 4, h.v, starts, total);
-    pc_output(l, 1, keys);
-    pc_output(l, 2, values);
-    h.k = pc_emit_slice(l, keys, 2, pc_int(l->pool, 0), total);
-    h.v = pc_emit_slice(l, values, 2, pc_int(l->pool, 0), total);
-
-    scores s = scaled_scores(l, &h);
-    soft_cap(l, &s);
-    add_bias(l, &s, 10);
-    int64_t window = pc_attr_int(l, "local_window_size", -1);
-    if (pc_attr_int(l, "causal", 1))
-        allow_window(&s, pc_at(l, starts, s.index), window > 0 ? window - 1 : -1, 0);
-    else if (window > 0)
-        pc_invalid(l, "'local_window_size' needs causal attention");
-    else
-        allow_only(&s, pc_le(s.index.at[KEY], pc_at_offset(l, lasts, s.index.at[BATCH])));
-    bool has_sink = pc_optional_input(l, 11) || pc_attr_int(l, "smooth_softmax", 0) == 1;
-    pc_tensor *weights = has_sink ? emit_weights_with_sink(l, &s) : emit_weights(l, &s, false);
-    pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, weights)));
 }
 
 const pc_operator pc_attention_operators[] = {
@@ -531,8 +406,6 @@ const pc_operator pc_attention_operators[] = {
     {"RotaryEmbedding", lower_rotary},
     {"FlexAttention", lower_flex_attention, 0, "ai.onnx.preview"},
     {"Attention", lower_microsoft_attention, 0, PC_MICROSOFT, "No `do_rotary`, shared cache buffer or mask of rank 4."},
-    {"GroupQueryAttention", lower_group_query_attention, 0, PC_MICROSOFT,
-     "No quantised or window-sized cache, norms, `query_seqlens` or `qk_output`."},
     {"MultiHeadAttention", lower_multi_head_attention, 0, PC_MICROSOFT, "No shared cache buffer or beam indirection."},
     {"RotaryEmbedding", lower_microsoft_rotary, 0, PC_MICROSOFT, "No packed batching."},
     {0},

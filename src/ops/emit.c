@@ -274,6 +274,13 @@ pc_tensor *pc_emit_scatter(pc_lower *l, pc_tensor *base, pc_op combine, const pc
     return step->outputs.items[0];
 }
 
+pc_tensor *pc_emit_update(pc_lower *l, pc_tensor *base, const pc_shape *domain, const pc_expr *index, pc_expr value,
+                          pc_expr guard) {
+    pc_tensor *updated = pc_emit_scatter(l, base, PC_CONST, domain, index, value, guard);
+    pc_origin_of(l->state, updated)->step->scatter.distinct = true;
+    return updated;
+}
+
 pc_tensor *pc_emit_scan(pc_lower *l, pc_tensor *x, int axis, pc_op combine) {
     pc_shape shape = PC_SHAPE(pc_shape_product(l->pool, &x->shape, 0, axis), x->shape.dims[axis],
                               pc_shape_product(l->pool, &x->shape, axis + 1, x->shape.rank));

@@ -151,7 +151,9 @@ static void lower_tensor_scatter(pc_lower *l) {
     bool circular = PC_CHOICE(l, "mode", "linear", "circular") == 1;
     place.at[axis] =
         circular ? pc_mod(at, size) : pc_position(l, at, size, &PC_SHAPE(domain.dims[0], domain.dims[axis]), false);
-    pc_output(l, 0, pc_emit_scatter(l, cache, PC_CONST, &domain, place.at, value, pc_bool(l->pool, true)));
+    /* An index that fails the run leaves the cache alone. */
+    pc_expr inside = circular ? pc_bool(l->pool, true) : pc_eq(place.at[axis], at);
+    pc_output(l, 0, pc_emit_update(l, cache, &domain, place.at, value, inside));
 }
 
 /* ---- Others ---- */

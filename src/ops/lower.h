@@ -101,6 +101,9 @@ pc_tensor *pc_emit_conv(pc_lower *l, precast_dtype dtype, pc_tensor *x, pc_tenso
 /* `base` with `value` written at `index` for each point of `domain` where `guard` holds. */
 pc_tensor *pc_emit_scatter(pc_lower *l, pc_tensor *base, pc_op combine, const pc_shape *domain, const pc_expr *index,
                            pc_expr value, pc_expr guard);
+/* The same where no element is written twice, so that it can be done in place. */
+pc_tensor *pc_emit_update(pc_lower *l, pc_tensor *base, const pc_shape *domain, const pc_expr *index, pc_expr value,
+                          pc_expr guard);
 pc_tensor *pc_emit_scan(pc_lower *l, pc_tensor *x, int axis, pc_op combine);
 /* The int64 positions along `axis` of the first k in order. */
 pc_tensor *pc_emit_sort(pc_lower *l, pc_tensor *x, int axis, pc_expr k, bool descending);

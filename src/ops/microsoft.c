@@ -29,6 +29,9 @@ static const struct {
     {"MatMulNBits", "K N accuracy_level bits block_size weight_prepacked "},
     {"MultiHeadAttention", ATTENTION},
     {"NhwcConv", WINDOW "group "},
+    {"PagedAttention", "do_rotary is_causal k_cache_dtype k_quant_type kv_cache_layout kv_num_heads local_window_size "
+                       "num_heads qk_norm_epsilon rotary_interleaved rotary_offset scale softcap v_cache_dtype "
+                       "v_head_size v_quant_type "},
     {"QAttention", ATTENTION "do_rotary past_present_share_buffer "},
     {"QEmbedLayerNormalization", "epsilon "},
     {"QGemm", "alpha transA transB "},

@@ -5,6 +5,9 @@
 #include "ops/lower.h"
 
 /* NULL for an unknown operator. ONNX's own domain is "" or NULL. */
+/* The domain of the operators that Precast writes into a model itself. */
+#define PC_OWN_DOMAIN "ai.precast"
+
 const pc_operator *pc_find_operator(const char *domain, const char *name);
 /* Every operator, in no particular order; NULL past the end. */
 const pc_operator *pc_operator_at(int index);
@@ -14,6 +17,7 @@ void pc_check_microsoft_attributes(pc_lower *l);
 /* Each array ends with an entry whose name is NULL. */
 extern const pc_operator pc_attention_operators[];
 extern const pc_operator pc_binary_operators[];
+extern const pc_operator pc_cached_attention_operators[];
 extern const pc_operator pc_control_operators[];
 extern const pc_operator pc_conv_operators[];
 extern const pc_operator pc_dequantized_operators[];

@@ -253,6 +253,37 @@ static bool overlaps_input(const precast_context *context, const pc_output *outp
     return before && context->spans[before - 1].reach > start;
 }
 
+/* Whether the output is bound onto the input that it updates, and kernels may use that memory for both. */
+static bool lies_in_input(const precast_context *context, int index, int input) {
+    const pc_output *output = &context->outputs[index];
+    const precast_tensor *given = &context->given[input];
+    const pc_routine *routine = context->frame->routine;
+    uintptr_t start = (uintptr_t)given->data, end = start + context->inputs[input].bytes;
+    pc_place place = routine->outputs[index].tensor->place;
+    if (output->data != given->data || start % 16 || output->capacity < end - start || output->place != place ||
+        pc_place_of(given) != place || routine->inputs[input].tensor->place != place)
+        return false;
+    for (int i = 0; i < context->input_count; i++) {
+        uintptr_t other = (uintptr_t)context->given[i].data;
+        if (i != input && context->inputs[i].bytes && other < end && other + context->inputs[i].bytes > start)
+            return false;
+    }
+    return true;
+}
+
+/* All or none, since the plan has one symbol for them. */
+static void find_updates_in_place(precast_context *context) {
+    const pc_routine *routine = context->frame->routine;
+    const int *inputs = routine->updated.items;
+    bool all = routine->apart >= 0;
+    for (int i = 0; all && i < context->output_count; i++)
+        all = inputs[i] < 0 || lies_in_input(context, i, inputs[i]);
+    for (int i = 0; i < context->output_count; i++)
+        context->outputs[i].in_place = all && inputs[i] >= 0 ? context->inputs[inputs[i]].bytes : 0;
+    if (routine->apart >= 0)
+        context->frame->symbols[routine->apart].i = !all;
+}
+
 void pc_find_overlaps(precast_context *context) {
     bool sorted = false;
     context->any_overlap = false;
@@ -265,6 +296,7 @@ void pc_find_overlaps(precast_context *context) {
         output->overlaps_input = output->data && overlaps_input(context, output);
         context->any_overlap |= output->overlaps_input;
     }
+    find_updates_in_place(context);
 }
 
 static pc_status make_value(precast_context *context, pc_datum *result) {

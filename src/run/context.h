@@ -41,6 +41,7 @@ typedef struct pc_output {
     size_t capacity;
     pc_place place;
     bool overlaps_input;
+    size_t in_place; /* the bytes of the input that it is bound onto, and may update; otherwise 0 */
     pc_datum result;
 } pc_output;
 
@@ -201,7 +202,7 @@ PC_MUST_USE pc_status pc_bind_output(precast_context *context, int index, void *
 PC_MUST_USE pc_status pc_take_output(precast_context *context, int index, precast_value **value);
 /* The frame that serves inputs of these shapes, with their symbols set. */
 PC_MUST_USE pc_status pc_choose_frame(precast_context *context, const precast_tensor *inputs, pc_frame **frame);
-/* Sets each output's `overlaps_input`. */
+/* Sets each output's `overlaps_input` and `in_place`, and the frame's symbol with `is_apart`. */
 void pc_find_overlaps(precast_context *context);
 
 /* ---- request.c: one run ---- */

@@ -37,6 +37,8 @@ static void add_taps(tap_finder *finder, pc_task *task, int node, precast_hook_p
         int key[] = {node, (int)point, i};
         if (!tensor || loader->marks[tensor->id] != ~task->index || is_found(finder, key, sizeof key))
             continue;
+        if (tensor->in_parts && task->index < loader->writers[tensor->id])
+            continue;
         pc_table_put(&finder->found, key, sizeof key, tensor);
         PC_PUSH(&loader->runner->arena, task->taps, (pc_tap){point, node, tensor, loader->locals[tensor->id]});
     }

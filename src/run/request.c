@@ -96,7 +96,7 @@ static pc_status read_result(precast_context *context, const pc_edge *edge, pc_d
 
 /* Whether a kernel wrote it straight into the caller's memory, which it does only where it fits. */
 static bool is_delivered(const pc_output *output) {
-    return output->data && output->result.tensor.data == output->data && !output->overlaps_input;
+    return output->data && output->result.tensor.data == output->data && (!output->overlaps_input || output->in_place);
 }
 
 static pc_status check_capacity(const precast_context *context, int index) {
@@ -264,7 +264,7 @@ static pc_status admit(precast_context *context, bool wait) {
     }
     if (context->shapes_changed)
         PC_TRY(pc_choose_frame(context, context->given, &context->frame));
-    if (context->addresses_changed)
+    if (context->addresses_changed || context->shapes_changed)
         pc_find_overlaps(context);
     context->shapes_changed = context->addresses_changed = false;
     if (context->runner->monitor)
@@ -342,7 +342,7 @@ pc_status pc_run_request(precast_context *context, bool wait) {
 /* ---- Recording ahead of traffic ---- */
 
 static bool is_known(const pc_routine *routine, int symbol) {
-    return routine->plan->symbols.items[symbol].input >= 0 || symbol == routine->seed;
+    return routine->plan->symbols.items[symbol].input >= 0 || symbol == routine->seed || symbol == routine->apart;
 }
 
 static bool depends_on_data(const pc_routine *routine, const pc_formulas *formulas) {
@@ -381,5 +381,7 @@ pc_status pc_prepare_request(precast_context *context, const precast_tensor *inp
     context->shapes_changed = true;
     pc_status status = pc_choose_frame(context, shapes, &context->frame);
     pc_free(shapes);
-    return status ? status : prepare_body(context, &context->frame->routine->main);
+    PC_TRY(status);
+    pc_find_overlaps(context);
+    return prepare_body(context, &context->frame->routine->main);
 }

@@ -49,6 +49,12 @@ def accelerator(request):
     return _available(request.param)
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    """Each device whose memory Python can bind."""
+    return _available(request.param)
+
+
 @pytest.fixture(params=["cuda"])
 def gpu(request):
     return _available(request.param)

@@ -201,7 +201,6 @@ def test_agrees_with_its_spelled_out_form(device, model, requests, plain):
 @pytest.mark.parametrize(
     ("example", "name", "value"),
     [
-        (group_query(QUERIES, KEYS, PAST, local_window_size=2), "sliding_window_cache", 1),
         (group_query(QUERIES, KEYS, PAST), "kv_cache_bit_width", 8),
         (nbits(4), "weight_prepacked", 1),
         (bnb4(1), "transB", 0),

@@ -128,6 +128,11 @@ static survey survey_step(inliner *in, pc_step *step, const pc_tensor *target) {
         double scores = points / PC_MAX(s.extents[PC_VAR_CHANNEL], 1) * pc_typical(step->attention.keys);
         walk_scope(&s, step->attention.score, scores, false, false);
         s.depth = step->attention.score->depth;
+        const pc_attention *a = &step->attention;
+        pc_expr per_row[] = {a->first_key, a->end_key, a->sink, a->page, a->run_start};
+        for (int i = 0; i < PC_COUNT(per_row); i++)
+            if (per_row[i])
+                walk_scope(&s, per_row[i], points, false, false);
     }
     for (int i = 0; i < step->stores.count; i++) {
         const pc_store *store = &step->stores.items[i];

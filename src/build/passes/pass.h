@@ -133,6 +133,7 @@ void pc_prune_islands(pc_pass *pass);
 void pc_insert_copies(pc_pass *pass);
 void pc_schedule(pc_pass *pass);
 void pc_cut_segments(pc_pass *pass);
+void pc_update_in_place(pc_pass *pass);
 void pc_flatten_steps(pc_pass *pass);
 void pc_collapse_axes(pc_pass *pass);
 void pc_finish_plan(pc_pass *pass);

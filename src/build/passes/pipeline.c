@@ -70,6 +70,7 @@ static const stage stages[] = {
     {"transfers", pc_insert_copies},
     {"schedule", pc_schedule, true},
     {"segments", pc_cut_segments},
+    {"updates", pc_update_in_place, true},
     {"flatten", pc_flatten_steps},
     {"axes", pc_collapse_axes, true},
     {"finish", pc_finish_plan},

@@ -286,11 +286,21 @@ static bool reads_wide_cache(const chooser *c, const pc_step *step) {
     return keys->dtype == PRECAST_FLOAT32 && (keys->storage == PC_INPUT || pc_usage_of(c->pass, keys)->result);
 }
 
+/* A cache that is updated in place is read as it is: converting it would touch all of its room. */
+static bool reads_updated_cache(const chooser *c, const pc_step *step) {
+    if (step->kind != PC_STEP_ATTENTION)
+        return false;
+    const pc_step *writer = pc_usage_of(c->pass, pc_tensor_of(c->pass->plan, step->attention.k))->writer;
+    if (pc_is_view(writer))
+        writer = pc_usage_of(c->pass, pc_tensor_of(c->pass->plan, writer->stores.items[0].value))->writer;
+    return writer && writer->kind == PC_STEP_SCATTER && writer->scatter.distinct;
+}
+
 static precast_dtype operand_dtype(const chooser *c, pc_step *step) {
     pc_tensor *tensors[3];
     int count = operand_tensors(c->pass, step, tensors);
     precast_dtype stated = count ? tensors[0]->model_dtype : PRECAST_UNDEFINED;
-    if (stated != PRECAST_FLOAT32 && !pc_is_half(stated))
+    if ((stated != PRECAST_FLOAT32 && !pc_is_half(stated)) || reads_updated_cache(c, step))
         return stated;
     if (c->dtype == PRECAST_FLOAT32 || is_kept(c, step) || pc_is_fixed(c->pass, step) || reads_wide_cache(c, step))
         return PRECAST_FLOAT32;

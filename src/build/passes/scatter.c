@@ -1,5 +1,6 @@
 /* Turns a scatter of whole rows into a scatter of row numbers and a gather. The gather is a map, so it
- * fuses, and it can change its layout and precision; a chain of such scatters writes its tensor once. */
+ * fuses, and it can change its layout and precision; a chain of such scatters writes its tensor once.
+ * Where it updates a model's state, the numbers instead pick the writes that count, so that it can be done in place. */
 #include "build/passes/maps.h"
 
 enum { MIN_ROW = 32 }; /* elements */
@@ -56,12 +57,35 @@ static pc_tensor *scatter_numbers(pc_pass *pass, const pc_step *step, const spli
     return store->tensor;
 }
 
+/* Whether it makes an output from an input that nothing else reads. */
+static bool updates_state(pc_pass *pass, const pc_step *step) {
+    const pc_tensor *base = step->inputs.items[0];
+    return base->storage == PC_INPUT && pc_usage_of(pass, base)->readers.count == 1 &&
+           pc_usage_of(pass, step->outputs.items[0])->result;
+}
+
+static void keep_last_writes(pc_pass *pass, pc_step *step, const split *s, const pc_tensor *numbers) {
+    pc_store *store = &step->stores.items[0];
+    pc_index at = pc_index_of_domain(&step->domain), row = {0}, source = {0};
+    for (int i = 0; i < s->targets.rank; i++)
+        row.at[i] = store->index[s->target_axes[i]];
+    for (int i = 0; i < s->sources.rank; i++)
+        source.at[i] = at.at[s->source_vars[i]];
+    pc_expr last = pc_access(pass, numbers, row.at, store->guard);
+    store->guard = pc_eq(last, pc_addi(pc_ravel(pass->pool, &s->sources, source.at), 1));
+    step->scatter.distinct = true;
+}
+
 static void invert(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
     split s = {0};
-    if (step->kind != PC_STEP_SCATTER || !split_axes(step, &s))
+    if (step->kind != PC_STEP_SCATTER || step->scatter.distinct || !split_axes(step, &s))
         return;
     pc_tensor *numbers = scatter_numbers(pass, step, &s, before);
+    if (updates_state(pass, step)) {
+        keep_last_writes(pass, step, &s, numbers);
+        return;
+    }
     pc_store *store = &step->stores.items[0];
     const pc_shape *shape = &store->tensor->shape;
     pc_index at = pc_index_of_domain(shape), row = {0}, source = {0}, values = {0};

@@ -138,6 +138,8 @@ static pc_task *make_tasks(pc_loader *loader, const pc_block *block) {
         int own = tasks[i].index - loader->first_task;
         loader->reads[own] = pc_step_reads(loader->scratch, routine->plan, step);
         loader->writes[own] = pc_step_writes(loader->scratch, step);
+        for (int j = 0; j < loader->writes[own].count; j++)
+            loader->writers[loader->writes[own].items[j]->id] = tasks[i].index;
         for (int j = 0; j < step->symbols.count; j++)
             routine->definers[step->symbols.items[j]->value.i] = step;
     }
@@ -246,6 +248,24 @@ static void load_entry_and_exit(pc_loader *loader) {
         routine->inputs[i].used = loader->marks[plan->inputs.items[i]->id];
 }
 
+static void load_updates(pc_loader *loader) {
+    pc_routine *routine = loader->routine;
+    const pc_plan *plan = routine->plan;
+    routine->apart = -1;
+    for (int i = 0; i < plan->symbols.count; i++)
+        if (plan->symbols.items[i].is_apart)
+            routine->apart = i;
+    for (int i = 0; i < plan->inputs.count; i++)
+        loader->marks[plan->inputs.items[i]->id] = i;
+    for (int i = 0; i < plan->main.results.count; i++) {
+        const pc_tensor *result = plan->main.results.items[i];
+        int input = result->updates && loader->outputs[result->id] == i ? loader->marks[result->updates->id] : -1;
+        if (input >= plan->inputs.count || (input >= 0 && plan->inputs.items[input] != result->updates))
+            pc_fail(PRECAST_DAMAGED, "an output updates a tensor that is no input of its plan");
+        PC_PUSH(&loader->runner->arena, routine->updated, input);
+    }
+}
+
 static void check_places(const pc_runner *runner, const pc_plan *plan) {
     if (plan->inputs.count != runner->program->inputs.count ||
         plan->main.results.count != runner->program->outputs.count)
@@ -273,6 +293,7 @@ void pc_load_routine(pc_runner *runner, pc_routine *routine, pc_arena *scratch) 
                         .writes = PC_ARRAY(scratch, pc_tensors, steps),
                         .first_task = runner->task_count,
                         .outputs = filled(scratch, plan->tensors.count, -1),
+                        .writers = filled(scratch, plan->tensors.count, -1),
                         .marks = filled(scratch, plan->tensors.count, -1),
                         .locals = filled(scratch, plan->tensors.count, -1)};
     for (int i = plan->main.results.count; i-- > 0;)
@@ -281,4 +302,5 @@ void pc_load_routine(pc_runner *runner, pc_routine *routine, pc_arena *scratch) 
     load_body(&loader, &routine->main, &plan->main, &plan->inputs);
     pc_load_taps(&loader);
     load_entry_and_exit(&loader);
+    load_updates(&loader);
 }

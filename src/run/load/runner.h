@@ -99,7 +99,9 @@ typedef struct pc_routine {
     pc_formulas entry, exit;  /* for `inputs` and `assumption`, and for `outputs` */
     pc_edge *inputs, *outputs;
     int assumption;
-    int seed; /* the symbol that takes a run's seed, or -1 */
+    int seed;        /* the symbol that takes a run's seed, or -1 */
+    int apart;       /* the symbol with `is_apart`, or -1 */
+    pc_ints updated; /* by output: the input that it updates, or -1 */
     int datum_count;
     const pc_step *host_step; /* one that keeps a run out of a caller's graph, or NULL */
 } pc_routine;
@@ -136,6 +138,7 @@ typedef struct pc_loader {
     pc_tensors *reads, *writes; /* by task, from the routine's first */
     int first_task;
     int *outputs; /* by tensor id: the first output that it is, or -1 */
+    int *writers; /* by tensor id: the index of the last task that writes it */
     int *marks;   /* by tensor id: for any one function's use */
     int *locals;  /* by tensor id: its index in its segment's locals, or -1 */
 } pc_loader;

@@ -76,6 +76,23 @@ static void add_product(segment_loader *s, const pc_tensor *tensor, int position
     }
 }
 
+/* The task waits for all that have used the tensor so far, since it changes what they see. */
+static void add_part(segment_loader *s, const pc_tensor *tensor, int position) {
+    pc_task *tasks = s->stage->tasks, *task = &tasks[position];
+    for (int earlier = position - 1, first = 0; !first; earlier--) {
+        for (int i = 0; i < tasks[earlier].touched.count; i++)
+            if (tasks[earlier].touched.items[i] == tensor->id)
+                PC_PUSH(s->arena, task->needs, earlier);
+        first = pc_table_get(&s->writers, &tensor->id, sizeof tensor->id) == &tasks[earlier];
+    }
+    pc_table_put(&s->writers, &tensor->id, sizeof tensor->id, task);
+    int local = s->loader->locals[tensor->id];
+    if (local >= 0) {
+        PC_PUSH(s->arena, task->locals, local);
+        s->segment->locals.items[local].last = position;
+    }
+}
+
 static void add_read(segment_loader *s, const pc_tensor *tensor, int position) {
     pc_task *task = &s->stage->tasks[position];
     const pc_task *writer = pc_table_get(&s->writers, &tensor->id, sizeof tensor->id);
@@ -96,7 +113,8 @@ static void find_lifetimes(segment_loader *s) {
         const pc_tensors *writes = pc_task_writes(s->loader, &s->stage->tasks[position]);
         for (int i = 0; i < writes->count; i++) {
             touch(s, writes->items[i], position);
-            add_product(s, writes->items[i], position);
+            bool is_begun = pc_table_get(&s->writers, &writes->items[i]->id, sizeof(int)) != NULL;
+            (is_begun ? add_part : add_product)(s, writes->items[i], position);
         }
         for (int i = 0; i < reads->count; i++) {
             touch(s, reads->items[i], position);

@@ -10,6 +10,8 @@
 /* ---- Memory ---- */
 
 static bool takes_directly(const pc_output *output, pc_place place, size_t bytes) {
+    if (output->in_place)
+        return bytes == output->in_place;
     return output->data && output->place == place && bytes && bytes <= output->capacity && !output->overlaps_input &&
            (uintptr_t)output->data % 16 == 0;
 }

@@ -42,6 +42,8 @@ static void offer_families(pc_offer *offer) {
         pc_offer_gemm(offer);
         break;
     case PC_STEP_ATTENTION:
+        if (offer->step->attention.end_key)
+            break;
         pc_offer_decode(offer);
         pc_offer_attention(offer);
         break;
