@@ -27,7 +27,8 @@ find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 find_library(JANSSON jansson REQUIRED)
 find_library(XXHASH xxhash REQUIRED)
-set(dependencies ${JANSSON} ${XXHASH} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
+find_library(ZIP zip REQUIRED)
+set(dependencies ${JANSSON} ${XXHASH} ${ZIP} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
 
 # Only NVIDIA's headers are needed to build: its libraries are opened at run time.
 include(cmake/wheel_headers.cmake)

@@ -120,7 +120,7 @@ REFUSED = {
     "header is malformed": npy(ARRAY).replace(b"shape", b"shope"),
     "too large": npy(ARRAY).replace(b"(3, 5), }" + b" " * 20, b"(99999999999, 99999999999), }"),
     "damaged or cut short": WHOLE[:-30],
-    "checksum is wrong": WHOLE[:170] + bytes([WHOLE[170] ^ 1]) + WHOLE[171:],
+    "'x.npy' is damaged: CRC error": WHOLE[:170] + bytes([WHOLE[170] ^ 1]) + WHOLE[171:],
     "another method than deflate": archive({"x.npy": npy(ARRAY)}, zipfile.ZIP_BZIP2),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "is empty": b"",
