@@ -233,7 +233,13 @@ pc_ranges *pc_ranges_from_options(pc_arena *arena, const precast_options *option
     const char *path = options->ranges;
     bool to_come = path && options->record_ranges && strcmp(path, options->record_ranges) == 0;
     if (path && !(to_come && access(path, F_OK) != 0)) {
-        fit(&f, pc_ranges_read(arena, path), false);
+        const pc_ranges *saved = pc_ranges_read(arena, path);
+        fit(&f, saved, false);
+        if (saved->unused_flags)
+            pc_log(
+                f.log_level, PRECAST_LOG_WARNING,
+                "%s: only the shapes are read, so these flags are not applied: %s. docs/migrating.md has Precast's own",
+                path, saved->unused_flags);
         if (!f.result->tensors.count && !to_come)
             pc_log(f.log_level, PRECAST_LOG_WARNING, "%s has no range for any input of the model", path);
     }

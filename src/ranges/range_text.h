@@ -26,8 +26,8 @@ pc_ranges *pc_ranges_from_shapes(pc_arena *arena, const char *text, const pc_por
 json_t *pc_ranges_to_json(pc_arena *arena, const pc_ranges *ranges);
 pc_ranges *pc_ranges_from_json(pc_arena *arena, const json_t *json);
 
-/* Text as people save it, made plain: UTF-8 with no byte-order mark, comments, carriage returns or
- * typographic quotes. Line numbers stay. */
+/* Text as people save it, made plain: UTF-8 with no byte-order mark, comments or carriage returns. Line
+ * numbers stay. It takes UTF-8, and UTF-16 that starts with its mark. */
 const char *pc_plain_text(pc_arena *arena, pc_bytes bytes);
 
 /* The three texts are min, opt and max; any may be NULL. `origins` names each in messages. */

@@ -61,6 +61,7 @@ typedef struct pc_ranges {
     PC_VEC(pc_count_range) counts;
     PC_VEC(pc_request) requests; /* the most frequent first */
     pc_table tensor_index, count_index;
+    const char *unused_flags; /* those of a saved command line that give no shapes, as a list; or NULL */
 } pc_ranges;
 
 /* NULL if there is none. */

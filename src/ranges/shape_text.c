@@ -53,7 +53,7 @@ static const char *skip_times(const char *at, const char *end, bool bracketed) {
     at = skip(at, end, spaces);
     if (end - at >= 2 && starts_with(at, "\u00d7"))
         at += 2;
-    else if (at < end && (strchr("xX*\xd7", *at) || (bracketed && *at == ',')))
+    else if (at < end && (strchr("xX*", *at) || (bracketed && *at == ',')))
         at++;
     else
         return NULL;
@@ -239,12 +239,24 @@ static pc_ranges *combine(pc_arena *arena, const typed_shapes lists[BOUNDS]) {
     return ranges;
 }
 
+typedef struct typed_text {
+    pc_arena *arena;
+    const char *text;
+} typed_text;
+
+static void make_plain(void *user) {
+    typed_text *typed = user;
+    typed->text = pc_plain_text(typed->arena, (pc_bytes){(const uint8_t *)typed->text, strlen(typed->text)});
+}
+
 pc_ranges *pc_parse_shape_texts(pc_arena *arena, const char *const texts[3], const char *const origins[3]) {
     typed_shapes lists[BOUNDS] = {0};
     for (int bound = 0; bound < BOUNDS; bound++) {
         if (!texts[bound])
             continue;
-        const char *text = pc_plain_text(arena, (pc_bytes){(const uint8_t *)texts[bound], strlen(texts[bound])});
+        typed_text typed = {arena, texts[bound]};
+        pc_check(pc_annotate(pc_catch(make_plain, &typed), "%s", origins[bound]));
+        const char *text = typed.text;
         scan_shapes(&(shape_reader){arena, origins[bound]}, text, text + strlen(text), &lists[bound]);
     }
     return combine(arena, lists);
@@ -293,19 +305,35 @@ static const char *end_of_value(const char *text, const char *value) {
     return at;
 }
 
+/* Adds the flag that starts at `at`, if one does, without its value. */
+static void note_flag(pc_text *flags, const char *text, const char *at) {
+    if (!starts_with(at, "--") || !isalpha((unsigned char)at[2]) || (at > text && !strchr(" \n'\"", at[-1])))
+        return;
+    pc_print(flags, "%s%.*s", flags->length ? ", " : "", (int)strcspn(at, " \n='\""), at);
+}
+
 pc_ranges *pc_parse_shape_file(pc_arena *arena, const char *text, const char *origin) {
     shape_reader reader = {arena, origin, 1, text};
     typed_shapes lists[BOUNDS] = {0};
+    pc_text unused = {.arena = arena};
     bool keyed = false;
     for (const char *at = text; *at;) {
         int bound = 0;
         const char *value = scan_key(text, at, &bound);
+        if (!value)
+            note_flag(&unused, text, at);
         at = value ? end_of_value(text, value) : at + 1;
         if (value)
             scan_shapes(&reader, value, at, &lists[bound]);
         keyed |= value != NULL;
     }
+    if (!keyed && unused.length)
+        pc_fail(PRECAST_INVALID_ARGUMENT,
+                "%s: the command line has no --shapes, --minShapes, --optShapes or --maxShapes, only %s", origin,
+                unused.data);
     if (!keyed)
         scan_shapes(&reader, text, text + strlen(text), &lists[OPT]);
-    return combine(arena, lists);
+    pc_ranges *ranges = combine(arena, lists);
+    ranges->unused_flags = unused.data;
+    return ranges;
 }

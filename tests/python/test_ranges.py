@@ -82,7 +82,7 @@ def pair(batch, left, right):
         "'left':2x16,'right':2x8,",
         '"left:2x16,right:2x8"',
         '"left":"2x16", "right":"2x8"',
-        "“left”:2x16，‘right’:2x8",
+        "left：2x16，right:2x8",
         "\ufeffleft:2x16,\r\nright:2x8\r\n",
         "# shapes\nleft:2x16 # ids\n// and\nright:2x8",
         "left:[2, 16], right:(2,8)",
@@ -137,6 +137,7 @@ def test_missing_bounds_follow_trtexec(given, expected):
         ({"opt_shapes": "left:-1x2"}, "every size must be a number"),
         ({"opt_shapes": "left:1x2.5"}, "cannot read"),
         ({"opt_shapes": "left:1 2"}, "cannot read"),
+        ({"opt_shapes": "“left”:1x2"}, "opt_shapes: line 1 has a curly quote"),
         ({"opt_shapes": "left"}, "write NAME:SIZES"),
         ({"opt_shapes": "left:1x99999999999999999999"}, "larger than 2"),
         ({"opt_shapes": "left:" + "x".join("1" * 13)}, "more than 12 axes"),
@@ -170,12 +171,11 @@ OWN = """{"format": "precast-ranges", "version": 1, "tensors": [
 FILES = {
     "own": OWN,
     "own edited": "// ranges\n" + OWN.replace("]}}]", "],},}, # the last\n]"),
-    "own pasted": "```json\n" + OWN.replace("16", "16.0") + "```\n",
+    "own with floats": OWN.replace("16", "16.0"),
     "paddle": PADDLE,
     "paddle in lists": "# note\nshape_range_info: < opt_shape: [2, 16]; max_shape: [4,64,] "
     "min_shape: [1, 2], name: 'left' >",
-    "trtexec": "trtexec --onnx=m.onnx --minShapes=left:1x2 \\\n"
-    "  --optShapes='left':2x16 --maxShapes left:4x64 --fp16\n",
+    "trtexec": "trtexec --minShapes=left:1x2 \\\n  --optShapes='left':2x16 --maxShapes left:4x64\n",
     "provider": json.dumps(
         {
             f"trt_profile_{k}_shapes": f"left:{v}"
@@ -206,6 +206,32 @@ def test_range_files_as_people_save_them(tmp_path, log, text, encoding, newline)
     assert not log
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (OWN.encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        (OWN.encode("utf-16-be"), "UTF-16 with no byte-order mark"),
+        (OWN.encode("utf-16")[:-1], "line 2 is not valid UTF-16"),
+        ("right:2x8\nleft:2×16".encode("latin-1"), "line 2 is not UTF-8"),
+        ("# it’s fine here\n‘left’:2x16".encode(), "line 2 has a curly quote"),
+        (f"```json\n{OWN}```\n".encode(), "line 1 has a Markdown fence"),
+        (b"trtexec --onnx=m.onnx --fp16", "has no --shapes.* only --onnx, --fp16"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_would_need_a_guess_names_its_fault(tmp_path, content, message):
+    (tmp_path / "r.txt").write_bytes(content)
+    with pytest.raises(precast.InvalidArgument, match=rf"r\.txt: .*{message}"):
+        open_session(PAIR, ranges=tmp_path / "r.txt")
+
+
+def test_a_saved_command_line_says_which_flags_were_not_applied(tmp_path, log):
+    (tmp_path / "r.sh").write_text("trtexec --onnx=a--b.onnx --shapes=left:2x16 \\\n --fp16 '--saveEngine=a b.plan'\n")
+    assert built_for(ranges=tmp_path / "r.sh") == {"left": ([2, 16],) * 3}
+    assert len(log) == 1
+    assert "not applied: --onnx, --fp16, --saveEngine." in log[0]
+
+
 def test_a_paddle_file_survives_a_round_trip(tmp_path):
     (tmp_path / "in.pbtxt").write_text(PADDLE)
     command("ranges", "merge", tmp_path / "in.pbtxt", "--output", tmp_path / "ranges.json")
@@ -229,11 +255,12 @@ def test_a_request_is_the_same_whatever_the_order_of_its_names(tmp_path):
 
 
 def test_names_that_json_cannot_tell_apart_are_one_name(tmp_path):
-    (tmp_path / "alike.txt").write_bytes(b"a\xe8:2x4, a\xe9:9x4")
+    entry = 'shape_range_info {{ name: "{}" opt_shape: {} }}\n'.format
+    (tmp_path / "alike.txt").write_text(entry(r"a\350", [2, 4]) + entry(r"a\351", [9, 4]))
     assert [(t["name"], t["shape"]["max"]) for t in json.loads(converted(tmp_path / "alike.txt"))["tensors"]] == [
         ("a\ufffd", [9, 4])
     ]
-    (tmp_path / "unlike.txt").write_bytes(b"a\xe8:2x4, a\xe9:9")
+    (tmp_path / "unlike.txt").write_text(entry(r"a\350", [2, 4]) + entry(r"a\351", [9]))
     refusal = command("ranges", "convert", tmp_path / "unlike.txt", "--to", "json", status=1, errors="replace")
     assert "rank 2 before" in refusal.stderr
 
