@@ -117,6 +117,7 @@ static const char *suggest_flag(const parser *p) {
 }
 
 _Noreturn static void refuse_flag(const parser *p) {
+    cli_refuse_trtexec(p->words - 1, (size_t)(p->end - p->words) + 1);
     const char *meant = suggest_flag(p);
     int length = (int)strcspn(p->word, "=");
     if (!meant)

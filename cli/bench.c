@@ -22,11 +22,7 @@ static void move_to_device(cli_session *session) {
         precast_value_release(session->inputs[i]);
         session->inputs[i] = moved;
     }
-    for (size_t i = 0; device && i < precast_engine_output_count(session->engine); i++) {
-        const precast_port *port = precast_engine_output(session->engine, i);
-        if (port->kind == PRECAST_TENSOR && port->dtype != PRECAST_STRING && !port->optional)
-            cli_check(precast_set_output(session->context, i, NULL, 0, precast_engine_device(session->engine)));
-    }
+    cli_keep_outputs_on_device(session->engine, session->context);
 }
 
 /* In microseconds. */
@@ -160,12 +156,16 @@ static int bench(const cli_arguments *arguments) {
     const char *trace = cli_flag_value(arguments, "trace", 0);
     size_t runs = (size_t)cli_flag_whole(arguments, "runs", 1);
     double budget = 1e6 * cli_flag_number(arguments, "seconds", 0, 2);
+    int contexts = cli_flag_ordinal(arguments, "contexts");
     cli_session session = cli_open(arguments);
     json_t *results = cli_json("[]");
     for (int i = 0; !i || cli_flag_value(arguments, "shapes", i); i++) {
         cli_bind_inputs(&session, arguments, cli_flag_value(arguments, "shapes", i));
         move_to_device(&session);
         json_t *result = measure(&session, runs, budget);
+        if (contexts)
+            json_object_set_new(result, "per_second",
+                                json_real(cli_throughput(&session, contexts, runs, budget / 1e6)));
         if (trace || cli_flag_value(arguments, "profile", 0)) {
             char *profile;
             cli_check(precast_profile(session.context, &profile));
@@ -178,6 +178,8 @@ static int bench(const cli_arguments *arguments) {
     json_t *report =
         cli_json("{s:s, s:f, s:s, s:o, s:o}", "device", cli_device_name(&session), "load_seconds", session.load_seconds,
                  "unit", "microseconds", "cases", results, "counters", cli_counters(session.engine));
+    if (contexts)
+        json_object_set_new(report, "contexts", json_integer(contexts));
     if (arguments->json)
         cli_print_json(report);
     else
@@ -193,6 +195,7 @@ static const cli_flag flags[] = {
     CLI_SEED_FLAG,
     {"seconds", "S", "How long to time each case; 2 by default."},
     {"runs", "N", "Times exactly this many requests instead."},
+    {"contexts", "N", "Also measures requests a second, from N contexts at once, each on a thread of its own."},
     {"profile", NULL, "Also shows each step's time, on a GPU beside its floor."},
     {"trace", "FILE.json", "Writes the profile as a trace that Perfetto opens."},
     {0},

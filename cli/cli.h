@@ -62,6 +62,8 @@ int64_t cli_flag_whole(const cli_arguments *arguments, const char *name, int min
 int cli_flag_ordinal(const cli_arguments *arguments, const char *name);
 /* The position of `word` among `choices`, which end in NULL. `what` names it in the error. */
 int cli_choose(const char *what, const char *word, const char *const *choices);
+/* If the first word is a flag of trtexec's, fails with what takes the place of each such word. */
+void cli_refuse_trtexec(char *const *words, size_t count);
 
 /* ---- JSON ---- */
 
@@ -144,6 +146,12 @@ json_t *cli_shape_json(const precast_tensor *tensor);
 /* The bound inputs as shape text, to free. */
 char *cli_input_shapes(const cli_session *session);
 json_t *cli_counters(const precast_engine *engine);
+
+/* Has the context provide its outputs on the engine's device, but for those that only the host can hold. */
+void cli_keep_outputs_on_device(const precast_engine *engine, precast_context *context);
+/* Requests a second, when that many new contexts all run the session's inputs at once: `runs` times each, or with 0
+ * for about `seconds`. */
+double cli_throughput(const cli_session *session, int contexts, size_t runs, double seconds);
 
 /* ---- Debugging ---- */
 

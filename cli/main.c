@@ -99,6 +99,7 @@ static int dispatch(int count, char **words) {
             print_overview();
         return CLI_DONE;
     }
+    cli_refuse_trtexec(words, (size_t)count);
     cli_arguments arguments = cli_parse(find_command(words[0]), count - 1, words + 1);
     int exit_status = CLI_DONE;
     if (arguments.help) {

@@ -371,3 +371,20 @@ def test_a_build_shows_a_bar_on_a_terminal_and_can_be_stopped(model, cache_dir):
             os.close(child_end)
             os.close(terminal)
     assert not os.path.exists("m.precast")
+
+
+@pytest.mark.parametrize("before", [[], ["build"], ["bench", "model.onnx"]])
+def test_the_flags_of_trtexec_get_precasts_own(before):
+    said = precast(*before, "--onnx=model.onnx", "--fp16", "--saveEngine=model.plan", "--streams=4", status=2).stderr
+    advice = dict(line.split(maxsplit=1) for line in said.splitlines()[1:])
+    assert list(advice) == ["--onnx", "--fp16", "--saveEngine", "--streams"]
+    assert advice["--fp16"] == "--precision fp16"
+    assert "--contexts N" in advice["--streams"]
+
+
+def test_bench_runs_several_contexts_at_once(model, device):
+    alone, shared = (report("bench", model, "--device", device, "--runs=5", *more) for more in ([], ["--contexts=3"]))
+    assert "per_second" not in alone["cases"][0]
+    assert shared["contexts"] == 3
+    assert shared["cases"][0]["per_second"] > 0
+    assert shared["counters"]["runs"] - alone["counters"]["runs"] == 3 * (2 + 5)
