@@ -16,6 +16,7 @@ import cases
 
 HERE = Path(__file__).resolve().parent
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
+MOST_UNPAIRED_MATCHES = 0.05
 Rows = dict[str, dict[str, Any]]
 
 
@@ -97,8 +98,10 @@ def print_table(rows: Rows) -> None:
         print(f"geometric mean of {len(speedups)} fixed cases: {statistics.geometric_mean(speedups):.2f}")
 
 
-def is_within_bound(row: dict[str, Any]) -> bool:
-    """Twice the peer's error in fp16, and 1e-4 in fp32."""
+def is_within_bound(case: str, row: dict[str, Any]) -> bool:
+    """Twice the peer's error in fp16, and 1e-4 in fp32. Twice the peer's would pass 16% of wrong matches."""
+    if cases.model_of(case) == "matcher":
+        return bool(row["error"] <= MOST_UNPAIRED_MATCHES)
     if "peer_error" not in row:
         return bool(row["error"] <= 1e-4)
     return all(row[key] <= 2 * row[f"peer_{key}"] for key in ("error", "chained_error") if key in row)
@@ -117,7 +120,7 @@ def main() -> int:
         add_peer(args, rows)
         print(next(iter(rows.values()))["card"])
     print_table(rows)
-    if wrong := [case for case, row in rows.items() if not is_within_bound(row)]:
+    if wrong := [case for case, row in rows.items() if not is_within_bound(case, row)]:
         print(f"past the bound of error: {', '.join(wrong)}", file=sys.stderr)
     return int(bool(wrong) or len(rows) < len(args.cases))
 

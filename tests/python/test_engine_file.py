@@ -8,7 +8,7 @@ import struct
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, assert_close, command, make_model, open_session, random, reference
+from support import ROOT, assert_close, command, make_model, open_session, random, reference, relative_error
 
 import precast
 
@@ -53,6 +53,37 @@ VARIED = make_model(
 )
 PRODUCT = make_model(
     "g (float[N,64] x) => (float[N,64] y) { h = MatMul(x, w)\n r = Relu(h)\n y = Softmax(r) }", w=random(64, 64) / 8
+)
+
+
+def waves(*shape):
+    """Weights that depend on no generator of random numbers, since a kept engine holds them."""
+    return (np.sin(np.arange(np.prod(shape)) ** 2 % 1009) / np.sqrt(shape[-1])).reshape(shape).astype(np.float32)
+
+
+# It has a step for each of the GPU's large families of kernels.
+BLOCK = make_model(
+    """block (float[N,16,8,8] image) => (float[N,64,64] y) {
+    convolved = Conv<pads=[1,1,1,1]>(image, kernel)
+    active = Relu(convolved)
+    flat = Reshape(active, sizes)
+    tokens = Transpose<perm=[0,2,1]>(flat)
+    normed = LayerNormalization(tokens, gain, bias)
+    q = MatMul(normed, w)
+    k = Transpose<perm=[0,2,1]>(normed)
+    logits = MatMul(q, k)
+    scaled = Mul(logits, eighth)
+    weights = Softmax(scaled)
+    attended = MatMul(weights, normed)
+    projected = MatMul(attended, w)
+    y = Add(projected, tokens)
+}""",
+    kernel=waves(64, 16, 3, 3) / 4,
+    sizes=np.array([0, 64, 64]),
+    gain=1 + waves(64),
+    bias=waves(64),
+    w=waves(64, 64),
+    eighth=np.float32(0.125),
 )
 
 
@@ -226,6 +257,31 @@ def test_the_kept_engine_file_of_format_1():
     assert_varied_is_right(session)
     with pytest.raises(precast.OutOfRange):
         session.run(None, next(varied_requests()) | {"image": random(9, 2, 6, 6)})
+
+
+KEPT_FOR_GPUS = {"engine-1-sm_90a.precast": ("sm_90a",), "engine-1-sm_80-ptx.precast": ("sm_80", "sm_90a", "sm_100")}
+
+
+@pytest.mark.parametrize("name", KEPT_FOR_GPUS)
+def test_a_kept_gpu_engine_is_read_anywhere(name):
+    report = json.loads(command("explain", KEPT / name, "--json").stdout)
+    steps = [step for segment in report["plans"][0]["segments"] for step in segment["steps"]]
+    assert report["target"] == KEPT_FOR_GPUS[name][0]
+    assert {"conv", "matmul", "attention", "map"} <= {step["kind"] for step in steps}
+
+
+@pytest.mark.parametrize("name", KEPT_FOR_GPUS)
+def test_a_kept_gpu_engine_runs(gpu, name):
+    if "tests/emulator" in os.environ.get("LD_LIBRARY_PATH", ""):
+        pytest.skip("the emulator runs no machine code")
+    if open_session(PRODUCT, gpu).manifest()["target"] not in KEPT_FOR_GPUS[name]:
+        pytest.skip("the engine is for another GPU")
+    session = precast.InferenceSession(KEPT / name, cache_mode="frozen")
+    for batch in (1, 5, 1, 64):
+        feeds = {"image": random(batch, 16, 8, 8)}
+        assert relative_error(session.run(None, feeds)[0], reference(BLOCK, feeds)[0]) < 3e-3
+    assert session.stats()["kernels_compiled"] == 0
+    assert session.stats()["graph_replays"] > 0
 
 
 def test_the_kept_range_file_of_version_1():

@@ -39,6 +39,11 @@ KNOWN_FAILURES = {
     "test_logsoftmax_small_*_float[36]*_expanded": "expects digits that the expanded formula rounds away",
     "test_logsoftmax_small_*_float[36]*_expanded_ver18": "expects digits that the expanded formula rounds away",
 }
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):  # which corrected these cases
+    KNOWN_FAILURES |= {
+        "test_maxunpool_export_with_output_shape": "counts the indices in another shape than the output's",
+        "test_resize_downsample_scales_*_align_corners": "aligns with the corner of a size that is not rounded down",
+    }
 
 
 def is_known_failure(name):
@@ -116,13 +121,16 @@ def failure_of(case, make_session):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_node_cases(device, cases, shard):
     mode = "read-write" if device == "cuda" else "off"  # only compiled kernels are worth sharing
-    failures = [
-        f"{case.name}: {failure}"
-        for case in cases[shard::SHARDS]
-        if not is_known_failure(case.name)
-        and (failure := failure_of(case, lambda model: open_session(model, device, cache_mode=mode)))
-    ]
-    assert not failures, "\n".join(failures)
+    surprises = []
+    for case in cases[shard::SHARDS]:
+        failure = failure_of(case, lambda model: open_session(model, device, cache_mode=mode))
+        if bool(failure) != is_known_failure(case.name):
+            surprises.append(f"{case.name}: {failure or 'passes, though KNOWN_FAILURES lists it'}")
+    assert not surprises, "\n".join(surprises)
+
+
+def test_each_known_failure_names_a_case(cases):
+    assert [pattern for pattern in KNOWN_FAILURES if not fnmatch.filter((case.name for case in cases), pattern)] == []
 
 
 def test_known_failures_are_few(cases):
