@@ -3,6 +3,8 @@
  * With y = (x - mean) * factor * scale + shift, the product y * W is factor * (x * V) + shift * W, where V is W with
  * its rows scaled and then its columns centred. So y need not exist: a small step finds each row's mean and factor,
  * products read x, and other readers work y out again. A GEMM kernel can absorb the small step. */
+#include <math.h>
+
 #include "build/passes/maps.h"
 
 typedef struct norm {
@@ -138,26 +140,40 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     n->store->value = n->shift == pc_like(value, 0) ? value : pc_add(value, n->shift);
 }
 
-/* The sum over the depth, as a table by column. */
-static pc_expr column_sums(pc_pass *pass, const pc_step *step, pc_expr terms, pc_steps *steps) {
+/* A reduction over the depth, as a table by column. */
+static pc_expr by_column(pc_pass *pass, const pc_step *step, pc_op op, pc_expr terms, pc_steps *steps) {
     const pc_expr k = pc_reduce_var(step->matmul.depth);
-    return pc_materialize(pass, steps, PRECAST_FLOAT32, pc_reduce(PC_ADD, k, pc_substitute_var(terms, PC_VAR_DEPTH, k)),
+    return pc_materialize(pass, steps, PRECAST_FLOAT32, pc_reduce(op, k, pc_substitute_var(terms, PC_VAR_DEPTH, k)),
                           &PC_SHAPE(step_var(step, PC_VAR_COLUMN)));
 }
 
+/* Takes each column's sum, or as much as `most`, out of those of its weights that are `chosen`, and rounds. */
+static pc_expr share_out(pc_pass *pass, const pc_step *step, precast_dtype dtype, pc_expr weights, pc_expr chosen,
+                         pc_expr most, pc_steps *steps) {
+    const pc_expr sum = pc_min(pc_max(by_column(pass, step, PC_ADD, weights, steps), pc_neg(most)), most);
+    const pc_expr share = pc_div(sum, by_column(pass, step, PC_ADD, pc_cast(PC_F32, chosen), steps));
+    const pc_expr rest = pc_narrow(dtype, pc_sub(weights, pc_select(chosen, share, pc_like(share, 0))));
+    return pc_materialize(pass, steps, dtype, rest,
+                          &PC_SHAPE(step_var(step, PC_VAR_DEPTH), step_var(step, PC_VAR_COLUMN)));
+}
+
 /* Weights whose columns sum to 0. Rounding spoils that, and what is left would be multiplied by each row's mean. So
- * the column's smallest weights, whose steps are the finest, share out the remainder. */
+ * the column's small weights, whose steps are fine, share out the remainder, and its very smallest takes what their
+ * rounding leaves in turn, up to a step of a typical weight. */
 static pc_expr centred(pc_pass *pass, const pc_step *step, precast_dtype dtype, pc_expr weights, pc_steps *steps) {
     const pc_shape vars = PC_SHAPE(step_var(step, PC_VAR_DEPTH), step_var(step, PC_VAR_COLUMN));
-    const pc_expr count = pc_cast(PC_F32, step->matmul.depth), zero = pc_like(weights, 0);
-    const pc_expr mean = pc_div(column_sums(pass, step, weights, steps), count);
-    const pc_expr rounded =
-        pc_materialize(pass, steps, PRECAST_FLOAT32, pc_narrow(dtype, pc_sub(weights, mean)), &vars);
-    const pc_expr size = pc_unary(PC_ABS, rounded), typical = pc_div(column_sums(pass, step, size, steps), count);
+    const pc_expr count = pc_cast(PC_F32, step->matmul.depth);
+    const pc_expr mean = pc_div(by_column(pass, step, PC_ADD, weights, steps), count);
+    weights = pc_materialize(pass, steps, dtype, pc_narrow(dtype, pc_sub(weights, mean)), &vars);
+    pc_expr size = pc_unary(PC_ABS, weights);
+    const pc_expr typical = pc_div(by_column(pass, step, PC_ADD, size, steps), count);
     const pc_expr small = pc_lt(size, pc_mul(typical, pc_like(size, 0.125)));
-    const pc_expr share =
-        pc_div(column_sums(pass, step, rounded, steps), column_sums(pass, step, pc_cast(PC_F32, small), steps));
-    return pc_materialize(pass, steps, dtype, pc_sub(rounded, pc_select(small, share, zero)), &vars);
+    weights = share_out(pass, step, dtype, weights, small, pc_like(size, INFINITY), steps);
+
+    size = pc_unary(PC_ABS, weights);
+    const pc_expr smallest = pc_le(size, by_column(pass, step, PC_MINIMUM, size, steps));
+    const pc_expr one_step = pc_mul(typical, pc_like(size, dtype == PRECAST_FLOAT16 ? 0x1p-10 : 0x1p-7));
+    return share_out(pass, step, dtype, weights, smallest, one_step, steps);
 }
 
 static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_steps *steps) {
@@ -168,8 +184,8 @@ static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_st
     step->matmul.b = centred(pass, step, n->source->dtype, scaled, steps);
     pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
     if (n->shift != pc_like(acc, 0))
-        product = pc_add(product,
-                         column_sums(pass, step, pc_mul(weights, pc_substitute_var(n->shift, n->last, depth)), steps));
+        product = pc_add(product, by_column(pass, step, PC_ADD,
+                                            pc_mul(weights, pc_substitute_var(n->shift, n->last, depth)), steps));
     for (int i = 0; i < step->stores.count; i++) {
         pc_store *store = &step->stores.items[i];
         store->value = pc_replace(store->value, acc, product);
