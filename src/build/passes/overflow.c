@@ -1,8 +1,6 @@
 /* No pass can know how large a product's results are. So the tensors that precision=fp16 has narrowed are checked as
  * they are stored, and the *wide* plan, which a run falls back on, gives them float32 again. That happens once the
  * weights are folded, so both plans have the same ones. */
-#include "build/passes/overflow.h"
-
 #include <string.h>
 
 #include "build/passes/maps.h"

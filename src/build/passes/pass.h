@@ -124,6 +124,7 @@ void pc_defer_norms(pc_pass *pass);
 void pc_lay_out_weights(pc_pass *pass);
 void pc_inline_constants(pc_pass *pass);
 void pc_fold_constants(pc_pass *pass);
+void pc_guard_overflow(pc_pass *pass);
 void pc_order_maps(pc_pass *pass);
 void pc_merge_maps(pc_pass *pass);
 void pc_label_steps(pc_pass *pass);

@@ -1,7 +1,6 @@
 /* The order of the passes. */
 #include <string.h>
 
-#include "build/passes/overflow.h"
 #include "build/passes/pass.h"
 
 typedef struct stage {
