@@ -38,6 +38,10 @@ typedef struct pc_offer {
  * compiles nothing. */
 void pc_offer_tactics(pc_offer *offer);
 
+/* The same for a step of the weights' preparation: one tactic, whose kernel all such steps share, or none if the step
+ * is left to the CPU. It needs only the offer's plan, target, step and kernels. */
+void pc_offer_interpreted(pc_offer *offer);
+
 /* Compiles a kernel's source. Any thread may call it. `*image` is the caller's, for pc_free. Once
  * another thread sets `*stop`, it may end early with PRECAST_CANCELLED. */
 PC_MUST_USE pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, atomic_bool *stop,

@@ -2,6 +2,8 @@
 #include "build/builder.h"
 #include "build/passes.h"
 #include "eval/eval.h"
+#include "format/names.h"
+#include "ir/sources.h"
 
 #include <string.h>
 
@@ -60,7 +62,7 @@ static void lower(void *user) {
     plan_job *job = user;
     const pc_builder *b = job->builder;
     pc_eval_setup setup = {b->options->custom_ops.items, b->options->custom_ops.count, b->threads,
-                           .visible = &b->options->visible};
+                           .visible = &b->options->visible, .preparation = b->preparation};
     pc_check_progress(b, "lowering", 0, 1);
     job->stage_start = pc_seconds();
     job->plan = pc_lower_model(b->arena, job->model, &setup, job->optimistic, &job->assumed);
@@ -114,18 +116,22 @@ static void gather_kernels(const pc_builder *b, pc_table *seen, pc_kernels *list
     }
 }
 
+static void add_kernels(const pc_builder *b, pc_table *seen, pc_program *program, const pc_plan *plan) {
+    pc_kernels kernels = {0};
+    gather_kernels(b, seen, &kernels, &plan->main);
+    for (int i = 0; i < kernels.count; i++) {
+        kernels.items[i]->index = program->kernels.count;
+        PC_PUSH(b->arena, program->kernels, kernels.items[i]);
+    }
+}
+
 static void finish_kernels(plan_job *job, pc_table *seen, pc_program *program) {
     if (!job->tuner)
         return;
     job->stage_start = pc_seconds();
     pc_finish_tuning(job->tuner);
     end_stage(job, "tactics");
-    pc_kernels kernels = {0};
-    gather_kernels(job->builder, seen, &kernels, &job->plan->main);
-    for (int i = 0; i < kernels.count; i++) {
-        kernels.items[i]->index = program->kernels.count;
-        PC_PUSH(job->builder->arena, program->kernels, kernels.items[i]);
-    }
+    add_kernels(job->builder, seen, program, job->plan);
     end_stage(job, "kernels");
 }
 
@@ -164,6 +170,9 @@ static void build_plans(void *user) {
     pc_table folded = {.arena = b->arena}, seen = {.arena = b->arena};
     plan_job fast = {.builder = b, .model = job->model, .optimistic = true};
     plan_job general = {.builder = b, .model = job->model};
+    pc_names names = pc_names_of(b->arena, job->model->graph);
+    job->program->preparation = pc_preparation_create(b->arena);
+    pc_add_sources(job->program->preparation, job->model->graph, &names.values);
     bool lowered = try_lower(&fast);
     if (lowered)
         optimize(&fast, job->program, &folded);
@@ -177,9 +186,14 @@ static void build_plans(void *user) {
         lower(&wide);
         optimize(&wide, job->program, &folded);
     }
+    pc_start_preparation(b, job->program);
     finish_kernels(&fast, &seen, job->program);
     finish_kernels(&general, &seen, job->program);
     finish_kernels(&wide, &seen, job->program);
+    pc_finish_preparation(b, job->program);
+    add_kernels(b, &seen, job->program, job->program->preparation->plan);
+    if (!b->preparation || (!b->preparation->source_count && !b->preparation->unread.count))
+        job->program->preparation = NULL;
 }
 
 pc_program *pc_build(pc_arena *arena, const pc_model *model, const pc_build_setup *setup) {

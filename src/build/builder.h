@@ -14,6 +14,7 @@ typedef struct pc_builder {
     pc_compiler *compiler; /* NULL unless the target is a GPU */
     pc_table kernels;      /* every kernel that was offered, by key */
     pc_table wanted;       /* those that a tactic in use launches, by key */
+    struct pc_preparation *preparation;
     int dumps;
 } pc_builder;
 
@@ -27,5 +28,9 @@ void pc_finish_compiling(const pc_builder *b, const pc_tactic *tactic);
  * down: it is not timed, and makes do with few kernels of its own. */
 struct pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot);
 void pc_finish_tuning(struct pc_tuner *tuner);
+
+/* The same for the preparation: the first sets the compiler to work, and the second follows the last fold. */
+void pc_start_preparation(pc_builder *b, const pc_program *program);
+void pc_finish_preparation(pc_builder *b, pc_program *program);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef PC_EVAL_EVAL_H
 #define PC_EVAL_EVAL_H
 
-#include "base/threads.h"
+#include "backend/cpu/cpu.h"
 #include "ir/graph.h"
 #include "ir/plan.h"
 
@@ -12,7 +12,8 @@ typedef struct pc_eval_setup {
     pc_threads *threads; /* may be NULL */
     size_t memory_limit; /* the most bytes that pc_eval_model holds at one time; 0 for no limit */
     int64_t seed;        /* for pc_eval_model's random operators, which then draw what a run with this seed does */
-    const pc_strings *visible; /* for pc_lower_model: values that get a tensor of their own; may be NULL */
+    const pc_strings *visible;          /* for pc_lower_model: values that get a tensor of their own; may be NULL */
+    struct pc_preparation *preparation; /* for pc_lower_model: the model's named weights; may be NULL */
 } pc_eval_setup;
 
 /* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.
@@ -20,10 +21,6 @@ typedef struct pc_eval_setup {
  * with one name are equal, and whatever operators ask of pc_assume. `*assumed` says if it did. */
 pc_plan *pc_lower_model(pc_arena *arena, const pc_model *model, const pc_eval_setup *setup, bool optimistic,
                         bool *assumed);
-
-/* Runs an unflattened kernel step whose inputs are constants and whose dims are static, and turns the
- * tensors that it writes into constants; raises. */
-void pc_fold_step(pc_plan *plan, const pc_step *step, pc_threads *threads);
 
 /* Sees each value as it is computed, inside If and Loop too. A status other than NULL ends the run. */
 typedef pc_status pc_eval_watch_fn(void *user, const pc_node *node, const char *name, precast_value *value);

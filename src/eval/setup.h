@@ -7,8 +7,8 @@
 
 /* Lowering that folds on the CPU and writes late nodes as ONNX. */
 static inline pc_lowering_setup pc_lowering_setup_for(const pc_eval_setup *setup) {
-    return (pc_lowering_setup){setup->custom_ops, setup->custom_op_count, setup->threads,
-                               pc_fold_step,      pc_onnx_export,         setup->visible};
+    return (pc_lowering_setup){setup->custom_ops, setup->custom_op_count, setup->threads,    pc_fold_step,
+                               pc_onnx_export,    setup->visible,         setup->preparation};
 }
 
 #endif

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <string.h>
 
-#include "format/wire.h"
+#include "format/sources.h"
 #include "ir/kinds.h"
 #include "ir/value.h"
 
@@ -17,6 +17,7 @@ typedef struct codec {
     pc_plan *plan;
     pc_wire_shared exprs, tensors; /* of the plan */
     pc_wire_shared kernels;
+    int most_weights; /* that a program of this size can have */
 
     pc_pieces *kernel_pieces, *weight_pieces; /* a writer's */
     pc_table weights_by_address, weights_by_content;
@@ -151,25 +152,25 @@ static void shape(codec *c, pc_shape *s) {
 typedef struct stored_weight {
     const void *data;
     uint64_t offset;
+    pc_hash hash;
 } stored_weight;
 
 /* Equal bytes are stored once. Plans share most constants, so each address is hashed once. */
-static uint64_t store_weight(codec *c, pc_bytes bytes) {
+static const stored_weight *store_weight(codec *c, pc_bytes bytes) {
     pc_arena *arena = c->wire.scratch;
     const stored_weight *known = pc_table_get(&c->weights_by_address, &bytes, sizeof bytes);
     if (known)
-        return known->offset;
+        return known;
     pc_hash content = pc_hash_bytes(bytes.data, bytes.size);
-    pc_hash_add_int(&content, (int64_t)bytes.size);
     known = pc_table_get(&c->weights_by_content, &content, sizeof content);
     if (!known || memcmp(known->data, bytes.data, bytes.size) != 0) {
-        known = pc_copy(arena, &(stored_weight){bytes.data, c->weight_pieces->size}, sizeof *known);
+        known = pc_copy(arena, &(stored_weight){bytes.data, c->weight_pieces->size, content}, sizeof *known);
         pc_pieces_add(arena, c->weight_pieces, bytes);
         pc_pieces_align(arena, c->weight_pieces, WEIGHT_ALIGNMENT);
         pc_table_put(&c->weights_by_content, &content, sizeof content, known);
     }
     pc_table_put(&c->weights_by_address, &bytes, sizeof bytes, known);
-    return known->offset;
+    return known;
 }
 
 static const void *copy_weight(codec *c, pc_bytes bytes) {
@@ -196,7 +197,7 @@ static void string_data(codec *c, pc_tensor *t, size_t count) {
     t->data = list.items;
 }
 
-static void constant_data(codec *c, pc_tensor *t) {
+static size_t constant_size(const pc_tensor *t) {
     precast_tensor view = {.dtype = t->dtype, .rank = t->shape.rank};
     for (int i = 0; i < view.rank; i++) {
         pc_wire_expect(pc_is_const(t->shape.dims[i]), "a constant of changing size");
@@ -206,19 +207,59 @@ static void constant_data(codec *c, pc_tensor *t) {
     pc_status status = pc_tensor_bytes(&view, &size);
     precast_status_free(status);
     pc_wire_expect(!status, "a constant of an impossible type or size");
+    return size;
+}
+
+/* Gives a numeric constant's place in the weights. */
+static uint64_t constant_data(codec *c, pc_tensor *t) {
+    size_t size = constant_size(t);
+    uint64_t unit = 0;
     if (t->dtype == PRECAST_STRING) {
         string_data(c, t, size / sizeof(precast_string));
-        return;
+        return unit;
     }
-    uint64_t unit = c->wire.reading || !size ? 0 : store_weight(c, (pc_bytes){t->data, size}) / WEIGHT_ALIGNMENT;
+    if (!c->wire.reading && size && pc_glance(t)) {
+        const stored_weight *stored = store_weight(c, (pc_bytes){pc_glance(t), size});
+        unit = stored->offset / WEIGHT_ALIGNMENT;
+        if (t->weight)
+            t->weight->hash = stored->hash;
+    }
     pc_wire_u64(&c->wire, &unit);
-    if (!c->wire.reading)
-        return;
+    return unit;
+}
+
+static void find_data(codec *c, pc_tensor *t, uint64_t unit) {
+    size_t size = constant_size(t);
     pc_bytes all = c->program->weights;
     pc_wire_expect(unit <= all.size / WEIGHT_ALIGNMENT && size <= all.size - unit * WEIGHT_ALIGNMENT,
                    "a constant outside the weights");
     pc_bytes bytes = {all.data + unit * WEIGHT_ALIGNMENT, size};
     t->data = c->copy_host_weights && t->place == PC_ON_HOST ? copy_weight(c, bytes) : bytes.data;
+    if (t->weight)
+        t->weight->data = bytes.data;
+}
+
+static pc_preparation *preparation_of(codec *c) {
+    if (!c->program->preparation) {
+        c->program->preparation = PC_NEW(c->wire.arena, pc_preparation);
+        c->program->preparation->plan = pc_plan_create(c->wire.arena);
+    }
+    return c->program->preparation;
+}
+
+/* Gives whether the file was stripped of the weight's bytes. */
+static bool named_weight(codec *c, pc_tensor *t) {
+    int number = t->weight ? 1 + t->weight->index : 0;
+    bool stripped = t->weight && t->storage == PC_CONSTANT && !t->weight->data;
+    pc_wire_bounded(&c->wire, &number, 0, c->most_weights);
+    pc_wire_bool(&c->wire, &stripped);
+    pc_wire_expect(number ? t->dtype != PRECAST_STRING : !stripped, "a weight that cannot be one");
+    if (c->wire.reading && number) {
+        t->weight = pc_weight_numbered(preparation_of(c), number - 1);
+        pc_wire_expect(!t->weight->size || t->weight->size == constant_size(t), "a weight of two sizes");
+        t->weight->size = constant_size(t);
+    }
+    return stripped;
 }
 
 static void tensor_fields(codec *c, pc_tensor *t) {
@@ -229,8 +270,7 @@ static void tensor_fields(codec *c, pc_tensor *t) {
     t->storage = pc_wire_code(wire, (int)t->storage, PC_BOXED);
     t->place = pc_wire_code(wire, (int)t->place, PC_ON_DEVICE);
     pc_wire_expect(t->storage == PC_BOXED || precast_dtype_size(t->dtype), "a tensor of no type");
-    if (t->storage == PC_CONSTANT)
-        constant_data(c, t);
+    uint64_t unit = t->storage == PC_CONSTANT ? constant_data(c, t) : 0;
     pc_wire_text_or_null(wire, &t->name);
     dtype(c, &t->model_dtype);
     pc_wire_bool(wire, &t->pinned);
@@ -239,7 +279,10 @@ static void tensor_fields(codec *c, pc_tensor *t) {
     tensor_or_null(c, &t->updates);
     pc_wire_expect(!t->updates || (t->updates->storage == PC_INPUT && t->updates->dtype == t->dtype),
                    "an update of something that is no such input");
+    bool stripped = named_weight(c, t);
     pc_wire_end(wire, record);
+    if (wire->reading && t->storage == PC_CONSTANT && t->dtype != PRECAST_STRING && !stripped)
+        find_data(c, t, unit);
 }
 
 static void tensor_or_null(codec *c, pc_tensor **slot) {
@@ -551,8 +594,18 @@ static void plan(codec *c, pc_plan *p) {
     pc_wire_bool(wire, &p->tf32);
     pc_wire_bool(wire, &p->wide);
     pc_wire_end(wire, record);
-    pc_wire_expect(p->inputs.count == c->program->inputs.count && p->main.results.count == c->program->outputs.count,
-                   "a plan for other inputs or outputs");
+}
+
+static void preparation(codec *c) {
+    bool present = c->program->preparation != NULL;
+    pc_wire_bool(&c->wire, &present);
+    pc_wire_expect(present || !c->program->preparation, "weights and no preparation");
+    if (!present)
+        return;
+    size_t record = pc_wire_begin(&c->wire);
+    plan(c, preparation_of(c)->plan);
+    pc_wire_weights(&c->wire, preparation_of(c));
+    pc_wire_end(&c->wire, record);
 }
 
 static void port(codec *c, precast_port *p) {
@@ -609,16 +662,20 @@ static void whole_program(codec *c, pc_program *p) {
         if (wire->reading)
             p->plans.items[i] = pc_plan_create(wire->arena);
         plan(c, p->plans.items[i]);
+        pc_wire_expect(c->plan->inputs.count == p->inputs.count && c->plan->main.results.count == p->outputs.count,
+                       "a plan for other inputs or outputs");
     }
     strings(c, &p->names.nodes);
     strings(c, &p->names.values);
     pc_wire_bool(wire, &p->independent_rows);
+    preparation(c);
     pc_wire_end(wire, record);
 }
 
 void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structure, pc_pieces *kernels,
                        pc_pieces *weights) {
     codec c = {.wire = pc_wire_writer(arena),
+               .most_weights = INT_MAX,
                .kernel_pieces = kernels,
                .weight_pieces = weights,
                .weights_by_address = {.arena = arena},
@@ -630,6 +687,7 @@ void pc_program_encode(pc_arena *arena, pc_program *program, pc_pieces *structur
 pc_program *pc_program_decode(pc_arena *arena, pc_arena *scratch, pc_bytes structure, pc_bytes kernels,
                               pc_bytes weights, bool copy_host_weights) {
     codec c = {.wire = pc_wire_reader(arena, scratch, structure),
+               .most_weights = (int)PC_MIN(structure.size, INT_MAX),
                .kernel_bytes = {pc_copy(arena, kernels.data, kernels.size), kernels.size},
                .copy_host_weights = copy_host_weights,
                .weight_copies = {.arena = scratch}};

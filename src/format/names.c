@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ir/sources.h"
+
 static void add_all(pc_arena *arena, pc_strings *list, const pc_strings *more) {
     for (int i = 0; i < more->count; i++)
         PC_PUSH(arena, *list, more->items[i]);
@@ -95,4 +97,6 @@ void pc_adopt_names(pc_arena *arena, pc_arena *scratch, pc_program *program, con
     pc_table values = changes(arena, scratch, &program->names.values, &names.values);
     for (int i = 0; (nodes.count || values.count) && i < program->plans.count; i++)
         rename_plan(program->plans.items[i], &nodes, &values);
+    if (program->preparation)
+        pc_rename_sources(scratch, program->preparation, model->graph, &names.values);
 }

@@ -46,6 +46,7 @@ typedef struct pc_node {
 typedef struct pc_initializer {
     const char *name;
     precast_tensor tensor;
+    const precast_port *input; /* if it is the default of an input, which the graph's `inputs` leave out */
 } pc_initializer;
 
 typedef PC_VEC(precast_port) pc_ports;

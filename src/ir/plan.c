@@ -113,8 +113,8 @@ static pc_expr access(pc_op op, const pc_tensor *tensor, const pc_expr *args, in
 
 /* NULL unless the tensor is a constant and the offset is a constant inside it. */
 static pc_expr known_element(pc_pool *pool, const pc_tensor *tensor, pc_expr offset, pc_expr guard) {
-    if (tensor->storage != PC_CONSTANT || !tensor->data || tensor->dtype == PRECAST_STRING || !pc_is_const(offset) ||
-        !pc_is_int(pc_within(offset, pc_shape_elements(pool, &tensor->shape)), true))
+    if (tensor->storage != PC_CONSTANT || !tensor->data || tensor->weight || tensor->dtype == PRECAST_STRING ||
+        !pc_is_const(offset) || !pc_is_int(pc_within(offset, pc_shape_elements(pool, &tensor->shape)), true))
         return NULL;
     pc_expr value =
         pc_const(pool, pc_class_of(tensor->dtype), pc_load_scalar(tensor->dtype, tensor->data, offset->value.i));

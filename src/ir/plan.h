@@ -60,6 +60,8 @@ typedef struct pc_tensor {
     /* An output that starts as a copy of this input, which nothing else reads. Where the caller binds both to one
      * address and their sizes are equal, it lies there and the plan skips the copy; see `is_apart`. */
     struct pc_tensor *updates;
+    /* Of a constant that follows from named weights (ir/preparation.h). During a build `data` is then NULL. */
+    struct pc_weight *weight;
 } pc_tensor;
 
 typedef PC_VEC(pc_tensor *) pc_tensors;

@@ -22,6 +22,7 @@ typedef struct pc_program {
     /* Once loaded from a file, the `data` of every constant lies in `weights` at a multiple of 256
      * bytes, and constants with equal bytes, in any plan, share them. */
     pc_bytes weights;
+    struct pc_preparation *preparation; /* ir/preparation.h; NULL if no weight has a name */
 
     /* Set after the build, by whoever writes the file. */
     pc_names names;

@@ -32,6 +32,7 @@ typedef struct importer {
     pc_tensor_reader tensors;
     pc_table opsets, functions;
     int nodes, calls, depth;
+    int64_t ir_version;
     size_t reread_bytes;
 } importer;
 
@@ -349,15 +350,19 @@ static precast_port read_port(importer *im, const context *in, pc_bytes message)
     return pc_read_type(im->arena, name, find_message(message, PORT_TYPE));
 }
 
-/* Older files list every weight among the inputs. */
-static void drop_initialized_inputs(pc_arena *arena, pc_graph *graph) {
+/* Older files list every weight among the inputs. From IR version 4 on, a request may replace one that is. */
+static void drop_initialized_inputs(pc_arena *arena, pc_graph *graph, bool are_defaults) {
     pc_table initialized = {.arena = arena};
     for (int i = 0; i < graph->initializers.count; i++)
-        pc_table_put_text(&initialized, graph->initializers.items[i].name, graph);
+        pc_table_put_text(&initialized, graph->initializers.items[i].name, &graph->initializers.items[i]);
     int kept = 0;
-    for (int i = 0; i < graph->inputs.count; i++)
-        if (!pc_table_get_text(&initialized, graph->inputs.items[i].name))
+    for (int i = 0; i < graph->inputs.count; i++) {
+        pc_initializer *initializer = pc_table_get_text(&initialized, graph->inputs.items[i].name);
+        if (!initializer)
             graph->inputs.items[kept++] = graph->inputs.items[i];
+        else if (are_defaults)
+            initializer->input = pc_copy(arena, &graph->inputs.items[i], sizeof(precast_port));
+    }
     graph->inputs.count = kept;
 }
 
@@ -381,7 +386,7 @@ static pc_graph *read_graph(importer *im, const context *in, pc_bytes message, b
         }
     }
     im->depth--;
-    drop_initialized_inputs(arena, graph);
+    drop_initialized_inputs(arena, graph, !nested && im->ir_version >= 4);
     pc_graph_sort(arena, graph, nested);
     return graph;
 }
@@ -427,6 +432,8 @@ static void read_model(void *user) {
             read_opset(im->arena, &im->opsets, pc_field_bytes(&field));
         else if (field.number == MODEL_FUNCTION)
             declare_function(im, pc_field_bytes(&field));
+        else if (field.number == MODEL_IR_VERSION)
+            im->ir_version = pc_field_int(&field);
         else if (field.number == MODEL_VERSION)
             metadata->version = pc_field_int(&field);
         else if (field.number == MODEL_PROPERTY)

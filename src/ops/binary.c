@@ -38,7 +38,10 @@ static pc_expr quotient(const operands *x) {
     return pc_is_float(x->dtype) ? pc_div(x->a, x->b) : pc_truncated_div(x->a, x->b);
 }
 
-static bool holds_zero(pc_lower *l, const pc_tensor *constant) {
+/* A named weight may come to hold one. */
+static bool may_hold_zero(pc_lower *l, const pc_tensor *constant) {
+    if (constant->weight)
+        return true;
     for (int64_t i = pc_shape_elements(l->pool, &constant->shape)->value.i; i-- > 0;)
         if (!pc_load_scalar(constant->dtype, constant->data, i).i)
             return true;
@@ -50,7 +53,7 @@ static bool holds_zero(pc_lower *l, const pc_tensor *constant) {
 static void give_division(pc_lower *l, const operands *x, pc_expr value) {
     const pc_tensor *divisors = pc_input(l, 1);
     bool constant = divisors->storage == PC_CONSTANT;
-    if (pc_is_float(x->dtype) || (constant && !holds_zero(l, divisors))) {
+    if (pc_is_float(x->dtype) || (constant && !may_hold_zero(l, divisors))) {
         give(l, x, value);
         return;
     }

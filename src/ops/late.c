@@ -178,6 +178,9 @@ void pc_emit_late(pc_lower *l, const char *reason) {
     late_node late = {.step = pc_new_step(l, PC_STEP_LATE)};
     pc_strings reads = pc_node_reads(l->arena, l->node);
     pc_table seen = {.arena = l->arena};
+    for (int i = 0; i < l->node->attributes.count; i++)
+        if (l->node->attributes.items[i].graph)
+            pc_pin_sources(l->state->setup.preparation, l->node->attributes.items[i].graph);
     for (int i = 0; i < reads.count; i++) {
         if (!pc_table_get_text(&seen, reads.items[i]))
             add_input(l, &late, reads.items[i], pc_lookup(l->state->walk, reads.items[i]));

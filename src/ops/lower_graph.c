@@ -263,7 +263,9 @@ static const pc_item **walk_through(pc_lowering *state, pc_walk *walk, const pc_
         pc_bind(walk, graph->inputs.items[i].name, inputs[i]);
     for (int i = 0; i < graph->initializers.count; i++) {
         const pc_initializer *initializer = &graph->initializers.items[i];
-        pc_bind(walk, initializer->name, pc_tensor_item(arena, pc_borrow_tensor(state->plan, &initializer->tensor)));
+        pc_tensor *constant = pc_borrow_tensor(state->plan, &initializer->tensor);
+        pc_hold_source(state->setup.preparation, initializer, constant);
+        pc_bind(walk, initializer->name, pc_tensor_item(arena, constant));
     }
     state->walk = walk;
     while (walk->next < graph->nodes.count)

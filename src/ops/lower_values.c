@@ -22,7 +22,7 @@ static bool is_small(pc_lower *l, const pc_tensor *tensor) {
 }
 
 static pc_expr constant_element(pc_pool *pool, const pc_tensor *tensor, int64_t offset) {
-    return pc_const(pool, pc_class_of(tensor->dtype), pc_load_scalar(tensor->dtype, tensor->data, offset));
+    return pc_const(pool, pc_class_of(tensor->dtype), pc_load_scalar(tensor->dtype, pc_peek(tensor), offset));
 }
 
 /* NULL unless all are constants. */
@@ -178,7 +178,7 @@ bool pc_precompute(pc_lower *l, const pc_step *map) {
     int64_t count = static_size(l, tensor);
     pc_tensors reads = count ? pc_step_reads(l->arena, l->plan, map) : (pc_tensors){0};
     for (int i = 0; i < reads.count; i++)
-        if (!has_elements(l, reads.items[i]))
+        if (!has_elements(l, reads.items[i]) || reads.items[i]->weight)
             return false;
     const pc_expr *elements = pc_origin_of(l->state, tensor)->elements = follow(l, map);
     tensor->data = elements ? store_constants(l, tensor->dtype, elements, count) : NULL;
@@ -249,7 +249,6 @@ static bool find_elements(pc_lower *l, pc_tensor *tensor, bool may_fetch, int de
 
 const void *pc_constant_data(pc_lower *l, pc_tensor *tensor) {
     int64_t count = static_size(l, tensor);
-    size_t size = precast_dtype_size(tensor->dtype);
     if (count <= 0)
         return count ? NULL : pc_alloc(l->arena, 1, 1);
     if (tensor->dtype == PRECAST_STRING)
@@ -258,9 +257,8 @@ const void *pc_constant_data(pc_lower *l, pc_tensor *tensor) {
         bool found = count <= MAX_HOST_ELEMENTS && find_elements(l, tensor, false, 0);
         return found ? store_constants(l, tensor->dtype, pc_origin_of(l->state, tensor)->elements, count) : NULL;
     }
-    if ((uintptr_t)tensor->data % size)
-        tensor->data = pc_copy(l->arena, tensor->data, (size_t)count * size);
-    return tensor->data;
+    pc_align_constant(l->plan, tensor);
+    return pc_peek(tensor);
 }
 
 static void find_data_symbol(void *user, pc_expr x) {

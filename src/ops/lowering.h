@@ -4,6 +4,7 @@
 #define PC_OPS_LOWERING_H
 
 #include "base/threads.h"
+#include "ir/sources.h"
 #include "ops/lower.h"
 
 /* ---- Items: what a name stands for ---- */
@@ -65,7 +66,8 @@ typedef struct pc_lowering_setup {
     pc_threads *threads;
     void (*fold)(pc_plan *plan, const pc_step *step, pc_threads *threads);
     pc_bytes (*serialize)(pc_arena *arena, const pc_model *model);
-    const pc_strings *visible; /* patterns of the values that hooks are to see; may be NULL */
+    const pc_strings *visible;         /* patterns of the values that hooks are to see; may be NULL */
+    const pc_preparation *preparation; /* may be NULL */
     bool optimistic;
     bool evaluating; /* every input is a constant, and every output will be folded */
     int64_t seed;    /* that of the run, when evaluating */

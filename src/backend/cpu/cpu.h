@@ -31,6 +31,10 @@ typedef struct pc_cpu_call {
 PC_MUST_USE pc_status pc_cpu_run(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 void pc_cpu_scratch_free(pc_cpu_scratch *scratch);
 
+/* Runs a kernel step whose inputs are constants and whose dims are static, and turns the tensors that it writes into
+ * constants; raises. If a named weight reaches the step, the preparation keeps it. */
+void pc_fold_step(pc_plan *plan, const pc_step *step, pc_threads *threads);
+
 /* For `doctor`: the instruction set in use, and oneDNN's version or NULL. */
 const char *pc_cpu_instruction_set(void);
 const char *pc_cpu_library_version(void);

@@ -30,7 +30,9 @@ static void share_constants(sharing *s) {
         if (tensor->storage != PC_CONSTANT || tensor->dtype == PRECAST_STRING || tensor->pinned)
             continue;
         size_t bytes = (size_t)pc_typical_elements(&tensor->shape) * precast_dtype_size(tensor->dtype);
-        pc_hash key = bytes <= COMPARED_BYTES ? pc_hash_bytes(tensor->data, bytes) : (pc_hash){(uintptr_t)tensor->data};
+        pc_hash key = {(uintptr_t)tensor->data, (uintptr_t)tensor->weight};
+        if (bytes <= COMPARED_BYTES && !tensor->weight)
+            key = pc_hash_bytes(tensor->data, bytes);
         hash_tensor(&key, tensor);
         s->replacements[i] = pc_table_get(&seen, &key, sizeof key);
         if (!s->replacements[i])

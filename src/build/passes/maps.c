@@ -1,5 +1,7 @@
 #include "build/passes/maps.h"
 
+#include "ir/preparation.h"
+
 /* ---- Indices ---- */
 
 pc_index pc_index_of_domain(const pc_shape *domain) {
@@ -49,19 +51,22 @@ pc_expr pc_element(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *
     return pc_access(pass, tensor, index, pc_bool(pass->pool, true));
 }
 
-/* The element at `offset` of a constant that is a fill or a range of small integers; otherwise NULL. */
+/* The element at `offset` of a constant that is a fill or a range of small integers; otherwise NULL. A floating
+ * weight never counts as one: zero biases and unit norms are what training changes. */
 static pc_expr regular_element(const pc_tensor *tensor, pc_expr offset) {
     enum { MAX_ELEMENTS = 1 << 14, MAX_VALUE = 1 << 20 };
     int64_t count = (int64_t)pc_typical_elements(&tensor->shape);
-    if (count < 2 || count > MAX_ELEMENTS)
+    if (count < 2 || count > MAX_ELEMENTS || (tensor->weight && pc_is_float(tensor->dtype)))
         return NULL;
+    const void *data = pc_glance(tensor);
     pc_class type = pc_class_of(tensor->dtype);
-    pc_scalar first = pc_load_scalar(tensor->dtype, tensor->data, 0);
+    pc_scalar first = pc_load_scalar(tensor->dtype, data, 0);
     bool range = type == PC_INT && count > 2 && first.i >= 0 && first.i < MAX_VALUE &&
-                 pc_load_scalar(tensor->dtype, tensor->data, 1).i == first.i + 1;
+                 pc_load_scalar(tensor->dtype, data, 1).i == first.i + 1;
     for (int64_t i = 1; i < count; i++)
-        if (pc_load_scalar(tensor->dtype, tensor->data, i).i != first.i + range * i)
+        if (pc_load_scalar(tensor->dtype, data, i).i != first.i + range * i)
             return NULL;
+    pc_peek(tensor);
     return range ? pc_addi(offset, first.i) : pc_const(offset->pool, type, first);
 }
 

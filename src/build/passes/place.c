@@ -1,5 +1,6 @@
 /* Partitioning: which steps the device runs, and the copies between it and the host. */
 #include "build/passes/pass.h"
+#include "ir/preparation.h"
 
 /* ---- Steps ---- */
 
@@ -209,8 +210,7 @@ static pc_tensor *bring(copier *c, pc_tensor *tensor, pc_place place, pc_steps *
     if (c->twins[tensor->id])
         return c->twins[tensor->id];
     bool constant = tensor->storage == PC_CONSTANT;
-    pc_tensor *twin = constant ? pc_plan_constant(plan, tensor->dtype, &tensor->shape, tensor->data)
-                               : pc_plan_tensor(plan, tensor->dtype, &tensor->shape);
+    pc_tensor *twin = constant ? pc_plan_alias(plan, tensor) : pc_plan_tensor(plan, tensor->dtype, &tensor->shape);
     twin->place = place;
     twin->name = tensor->name;
     twin->model_dtype = tensor->model_dtype;
