@@ -36,7 +36,12 @@ def test_product_with_an_epilogue(tactic, depth, columns, dtype):
 
 @pytest.mark.parametrize(
     ("tactic", "depth", "dtype"),
-    [("matvec.staged.1", 576, np.float16), ("matvec.staged.4", 200, np.float16), ("matvec.staged.4", 36, np.float32)],
+    [
+        ("matvec.staged.1", 576, np.float16),
+        ("matvec.staged.4", 200, np.float16),
+        ("matvec.staged.4", 36, np.float32),
+        ("matvec.stream.4x16.staged", 576, np.float16),
+    ],
 )
 @pytest.mark.parametrize("outputs", ["", ", real[N, ?] n"])
 def test_product_absorbs_a_norm(tactic, depth, dtype, outputs):

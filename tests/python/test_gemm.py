@@ -1,5 +1,6 @@
 """The GEMM family, tactic by tactic. Operands are small integers, so every precision must give the exact answer."""
 
+import fnmatch
 import json
 
 import numpy as np
@@ -32,6 +33,8 @@ HOPPER = [
     "128x160.together",
     "128x192.together",
     "128x256.together",
+    "128x256.together.paired",
+    "256x128.together",
     "128x64.alternate",
     "128x128.alternate",
     "128x128.alternate.paired",
@@ -48,7 +51,7 @@ def run_tactic(tactic, model, requests, **options):
     session = open_session(model, "cuda", prefer_tactics=tactic, **options)
     if ".wgmma." in tactic and json.loads(session.explain("json"))["target"] != "sm_90a":
         pytest.skip("wgmma needs sm_90a")
-    assert tactic in [step["tactic"] for step in session.profile(requests[0])["steps"]]
+    assert fnmatch.filter([step["tactic"] or "" for step in session.profile(requests[0])["steps"]], tactic)
     return [session.run(None, feeds) for feeds in requests]
 
 
@@ -161,6 +164,44 @@ def test_a_tail_of_the_depth_ignores_what_lies_beyond(gpu):
     for tactic in ["gemm.mma.64x64", "gemm.wgmma.64x64"]:
         [[y, _]] = run_tactic(tactic, make_model(text, w=w), [{"x": x}], precision="fp16")
         np.testing.assert_array_equal(y, np.abs(x[:, :72]) @ w)
+
+
+@pytest.mark.parametrize(
+    ("layout", "rows", "columns", "depth", "precision"),
+    [
+        ("1x16", 1, 37, 7200, "fp16"),
+        ("8x16.split4", 5, 40, 4096, "fp16"),
+        ("16x*.split2", 13, 4104, 512, "fp16"),
+        ("16x64*", 13, 8200, 128, "bf16"),
+        ("32x16", 31, 20, 1056, "fp16"),
+        ("64x128", 49, 16400, 96, "fp16"),
+        ("8x16", 7, 18, 2064, "fp32"),
+    ],
+)
+def test_streamed_weights(gpu, layout, rows, columns, depth, precision):
+    check_layer(f"matvec.stream.{layout}", [rows, 1, 0], columns, depth, precision)
+
+
+@pytest.mark.parametrize(
+    ("tactic", "rows"),
+    [
+        ("gemm.wgmma.64x64.gated", 70),
+        ("gemm.wgmma.64x64.split2.gated", 70),
+        ("gemm.wgmma.128x128.alternate.paired.gated", 140),
+        ("matvec.stream.16x16.gated", 11),
+    ],
+)
+def test_a_gating_joins_its_product(gpu, tactic, rows):
+    text = """g (T[B,L,264] x) => (T[B,L,96] y) {
+        a = Abs(x)
+        p = MatMul(a, w)
+        q = Add(p, bias)
+        gate, up = Split<axis = 2, num_outputs = 2>(q)
+        open = Sign(gate)
+        y = Mul(open, up) }"""
+    depth = 256 if "stream" in tactic else 264
+    weights = {"w": integers(depth, 192) - 0.5, "bias": integers(192)}
+    check_exact(tactic, text.replace("264", str(depth)), {"x": integers(1, rows, depth)}, **weights)
 
 
 # ---- Convolutions ----

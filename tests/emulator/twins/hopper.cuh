@@ -84,8 +84,8 @@ inline void cluster_barrier_arrive(u32 barrier) {
     barrier_arrive(barrier);
 }
 
-inline void cluster_send(u32 to, const float *values, u32 barrier) {
-    *(float4 *)emulator_shared_pointer(to, 16) = {values[0], values[1], values[2], values[3]};
+template <typename T> inline void cluster_send(u32 to, const T *values, u32 barrier) {
+    __builtin_memcpy(emulator_shared_pointer(to, 16), values, 16);
     update_barrier(barrier, 0, -16);
 }
 
@@ -94,6 +94,8 @@ inline void cluster_send(u32 to, const float *values, u32 barrier) {
 inline void async_proxy_fence() {}
 
 inline void prefetch_tensor_map(const TensorMap *) {}
+
+inline void acquire_tensor_map(const TensorMap *) {}
 
 // Swizzling depends on the address alone: its bits from 7 on flip those from 4 on.
 inline u8 *swizzled_pointer(u32 address, u32 swizzle_bytes, u32 bytes) {
@@ -111,6 +113,10 @@ inline u32 copy_box_row(u32 to, const emulator_tensor_map &map, const int (&at)[
     for (int i = 0; i < map.box[0]; i++) {
         u32 bits = 0;
         const bool exists = inside && (u64)(at[0] + i) < map.sizes[0];
+        if (map.element_bytes == 1) {
+            *swizzled_pointer(to + i, map.swizzle_bytes, 1) = exists ? from[at[0] + i] : 0;
+            continue;
+        }
         if (map.element_bytes == 2) {
             *(u16 *)swizzled_pointer(to + 2 * i, map.swizzle_bytes, 2) = exists ? ((const u16 *)from)[at[0] + i] : 0;
             continue;
@@ -124,7 +130,7 @@ inline u32 copy_box_row(u32 to, const emulator_tensor_map &map, const int (&at)[
 
 inline const emulator_tensor_map &checked_map(const TensorMap *opaque, int rank, bool im2col, u32 to, int x) {
     const emulator_tensor_map &map = *(const emulator_tensor_map *)opaque;
-    if (map.rank != rank || map.im2col != im2col || (map.element_bytes != 2 && map.element_bytes != 4))
+    if (map.rank != rank || map.im2col != im2col || map.element_bytes > 4)
         emulator_fail("a tensor map does not suit its instruction");
     if (to % 128 || x * map.element_bytes % 16)
         emulator_fail("a box is misaligned");
@@ -185,7 +191,7 @@ template <int PENDING> inline void wgmma_wait() {
     __syncwarp();
 }
 
-template <int COUNT> inline void wgmma_settle(float (&)[COUNT]) {}
+template <typename Sum, int COUNT> inline void wgmma_settle(Sum (&)[COUNT]) {}
 
 // An operand in shared memory, whose bounds are checked once.
 template <bool TRANSPOSED> struct Described {
@@ -217,7 +223,7 @@ template <bool TRANSPOSED> struct Described {
     }
 };
 
-template <typename T, bool TRANSPOSED, int COUNT> inline void multiply_lane(const Product &started) {
+template <typename A, typename B, bool TRANSPOSED, int COUNT> inline void multiply_lane(const Product &started) {
     Product product = started;
     const int lane = emulator_lane(), row = emulator_current->index % 128 / 32 * 16 + lane / 4;
     if (product.a_descriptor) {
@@ -231,20 +237,25 @@ template <typename T, bool TRANSPOSED, int COUNT> inline void multiply_lane(cons
         b.read(n / 2 * 8 + lane % 4 * 2 + n % 2, column);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float &sum = product.d[n / 2 * 4 + half * 2 + n % 2];
-            sum = (product.accumulate ? sum : 0) + dot<T>(product.a[half], column);
+            SumOf<A> &sum = ((SumOf<A> *)product.d)[n / 2 * 4 + half * 2 + n % 2];
+            sum = accumulated<A>(product.accumulate ? sum : 0, dot<A, B>(product.a[half], column));
         }
     }
 }
 
 template <typename T, bool TRANSPOSED = false, int COUNT>
 inline void wgmma(float (&d)[COUNT], u64 a, u64 b, bool accumulate) {
-    in_flight().products.add({multiply_lane<T, TRANSPOSED, COUNT>, d, a, b, {}, accumulate});
+    in_flight().products.add({multiply_lane<T, T, TRANSPOSED, COUNT>, d, a, b, {}, accumulate});
+}
+
+template <typename A, typename B, int COUNT>
+inline void wgmma_8_bits(SumOf<A> (&d)[COUNT], u64 a, u64 b, bool accumulate) {
+    in_flight().products.add({multiply_lane<A, B, false, COUNT>, d, a, b, {}, accumulate});
 }
 
 template <typename T, bool TRANSPOSED = false, int COUNT>
 inline void wgmma(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate) {
-    Product product = {multiply_lane<T, TRANSPOSED, COUNT>, d, 0, b, {}, accumulate};
+    Product product = {multiply_lane<T, T, TRANSPOSED, COUNT>, d, 0, b, {}, accumulate};
     collect_rows(exchange(Operands{{a[0], a[1], a[2], a[3]}}), product.a);
     in_flight().products.add(product);
 }

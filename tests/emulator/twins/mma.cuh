@@ -1,7 +1,7 @@
 // kernels/mma.cuh in plain C++. Asynchronous work is done as late as its wait allows, so that a missing wait shows.
 #pragma once
 
-#include "prelude.cuh"
+#include "operands.cuh"
 
 // Operations that a thread has started, in the groups that it has committed.
 template <typename Operation, unsigned CAPACITY> struct Started {
@@ -36,7 +36,7 @@ typedef float Floats __attribute__((ext_vector_type(8)));
 // A lane's share of a warpgroup product: `a` is 32 bytes of each of its two rows, or else `a_descriptor` has them.
 struct Product {
     void (*multiply)(const Product &);
-    float *d;
+    void *d;
     u64 a_descriptor, b_descriptor;
     u32 a[2][8];
     bool accumulate;
@@ -88,6 +88,26 @@ inline u32 round_to_tf32(u32 bits) {
     return (bits & 0x7f800000u) == 0x7f800000u ? bits : (bits + 0x1000) & 0xffffe000u;
 }
 
+inline u32 pick_bytes(u32 low, u32 high, u32 digits) {
+    u32 picked = 0;
+    for (int i = 0; i < 4; i++)
+        picked |= (u32)(((u64)high << 32 | low) >> (digits >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return picked;
+}
+
+inline u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+    return word & mask | bits;
+}
+
+template <typename T> inline u32 pair_fma(u32 a, u32 b, u32 c) {
+    const float2 x = unpack2<T>(a), y = unpack2<T>(b), z = unpack2<T>(c);
+    return pack2<T>(fmaf(x.x, y.x, z.x), fmaf(x.y, y.y, z.y));
+}
+
+template <typename T> inline u32 fp8_pair_to_f16(u16 codes) {
+    return pack2<f16>(widen(T{(u8)codes}), widen(T{(u8)(codes >> 8)}));
+}
+
 // The `half`th eight elements of 32 bytes.
 template <typename T> inline Floats widen_eight(const u32 (&words)[8], int half) {
     typedef u32 Words __attribute__((ext_vector_type(8), aligned(4)));
@@ -101,12 +121,27 @@ template <typename T> inline Floats widen_eight(const u32 (&words)[8], int half)
         return __builtin_bit_cast(Floats, *(const Words *)words & 0xffffe000u);
 }
 
-template <typename T> inline float dot(const u32 (&a)[8], const u32 (&b)[8]) {
-    Floats products = widen_eight<T>(a, 0) * widen_eight<T>(b, 0);
-    if constexpr (sizeof(T) == 2)
-        products += widen_eight<T>(a, 1) * widen_eight<T>(b, 1);
-    const auto four = products.lo + products.hi;
-    return (four.x + four.y) + (four.z + four.w);
+template <typename A, typename B> inline SumOf<A> dot(const u32 (&a)[8], const u32 (&b)[8]) {
+    if constexpr (sizeof(A) == 1) {
+        SumOf<A> sum = 0;
+        for (int i = 0; i < 32; i++)
+            sum += widen(((const A *)a)[i]) * widen(((const B *)b)[i]);
+        return sum;
+    } else {
+        Floats products = widen_eight<A>(a, 0) * widen_eight<A>(b, 0);
+        if constexpr (sizeof(A) == 2)
+            products += widen_eight<A>(a, 1) * widen_eight<A>(b, 1);
+        const auto four = products.lo + products.hi;
+        return (four.x + four.y) + (four.z + four.w);
+    }
+}
+
+// Sums of integers wrap, and those of fp8 products are cut to 14 bits.
+template <typename A> inline SumOf<A> accumulated(SumOf<A> sum, SumOf<A> term) {
+    if constexpr (is_int8<A>)
+        return (int)((u32)sum + (u32)term);
+    else
+        return is_fp8<A> ? __uint_as_float(__float_as_uint(sum + term) & 0xfffffc00u) : sum + term;
 }
 
 struct Operands {
@@ -119,14 +154,14 @@ inline void collect_rows(const Exchanged<Operands> &lanes, u32 (&rows)[2][8]) {
         rows[i / 8][i % 8] = lanes[(emulator_lane() & ~3) + i % 4].a[i / 8 + i % 8 / 4 * 2];
 }
 
-template <typename T> inline void mma(float *d, const u32 (&a)[4], u32 b0, u32 b1) {
+template <typename A, typename B = A> inline void mma(SumOf<A> *d, const u32 (&a)[4], u32 b0, u32 b1) {
     const auto lanes = exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
     u32 rows[2][8], column[8];
     collect_rows(lanes, rows);
     for (int n = 0; n < 2; n++) {
         for (int i = 0; i < 8; i++)
             column[i] = lanes[(emulator_lane() % 4 * 2 + n) * 4 + i % 4].b[i / 4];
-        d[n] += dot<T>(rows[0], column);
-        d[2 + n] += dot<T>(rows[1], column);
+        d[n] = accumulated<A>(d[n], dot<A, B>(rows[0], column));
+        d[2 + n] = accumulated<A>(d[2 + n], dot<A, B>(rows[1], column));
     }
 }

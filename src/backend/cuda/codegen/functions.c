@@ -10,6 +10,7 @@ typedef struct function {
     int width;
     const char *parameters, *arguments; /* the variables, each followed by a comma */
     pc_expr acc;                        /* as the caller's expressions hold it; may be NULL */
+    bool has_partner;                   /* they also hold a second accumulator, whose number is -1 */
     pc_expr given[2];                   /* what stands for those of the signature */
     int lane;                           /* the one being rewritten */
 } function;
@@ -63,9 +64,11 @@ void pc_write_index(pc_writer *w, const pc_signature *signature, pc_expr index) 
 /* The variable `along` comes to count vectors, so that the simplifier sees what the lanes share. */
 static pc_expr lane_rule(void *user, pc_expr x) {
     function *f = user;
-    if (x->op == PC_ACC && !x->value.i) {
+    if (x->op == PC_ACC && x->value.i <= 0) {
         f->acc = x;
-        return pc_make(x->pool, PC_ACC, x->type, (pc_scalar){.i = f->signature->given_count + f->lane + 1}, NULL, 0);
+        f->has_partner |= x->value.i < 0;
+        const int position = f->lane + (x->value.i ? f->width : 0);
+        return pc_make(x->pool, PC_ACC, x->type, (pc_scalar){.i = f->signature->given_count + position + 1}, NULL, 0);
     }
     if (x->op != PC_VAR || x->value.i != f->signature->along || f->width == 1)
         return x;
@@ -97,9 +100,10 @@ typedef struct extras {
 static extras take_extras(function *f, bool with_acc) {
     extras e = {{.arena = f->w->arena}, {.arena = f->w->arena}};
     if (f->acc || with_acc) {
-        for (int lane = 0; lane < f->width; lane++)
-            pc_function_given(f->code, accumulator_class(f), pc_format(f->w->arena, "acc[%d]", lane));
-        pc_print(&e.parameters, ", const %s (&acc)[%d]", pc_class_type(accumulator_class(f)), f->width);
+        const int count = f->has_partner ? 2 * f->width : f->width;
+        for (int i = 0; i < count; i++)
+            pc_function_given(f->code, accumulator_class(f), pc_format(f->w->arena, "acc[%d]", i));
+        pc_print(&e.parameters, ", const %s (&acc)[%d]", pc_class_type(accumulator_class(f)), count);
         pc_print(&e.arguments, ", acc");
     }
     for (int i = 0; i < f->signature->given_count; i++) {

@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 
-enum { PC_MOST_SOURCE_FILES = 64 };
+enum { PC_MOST_SOURCE_FILES = 128 };
 
 typedef struct pc_source_file {
     const char *name, *text;

@@ -24,28 +24,42 @@ template <int LOADER> INLINE void load_fragment(u32 (&out)[4], u32 tile, int fir
     }
 }
 
-INLINE void multiply_on_tensor_cores(Sums &sums, u32 stage, int row, int column) {
+// A sum of fp8 products keeps few bits, so each starts afresh and is added in float32.
+INLINE void add_product(Sum *sums, const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (is_fp8<Element>) {
+        Sum part[4] = {};
+        mma<Element, Weight>(part, a, b0, b1);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[i] += part[i];
+    } else {
+        mma<Element, Weight>(sums, a, b0, b1);
+    }
+}
+
+#if TENSOR_CORES
+INLINE void multiply(Sums &sums, const u8 *stage, int row, int column) {
 #pragma unroll
     for (int slice = 0; slice < ROW_BYTES / 32; slice++) {
         u32 a[SLABS][4];
 #pragma unroll
         for (int m = 0; m < SLABS; m++)
-            load_fragment<A_LOADER>(a[m], stage, row + m * 16, slice);
+            load_fragment<A_LOADER>(a[m], shared_address(stage), row + m * 16, slice);
 #pragma unroll
         for (int n = 0; n < WARP_N; n += 16) {
             u32 b[4];
-            load_fragment<B_LOADER>(b, stage + A_BYTES, column + n, slice);
+            load_fragment<B_LOADER>(b, shared_address(stage) + A_BYTES, column + n, slice);
 #pragma unroll
             for (int m = 0; m < SLABS; m++) {
-                mma<Element>(&sums.values[m][n / 2], a[m], b[0], b[2]);
-                mma<Element>(&sums.values[m][n / 2 + 4], a[m], b[1], b[3]);
+                add_product(&sums.values[m][n / 2], a[m], b[0], b[2]);
+                add_product(&sums.values[m][n / 2 + 4], a[m], b[1], b[3]);
             }
         }
     }
 }
-
+#else
 // Leaves the sums where the tensor cores would.
-INLINE void multiply_floats(Sums &sums, const u8 *stage, int row, int column) {
+INLINE void multiply(Sums &sums, const u8 *stage, int row, int column) {
 #pragma unroll 2
     for (int chunk = 0; chunk < ROW_BYTES / 16; chunk++) {
         Vector<float, 4> a[Sums::LINES];
@@ -66,6 +80,7 @@ INLINE void multiply_floats(Sums &sums, const u8 *stage, int row, int column) {
         }
     }
 }
+#endif
 
 INLINE void run(const Step &s) {
     const Tiling<TILE_M> tiling(s);
@@ -77,7 +92,8 @@ INLINE void run(const Step &s) {
     const Tile tile = tiling.at(s, blockIdx.x);
     const int warp = threadIdx.x / WARP, row = warp / WARPS_N * WARP_M, column = warp % WARPS_N * WARP_N;
     const auto a = gather_a<THREADS>(s, tile, threadIdx.x);
-    const auto b = gather_b<THREADS>(s, tile, threadIdx.x);
+    auto b = gather_b<THREADS, false>(s, tile, threadIdx.x);
+    b.start(0);
     const index_t steps = ceil_div<index_t>(s.depth, TILE_K);
     Sums sums = {};
 
@@ -91,17 +107,12 @@ INLINE void run(const Step &s) {
         }
         if (turn < steps) {
             a.load(shared_memory() + filling * STAGE_BYTES, turn * TILE_K);
-            b.load(shared_memory() + filling * STAGE_BYTES + A_BYTES, turn * TILE_K);
+            b.load(shared_memory() + filling * STAGE_BYTES + A_BYTES, turn * TILE_K, (turn + 1) * TILE_K);
         }
         copy_commit();
         filling = filling + 1 < STAGES ? filling + 1 : 0;
-        if (turn < STAGES - 1)
-            continue;
-        const u8 *oldest = shared_memory() + filling * STAGE_BYTES;
-        if constexpr (TENSOR_CORES)
-            multiply_on_tensor_cores(sums, shared_address(oldest), row, column);
-        else
-            multiply_floats(sums, oldest, row, column);
+        if (turn >= STAGES - 1)
+            multiply(sums, shared_memory() + filling * STAGE_BYTES, row, column);
     }
 
     Epilogue<Sums> epilogue({tile.batch, tile.row + row, tile.column + column});

@@ -2,11 +2,17 @@
 // first has one for each row, the second for each column. Lines past the last repeat it, and their results are
 // dropped; past the depth, both operands are zero.
 //
-// Defines: A_LOADER, B_LOADER; CONVOLUTION, the number of spatial axes, or 0 for a matrix product.
+// Defines: A_LOADER, B_LOADER; CONVOLUTION, the number of spatial axes, or 0 for a matrix product. The tiles hold
+// Elements and Weights, and the second operand is stored as Codes. WIDENED if its loader is WIDENING.
 #pragma once
 
 #include "gemm_tiles.cuh"
 #include "mma.cuh"
+#if WIDENED
+#include "weights.cuh"
+#else
+constexpr int CHUNK = 16 / sizeof(Element);
+#endif
 
 // As in gemm.h.
 enum Loader {
@@ -15,16 +21,16 @@ enum Loader {
     VECTORS_ALONG_DEPTH,
     VECTORS_ACROSS_DEPTH,
     TENSOR_MAP,
+    WIDENING,
 };
 
-constexpr int CHUNK = 16 / sizeof(Element);
 constexpr int PANEL_BYTES = TILE_K * ROW_BYTES;
 
 // ---- Sources: an element is at data + line(i).offset + point(k).offset, if has() says that it exists ----
 
-struct Matrix {
-    const Element *data;
-    index_t lines, depth, line_stride, depth_stride;
+template <typename T> struct Matrix {
+    const T *data;
+    index_t depth, line_stride, depth_stride;
 
     struct Line {
         index_t offset;
@@ -53,7 +59,7 @@ struct Axis {
 // A line is the window of one output pixel, channels innermost. Axis 0 is the innermost spatial one.
 struct Windows {
     const Element *data;
-    index_t lines, depth, channels, pixel_stride;
+    index_t depth, channels, pixel_stride;
     Axis axes[3];
 
     struct Line {
@@ -103,27 +109,48 @@ struct Windows {
 };
 #endif
 
-// ---- Loaders ----
+// ---- Which line belongs at a position of a tile ----
 
-// A tile of LINES lines, filled by THREADS threads. Vector loaders use copy_async; the others store at once.
-template <int LOADER, int LINES, int THREADS, bool SHUFFLED, typename Source> struct Gather {
+struct RowsFrom {
+    index_t first, count;
+
+    INLINE index_t at(int position) const {
+        return minimum<index_t>(first + position, count - 1);
+    }
+};
+
+struct ColumnsFrom {
+    index_t first, count;
+
+    INLINE index_t at(int position) const {
+        const int part = PARTS > 1 ? position / TILE_COLUMNS : 0;
+        return minimum<index_t>(first + shuffled_column(position - part * TILE_COLUMNS), count - 1) + part * count;
+    }
+};
+
+// ---- Loaders: THREADS threads fill a tile of LINES lines ----
+//
+// start(k) announces the first depth, and load(tile, k, next) each following one.
+
+// Vectors go by copy_async; elements are stored at once.
+template <int LOADER, int LINES, int THREADS, typename Source> struct Gather {
     static constexpr int STEP = THREADS / 8, COUNT = LINES / STEP;
     static_assert(LINES % STEP == 0, "every thread loads as many lines");
     Source source;
     int position, chunk;
     typename Source::Line lines[COUNT];
 
-    INLINE Gather(const Source &from, index_t first, int thread) : source(from) {
+    template <typename Lines> INLINE Gather(const Source &from, const Lines &which, int thread) : source(from) {
         position = LOADER == ELEMENTS_ACROSS_DEPTH ? thread % STEP : thread / 8;
         chunk = LOADER == ELEMENTS_ACROSS_DEPTH ? thread / STEP : thread % 8;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const int line = SHUFFLED ? shuffled_column(position + i * STEP) : position + i * STEP;
-            lines[i] = source.line(minimum<index_t>(first + line, source.lines - 1));
-        }
+        for (int i = 0; i < COUNT; i++)
+            lines[i] = source.line(which.at(position + i * STEP));
     }
 
-    INLINE void load(u8 *tile, index_t k) const {
+    INLINE void start(index_t) const {}
+
+    INLINE void load(u8 *tile, index_t k, index_t = 0) const {
         if constexpr (LOADER == VECTORS_ALONG_DEPTH)
             load_vectors(shared_address(tile), k + chunk * CHUNK);
         else
@@ -140,8 +167,14 @@ template <int LOADER, int LINES, int THREADS, bool SHUFFLED, typename Source> st
         }
     }
 
+    template <typename T> static INLINE u32 bits_in_tile(const T *element) {
+        if constexpr (sizeof(T) < sizeof(Element))
+            return __float_as_uint(widen(*element));
+        else
+            return *(const Unsigned<sizeof(T)> *)element;
+    }
+
     INLINE void load_elements(u8 *tile, index_t k) const {
-        typedef Unsigned<sizeof(Element)> Bits;
         constexpr int PER_WORD = CHUNK / 4;
         Vector<u32, 4> chunks[COUNT] = {};
 #pragma unroll
@@ -149,9 +182,9 @@ template <int LOADER, int LINES, int THREADS, bool SHUFFLED, typename Source> st
             const typename Source::Point point = source.point(k + e);
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
-                const Bits *from = (const Bits *)source.data;
-                const u32 bits = source.has(lines[i], point) ? from[lines[i].offset + point.offset] : 0;
-                chunks[i].words[e / PER_WORD] |= bits << e % PER_WORD * 16;
+                const bool inside = source.has(lines[i], point);
+                const u32 bits = inside ? bits_in_tile(source.data + (lines[i].offset + point.offset)) : 0;
+                chunks[i].words[e / PER_WORD] |= bits << e % PER_WORD * (32 / PER_WORD);
             }
         }
 #pragma unroll
@@ -161,24 +194,28 @@ template <int LOADER, int LINES, int THREADS, bool SHUFFLED, typename Source> st
 };
 
 // For a 16-bit matrix whose lines are adjacent, the tile is transposed: panels of 64 lines, a row for each depth.
-template <int LINES, int THREADS, bool SHUFFLED> struct Gather<VECTORS_ACROSS_DEPTH, LINES, THREADS, SHUFFLED, Matrix> {
+template <int LINES, int THREADS, typename Source> struct Gather<VECTORS_ACROSS_DEPTH, LINES, THREADS, Source> {
     static constexpr int STEP = THREADS / 8, PANELS = LINES / 64;
-    static_assert(LINES % 64 == 0 && (!SHUFFLED || RUN == 2), "a vector's lines stay together");
-    Matrix source;
+    static_assert(LINES % 64 == 0, "the panels are whole");
+    Source source;
     int position, chunk;
     index_t offsets[PANELS];
 
-    INLINE Gather(const Matrix &from, index_t first, int thread)
+    // A vector's lines stay together, so columns must not be shuffled: their RUN is 2.
+    template <typename Lines>
+    INLINE Gather(const Source &from, const Lines &which, int thread)
         : source(from), position(thread / 8), chunk(thread % 8) {
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++)
-            offsets[panel] = minimum<index_t>(first + panel * 64 + chunk * CHUNK, source.lines - CHUNK);
+            offsets[panel] = minimum<index_t>(which.first + panel * 64 + chunk * CHUNK, which.count - CHUNK);
     }
 
-    INLINE void load(u8 *tile, index_t k) const {
+    INLINE void start(index_t) const {}
+
+    INLINE void load(u8 *tile, index_t k, index_t = 0) const {
 #pragma unroll
         for (int i = 0; i < TILE_K; i += STEP) {
-            const Matrix::Point point = source.point(k + position + i);
+            const typename Source::Point point = source.point(k + position + i);
 #pragma unroll
             for (int panel = 0; panel < PANELS; panel++)
                 copy_async(shared_address(tile) + panel * PANEL_BYTES + swizzled(position + i, chunk),
@@ -187,26 +224,99 @@ template <int LINES, int THREADS, bool SHUFFLED> struct Gather<VECTORS_ACROSS_DE
     }
 };
 
-// A template, so that the members which it names need exist only where it is used.
+#if WIDENED
+// A thread loads the codes of a GROUP into registers, a step ahead, and stores them as Elements. With ROUNDS, floats
+// are rounded to TF32 on the way.
+template <int LINES, int THREADS, bool ROUNDS> struct Widening {
+    static constexpr int ACROSS = TILE_K / GROUP, STEP = THREADS / ACROSS, COUNT = ceil_div(LINES, STEP);
+    static constexpr int GROUP_BYTES = GROUP * CODE_BITS / 8, CHUNKS = GROUP / CHUNK;
+
+    struct Group {
+        Vector<u8, GROUP_BYTES> codes;
+        Factors<1, Step> factors;
+    };
+
+    const Step &s;
+    const u8 *data;
+    int position, place;
+    index_t columns[COUNT];
+    Group ahead[COUNT];
+
+    INLINE Widening(const Step &step, const void *first, const ColumnsFrom &which, int thread)
+        : s(step), data((const u8 *)first), position(thread / ACROSS), place(thread % ACROSS) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            columns[i] = which.at(minimum(position + i * STEP, LINES - 1));
+    }
+
+    INLINE void fetch(int i, index_t k) {
+        const index_t group = minimum<index_t>(k / GROUP + place, s.depth / GROUP - 1);
+        const u8 *line = data + (i64)columns[i] * s.b_line_stride * sizeof(*s.b);
+        ahead[i].codes = load_vector<GROUP_BYTES>(line + group * GROUP_BYTES);
+        ahead[i].factors.fetch(s, columns[i], group);
+    }
+
+    INLINE void start(index_t k) {
+#pragma unroll
+        for (int i = 0; i < COUNT && s.depth; i++)
+            fetch(i, k);
+    }
+
+    INLINE void store(u8 *tile, int line, const Group &group, bool inside) const {
+        float scale[1], zero[1];
+        group.factors.get(s, scale, zero);
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) {
+            Chunk chunk = widen_codes(codes_of(group.codes.words, i), scale[0], zero[0]);
+            if constexpr (INTERLEAVED)
+                chunk = deinterleave(chunk);
+#pragma unroll
+            for (int word = 0; ROUNDS && word < 4; word++)
+                chunk.words[word] = round_to_tf32(chunk.words[word]);
+            store_vector((u32 *)(tile + swizzled(line, place * CHUNKS + i)), inside ? chunk : Chunk{});
+        }
+    }
+
+    INLINE void load(u8 *tile, index_t k, index_t next) {
+        const bool inside = (!CONVOLUTION && s.depth % TILE_K == 0) || k + place * GROUP < s.depth;
+        Group now[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            now[i] = ahead[i];
+            fetch(i, next);
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (LINES % STEP == 0 || position + i * STEP < LINES)
+                store(tile, position + i * STEP, now[i], inside);
+    }
+};
+#endif
+
+// Templates, so that the members which they name need exist only where they are used.
 template <int THREADS, typename S> INLINE auto gather_a(const S &s, const Tile &tile, int thread) {
     const Element *data = s.a + s.a_start(tile.batch);
 #if CONVOLUTION
     const Windows source = {data,
-                            s.rows,
                             s.depth,
                             s.channels,
                             s.pixel_stride,
                             {{s.size0, s.output0, s.kernel0, s.stride0, s.dilation0, s.pad0},
                              {s.size1, s.output1, s.kernel1, s.stride1, s.dilation1, s.pad1},
                              {s.size2, s.output2, s.kernel2, s.stride2, s.dilation2, s.pad2}}};
-    return Gather<A_LOADER, TILE_M, THREADS, false, Windows>(source, tile.row, thread);
+    return Gather<A_LOADER, TILE_M, THREADS, Windows>(source, RowsFrom{tile.row, s.rows}, thread);
 #else
-    const Matrix source = {data, s.rows, s.depth, s.a_line_stride, s.a_depth_stride};
-    return Gather<A_LOADER, TILE_M, THREADS, false, Matrix>(source, tile.row, thread);
+    const Matrix<Element> source = {data, s.depth, s.a_line_stride, s.a_depth_stride};
+    return Gather<A_LOADER, TILE_M, THREADS, Matrix<Element>>(source, RowsFrom{tile.row, s.rows}, thread);
 #endif
 }
 
-template <int THREADS, typename S> INLINE auto gather_b(const S &s, const Tile &tile, int thread) {
-    const Matrix source = {s.b + s.b_start(tile.batch), s.columns, s.depth, s.b_line_stride, s.b_depth_stride};
-    return Gather<B_LOADER, TILE_N, THREADS, true, Matrix>(source, tile.column, thread);
+template <int THREADS, bool ROUNDS, typename S> INLINE auto gather_b(const S &s, const Tile &tile, int thread) {
+    const ColumnsFrom columns = {tile.column, s.columns};
+#if WIDENED
+    return Widening<TILE_N, THREADS, ROUNDS>(s, s.b + s.b_start(tile.batch), columns, thread);
+#else
+    const Matrix<Code> source = {s.b + s.b_start(tile.batch), s.depth, s.b_line_stride, s.b_depth_stride};
+    return Gather<B_LOADER, TILE_N, THREADS, Matrix<Code>>(source, columns, thread);
+#endif
 }

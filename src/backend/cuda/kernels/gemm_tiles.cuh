@@ -1,12 +1,17 @@
 // What the GEMM kernels share: the order of tiles, and the epilogue, which works straight from the accumulators.
 //
 // Defines: TILE_M, TILE_N; PANEL, the column tiles that are finished before the next ones start; WIDTH, the columns
-// that s.store handles at once; WHOLE_TILES if TILE_N divides the columns; FETCH_AHEAD, see Epilogue.
+// that s.store handles at once; WHOLE_TILES if the tiles fill the columns; FETCH_AHEAD, see Epilogue. PARTS is 2 where
+// each result needs two sums, as a gate and what it gates do: a tile's second half then has the partners of its first.
 #pragma once
 
+#include "operands.cuh"
 #include "swizzle.cuh"
 
-constexpr int TILE_K = ROW_BYTES / sizeof(Element);
+constexpr int TILE_K = ROW_BYTES / sizeof(Element), TILE_COLUMNS = TILE_N / PARTS;
+constexpr int PIECE_SUMS = PARTS * WIDTH;
+
+typedef SumOf<Element> Sum;
 
 struct Tile {
     index_t batch, row, column;
@@ -16,7 +21,7 @@ template <int HEIGHT> struct Tiling {
     index_t down, across, count;
 
     INLINE Tiling(const Step &s)
-        : down(ceil_div<index_t>(s.rows, HEIGHT)), across(ceil_div<index_t>(s.columns, TILE_N)),
+        : down(ceil_div<index_t>(s.rows, HEIGHT)), across(ceil_div<index_t>(s.columns, TILE_COLUMNS)),
           count(s.batches * down * across) {}
 
     // Tiles that run together share rows, and a panel of the second operand that stays in the L2 cache.
@@ -32,7 +37,7 @@ template <int HEIGHT> struct Tiling {
             rest -= first * down;
             width = minimum<Count>(PANEL, across - first);
         }
-        return {(index_t)batch, (index_t)(rest / width * HEIGHT), (index_t)((first + rest % width) * TILE_N)};
+        return {(index_t)batch, (index_t)(rest / width * HEIGHT), (index_t)((first + rest % width) * TILE_COLUMNS)};
     }
 };
 
@@ -49,8 +54,8 @@ INLINE int shuffled_column(int position) {
 // A warp's accumulators: SLABS of 16 rows, PITCH rows apart, and COLUMNS wide. A lane has LINES rows in them, and
 // PIECES pieces of WIDTH columns in each row.
 template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
-    static constexpr int LINES = 2 * SLABS, PIECES = COLUMNS / 4 / WIDTH;
-    float values[SLABS][COLUMNS / 2];
+    static constexpr int LINES = 2 * SLABS, PIECES = COLUMNS / 4 / PIECE_SUMS;
+    Sum values[SLABS][COLUMNS / 2];
 
     static INLINE int row(int line) {
         return line / 2 * PITCH + line % 2 * 8 + threadIdx.x % WARP / 4;
@@ -60,12 +65,18 @@ template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
         return piece * WIDTH / RUN * 4 * RUN + threadIdx.x % 4 * RUN + piece * WIDTH % RUN;
     }
 
-    INLINE void get(int line, int piece, float (&out)[WIDTH]) const {
+    INLINE void get(int line, int piece, Sum (&out)[PIECE_SUMS]) const {
 #pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            const int n = piece * WIDTH + i;
+        for (int i = 0; i < PIECE_SUMS; i++) {
+            const int n = (i / WIDTH * PIECES + piece) * WIDTH + i % WIDTH;
             out[i] = values[line / 2][n / 2 * 4 + line % 2 * 2 + n % 2];
         }
+    }
+
+    INLINE void add(const Fragments &other) {
+#pragma unroll
+        for (int i = 0; i < SLABS * COLUMNS / 2; i++)
+            values[i / (COLUMNS / 2)][i % (COLUMNS / 2)] += other.values[i / (COLUMNS / 2)][i % (COLUMNS / 2)];
     }
 };
 
@@ -85,9 +96,13 @@ INLINE void fetch_piece(const Step &s, index_t batch, index_t row, index_t colum
 
 template <typename... Statistics>
 INLINE void finish_piece(const Step &s, index_t batch, index_t row, index_t column, const Step::store_inputs &inputs,
-                         const float (&sums)[WIDTH], Statistics... statistics) {
+                         const Sum (&sums)[PIECE_SUMS], Statistics... statistics) {
+    ClassOf<Element> totals[PIECE_SUMS];
+#pragma unroll
+    for (int i = 0; i < PIECE_SUMS; i++)
+        totals[i] = sums[i];
     if (row < s.rows && (WHOLE_TILES || column < s.columns))
-        s.store_finish(batch, row, column, inputs, sums, statistics...);
+        s.store_finish(batch, row, column, inputs, totals, statistics...);
 }
 
 // Keeps the loads of FETCH_AHEAD columns of pieces in flight, the first of them during the main loop.
@@ -117,7 +132,7 @@ template <typename Sums> struct Epilogue {
 #pragma unroll
             for (int line = 0; line < Sums::LINES; line++) {
                 const index_t row = corner.row + Sums::row(line), column = corner.column + Sums::column(piece);
-                float values[WIDTH];
+                Sum values[PIECE_SUMS];
                 sums.get(line, piece, values);
 #if STATISTICS == 2
                 finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0],

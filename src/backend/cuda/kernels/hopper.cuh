@@ -1,6 +1,7 @@
 // Instructions of sm_90a: barriers in memory, the copy engine, clusters and warpgroup products.
 //
-// Defines: USES_WGMMA(N), whether the kernel has products of N columns. Each width is slow to parse.
+// Defines: USES_WGMMA(N), whether the kernel has products of N columns, and EIGHT_BITS if they are of 8-bit types. Each
+// form is slow to parse.
 #pragma once
 
 #include "mma.cuh"
@@ -81,11 +82,12 @@ INLINE void cluster_barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Sends four floats, whose 16 bytes count on a barrier of the receiving block.
-INLINE void cluster_send(u32 to, const float *values, u32 barrier) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+// Sends four words, whose 16 bytes count on a barrier of the receiving block.
+template <typename T> INLINE void cluster_send(u32 to, const T *values, u32 barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
                  :
-                 : "r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+                 : "r"(to), "r"(reinterpret<u32>(values[0])), "r"(reinterpret<u32>(values[1])),
+                   "r"(reinterpret<u32>(values[2])), "r"(reinterpret<u32>(values[3])), "r"(barrier)
                  : "memory");
 }
 
@@ -98,6 +100,11 @@ INLINE void async_proxy_fence() {
 
 INLINE void prefetch_tensor_map(const TensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+// A map in the parameter block changes from run to run, and the copy engine may still have the old one.
+INLINE void acquire_tensor_map(const TensorMap *map) {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
 #define TENSOR_LOAD(RANK, MODE)                                                                                        \
@@ -163,10 +170,19 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
         asm volatile("" : "+f"(d[i])::"memory");
 }
 
+template <int COUNT> INLINE void wgmma_settle(int (&d)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("" : "+r"(d[i])::"memory");
+}
+
 // wgmma<T, TRANSPOSED>(d, a, b, accumulate) starts d = a * b, or d += a * b, for 64 rows, N columns and 32 bytes
 // of depth. T is f16, bf16 or float (as TF32). `d` is float[N / 2]: warp w has the rows from 16w on, as N / 8
 // accumulators of mma(). `b` is a tile_descriptor, TRANSPOSED (16-bit types only) if its rows run across the depth.
 // `a` is a tile_descriptor too, or each warp's fragment as for mma().
+//
+// wgmma_8_bits<A, B>(d, a, b, accumulate) takes two descriptors, of i8 or u8, or of f8e4m3fn or f8e5m2. A sum of fp8
+// products keeps only about 14 bits.
 
 // An asm statement must spell out each register, so each width needs its own text.
 // clang-format off
@@ -182,21 +198,45 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define BIND_16(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), \
-                   "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
-#define BIND_32(d) BIND_16(d), BIND_16(d + 8)
-#define BIND_48(d) BIND_32(d), BIND_16(d + 16)
-#define BIND_64(d) BIND_32(d), BIND_32(d + 16)
-#define BIND_96(d) BIND_64(d), BIND_32(d + 32)
-#define BIND_128(d) BIND_64(d), BIND_64(d + 32)
-#define BIND_160(d) BIND_128(d), BIND_32(d + 64)
-#define BIND_192(d) BIND_128(d), BIND_64(d + 64)
-#define BIND_256(d) BIND_128(d), BIND_128(d + 64)
+#define BIND_16(C, d) C((d)[0]), C((d)[1]), C((d)[2]), C((d)[3]), C((d)[4]), C((d)[5]), C((d)[6]), C((d)[7])
+#define BIND_32(C, d) BIND_16(C, d), BIND_16(C, d + 8)
+#define BIND_48(C, d) BIND_32(C, d), BIND_16(C, d + 16)
+#define BIND_64(C, d) BIND_32(C, d), BIND_32(C, d + 16)
+#define BIND_96(C, d) BIND_64(C, d), BIND_32(C, d + 32)
+#define BIND_128(C, d) BIND_64(C, d), BIND_64(C, d + 32)
+#define BIND_160(C, d) BIND_128(C, d), BIND_32(C, d + 64)
+#define BIND_192(C, d) BIND_128(C, d), BIND_64(C, d + 64)
+#define BIND_256(C, d) BIND_128(C, d), BIND_128(C, d + 64)
 
+#if EIGHT_BITS
+#define WGMMA(N, TYPES, SUM, A, B, ACCUMULATE, SIGNS)                                                                  \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32" TYPES " {" NAMES_##N "}, " A ", " B ", p" SIGNS ";\n}"   \
+                 : BIND_##N(SUM, d) : "l"(b), "r"((int)accumulate), "l"(a))
+
+// Each operand is of the type T, which PTX calls ONE, or else of the type OTHER.
+#define WGMMA_OF_TWO(N, RESULT, T, ONE, OTHER, ...)                                                                    \
+    if constexpr (is_same<A, T> && is_same<B, T>)                                                                      \
+        WGMMA(N, RESULT ONE ONE, __VA_ARGS__);                                                                         \
+    else if constexpr (is_same<A, T>)                                                                                  \
+        WGMMA(N, RESULT ONE OTHER, __VA_ARGS__);                                                                       \
+    else if constexpr (is_same<B, T>)                                                                                  \
+        WGMMA(N, RESULT OTHER ONE, __VA_ARGS__);                                                                       \
+    else                                                                                                               \
+        WGMMA(N, RESULT OTHER OTHER, __VA_ARGS__)
+
+#define DEFINE_WGMMA(N, SECOND, ACCUMULATE, FIRST, ...)                                                                \
+    template <typename A, typename B> INLINE void wgmma_8_bits(int (&d)[N / 2], u64 a, u64 b, bool accumulate) {       \
+        WGMMA_OF_TWO(N, ".s32", i8, ".s8", ".u8", "+r", FIRST, SECOND, ACCUMULATE, "");                                \
+    }                                                                                                                  \
+    template <typename A, typename B> INLINE void wgmma_8_bits(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {     \
+        WGMMA_OF_TWO(N, ".f32", f8e4m3fn, ".e4m3", ".e5m2", "+f", FIRST, SECOND, ACCUMULATE, ", 1, 1");                \
+    }
+#else
 #define WGMMA(N, TYPES, A, B, ACCUMULATE, TRANSPOSE, ...)                                                              \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, " ACCUMULATE ", 0;\n"                                               \
                  "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" NAMES_##N "}, " A ", " B ", p, 1, 1" TRANSPOSE      \
-                 ";\n}" : BIND_##N(d) : "l"(b), "r"((int)accumulate), "n"((int)TRANSPOSED), __VA_ARGS__)
+                 ";\n}" : BIND_##N("+f", d) : "l"(b), "r"((int)accumulate), "n"((int)TRANSPOSED), __VA_ARGS__)
 
 #define WGMMA_BY_TYPE(N, A, B, ACCUMULATE, TRANSPOSE, ...)                                                             \
     if constexpr (sizeof(T) == 4)                                                                                      \
@@ -217,6 +257,7 @@ template <int COUNT> INLINE void wgmma_settle(float (&d)[COUNT]) {
         WGMMA_BY_TYPE(N, "{" A0 ", " A123 "}", B, ACCUMULATE, ", " TRANSPOSE,                                          \
                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                     \
     }
+#endif
 
 #if USES_WGMMA(16)
 DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12, %13, %14")

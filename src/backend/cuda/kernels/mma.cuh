@@ -4,7 +4,7 @@
 // (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 #pragma once
 
-#include "prelude.cuh"
+#include "operands.cuh"
 
 INLINE u32 shared_address(const void *pointer) {
     return (u32)__cvta_generic_to_shared(pointer);
@@ -49,19 +49,79 @@ INLINE u32 round_to_tf32(u32 bits) {
     return rounded;
 }
 
-// d[0..3] += a * b, for 16 rows, 8 columns and 32 bytes of depth. T is f16, bf16 or float (as TF32).
+// ---- Pairs of 16-bit floats ----
+
+// Byte i of the result is the byte of `high:low` that hexadecimal digit i of `digits` numbers.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 digits) {
+    return __byte_perm(low, high, digits);
+}
+
+// word & mask | bits, in one instruction.
+INLINE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+}
+
+template <typename T> INLINE u32 pair_fma(u32 a, u32 b, u32 c) {
+    if constexpr (is_same<T, f16>)
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+template <typename T> INLINE u32 fp8_pair_to_f16(u16 codes) {
+    u32 pair = pick_bytes(codes, 0, 0x1404); // e5m2 is the upper byte of an f16
+    if constexpr (is_same<T, f8e4m3fn>) {
+#if __CUDA_ARCH__ >= 890
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+#else
+        // Moved down a bit, the magnitude is 256 times too small. Its last code, NaN, carries into the top bit.
+        const u32 magnitude = pair >> 1 & 0x3f803f80, not_a_number = magnitude + 0x00800080 & 0x40004000;
+        pair = pair_fma<f16>(pair & 0x80008000 | not_a_number | magnitude, 0x5c005c00, 0x80008000);
+#endif
+    }
+    return pair;
+}
+
+// ---- Products ----
+
+#define MMA(FORM, SUM)                                                                                                 \
+    asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+        : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                                                   \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// d[0..3] += a * b, for 16 rows, 8 columns and 32 bytes of depth. The types are f16, bf16 or float (as TF32), or any
+// two of i8 and u8, or any two of f8e4m3fn and f8e5m2.
 // `a` holds bytes [4t, 4t + 4) of the rows g and g + 8, then bytes [16 + 4t, 20 + 4t) of the same rows.
 // `b0` and `b1` hold those two ranges of column g.
-template <typename T> __device__ void mma(float *d, const u32 (&a)[4], u32 b0, u32 b1);
-
-#define DEFINE_MMA(T, SHAPE, TYPE)                                                                                     \
-    template <> INLINE void mma<T>(float *d, const u32(&a)[4], u32 b0, u32 b1) {                                       \
-        asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 "                                            \
-            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                          \
-            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                           \
+template <typename A, typename B = A> INLINE void mma(SumOf<A> *d, const u32 (&a)[4], u32 b0, u32 b1) {
+    if constexpr (is_same<A, f16>) {
+        MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+    } else if constexpr (is_same<A, bf16>) {
+        MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+    } else if constexpr (is_same<A, float>) {
+        MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+    } else if constexpr (is_same<A, i8>) {
+        if constexpr (is_same<B, i8>)
+            MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+        else
+            MMA("m16n8k32.row.col.s32.s8.u8.s32", "+r");
+    } else if constexpr (is_same<A, u8>) {
+        if constexpr (is_same<B, i8>)
+            MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+        else
+            MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
+#if __CUDA_ARCH__ >= 890
+    } else if constexpr (is_same<A, f8e4m3fn> && is_same<B, f8e4m3fn>) {
+        MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+#endif
+    } else {
+#pragma unroll
+        for (int half = 0; half < 32; half += 16) {
+            const u32 wide[4] = {fp8_pair_to_f16<A>(a[0] >> half), fp8_pair_to_f16<A>(a[1] >> half),
+                                 fp8_pair_to_f16<A>(a[2] >> half), fp8_pair_to_f16<A>(a[3] >> half)};
+            mma<choose<is_fp8<A>, f16, A>>(d, wide, fp8_pair_to_f16<B>(b0 >> half), fp8_pair_to_f16<B>(b1 >> half));
+        }
     }
-
-DEFINE_MMA(f16, "m16n8k16", "f16")
-DEFINE_MMA(bf16, "m16n8k16", "bf16")
-DEFINE_MMA(float, "m16n8k8", "tf32")
+}

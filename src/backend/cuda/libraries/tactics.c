@@ -129,7 +129,7 @@ static precast_dtype type_of_sums(const pc_step *step, precast_dtype operands) {
 static bool read_mapping(pc_offer *offer, mapping *m) {
     const pc_step *step = offer->step;
     pc_gemm product;
-    if (!pc_read_product(offer, &product))
+    if (!pc_read_product(offer, &product) || !pc_is_plain(&product))
         return false;
     *m = (mapping){.offer = offer, .rows = step->domain.dims[PC_VAR_ROW], .a = product.a.tensor, .b = product.b.tensor};
     m->problem.operand_type = product.dtype;

@@ -33,6 +33,7 @@ pc_status pc_target_find(const char *name, bool ptx, pc_target *target) {
 static void offer_families(pc_offer *offer) {
     switch (offer->step->kind) {
     case PC_STEP_MAP:
+        pc_offer_gated_product(offer);
         pc_offer_map(offer, offer->step, false);
         break;
     case PC_STEP_MATMUL:

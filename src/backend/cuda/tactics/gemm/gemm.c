@@ -8,28 +8,40 @@ typedef struct layout {
 static const layout layouts[] = {{128, 128, 2, 2}, {128, 64, 2, 2}, {64, 64, 2, 2}, {128, 32, 4, 1}, {32, 32, 2, 1}};
 static const layout general_layout = {64, 64, 2, 2};
 
-static bool uses_tensor_cores(const pc_gemm *product) {
-    return pc_is_half(product->dtype) || product->offer->plan->tf32;
-}
-
 static bool loads_elements(pc_tile_loader loader) {
     return loader == PC_ELEMENTS_ALONG_DEPTH || loader == PC_ELEMENTS_ACROSS_DEPTH;
 }
 
+/* In cycles of a multiprocessor, reasoned from the hardware's rates. A step is 128 bytes of depth. */
+static const double CYCLES_A_MICROSECOND = 1700;
+static const double MMA_RESULTS_A_CYCLE = 16, FMA_RESULTS_A_CYCLE = 2.5; /* that get one step further */
+static const double VECTOR_LINE_CYCLES = 4, WIDENED_LINE_CYCLES = 6, ELEMENT_LINE_CYCLES = 14;
+static const double ASYNC_STEP_LATENCY = 150, BLOCKING_STEP_LATENCY = 600; /* what other blocks do not hide */
+static const double LANES = 128, STORE_INSTRUCTIONS = 16;
+static const double UNHIDDEN_SHARE = 0.25; /* of the lesser of loads and products */
+static const double SLACK = 1.2, START_MICROSECONDS = 3;
+
+static double line_cycles(pc_tile_loader loader) {
+    return loads_elements(loader)  ? ELEMENT_LINE_CYCLES
+           : loader == PC_WIDENING ? WIDENED_LINE_CYCLES
+                                   : VECTOR_LINE_CYCLES;
+}
+
 static pc_expr estimate(const pc_gemm *product, const layout *shape, const pc_tiling *tiling) {
-    const double cycles_a_microsecond = 1700, area = shape->rows * shape->columns;
-    const double products = area / (uses_tensor_cores(product) ? 16 : 2.5);
-    const double loads = shape->rows * (loads_elements(tiling->a) ? 14.0 : 4.0) +
-                         shape->columns * (loads_elements(tiling->b) ? 14.0 : 4.0);
-    const double latency = loads_elements(tiling->a) || loads_elements(tiling->b) ? 1200 : 300;
-    const double step = products > loads ? products + loads / 4 : loads + products / 4;
-    const double epilogue = area * (product->epilogue_instructions + 16.0 / tiling->width) / 128;
+    const double area = shape->rows * shape->columns;
+    const double products = area / (pc_uses_tensor_cores(product) ? MMA_RESULTS_A_CYCLE : FMA_RESULTS_A_CYCLE);
+    const double loads = shape->rows * line_cycles(tiling->a) + shape->columns * line_cycles(tiling->b);
+    const double latency =
+        loads_elements(tiling->a) || loads_elements(tiling->b) ? BLOCKING_STEP_LATENCY : ASYNC_STEP_LATENCY;
+    const double step = PC_MAX(products, loads) + UNHIDDEN_SHARE * PC_MIN(products, loads);
+    const double epilogue = area * (product->epilogue_instructions + STORE_INSTRUCTIONS / tiling->width) / LANES;
 
     const pc_expr tiles = pc_count_tiles(product, shape->rows, shape->columns, false);
     const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(tiles, product->offer->target->multiprocessors));
     const pc_expr steps = pc_ceil_divi(product->depth, PC_GEMM_ROW_BYTES / product->element_bytes);
-    const pc_expr cycles = pc_add(pc_mul(rounds, pc_affine(steps, step, epilogue)), pc_affine(steps, latency / 2, 0));
-    return pc_affine(pc_max(pc_affine(cycles, 1 / cycles_a_microsecond, 0), pc_memory_time(product)), 1.2, 3);
+    const pc_expr cycles = pc_add(pc_mul(rounds, pc_affine(steps, step, epilogue)), pc_affine(steps, latency, 0));
+    return pc_affine(pc_max(pc_affine(cycles, 1 / CYCLES_A_MICROSECOND, 0), pc_memory_time(product)), SLACK,
+                     START_MICROSECONDS);
 }
 
 static void write_tactic(const pc_gemm *product, pc_tactic *tactic, const layout *shape, pc_tiling tiling, bool wide) {
@@ -47,7 +59,7 @@ static void write_tactic(const pc_gemm *product, pc_tactic *tactic, const layout
     pc_writer *w = pc_start_product(product, &tiling, wide);
     pc_write_define(w, "WARPS_M", shape->warps_down);
     pc_write_define(w, "WARPS_N", shape->warps_across);
-    pc_write_define(w, "TENSOR_CORES", uses_tensor_cores(product));
+    pc_write_define(w, "TENSOR_CORES", pc_uses_tensor_cores(product));
     pc_launch *launch = pc_writer_finish(w, tactic, "gemm.cu", 32 * shape->warps_down * shape->warps_across, 0);
     launch->grid[0] = pc_count_tiles(product, shape->rows, shape->columns, true);
     launch->shared_bytes = tiling.stages * stage_bytes;
@@ -66,15 +78,15 @@ static bool suits(const pc_gemm *product, const layout *shape, const pc_tiling *
 }
 
 static void offer_guarded(const pc_gemm *product) {
-    pc_expr guard = pc_fits_32_bits(product->offer, product->offer->step);
+    pc_expr guard = pc_product_fits_32_bits(product, 0);
     pc_tiling tiling = {.a = pc_gather_loader(product, &product->a, &guard)};
     tiling.b = pc_gather_loader(product, &product->b, &guard);
     for (int i = 0; i < PC_COUNT(layouts); i++) {
         const layout *shape = &layouts[i];
         if (pc_is_int(guard, 0) || !suits(product, shape, &tiling))
             continue;
-        pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.%s.%dx%d", uses_tensor_cores(product) ? "mma" : "fma",
-                                          shape->rows, shape->columns);
+        pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.%s.%dx%d",
+                                          pc_uses_tensor_cores(product) ? "mma" : "fma", shape->rows, shape->columns);
         tactic->guard = guard;
         write_tactic(product, tactic, shape, tiling, false);
     }
@@ -86,15 +98,25 @@ static pc_tile_loader unguarded_loader(const pc_gemm *product, const pc_gemm_ope
     return pc_is_int(guard, 1) ? loader : pc_element_loader(operand);
 }
 
+void pc_offer_gated_product(pc_offer *offer) {
+    pc_gemm product;
+    if (!pc_read_gated_product(offer, &product))
+        return;
+    pc_offer_few_rows(&product);
+    if (offer->target->hopper && pc_uses_tensor_cores(&product))
+        pc_offer_gemm_hopper(&product);
+}
+
 void pc_offer_gemm(pc_offer *offer) {
     pc_gemm product;
     if (!pc_read_product(offer, &product))
         return;
     if (product.depthwise) {
-        pc_offer_depthwise(&product);
+        if (pc_is_plain(&product))
+            pc_offer_depthwise(&product);
         return;
     }
-    if (offer->target->hopper && uses_tensor_cores(&product))
+    if (offer->target->hopper && pc_uses_tensor_cores(&product))
         pc_offer_gemm_hopper(&product);
     offer_guarded(&product);
     const pc_tiling tiling = {.a = unguarded_loader(&product, &product.a), .b = unguarded_loader(&product, &product.b)};

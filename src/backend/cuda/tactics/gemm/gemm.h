@@ -13,11 +13,13 @@ typedef enum pc_tile_loader {
     PC_ELEMENTS_ACROSS_DEPTH,
     PC_VECTORS_ALONG_DEPTH,
     PC_VECTORS_ACROSS_DEPTH,
-    PC_TENSOR_MAP
+    PC_TENSOR_MAP,
+    PC_WIDENING
 } pc_tile_loader;
 
 /* Element (line, k) is at start + line * line_stride + k * depth_stride. The lines of the first operand are the
- * rows, those of the second the columns. A convolution's image has no strides here. */
+ * rows, those of the second the columns. A convolution's image has no strides here. Of 4-bit codes, `start` and
+ * `line_stride` count bytes. */
 typedef struct pc_gemm_operand {
     pc_tensor *tensor;
     pc_expr start; /* may use the batch variable */
@@ -33,7 +35,12 @@ typedef struct pc_conv_axis {
 typedef struct pc_gemm {
     pc_offer *offer;
     pc_pool *pool;
-    precast_dtype dtype;
+    const pc_step *step;
+    int absorbs;                /* 1 if the offer is for a gating after the product, whose stores these then are */
+    int parts;                  /* 2 in that case: the partner of column c is line `columns + c` of the weights */
+    precast_dtype dtype;        /* of the first operand */
+    precast_dtype weight_dtype; /* in which the second is multiplied */
+    precast_dtype code;         /* in which it is stored */
     int element_bytes;
     pc_expr batches, rows, columns, depth;
     pc_gemm_operand a, b;
@@ -64,6 +71,29 @@ typedef struct pc_tiling {
 
 /* False if the offer's step is no product that the family takes. */
 bool pc_read_product(pc_offer *offer, pc_gemm *product);
+/* The product before the offer's map, with the map's stores as its own. False unless each of those comes from two of
+ * its results, half a row apart, and nothing else needs them. */
+bool pc_read_gated_product(pc_offer *offer, pc_gemm *product);
+/* Sets the figures for each output element from the stores. */
+void pc_weigh_epilogue(pc_gemm *product);
+
+static inline bool pc_widens_weights(const pc_gemm *product) {
+    return product->code != product->weight_dtype;
+}
+
+/* Whether both operands are floats of one type, of 16 bits or 32. */
+static inline bool pc_is_plain(const pc_gemm *product) {
+    return product->code == product->dtype && product->element_bytes > 1;
+}
+
+static inline bool pc_uses_tensor_cores(const pc_gemm *product) {
+    return product->element_bytes < 4 || product->offer->plan->tf32;
+}
+
+/* pc_fits_32_bits for all the steps that the product stands for, and this many before them. */
+pc_expr pc_product_fits_32_bits(const pc_gemm *product, int before);
+/* A host condition under which x, which may use the batch variable, is a multiple of n. */
+pc_expr pc_multiple_of(pc_expr x, int n);
 
 /* The loader that suits the operand at any size. */
 pc_tile_loader pc_element_loader(const pc_gemm_operand *operand);
@@ -85,10 +115,27 @@ pc_writer *pc_start_product(const pc_gemm *product, const pc_tiling *tiling, boo
 /* `s.name(batch)`. */
 void pc_write_start(pc_writer *w, const char *name, pc_expr start);
 
+/* ---- weights.c: what kernels/weights.cuh needs ---- */
+
+/* The most neighbours along the depth, a power of two up to `most`, that always share their scale and zero. */
+int pc_weight_group(const pc_gemm *product, int most);
+/* The weights that a thread of the widening loader takes at a time. */
+int pc_widening_group(const pc_gemm *product);
+/* `s.scale` and `s.zero` give the numbers of `width` groups at a time. */
+void pc_write_weights(pc_writer *w, const pc_gemm *product, int group, int width);
+/* The tensor of the scales, or NULL. */
+pc_tensor *pc_scales_of(const pc_gemm *product);
+/* For each weight, with its share of the scales. */
+double pc_weight_bytes(const pc_gemm *product);
+
+/* ---- statistics.c ---- */
+
 /* The step before the product, if it makes one or two numbers from each row of the first operand; otherwise NULL. */
 const pc_step *pc_find_statistics(const pc_gemm *product);
-/* The members that Moments in kernels/gemm_hopper.cu needs. The epilogue is then given the numbers. */
+/* The members that Moments in kernels/gemm_moments.cuh needs. The epilogue is then given the numbers. */
 void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *step, pc_signature *epilogue);
+
+/* ---- Sizes and times ---- */
 
 /* How many tiles there are, at the true sizes or at their capacities. */
 pc_expr pc_count_tiles(const pc_gemm *product, int rows, int columns, bool at_capacity);
@@ -97,6 +144,9 @@ pc_expr pc_memory_time(const pc_gemm *product);
 /* x * factor + term, as PC_F64. */
 pc_expr pc_affine(pc_expr x, double factor, double term);
 
+/* ---- The kernels ---- */
+
+void pc_offer_few_rows(const pc_gemm *product);
 void pc_offer_gemm_hopper(const pc_gemm *product);
 void pc_offer_depthwise(const pc_gemm *product);
 

@@ -1,6 +1,8 @@
 /* Reads a matmul or conv step as a product, and writes what every GEMM kernel needs to know about it. */
 #include "backend/cuda/tactics/gemm/gemm.h"
 
+#include "backend/cuda/tactics/absorb.h"
+
 /* ---- Reading the step ---- */
 
 static bool read_operand(const pc_gemm *product, pc_expr load, int line_var, pc_expr lines, pc_gemm_operand *operand) {
@@ -8,7 +10,11 @@ static bool read_operand(const pc_gemm *product, pc_expr load, int line_var, pc_
     if (load->op != PC_LOAD || !pc_is_int(load->args[0], 1))
         return false;
     *operand = (pc_gemm_operand){.tensor = pc_tensor_of(product->offer->plan, load), .lines = lines};
-    return pc_linear(load->args[1], line_var, &operand->line_stride, &rest) &&
+    pc_expr offset = load->args[1];
+    if (operand == &product->b && product->step->matmul.code == PRECAST_UINT4)
+        offset = pc_add(pc_substitute_var(offset, PC_VAR_DEPTH, pc_int(product->pool, 0)),
+                        pc_var(PC_VAR_DEPTH, product->depth));
+    return pc_linear(offset, line_var, &operand->line_stride, &rest) &&
            pc_linear(rest, PC_VAR_DEPTH, &operand->depth_stride, &operand->start) && pc_is_host(operand->line_stride) &&
            pc_is_host(operand->depth_stride);
 }
@@ -86,7 +92,8 @@ static void weigh_node(void *user, pc_expr x) {
         product->epilogue_instructions += x->op >= PC_SQRT && x->op <= PC_ATANH ? 9 : 1;
 }
 
-static void weigh_epilogue(pc_gemm *product) {
+void pc_weigh_epilogue(pc_gemm *product) {
+    product->stored_bytes = product->fetched_bytes = product->fetched_row_bytes = product->fetched_column_bytes = 0;
     pc_expr *values = PC_ARRAY(product->offer->plan->arena, pc_expr, product->store_count);
     for (int i = 0; i < product->store_count; i++) {
         values[i] = product->stores[i].value;
@@ -96,12 +103,34 @@ static void weigh_epilogue(pc_gemm *product) {
     pc_visit(values, product->store_count, weigh_node, product);
 }
 
+static bool is_int8(precast_dtype dtype) {
+    return dtype == PRECAST_INT8 || dtype == PRECAST_UINT8;
+}
+
+static bool is_fp8(precast_dtype dtype) {
+    return dtype == PRECAST_FLOAT8_E4M3FN || dtype == PRECAST_FLOAT8_E5M2;
+}
+
+static bool read_types(pc_gemm *product) {
+    const precast_dtype a = product->a.tensor->dtype, b = product->b.tensor->dtype;
+    const bool packed = pc_has_packed_weights(product->step);
+    product->dtype = a;
+    product->element_bytes = pc_dtype_bits(a) / 8;
+    product->code = packed ? product->step->matmul.code : b;
+    product->weight_dtype = product->element_bytes == 1 ? b : a;
+    if (a == PRECAST_FLOAT32)
+        return packed || b == a || pc_is_half(b);
+    return pc_is_half(a) ? packed || b == a : (is_int8(a) && is_int8(b)) || (is_fp8(a) && is_fp8(b));
+}
+
 bool pc_read_product(pc_offer *offer, pc_gemm *product) {
     const pc_step *step = offer->step;
     if ((step->kind != PC_STEP_MATMUL && step->kind != PC_STEP_CONV) || !step->stores.count)
         return false;
     *product = (pc_gemm){.offer = offer,
                          .pool = offer->plan->pool,
+                         .step = step,
+                         .parts = 1,
                          .batches = step->domain.dims[PC_VAR_BATCH],
                          .rows = step->domain.dims[PC_VAR_ROW],
                          .columns = step->domain.dims[PC_VAR_COLUMN],
@@ -111,25 +140,25 @@ bool pc_read_product(pc_offer *offer, pc_gemm *product) {
                          .depthwise = is_depthwise(step)};
     if (!(step->kind == PC_STEP_MATMUL ? read_matmul(product, step) : read_conv(product, step)))
         return false;
-    product->dtype = product->a.tensor->dtype;
-    product->element_bytes = pc_dtype_bits(product->dtype) / 8;
-    weigh_epilogue(product);
+    pc_weigh_epilogue(product);
     const pc_expr work = pc_mul(pc_mul(product->batches, product->rows), pc_mul(product->columns, product->depth));
-    return product->b.tensor->dtype == product->dtype && !pc_is_int(work, 0) &&
-           (pc_is_half(product->dtype) || product->dtype == PRECAST_FLOAT32);
+    return read_types(product) && !pc_is_int(work, 0);
 }
 
 /* ---- Choices ---- */
 
-/* A host condition under which x, which may use the batch variable, is a multiple of n. */
-static pc_expr multiple_of(pc_expr x, int n) {
+pc_expr pc_product_fits_32_bits(const pc_gemm *product, int before) {
+    return pc_all_fit_32_bits(product->offer, product->absorbs + before);
+}
+
+pc_expr pc_multiple_of(pc_expr x, int n) {
     pc_expr stride, rest;
     if (pc_divisor(x) % n == 0)
         return pc_bool(x->pool, true);
     if (pc_is_host(x))
         return pc_eq(pc_modi(x, n), pc_int(x->pool, 0));
     if (pc_linear(x, PC_VAR_BATCH, &stride, &rest) && pc_is_host(stride) && pc_is_host(rest))
-        return pc_and(multiple_of(stride, n), multiple_of(rest, n));
+        return pc_and(pc_multiple_of(stride, n), pc_multiple_of(rest, n));
     return pc_bool(x->pool, false);
 }
 
@@ -139,8 +168,11 @@ pc_tile_loader pc_element_loader(const pc_gemm_operand *operand) {
 }
 
 pc_tile_loader pc_gather_loader(const pc_gemm *product, const pc_gemm_operand *operand, pc_expr *guard) {
-    const int chunk = 16 / product->element_bytes;
-    pc_tile_loader loader = PC_VECTORS_ALONG_DEPTH;
+    const bool widens = operand == &product->b && pc_widens_weights(product);
+    if (widens && pc_has_packed_weights(product->step))
+        return PC_WIDENING;
+    const int chunk = widens ? pc_widening_group(product) : 16 / product->element_bytes;
+    pc_tile_loader loader = widens ? PC_WIDENING : PC_VECTORS_ALONG_DEPTH;
     pc_expr run, stride;
     if (!operand->line_stride) {
         run = product->channels, stride = product->pixel_stride;
@@ -152,8 +184,8 @@ pc_tile_loader pc_gather_loader(const pc_gemm *product, const pc_gemm_operand *o
     } else {
         return pc_element_loader(operand);
     }
-    const pc_expr aligned =
-        pc_and(multiple_of(operand->start, chunk), pc_and(multiple_of(run, chunk), multiple_of(stride, chunk)));
+    const pc_expr aligned = pc_and(pc_multiple_of(operand->start, chunk),
+                                   pc_and(pc_multiple_of(run, chunk), pc_multiple_of(stride, chunk)));
     if (pc_is_int(aligned, 0))
         return pc_element_loader(operand);
     *guard = pc_and(*guard, aligned);
@@ -204,6 +236,7 @@ static pc_writer *write_epilogue(const pc_gemm *product, int width, const pc_ste
     pc_writer *w = pc_writer_create(product->offer, wide);
     pc_signature signature = {"store", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3, PC_VAR_COLUMN, width};
     pc_write_define(w, "WIDTH", width);
+    pc_write_define(w, "PARTS", product->parts);
     pc_write_define(w, "STATISTICS", statistics ? statistics->stores.count : 0);
     if (statistics)
         pc_write_statistics(w, product, statistics, &signature);
@@ -243,9 +276,10 @@ static int64_t panel_tiles(const pc_gemm *product, int tile_columns) {
 
 /* A product starts at the end at which the step before it stopped, whose last rows are still in the L2 cache. Other
  * kinds of step run forwards. */
-static bool runs_backwards(const pc_offer *offer) {
+static bool runs_backwards(const pc_gemm *product) {
+    const pc_offer *offer = product->offer;
     bool backwards = false;
-    for (int i = offer->position; i >= 0; i--) {
+    for (int i = offer->position - product->absorbs; i >= 0; i--) {
         const pc_step_kind kind = offer->block->steps.items[i]->kind;
         if (kind != PC_STEP_MATMUL && kind != PC_STEP_CONV)
             break;
@@ -260,14 +294,20 @@ pc_writer *pc_start_product(const pc_gemm *product, const pc_tiling *tiling, boo
     pc_write_define(w, "TILE_N", tiling->columns);
     pc_write_define(w, "STAGES", tiling->stages);
     pc_write_define(w, "PANEL", panel_tiles(product, tiling->columns));
-    pc_write_define(w, "WHOLE_TILES", pc_divisor(product->columns) % tiling->columns == 0);
+    pc_write_define(w, "WHOLE_TILES", pc_divisor(product->columns) % (tiling->columns / product->parts) == 0);
     pc_write_define(w, "FETCH_AHEAD", tiling->fetch_ahead);
     pc_write_define(w, "A_LOADER", tiling->a);
     pc_write_define(w, "B_LOADER", tiling->b);
     pc_write_define(w, "CONVOLUTION", product->rank);
+    pc_write_define(w, "WIDENED", tiling->b == PC_WIDENING);
+    pc_write_type(w, "Weight", product->weight_dtype);
+    if (tiling->b == PC_WIDENING)
+        pc_write_weights(w, product, pc_widening_group(product), 1);
+    else
+        pc_write_type(w, "Code", product->code);
     pc_write_product_sizes(w, product);
     pc_write_arg(w, "bool", "backwards",
-                 (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, runs_backwards(product->offer))});
+                 (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, runs_backwards(product))});
     if (tiling->a != PC_TENSOR_MAP)
         write_operand(w, product->offer->scratch, "a", &product->a);
     if (tiling->b != PC_TENSOR_MAP)
@@ -281,7 +321,7 @@ pc_expr pc_count_tiles(const pc_gemm *product, int rows, int columns, bool at_ca
     pc_expr sizes[] = {product->batches, product->rows, product->columns};
     for (int i = 0; at_capacity && i < 3; i++)
         sizes[i] = pc_capacity(sizes[i]);
-    return pc_mul(sizes[0], pc_mul(pc_ceil_divi(sizes[1], rows), pc_ceil_divi(sizes[2], columns)));
+    return pc_mul(sizes[0], pc_mul(pc_ceil_divi(sizes[1], rows), pc_ceil_divi(sizes[2], columns / product->parts)));
 }
 
 pc_expr pc_affine(pc_expr x, double factor, double term) {
@@ -293,8 +333,10 @@ pc_expr pc_memory_time(const pc_gemm *product) {
     const double bytes_a_microsecond = 2.8e6;
     const pc_expr outputs = pc_mul(product->batches, pc_mul(product->rows, product->columns));
     const pc_expr a_depth = product->rank ? product->channels : product->depth;
-    const pc_expr inputs =
-        pc_mul(product->batches, pc_add(pc_mul(product->rows, a_depth), pc_mul(product->columns, product->depth)));
-    return pc_add(pc_affine(outputs, (product->stored_bytes + product->fetched_bytes) / bytes_a_microsecond, 0),
-                  pc_affine(inputs, product->element_bytes / bytes_a_microsecond, 0));
+    const pc_expr inputs = pc_mul(product->batches, pc_mul(product->rows, a_depth));
+    const pc_expr weights = pc_mul(product->batches, pc_mul(product->columns, product->depth));
+    const pc_expr bytes = pc_add(pc_affine(outputs, product->stored_bytes + product->fetched_bytes, 0),
+                                 pc_add(pc_affine(inputs, product->element_bytes, 0),
+                                        pc_affine(weights, product->parts * pc_weight_bytes(product), 0)));
+    return pc_affine(bytes, 1 / bytes_a_microsecond, 0);
 }

@@ -72,8 +72,8 @@ static bool can_absorb(const pc_gemm *product, const pc_store *store) {
 
 const pc_step *pc_find_statistics(const pc_gemm *product) {
     const pc_offer *offer = product->offer;
-    if (!offer->position || product->rank || !pc_is_half(product->dtype) || !pc_is_int(product->batches, 1) ||
-        !pc_is_int(product->a.depth_stride, 1) || product->columns->lo < 1)
+    if (!offer->position || product->absorbs || product->rank || !pc_is_half(product->dtype) ||
+        !pc_is_int(product->batches, 1) || !pc_is_int(product->a.depth_stride, 1) || product->columns->lo < 1)
         return NULL;
     const pc_step *step = offer->block->steps.items[offer->position - 1];
     if (step->kind != PC_STEP_MAP || step->segment != offer->step->segment || !step->stores.count ||

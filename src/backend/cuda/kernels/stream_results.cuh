@@ -1,0 +1,144 @@
+// How stream.cu adds up its warps' sums, and those of a cluster's blocks, and stores the results. Sums are added in the
+// order of the warps and of the ranks, so results never vary.
+#pragma once
+
+// A piece is WIDTH neighbouring results of one line. Piece p belongs to the block whose rank is p % SPLIT.
+constexpr int PIECES_ACROSS = RESULT_COLUMNS / WIDTH, PIECES = LINES * PIECES_ACROSS, PIECE_SUMS = PARTS * WIDTH;
+constexpr int OWN_PIECES = ceil_div(PIECES, SPLIT), PIECES_EACH = ceil_div(OWN_PIECES, THREADS);
+
+// Shared memory has the ring, whose place the warps' sums take in the end, as [warp][line][column]. RING_BYTES is room
+// for either. Then come the cluster's sums, as [sender][part][piece], their barrier, and what `stage` needs.
+constexpr int SUMS_PITCH = BLOCK_COLUMNS + 4;
+constexpr int INBOX_BYTES = SPLIT > 1 ? SPLIT *OWN_PIECES *PIECE_SUMS * 4 : 0;
+constexpr int EXCHANGE = RING_BYTES + INBOX_BYTES + 16;
+static_assert(RING_BYTES >= STAGES * STAGE_BYTES && RING_BYTES >= WARPS_DEEP * LINES * SUMS_PITCH * 4, "it has room");
+
+#if STAGES_LINES || NUMBERS
+INLINE Staged *staged() {
+    return (Staged *)(shared_memory() + EXCHANGE + 2 * EXCHANGE_BYTES);
+}
+#endif
+
+// Adds up COUNT vectors, APART floats from one to the next.
+template <int COUNT, int APART> INLINE void add_up(const float *first, float *total) {
+#pragma unroll
+    for (int n = 0; n < COUNT; n++) {
+        const Vector<float, WIDTH> term = load_vector<WIDTH>(first + n * APART);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            total[i] = n ? total[i] + term[i] : term[i];
+    }
+}
+
+// This block's sums for one part of a piece.
+INLINE void block_sums(int piece, int part, float *total) {
+    const int place = piece / PIECES_ACROSS * SUMS_PITCH + part * RESULT_COLUMNS + piece % PIECES_ACROSS * WIDTH;
+    add_up<WARPS_DEEP, LINES * SUMS_PITCH>((const float *)shared_memory() + place, total);
+}
+
+#if SPLIT > 1
+struct Cluster {
+    static_assert(WIDTH == 4 && PIECES % SPLIT == 0, "each block gets as many vectors");
+
+    static INLINE u32 barrier() {
+        return shared_address(shared_memory()) + RING_BYTES + INBOX_BYTES;
+    }
+
+    static INLINE float *inbox(int sender, int part, int piece) {
+        return (float *)(shared_memory() + RING_BYTES) + ((sender * PARTS + part) * OWN_PIECES + piece / SPLIT) * WIDTH;
+    }
+
+    static INLINE void set_up() {
+        if (threadIdx.x == 0) {
+            barrier_init(barrier(), 1);
+            barrier_arrive_expecting(barrier(), INBOX_BYTES);
+            barrier_init_fence();
+        }
+        __syncwarp();
+        cluster_arrive();
+    }
+
+    static INLINE void exchange(int rank) {
+        cluster_wait();
+#pragma unroll
+        for (int first = 0; first < PARTS * PIECES; first += THREADS) {
+            const int n = first + threadIdx.x, piece = n % PIECES, part = n / PIECES;
+            if (part >= PARTS)
+                break;
+            float sums[WIDTH];
+            block_sums(piece, part, sums);
+            cluster_send(cluster_address(shared_address(inbox(rank, part, piece)), piece % SPLIT), sums,
+                         cluster_address(barrier(), piece % SPLIT));
+        }
+        barrier_wait(barrier(), 0);
+    }
+
+    static INLINE void sums(int piece, int part, float *total) {
+        add_up<SPLIT, OWN_PIECES * PIECE_SUMS>(inbox(0, part, piece), total);
+    }
+};
+#else
+struct Cluster {
+    static INLINE void set_up() {}
+    static INLINE void exchange(int) {}
+    static INLINE void sums(int piece, int part, float *total) {
+        block_sums(piece, part, total);
+    }
+};
+#endif
+
+// A thread's pieces, and what their epilogues load.
+struct Results {
+    struct Piece {
+        int number;
+        index_t line, column;
+        bool real;
+        Step::store_inputs inputs;
+    } pieces[PIECES_EACH];
+
+    INLINE Results(const Step &s, const Share &share) {
+        Cluster::set_up();
+#pragma unroll
+        for (int i = 0; i < PIECES_EACH; i++) {
+            Piece &p = pieces[i];
+            p.number = (i * THREADS + threadIdx.x) * SPLIT + share.rank;
+            p.line = p.number / PIECES_ACROSS;
+            p.column = share.first_column + p.number % PIECES_ACROSS * WIDTH;
+            p.real = p.line < s.lines && p.column < COLUMNS;
+            if (p.real)
+                s.store_fetch_early(p.line, p.column, p.inputs);
+        }
+    }
+
+    INLINE void fetch_late(const Step &s) {
+#pragma unroll
+        for (int i = 0; i < PIECES_EACH; i++)
+            if (pieces[i].real)
+                s.store_fetch_late(pieces[i].line, pieces[i].column, pieces[i].inputs);
+    }
+
+    INLINE void finish(const Step &s, const Share &share, const Lane &lane, const Sums &sums) const {
+        float *own = (float *)shared_memory() + lane.deep * LINES * SUMS_PITCH + lane.column;
+        __syncthreads();
+        sums.publish(lane, [&](int line, int column, float sum) { own[line * SUMS_PITCH + 8 * column] = sum; });
+        __syncthreads();
+        Cluster::exchange(share.rank);
+#pragma unroll
+        for (int i = 0; i < PIECES_EACH; i++) {
+            const Piece &p = pieces[i];
+            if (!p.real)
+                continue;
+            float total[PIECE_SUMS];
+#pragma unroll
+            for (int part = 0; part < PARTS; part++)
+                Cluster::sums(p.number, part, total + part * WIDTH);
+#if NUMBERS == 2
+            s.store_finish(p.line, p.column, p.inputs, total, staged()[p.line * PITCH], staged()[p.line * PITCH + 1]);
+#elif NUMBERS == 1
+            s.store_finish(p.line, p.column, p.inputs, total, staged()[p.line * PITCH]);
+#else
+            s.store_finish(p.line, p.column, p.inputs, total);
+#endif
+        }
+    }
+};

@@ -1,0 +1,63 @@
+/* What the parts of the tactics for kernels/gemm_hopper.cu share. */
+#ifndef PC_BACKEND_CUDA_TACTICS_GEMM_HOPPER_H
+#define PC_BACKEND_CUDA_TACTICS_GEMM_HOPPER_H
+
+#include "backend/cuda/tactics/gemm/gemm.h"
+
+/* An operand as the copy engine can see it: lines of constant length at a constant stride. */
+typedef struct pc_matrix_map {
+    bool possible;
+    int64_t offset, stride; /* in elements */
+    pc_expr first_line;     /* of the batch */
+    pc_expr lines;
+} pc_matrix_map;
+
+/* What all configurations of one product share. */
+typedef struct pc_hopper_product {
+    pc_gemm product; /* with the kernel's rows folded, if the windows are mapped so */
+    pc_expr guard;
+    pc_matrix_map a, b;
+    bool windows;  /* the image goes by an im2col map */
+    pc_expr steps; /* along the depth */
+} pc_hopper_product;
+
+typedef enum pc_warp_schedule {
+    PC_SINGLE,    /* one consumer and one tile for each block; several blocks share a multiprocessor */
+    PC_TOGETHER,  /* two consumers share each tile; unless that is split, a block stays on its multiprocessor */
+    PC_ALTERNATE, /* a block stays, and its two consumers take turns */
+} pc_warp_schedule;
+
+typedef struct pc_hopper_configuration {
+    int rows, columns;
+    pc_warp_schedule schedule;
+    int blocks; /* on one multiprocessor */
+    int split;
+    bool paired;
+} pc_hopper_configuration;
+
+static inline int pc_consumers(const pc_hopper_configuration *c) {
+    return c->schedule == PC_SINGLE ? 1 : 2;
+}
+
+/* wgmma takes 64 rows of even a lower tile. */
+static inline int pc_consumer_rows(const pc_hopper_configuration *c) {
+    return PC_MAX(c->schedule == PC_TOGETHER ? c->rows / 2 : c->rows, 64);
+}
+
+static inline int pc_cluster_blocks(const pc_hopper_configuration *c) {
+    return c->paired ? 2 : c->split;
+}
+
+static inline bool pc_gathers(const pc_tiling *tiling) {
+    return tiling->a != PC_TENSOR_MAP || tiling->b != PC_TENSOR_MAP;
+}
+
+/* Sets all but the product and the guard. */
+void pc_map_operands(pc_hopper_product *h);
+/* The members for kernels/gemm_mapped.cuh. One copy brings `box_columns` lines of the second operand. */
+void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_tiling *tiling, int box_columns);
+
+/* In microseconds, as PC_F64. */
+pc_expr pc_hopper_estimate(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling);
+
+#endif

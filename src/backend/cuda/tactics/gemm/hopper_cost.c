@@ -1,0 +1,90 @@
+/* What a configuration of kernels/gemm_hopper.cu should cost. Times are microseconds on an H100 or an H200, and
+ * `bench/products.py tactics` prints how far the estimates are from the timings. */
+#include "backend/cuda/tactics/gemm/hopper.h"
+
+/* ---- A step: 128 bytes of the depth of one tile ---- */
+
+/* A multiprocessor takes in about 128 bytes a nanosecond from the L2 cache. Threads that gather are a fifth slower
+ * than the copy engine. A line that a pair shares costs each of them two thirds. */
+static const double MAPPED_LINE = 1e-3, GATHERED_LINE = 1.2e-3, SHARED_LINE_FACTOR = 0.67;
+/* The producer's four warps need about 150 instructions for a line of weights that they widen, and cannot begin the
+ * next step before its codes have come from the L2 cache. */
+static const double WIDENED_LINE = 1.8e-3, WIDENED_STEP_LATENCY = 0.3;
+/* For each result. The tensor cores take 1/32 of a cycle, and the clock falls once all of them are busy for long. */
+static const double PRODUCT_IN_BURSTS = 1.7e-5, PRODUCT_SUSTAINED = 1.93e-5;
+/* Loads and products compete for shared memory, so the shorter is not hidden altogether. */
+static const double UNHIDDEN_SHARE = 0.04;
+/* Four dependent wgmma instructions and a barrier. */
+static const double SHORTEST_STEP = 0.085;
+/* For each row of a consumer that sums it for a norm. */
+static const double STATISTICS_ROW = 1.6e-3;
+
+static double step_time(const pc_hopper_configuration *c, const pc_tiling *tiling) {
+    const double lines = c->rows + (c->paired ? SHARED_LINE_FACTOR : 1) * c->columns;
+    double loads = lines * (pc_gathers(tiling) ? GATHERED_LINE : MAPPED_LINE);
+    if (tiling->b == PC_WIDENING)
+        loads = PC_MAX(c->columns * WIDENED_LINE, WIDENED_STEP_LATENCY);
+    const double each = c->schedule == PC_SINGLE ? PRODUCT_IN_BURSTS : PRODUCT_SUSTAINED;
+    const double products = PC_MAX(c->rows, 64) * c->columns * each;
+    const double step = PC_MAX(loads, products) + UNHIDDEN_SHARE * PC_MIN(loads, products);
+    return PC_MAX(step, SHORTEST_STEP) + (tiling->statistics ? STATISTICS_ROW * pc_consumer_rows(c) : 0);
+}
+
+/* ---- The epilogue of one tile ---- */
+
+/* For each result. A store with its address, and each byte that is fetched, count as so many instructions. */
+static const double INSTRUCTION = 2.7e-6, STORE_INSTRUCTIONS = 16, FETCHED_BYTE_INSTRUCTIONS = 6;
+/* A cluster's sums: the latency of their way between blocks, and each that a warpgroup sends. */
+static const double EXCHANGE_LATENCY = 0.45, EXCHANGED_SUM = 1.1e-4;
+
+static double epilogue_time(const pc_gemm *product, const pc_hopper_configuration *c, const pc_tiling *tiling) {
+    const double sums = c->rows * c->columns, results = sums / product->parts / c->split;
+    const double instructions = product->epilogue_instructions + STORE_INSTRUCTIONS / tiling->width +
+                                FETCHED_BYTE_INSTRUCTIONS * product->fetched_bytes;
+    const double exchange = c->split > 1 ? EXCHANGE_LATENCY + EXCHANGED_SUM * sums / pc_consumers(c) : 0;
+    return results * instructions * INSTRUCTION + exchange;
+}
+
+/* ---- The kernel ---- */
+
+/* A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some out. */
+static int usable_multiprocessors(const pc_gemm *product, int cluster) {
+    return product->offer->target->multiprocessors - (cluster > 4 ? 20 : cluster > 2 ? 12 : 0);
+}
+
+/* Blocks that share a multiprocessor get in each other's way. Those that must wait for room start with nothing in
+ * flight: each further wave costs so many main loops more, and a block's start. */
+static const double CROWDING = 1.04, LATER_WAVE_LOOPS = 1.3, LATER_WAVE_START = 0.05;
+
+static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
+    const pc_gemm *product = &h->product;
+    const int usable = usable_multiprocessors(product, pc_cluster_blocks(c));
+    const pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
+    const pc_expr blocks = pc_muli(clusters, pc_cluster_blocks(c));
+    const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(blocks, usable));
+    const pc_expr loop = pc_affine(pc_ceil_divi(h->steps, c->split), step_time(c, tiling), 0);
+    const pc_expr epilogue = pc_like(loop, epilogue_time(product, c, tiling));
+    if (c->schedule == PC_TOGETHER)
+        return pc_mul(rounds, pc_add(loop, epilogue));
+
+    const pc_expr overlapped = pc_add(pc_mul(rounds, pc_max(loop, epilogue)), pc_min(loop, epilogue));
+    if (c->schedule == PC_ALTERNATE)
+        return overlapped;
+    const pc_expr later_waves = pc_affine(pc_ceil_divi(blocks, (int64_t)usable * c->blocks), 1, -1);
+    return pc_add(pc_affine(overlapped, CROWDING, 0),
+                  pc_mul(later_waves, pc_affine(loop, LATER_WAVE_LOOPS, LATER_WAVE_START)));
+}
+
+/* Of a product's bytes this share misses the L2 cache, or is not loaded before the wait. */
+static const double UNCACHED_SHARE = 0.62;
+/* Of the lesser of the two times, this much shows. */
+static const double UNOVERLAPPED_SHARE = 0.63;
+/* From the previous kernel's end to the first product. A large block cannot set up beside it, and a pair must meet. */
+static const double START = 1.06, LARGE_BLOCK_START = 0.1, PAIR_START = 0.16;
+
+pc_expr pc_hopper_estimate(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
+    const pc_expr compute = compute_time(h, c, tiling);
+    const pc_expr memory = pc_affine(pc_memory_time(&h->product), UNCACHED_SHARE, 0);
+    const double start = START + (c->schedule == PC_SINGLE ? 0 : LARGE_BLOCK_START) + (c->paired ? PAIR_START : 0);
+    return pc_add(pc_max(compute, memory), pc_affine(pc_min(compute, memory), UNOVERLAPPED_SHARE, start));
+}

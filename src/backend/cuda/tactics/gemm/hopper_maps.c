@@ -1,0 +1,161 @@
+/* How the copy engine sees a product's operands. */
+#include "backend/cuda/tactics/gemm/hopper.h"
+
+static int tile_depth(const pc_gemm *product) {
+    return PC_GEMM_ROW_BYTES / product->element_bytes;
+}
+
+static pc_expr room(const pc_gemm *product, const pc_tensor *tensor) {
+    return pc_capacity(pc_shape_elements(product->pool, &tensor->shape));
+}
+
+static pc_matrix_map map_matrix(const pc_gemm *product, const pc_gemm_operand *operand) {
+    const pc_expr stride = pc_is_int(operand->lines, 1) ? product->depth : operand->line_stride;
+    const pc_expr offset = pc_substitute_var(operand->start, PC_VAR_BATCH, pc_int(product->pool, 0));
+    if (!pc_has_fixed_address(operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
+        !pc_is_const(stride) || stride->value.i <= 0)
+        return (pc_matrix_map){0};
+    pc_matrix_map map = {.offset = offset->value.i, .stride = stride->value.i};
+    map.first_line = pc_divide_exactly(pc_sub(operand->start, offset), stride);
+    map.possible = map.first_line && map.first_line->lo >= 0 && map.offset >= 0;
+    const pc_expr past_first = pc_addi(room(product, operand->tensor), -map.offset - product->depth->value.i);
+    map.lines = pc_addi(pc_divi(past_first, map.stride), 1);
+    if (map.possible && pc_is_int(map.first_line, 0))
+        map.lines = pc_min(map.lines, pc_capacity(operand->lines));
+    map.lines = pc_max(map.lines, pc_int(product->pool, 1));
+    return map;
+}
+
+/* How far the last window's corner lies past the image's last pixel. */
+static int64_t upper_corner(const pc_conv_axis *axis) {
+    return (axis->output->value.i - 1) * axis->stride - axis->pad->value.i - (axis->size->value.i - 1);
+}
+
+static bool axis_is_mappable(const pc_conv_axis *axis) {
+    if (!pc_is_const(axis->size) || !pc_is_const(axis->output) || !pc_is_const(axis->kernel) || !pc_is_const(axis->pad))
+        return false;
+    return axis->size->value.i > 0 && axis->stride <= 8 && axis->dilation < 128 && axis->pad->value.i >= 0 &&
+           axis->pad->value.i < 128 && (axis->kernel->value.i - 1) * axis->dilation < 128 &&
+           upper_corner(axis) > -128 && upper_corner(axis) < 128;
+}
+
+/* Where no window leaves the image sideways, a row of the kernel is contiguous. Read as the channels of overlapping
+ * pixels, it fills a tile's depth even if the channels alone do not. */
+static void fold_kernel_rows(pc_gemm *product) {
+    pc_conv_axis *x = &product->axes[0];
+    if (!pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0 || x->dilation != 1 ||
+        !pc_is_int(x->pad, 0) || upper_corner(x) > 1 - x->kernel->value.i)
+        return;
+    product->channels = pc_mul(product->channels, x->kernel);
+    x->size = pc_addi(x->size, 1 - x->kernel->value.i);
+    x->kernel = pc_int(product->pool, 1);
+}
+
+static bool windows_are_mappable(const pc_gemm *product) {
+    /* Channels past a group's last would be the next group's, not zeros. */
+    return product->rank <= 2 && pc_has_fixed_address(product->a.tensor) && pc_is_const(product->channels) &&
+           pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
+           axis_is_mappable(&product->axes[1]) &&
+           (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
+}
+
+static pc_tensor_map *new_map(const pc_gemm *product, int rank) {
+    pc_tensor_map *map = PC_NEW(product->offer->plan->arena, pc_tensor_map);
+    *map = (pc_tensor_map){.dtype = product->dtype, .rank = rank, .swizzle = PC_GEMM_ROW_BYTES};
+    map->sizes[0] = product->depth;
+    map->strides[0] = pc_int(product->pool, product->element_bytes);
+    map->box[0] = tile_depth(product);
+    return map;
+}
+
+static void set_axis(pc_tensor_map *map, int axis, pc_expr size, int64_t stride, int box) {
+    map->sizes[axis] = size;
+    map->strides[axis] = pc_muli(map->strides[0], stride);
+    map->box[axis] = box;
+}
+
+static void write_map(pc_writer *w, const char *name, const pc_gemm_operand *operand, const pc_tensor_map *map,
+                      int64_t offset) {
+    pc_write_arg(w, "const TensorMap *", name,
+                 (pc_arg){PC_ARG_TENSOR_MAP, operand->tensor, pc_muli(map->strides[0], offset), map});
+}
+
+static void write_windows(pc_writer *w, const pc_gemm *product, int pixels) {
+    const pc_conv_axis *x = &product->axes[0], *y = &product->axes[1];
+    const int64_t pixel = product->pixel_stride->value.i;
+    const int64_t line = pixel * product->a.tensor->shape.dims[product->rank]->value.i;
+    const int64_t image = line * y->size->value.i;
+    pc_tensor_map *map = new_map(product, 4);
+    map->im2col = true;
+    map->sizes[0] = pc_mul(product->batches, product->channels);
+    set_axis(map, 1, x->size, pixel, pixels);
+    set_axis(map, 2, y->size, line, 0);
+    set_axis(map, 3, pc_max(pc_divi(room(product, product->a.tensor), image), pc_int(product->pool, 1)), image, 0);
+    for (int i = 0; i < 2; i++) {
+        map->steps[1 + i] = (int)product->axes[i].stride;
+        map->lower[i] = (int)-product->axes[i].pad->value.i;
+        map->upper[i] = (int)upper_corner(&product->axes[i]);
+    }
+    write_map(w, "a_map", &product->a, map, 0);
+    pc_write_start(w, "a_start", product->a.start);
+}
+
+static void write_mapped_rows(pc_writer *w, const pc_hopper_product *h, int rows) {
+    pc_tensor_map *map = new_map(&h->product, 2);
+    set_axis(map, 1, h->a.lines, h->a.stride, rows);
+    write_map(w, "a_map", &h->product.a, map, h->a.offset);
+    pc_write_start(w, "a_start", h->a.first_line);
+}
+
+/* The order of the axes does what shuffled_column does in kernels/gemm_tiles.cuh. */
+static void write_mapped_columns(pc_writer *w, const pc_hopper_product *h, int columns, int width) {
+    pc_pool *pool = h->product.pool;
+    const bool shuffled = width > 2;
+    const int unit = shuffled ? 4 * width : 1;
+    const int sizes[] = {2, 4, width / 2}, strides[] = {1, width, 2};
+    pc_tensor_map *map = new_map(&h->product, 5);
+    for (int i = 0; i < 3; i++) {
+        const int size = shuffled ? sizes[i] : 1;
+        set_axis(map, 1 + i, pc_int(pool, size), h->b.stride * (shuffled ? strides[i] : 1), size);
+    }
+    set_axis(map, 4, pc_max(pc_divi(h->b.lines, unit), pc_int(pool, 1)), h->b.stride * unit, columns / unit);
+    write_map(w, "b_map", &h->product.b, map, h->b.offset);
+    pc_write_start(w, "b_start", h->b.first_line);
+}
+
+void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_tiling *tiling, int box_columns) {
+    const pc_gemm *product = &h->product;
+    pc_write_define(w, "A_MAPPED_WINDOWS", h->windows);
+    pc_write_define(w, "A_BOUND", !pc_has_fixed_address(product->a.tensor));
+    pc_write_define(w, "B_BOUND", !pc_has_fixed_address(product->b.tensor));
+    if (h->windows)
+        write_windows(w, product, tiling->rows);
+    if (h->a.possible)
+        write_mapped_rows(w, h, tiling->rows);
+    if (h->b.possible)
+        write_mapped_columns(w, h, box_columns, tiling->width);
+}
+
+static void map_windows(pc_hopper_product *h) {
+    pc_gemm folded = h->product;
+    fold_kernel_rows(&folded);
+    const pc_expr taps = pc_mul(folded.axes[0].kernel, folded.axes[1].kernel);
+    const pc_expr steps = pc_mul(taps, pc_ceil_divi(folded.channels, tile_depth(&folded)));
+    /* With few channels the copy engine would bring mostly zeros. */
+    if (2 * steps->value.i <= 3 * h->steps->value.i) {
+        h->windows = true;
+        h->product = folded;
+        h->steps = steps;
+    }
+}
+
+void pc_map_operands(pc_hopper_product *h) {
+    const pc_gemm *product = &h->product;
+    h->steps = pc_ceil_divi(product->depth, tile_depth(product));
+    if (!pc_widens_weights(product))
+        h->b = map_matrix(product, &product->b);
+    if (!product->rank)
+        h->a = map_matrix(product, &product->a);
+    else if (windows_are_mappable(product))
+        map_windows(h);
+}

@@ -1,0 +1,168 @@
+/* The tactics of kernels/stream.cu, through which weights of any type pass at the speed of memory. */
+#include <math.h>
+
+#include "backend/cuda/tactics/gemm/few_rows.h"
+
+enum { WARPS = 8, TILE_COLUMNS = 16, MOST_UNITS = 8, MOST_STAGES = 8, MOST_STAGED_BYTES = 40 << 10 };
+/* A ring leaves room for the next kernel's beside it. Stages are few and long, since each costs a barrier. */
+enum { RING_BYTES = 96 << 10, STAGE_BYTES = 24 << 10, FEWEST_STAGES = 3 };
+/* What all blocks ask of the L2 cache before they wait, beyond their rings. */
+enum { PREFETCHED_BYTES = 8 << 20 };
+
+/* As in kernels/stream.cu. */
+typedef struct layout {
+    int lines, columns, split;
+    int tiles, warps_deep, units;
+    int stage_depth, stage_bytes, turns, stages;
+    int64_t blocks;
+} layout;
+
+static int64_t ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+
+static int unit_depth(const pc_few_rows *few) {
+    return 64 / few->product->element_bytes;
+}
+
+static void set_units(const pc_few_rows *few, const pc_prologue *prologue, layout *l, int units) {
+    const int unit_bytes = unit_depth(few) * pc_dtype_bits(few->product->code) / 8, count = l->warps_deep * units;
+    l->units = units;
+    l->stage_depth = count * unit_depth(few);
+    l->stage_bytes = l->columns * (count * unit_bytes + PC_MAX(unit_bytes, 16));
+    if (!prologue || !prologue->makes_lines)
+        l->stage_bytes += l->lines * (count + 1) * 64;
+    l->turns = (int)ceil_div(few->depth / l->split, l->stage_depth);
+}
+
+/* A warp's units are all inside the depth or all outside, and so are the stages of a cluster's blocks. */
+static bool divides_depth(const pc_few_rows *few, const layout *l) {
+    return few->depth % (l->split > 1 ? l->split * l->stage_depth : l->units * unit_depth(few)) == 0;
+}
+
+/* Works out the rest from the lines, the columns and the split. False if they do not suit the product. */
+static bool lay_out(const pc_few_rows *few, const pc_prologue *prologue, layout *l) {
+    l->tiles = l->columns > TILE_COLUMNS ? 2 : 1;
+    l->warps_deep = WARPS * l->tiles * TILE_COLUMNS / l->columns;
+    l->blocks = ceil_div(few->columns * few->product->parts, l->columns) * l->split;
+    set_units(few, prologue, l, MOST_UNITS);
+    while (l->units > 1 && (l->stage_bytes > STAGE_BYTES || l->stage_depth > few->depth || !divides_depth(few, l)))
+        set_units(few, prologue, l, l->units / 2);
+    const int64_t sharing = PC_MIN(ceil_div(l->blocks, few->offer->target->multiprocessors), 2);
+    const int ring = PC_MIN(RING_BYTES, few->offer->target->shared_bytes / 2) / (int)sharing;
+    l->stages = PC_MIN(PC_MAX(ring / l->stage_bytes, FEWEST_STAGES), PC_MIN(l->turns, MOST_STAGES));
+    /* A column's part of a stage is whole vectors. */
+    return divides_depth(few, l) && l->stage_depth * pc_dtype_bits(few->product->code) % 128 == 0;
+}
+
+/* ---- Estimates, in microseconds ---- */
+
+/* The latency of the first loads and of the last stores; what a cluster's exchange, and a prologue's line, add. */
+static const double START = 1.3, EXCHANGE = 0.4, STAGED_LINE = 0.3;
+/* For each multiprocessor: its share of memory, where loads start before the wait, and of the L2 cache. */
+static const double MEMORY_BYTES = 30e3, CACHE_BYTES = 60e3;
+/* The weights that a multiprocessor widens, and those that it multiplies with eight lines or, in float32, with one. */
+static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 250e3, FLOAT_WEIGHTS = 100e3;
+/* Of the times that overlap the longest, this much shows. */
+static const double UNHIDDEN_SHARE = 0.3;
+
+static double estimate(const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
+    const pc_gemm *product = few->product;
+    const int multiprocessors = few->offer->target->multiprocessors;
+    const double rounds = (double)ceil_div(l->blocks, multiprocessors), depth = (double)few->depth / l->split;
+    const double weights = rounds * l->columns * depth, line_bytes = rounds * l->lines * depth * product->element_bytes;
+    const double memory =
+        (double)l->blocks * l->columns * depth * pc_weight_bytes(product) / multiprocessors / MEMORY_BYTES;
+    const double cache = (weights * pc_weight_bytes(product) + line_bytes) / CACHE_BYTES;
+    const double products =
+        pc_is_half(product->dtype) ? (double)ceil_div(l->lines, 8) / MULTIPLIED_WEIGHTS : l->lines / FLOAT_WEIGHTS;
+    const double compute = weights * (products + (pc_widens_weights(product) ? 1 / WIDENED_WEIGHTS : 0));
+    const double longest = fmax(memory, fmax(cache, compute));
+    const double latency =
+        START + (l->split > 1 ? EXCHANGE : 0) + (prologue ? STAGED_LINE * l->lines * sqrt(rounds) : 0);
+    return latency + longest + UNHIDDEN_SHARE * (memory + cache + compute - longest);
+}
+
+/* ---- Tactics ---- */
+
+static void write_prefetches(pc_writer *w, const pc_few_rows *few, const layout *l) {
+    const int64_t stage = (int64_t)l->columns * l->stage_depth * pc_dtype_bits(few->product->code) / 8;
+    pc_write_define(w, "PREFETCHED", PC_MIN(PREFETCHED_BYTES / (l->blocks * stage), l->turns - l->stages));
+    pc_tensor *scales = pc_scales_of(few->product);
+    int64_t bytes = 0;
+    if (scales && scales->storage == PC_CONSTANT)
+        bytes = pc_shape_elements(few->pool, &scales->shape)->value.i * (int64_t)precast_dtype_size(scales->dtype);
+    const pc_expr share = pc_int(few->pool, bytes / l->blocks / 16 * 16);
+    pc_write_arg(w, "const char *", "scales", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = bytes ? scales : NULL});
+    pc_write_arg(w, "u32", "scales_share", (pc_arg){.kind = PC_ARG_VALUE, .value = share});
+}
+
+static const char *name_of(pc_arena *arena, const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
+    return pc_format(arena, "matvec.stream.%dx%d%s%s%s", l->lines, l->columns,
+                     l->split > 1 ? pc_format(arena, ".split%d", l->split) : "", prologue ? ".staged" : "",
+                     few->product->parts > 1 ? ".gated" : "");
+}
+
+static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
+    const pc_gemm *product = few->product;
+    const pc_few_rows_kernel kernel = {l->lines, prologue, few->columns % 4 ? 1 : 4, WARPS, l->blocks};
+    const int sums_bytes = l->warps_deep * l->lines * (l->columns + 4) * 4;
+    const int ring_bytes = PC_MAX(l->stages * l->stage_bytes, sums_bytes);
+    const int warp_depth = l->units * unit_depth(few), group = pc_weight_group(product, warp_depth);
+    pc_writer *w = pc_start_few_rows(few, &kernel);
+    pc_write_define(w, "BLOCK_COLUMNS", l->columns);
+    pc_write_define(w, "SPLIT", l->split);
+    pc_write_define(w, "TILES", l->tiles);
+    pc_write_define(w, "UNITS", l->units);
+    pc_write_define(w, "STAGES", l->stages);
+    pc_write_define(w, "RING_BYTES", ring_bytes);
+    pc_write_define(w, "WIDTH", kernel.width);
+    pc_write_define(w, "PARTS", product->parts);
+    pc_write_define(w, "TENSOR_CORES", pc_is_half(product->dtype));
+    pc_write_weights(w, product, group, warp_depth / group);
+    write_prefetches(w, few, l);
+    const int cluster_bytes = (l->split > 1 ? l->lines * l->columns * 4 : 0) + 16;
+    const int prologue_bytes = prologue ? pc_write_prologue(w, few, prologue, l->lines, WARPS) : 0;
+    const int shared_bytes = ring_bytes + cluster_bytes + prologue_bytes;
+    if (shared_bytes > few->offer->target->shared_bytes)
+        return;
+
+    pc_tactic *tactic = pc_new_few_rows_tactic(few, &kernel, name_of(w->arena, few, prologue, l));
+    tactic->estimate = pc_number(few->pool, PC_F64, estimate(few, prologue, l));
+    pc_launch *launch = pc_writer_finish(w, tactic, "stream.cu", WARPS * 32, l->lines <= 32 ? 2 : 1);
+    launch->grid[0] = pc_few_rows_grid(few, &kernel);
+    launch->cluster[0] = l->split;
+    launch->shared_bytes = shared_bytes;
+}
+
+/* Offers the layouts for this many lines whose estimates are near the best. */
+static void offer_lines(const pc_few_rows *few, const pc_prologue *prologue, int lines) {
+    static const double WORTH_OFFERING = 1.3;
+    enum { WIDTHS = 4, SPLITS = 3 };
+    if (few->lines->lo > lines || (prologue && pc_staged_bytes(few, prologue, lines) > MOST_STAGED_BYTES))
+        return;
+    layout layouts[WIDTHS * SPLITS];
+    int count = 0;
+    double best = INFINITY;
+    const bool may_split = few->offer->target->hopper && few->columns % 4 == 0;
+    for (int i = 0; i < WIDTHS * (may_split ? SPLITS : 1); i++) {
+        layout *l = &layouts[count];
+        *l = (layout){.lines = lines, .columns = TILE_COLUMNS << i % WIDTHS, .split = 1 << i / WIDTHS};
+        const int pieces = lines * l->columns / few->product->parts / 4;
+        if (2 * l->columns < lines || pieces % l->split || !lay_out(few, prologue, l))
+            continue;
+        best = fmin(best, estimate(few, prologue, l));
+        count++;
+    }
+    for (int i = 0; i < count; i++)
+        if (estimate(few, prologue, &layouts[i]) <= WORTH_OFFERING * best)
+            add_tactic(few, prologue, &layouts[i]);
+}
+
+void pc_offer_streamed_weights(const pc_few_rows *few, const pc_prologue *prologue) {
+    static const int with_prologue[] = {1, 4, 0}, in_float32[] = {1, 4, 8, 0},
+                     on_tensor_cores[] = {1, 8, 16, 32, 64, 0};
+    const int *lines = prologue ? with_prologue : pc_is_half(few->product->dtype) ? on_tensor_cores : in_float32;
+    for (int i = 0; lines[i] && (!i || few->lines->hi > lines[i - 1]); i++)
+        offer_lines(few, prologue, lines[i]);
+}
