@@ -97,6 +97,8 @@ static void print_step(page *p, const json_t *step) {
              escaped(p, pc_report_operators(arena, step)),
              field(p, json_array_get(nodes, json_array_size(nodes) - 1), "name"),
              escaped(p, pc_report_outputs(arena, step)));
+    if (json_array_size(pc_member(step, "operands")))
+        pc_print(p->text, "<div>%s</div>", escaped(p, pc_report_operands(arena, step)));
     for (size_t i = 0; i < json_array_size(tactics); i++)
         pc_print(p->text, "<div title=\"%s\">%s</div>", field(p, json_array_get(tactics, i), "when"),
                  field(p, json_array_get(tactics, i), "name"));

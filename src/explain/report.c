@@ -56,6 +56,25 @@ static json_t *nodes_json(const reporter *r, const pc_step *step) {
     return list;
 }
 
+static json_t *operands_json(const reporter *r, const pc_step *step) {
+    pc_expr elements[3] = {0};
+    json_t *list = pc_json(r->arena, "[]");
+    if (step->kind == PC_STEP_MATMUL) {
+        elements[0] = step->matmul.a;
+        elements[1] = step->matmul.b;
+    } else if (step->kind == PC_STEP_ATTENTION) {
+        elements[0] = step->attention.q;
+        elements[1] = step->attention.k;
+        elements[2] = step->attention.v;
+    }
+    for (int i = 0; step->kind == PC_STEP_CONV ? i < 2 : i < 3 && elements[i]; i++) {
+        const pc_tensor *tensor = elements[i] ? pc_tensor_of(r->plan, elements[i]) : step->inputs.items[i];
+        precast_dtype dtype = i == 1 && pc_has_packed_weights(step) ? step->matmul.code : tensor->dtype;
+        pc_json_append(list, pc_json(r->arena, "s", precast_dtype_name(dtype)));
+    }
+    return list;
+}
+
 static json_t *tactics_json(const reporter *r, const pc_step *step) {
     json_t *list = pc_json(r->arena, "[]");
     for (int i = 0; i < step->tactics.count; i++) {
@@ -121,6 +140,8 @@ static json_t *step_json(reporter *r, const pc_step *step) {
         "place_reason", pc_json_text(arena, step->place_reason), "nodes", nodes_json(r, step), "reads",
         tensors_json(r, pc_step_reads(arena, r->plan, step)), "writes", tensors_json(r, pc_step_writes(arena, step)),
         "tactics", tactics_json(r, step), "microseconds", take_time(r, step));
+    pc_json_set(object, "operands", operands_json(r, step));
+    pc_json_set(object, "float_reason", pc_json_text(arena, step->float_reason));
     r->kernel_steps += pc_is_kernel(step);
     r->host_kernels += pc_is_kernel(step) && step->place == PC_ON_HOST;
     r->host_points += !pc_is_kernel(step) && step->kind != PC_STEP_REQUIRE;
@@ -299,6 +320,16 @@ const char *pc_report_totals(pc_arena *arena, const json_t *plan) {
         pc_print(&text, "%s = %lld, ", name, (long long)json_integer_value(size));
     }
     pc_print(&text, "%s at 1.", json_object_size(sizes) ? "other sizes" : "every dynamic size");
+    return pc_text_string(&text);
+}
+
+const char *pc_report_operands(pc_arena *arena, const json_t *step) {
+    const json_t *operands = pc_member(step, "operands");
+    pc_text text = {.arena = arena};
+    for (size_t i = 0; i < json_array_size(operands); i++)
+        pc_print(&text, "%s%s", i ? " x " : "", json_string_value(json_array_get(operands, i)));
+    if (json_is_string(pc_member(step, "float_reason")))
+        pc_print(&text, ", in floats: %s", pc_json_string(step, "float_reason"));
     return pc_text_string(&text);
 }
 

@@ -17,6 +17,8 @@ const char *pc_format_bytes(pc_arena *arena, double bytes);
 const char *pc_report_operators(pc_arena *arena, const json_t *step);
 /* "12 kernel steps in 1 segment, ..." */
 const char *pc_report_totals(pc_arena *arena, const json_t *plan);
+/* "int8 x int8", with the reason if a quantised step multiplies floats; "" for a step that is no product. */
+const char *pc_report_operands(pc_arena *arena, const json_t *step);
 /* The tensors that a step writes, with their types and shapes. */
 const char *pc_report_outputs(pc_arena *arena, const json_t *step);
 

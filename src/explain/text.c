@@ -26,6 +26,8 @@ static void print_step(pc_text *text, const json_t *step, int indent, bool has_d
     if (json_array_size(nodes))
         pc_print(text, "%*s%s, up to '%s'\n", indent + 4, "", pc_report_operators(text->arena, step),
                  pc_json_string(json_array_get(nodes, json_array_size(nodes) - 1), "name"));
+    if (json_array_size(pc_member(step, "operands")))
+        pc_print(text, "%*s%s\n", indent + 4, "", pc_report_operands(text->arena, step));
     const json_t *blocks = pc_member(step, "blocks");
     if (has_device && !strcmp(pc_json_string(step, "place"), "host") && !json_array_size(blocks))
         pc_print(text, "%*son the CPU: %s\n", indent + 4, "", pc_json_string(step, "place_reason"));

@@ -77,6 +77,8 @@ pc_expr pc_bits(precast_dtype dtype, pc_expr x) {
 pc_expr pc_unbits(precast_dtype dtype, pc_expr bits) {
     pc_scalar code = {.i = dtype};
     check_form(PC_UNBITS, pc_class_of(dtype), code, &bits, 1);
+    if (bits->op == PC_BITS && bits->value.i == dtype && pc_dtype_bits(dtype) == 8)
+        return pc_narrow(dtype, bits->args[0]);
     return fold(PC_UNBITS, pc_class_of(dtype), code, &bits, 1);
 }
 

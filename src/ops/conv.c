@@ -21,8 +21,7 @@ static pc_tensor *emit_direct_conv(pc_lower *l, pc_tensor *x, pc_tensor *w, cons
                        pc_reduce(PC_ADD, k, pc_mul(pc_at_if(l, x, from, inside), pc_at(l, w, tap))));
 }
 
-static pc_tensor *emit_unbiased_conv(pc_lower *l) {
-    pc_tensor *x = pc_float_input(l, 0), *w = pc_input_like(l, 1, x);
+pc_tensor *pc_emit_unbiased_conv(pc_lower *l, pc_tensor *x, pc_tensor *w) {
     pc_window window = window_for(l, x, w);
     pc_conv conv = {.rank = window.rank, .groups = pc_attr_count(l, "group", 1)};
     pc_expr channels = pc_muli(w->shape.dims[1], conv.groups);
@@ -39,6 +38,11 @@ static pc_tensor *emit_unbiased_conv(pc_lower *l) {
         conv.output[axis] = window.output[axis];
     }
     return pc_emit_conv(l, x->dtype, x, w, &conv);
+}
+
+static pc_tensor *emit_unbiased_conv(pc_lower *l) {
+    pc_tensor *x = pc_float_input(l, 0);
+    return pc_emit_unbiased_conv(l, x, pc_input_like(l, 1, x));
 }
 
 /* `value`, an element of a result with this shape, plus its channel's bias if the input is there. */

@@ -26,7 +26,8 @@ static void add_operands(pc_lower *l, pc_tensors *operands, int first, int count
 
 /* The result of the operator that is named after "QLinear". */
 static pc_tensor *float_result(pc_lower *l, pc_tensors operands) {
-    int opset = (int)pc_attr_count(l, "opset", FLOAT_OPSET);
+    /* QLinearSoftmax's axis is the last by default, whichever opset it names. */
+    int opset = pc_attr(l, "axis", PC_ATTRIBUTE_INTS) ? (int)pc_attr_count(l, "opset", FLOAT_OPSET) : FLOAT_OPSET;
     return pc_lower_as(l, NULL, l->node->op_type + strlen("QLinear"), opset, operands.items, operands.count);
 }
 

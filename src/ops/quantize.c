@@ -20,15 +20,28 @@ static pc_expr parameter(pc_lower *l, pc_tensor *values, const pc_tensor *x, pc_
     return pc_at(l, pc_with_shape(l, values, shape, "a scale or zero point"), index);
 }
 
-/* Rounds, adds the zero point and saturates. */
+/* Rounds, adds the zero point and saturates. The passes know this form, and that of from_code. */
 static pc_expr to_code(pc_lower *l, pc_expr scaled, pc_expr zero_point, precast_dtype dtype) {
+    if (pc_dtype_bits(dtype) <= 16) {
+        pc_expr sum = pc_add(pc_unary(PC_RINT, scaled), pc_cast(scaled->type, zero_point));
+        return pc_cast(PC_INT,
+                       pc_clamp(sum, pc_cast(sum->type, pc_bottom(l, dtype)), pc_cast(sum->type, pc_top(l, dtype))));
+    }
     pc_expr code = pc_add(pc_to_index(pc_unary(PC_RINT, scaled)), zero_point);
     return pc_clamp(code, pc_bottom(l, dtype), pc_top(l, dtype));
 }
 
-static void lower_quantize(pc_lower *l) {
-    pc_tensor *x = pc_numeric_input(l, 0), *scale = pc_numeric_input(l, 1), *zero = pc_optional_numeric(l, 2);
-    precast_dtype dtype = zero ? zero->dtype : pc_attr_dtype(l, "output_dtype", PRECAST_UINT8);
+/* `zero_point` may be NULL. Floats hold codes of up to 16 bits exactly. */
+static pc_expr from_code(pc_expr code, pc_expr zero_point, pc_expr scale) {
+    if (code->type != PC_INT || code->hi <= UINT16_MAX) {
+        code = pc_cast(scale->type, code);
+        zero_point = zero_point ? pc_cast(scale->type, zero_point) : NULL;
+    }
+    return pc_mul(pc_cast(scale->type, zero_point ? pc_sub(code, zero_point) : code), scale);
+}
+
+/* `zero` may be NULL. */
+static pc_tensor *emit_codes(pc_lower *l, pc_tensor *x, pc_tensor *scale, pc_tensor *zero, precast_dtype dtype) {
     precast_dtype precision = pc_attr_dtype(l, "precision", scale->dtype);
     if (dtype == PRECAST_BOOL || pc_dtype_bits(dtype) > 32)
         pc_invalid(l, "%s is not a quantised type", precast_dtype_name(dtype));
@@ -38,18 +51,22 @@ static void lower_quantize(pc_lower *l) {
     pc_index index = pc_vars(&x->shape);
     pc_expr value = pc_div(pc_cast(type, pc_at(l, x, index)), pc_cast(type, parameter(l, scale, x, index)));
     value = pc_narrow(precision, value);
-    if (pc_is_integer(dtype)) {
-        value = to_code(l, value, zero ? parameter(l, zero, x, index) : pc_int(l->pool, 0), dtype);
-    } else {
-        value = pc_cast(PC_F32, value);
-        if (zero)
-            value = pc_add(value, parameter(l, zero, x, index));
-        double most = pc_dtype_highest(dtype).f;
-        if (pc_attr_int(l, "saturate", 1))
-            value = pc_clamp(value, pc_like(value, -most), pc_like(value, most));
-        value = pc_narrow(dtype, value);
-    }
-    pc_output(l, 0, pc_emit_map(l, dtype, &x->shape, value));
+    if (pc_is_integer(dtype))
+        return pc_emit_map(l, dtype, &x->shape,
+                           to_code(l, value, zero ? parameter(l, zero, x, index) : pc_int(l->pool, 0), dtype));
+    value = pc_cast(PC_F32, value);
+    if (zero)
+        value = pc_add(value, parameter(l, zero, x, index));
+    double most = pc_dtype_highest(dtype).f;
+    if (pc_attr_int(l, "saturate", 1))
+        value = pc_clamp(value, pc_like(value, -most), pc_like(value, most));
+    return pc_emit_map(l, dtype, &x->shape, pc_narrow(dtype, value));
+}
+
+static void lower_quantize(pc_lower *l) {
+    pc_tensor *x = pc_numeric_input(l, 0), *scale = pc_numeric_input(l, 1), *zero = pc_optional_numeric(l, 2);
+    pc_output(l, 0,
+              emit_codes(l, x, scale, zero, zero ? zero->dtype : pc_attr_dtype(l, "output_dtype", PRECAST_UINT8)));
 }
 
 static void lower_dequantize(pc_lower *l) {
@@ -59,14 +76,34 @@ static void lower_dequantize(pc_lower *l) {
     if (x->dtype == PRECAST_BOOL || !pc_is_float(dtype))
         pc_invalid(l, "%s cannot be dequantised to %s", precast_dtype_name(x->dtype), precast_dtype_name(dtype));
     pc_index index = pc_vars(&x->shape);
-    pc_expr value = pc_at(l, x, index);
-    if (pc_optional_input(l, 2))
-        value = pc_sub(value, parameter(l, pc_input_like(l, 2, x), x, index));
-    pc_class type = pc_class_of(dtype);
-    value = pc_mul(pc_cast(type, value), pc_cast(type, parameter(l, scale, x, index)));
+    pc_expr zero_point = pc_optional_input(l, 2) ? parameter(l, pc_input_like(l, 2, x), x, index) : NULL;
+    pc_expr value =
+        from_code(pc_at(l, x, index), zero_point, pc_cast(pc_class_of(dtype), parameter(l, scale, x, index)));
     pc_output(l, 0, pc_emit_map(l, dtype, &x->shape, value));
 }
 
+/* TensorRT's own pair for float8_e4m3fn, whose codes are declared to be uint8. */
+static void lower_tensorrt_quantize(pc_lower *l) {
+    pc_tensor *x = pc_float_input(l, 0), *codes = emit_codes(l, x, pc_float_input(l, 1), NULL, PRECAST_FLOAT8_E4M3FN);
+    pc_expr bits = pc_bits(codes->dtype, pc_at(l, codes, pc_vars(&x->shape)));
+    pc_output(l, 0, pc_emit_map(l, PRECAST_UINT8, &x->shape, bits));
+}
+
+static void lower_tensorrt_dequantize(pc_lower *l) {
+    pc_tensor *x = pc_numeric_input(l, 0), *scale = pc_float_input(l, 1);
+    pc_index index = pc_vars(&x->shape);
+    if (x->dtype == PRECAST_UINT8 || x->dtype == PRECAST_INT8) {
+        pc_expr bits = pc_narrow(PRECAST_UINT8, pc_at(l, x, index));
+        x = pc_emit_map(l, PRECAST_FLOAT8_E4M3FN, &x->shape, pc_unbits(PRECAST_FLOAT8_E4M3FN, bits));
+    }
+    if (x->dtype != PRECAST_FLOAT8_E4M3FN)
+        pc_invalid(l, "its codes are %s, but must have 8 bits", precast_dtype_name(x->dtype));
+    pc_output(
+        l, 0,
+        pc_emit_map(l, scale->dtype, &x->shape, from_code(pc_at(l, x, index), NULL, parameter(l, scale, x, index))));
+}
+
+/* The scale and the zero point hold the same reductions, so that one step can make both. */
 static pc_quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
     pc_shape scalar = {0};
     pc_expr ends[2], zero = pc_number(l->pool, PC_F32, 0);
@@ -79,7 +116,7 @@ static pc_quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
     pc_expr range = pc_sub(ends[1], ends[0]);
     pc_expr step = pc_select(pc_eq(range, zero), pc_like(zero, 1), pc_div(range, pc_like(zero, UINT8_MAX)));
     pc_quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &scalar, step)};
-    pc_expr lowest = pc_div(pc_neg(ends[0]), pc_only(l, q.scale));
+    pc_expr lowest = pc_div(pc_neg(ends[0]), step);
     q.zero_point = pc_emit_map(l, PRECAST_UINT8, &scalar, to_code(l, lowest, pc_int(l->pool, 0), PRECAST_UINT8));
     pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, pc_vars(&x->shape))), pc_only(l, q.scale));
     q.codes = pc_emit_map(l, PRECAST_UINT8, &x->shape, to_code(l, scaled, pc_only(l, q.zero_point), PRECAST_UINT8));
@@ -94,47 +131,6 @@ static void lower_dynamic_quantize(pc_lower *l) {
 }
 
 /* ---- Exact products of 8-bit codes ---- */
-
-/* Codes less their zero points are at most 255 in size, which every floating type of a product holds exactly,
- * and float32 holds any sum of this many of their products. So integer products run on the float kernels,
- * a stretch of the depth at a time, and only the stretches are added as integers. */
-enum { EXACT_DEPTH = 256 };
-
-/* [..., rows, columns] as [..., stretches, rows, columns], with `axis` cut into stretches and filled with zeros. */
-static pc_tensor *in_stretches(pc_lower *l, const pc_tensor *x, int axis, pc_expr count, pc_expr length) {
-    int first = x->shape.rank - 2;
-    pc_shape shape = {0};
-    pc_push_dims(l, &shape, &x->shape, 0, first);
-    pc_push_dim(l, &shape, count);
-    pc_push_dims(l, &shape, &x->shape, first, first + 2);
-    shape.dims[axis + 1] = length;
-    pc_index to = pc_vars(&shape), from = to;
-    from.at[first] = to.at[first + 1];
-    from.at[first + 1] = to.at[first + 2];
-    from.at[axis] = pc_add(pc_mul(to.at[first], length), from.at[axis]);
-    return pc_emit_map(l, x->dtype, &shape, pc_at_if(l, x, from, pc_lt(from.at[axis], x->shape.dims[axis])));
-}
-
-/* The int32 product of two stacks of matrices of centred codes. */
-static pc_tensor *emit_exact_product(pc_lower *l, pc_tensor *a, pc_tensor *b) {
-    pc_expr depth =
-        pc_require_equal(l, a->shape.dims[a->shape.rank - 1], b->shape.dims[b->shape.rank - 2], "the inner sizes");
-    if (depth->hi <= EXACT_DEPTH)
-        return pc_emit_matmul(l, PRECAST_INT32, a, b);
-    pc_expr count = pc_ceil_divi(depth, EXACT_DEPTH);
-    pc_expr length = pc_is_const(depth) ? pc_ceil_div(depth, count) : pc_int(l->pool, EXACT_DEPTH);
-    a = in_stretches(l, a, a->shape.rank - 1, count, length);
-    pc_tensor *parts = pc_emit_matmul(l, PRECAST_INT32, a, in_stretches(l, b, b->shape.rank - 2, count, length));
-    int first = parts->shape.rank - 3;
-    pc_shape shape = {0};
-    pc_push_dims(l, &shape, &parts->shape, 0, first);
-    pc_push_dims(l, &shape, &parts->shape, first + 1, first + 3);
-    pc_index to = pc_vars(&shape), from = to;
-    from.at[first] = pc_reduce_var(count);
-    from.at[first + 1] = to.at[first];
-    from.at[first + 2] = to.at[first + 1];
-    return pc_emit_map(l, PRECAST_INT32, &shape, pc_reduce(PC_ADD, from.at[first], pc_at(l, parts, from)));
-}
 
 /* An element of a scale or zero point: a vector runs along `axis`, and anything else broadcasts. */
 static pc_expr along(pc_lower *l, const pc_tensor *values, const pc_shape *shape, int axis) {
@@ -156,18 +152,19 @@ pc_quantized pc_quantized_input(pc_lower *l, int codes, int scale, int zero_poin
     return q;
 }
 
+/* A product of these is exact as it stands. The passes give it the codes themselves. */
 static pc_tensor *centred(pc_lower *l, const pc_quantized *q, int axis) {
     const pc_shape *shape = &q->codes->shape;
     pc_expr value = pc_at(l, q->codes, pc_vars(shape));
     if (q->zero_point)
         value = pc_sub(value, along(l, q->zero_point, shape, axis));
-    return pc_emit_map(l, PRECAST_FLOAT32, shape, pc_cast(PC_F32, value));
+    return pc_emit_map(l, PRECAST_INT32, shape, value);
 }
 
 pc_tensor *pc_emit_dequantized(pc_lower *l, const pc_quantized *q, int axis) {
     const pc_shape *shape = &q->codes->shape;
-    pc_expr value = pc_at(l, centred(l, q, axis), pc_vars(shape));
-    value = pc_mul(value, along(l, q->scale, shape, axis));
+    pc_expr zero_point = q->zero_point ? along(l, q->zero_point, shape, axis) : NULL;
+    pc_expr value = from_code(pc_at(l, q->codes, pc_vars(shape)), zero_point, along(l, q->scale, shape, axis));
     return pc_emit_map(l, q->scale->dtype, shape, pc_cast(pc_class_of(q->scale->dtype), value));
 }
 
@@ -182,11 +179,8 @@ pc_tensor *pc_emit_quantized(pc_lower *l, const pc_tensor *x, int scale, precast
 static pc_tensor *emit_integer_matmul(pc_lower *l, const pc_quantized *a, const pc_quantized *b) {
     int left = pc_with_rank(l, a->codes, 1, PRECAST_MAX_RANK, "the first factor")->shape.rank;
     int right = pc_with_rank(l, b->codes, 1, PRECAST_MAX_RANK, "the second factor")->shape.rank;
-    pc_tensor *x = centred(l, a, left - 2), *y = centred(l, b, right == 1 ? -1 : right - 1);
-    if (left > 1 && right > 1)
-        return emit_exact_product(l, x, y);
-    x = pc_emit_cast(l, x, PRECAST_INT32);
-    return pc_emit_product(l, PRECAST_INT32, x, pc_emit_cast(l, y, PRECAST_INT32));
+    pc_tensor *x = centred(l, a, left - 2);
+    return pc_emit_product(l, PRECAST_INT32, x, centred(l, b, right == 1 ? -1 : right - 1));
 }
 
 /* The product of the two scales at each element of the product of the codes. */
@@ -253,24 +247,8 @@ static void lower_quantized_gemm(pc_lower *l) {
 static pc_tensor *emit_integer_conv(pc_lower *l, const pc_quantized *image, const pc_quantized *filters) {
     int rank = pc_with_rank(l, image->codes, 3, PRECAST_MAX_RANK, "the input")->shape.rank;
     pc_with_rank(l, filters->codes, rank, rank, "the weights");
-    pc_tensor *x = centred(l, image, -1), *w = centred(l, filters, 0);
-    pc_window window = pc_window_of(l, rank - 2, w->shape.dims + 2);
-    pc_slide(l, &window, x->shape.dims + 2, false);
-    pc_expr groups = pc_int(l->pool, pc_attr_count(l, "group", 1)),
-            depth = pc_shape_product(l->pool, &w->shape, 1, rank);
-    pc_require_equal(l, x->shape.dims[1], pc_mul(groups, w->shape.dims[1]), "the numbers of input channels");
-    pc_shape result = pc_image_shape(x->shape.dims[0], w->shape.dims[0], window.rank, window.output);
-    pc_shape patches = PC_SHAPE(x->shape.dims[0], groups, depth, pc_shape_product(l->pool, &result, 2, rank));
-
-    pc_index i = pc_vars(&patches), tap = {0}, from = {0};
-    pc_unravel(&w->shape, i.at[2], tap.at);
-    pc_unravel(&result, i.at[3], from.at);
-    from.at[0] = i.at[0];
-    from.at[1] = pc_add(pc_mul(i.at[1], w->shape.dims[1]), tap.at[1]);
-    pc_expr inside = pc_move_to_tap(&window, &x->shape, tap, &from);
-    pc_tensor *columns = pc_emit_map(l, x->dtype, &patches, pc_at_if(l, x, from, inside));
-    pc_shape rows = PC_SHAPE(groups, pc_split_dim(l, w->shape.dims[0], groups, "the number of filters"), depth);
-    return pc_emit_reshape(l, emit_exact_product(l, pc_emit_reshape(l, w, &rows), columns), &result);
+    pc_tensor *x = centred(l, image, -1);
+    return pc_emit_unbiased_conv(l, x, centred(l, filters, 0));
 }
 
 static void lower_conv_integer(pc_lower *l) {
@@ -300,5 +278,7 @@ const pc_operator pc_quantize_operators[] = {
     {"MatMulIntegerToFloat", lower_matmul_integer_to_float, 0, PC_MICROSOFT},
     {"QGemm", lower_quantized_gemm, 0, PC_MICROSOFT},
     {"QuantizeLinear", lower_quantize, 0, PC_MICROSOFT},
+    {"TRT_FP8DequantizeLinear", lower_tensorrt_dequantize, 0, "trt"},
+    {"TRT_FP8QuantizeLinear", lower_tensorrt_quantize, 0, "trt"},
     {0},
 };

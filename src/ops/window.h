@@ -29,5 +29,7 @@ pc_expr pc_window_tap(const pc_window *window, int axis, pc_expr stop, pc_expr t
 pc_expr pc_move_to_tap(const pc_window *window, const pc_shape *image, pc_index tap, pc_index *index);
 /* [images, channels, sizes...] */
 pc_shape pc_image_shape(pc_expr images, pc_expr channels, int rank, const pc_expr *sizes);
+/* The convolution that the node's attributes describe. */
+pc_tensor *pc_emit_unbiased_conv(pc_lower *l, pc_tensor *x, pc_tensor *w);
 
 #endif

@@ -1,6 +1,6 @@
 /* Finds attention by its meaning: a product whose elements reach, through maps alone, nothing but the
  * left operand of a second product, and arrive there as a softmax along its depth. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 
 enum { MAX_CHAIN = 48, MAX_READS = 64, MAX_HEAD_SIZE = 256, MAX_VIEWS = 32 };
 
@@ -167,6 +167,7 @@ static bool find_softmax(match *m) {
         weight = pc_expand_all(m->pass, store, weight);
     }
     weight = unrounded(m, weight);
+    weight = pc_without_pair(weight); /* the weights never reach memory, so rounding them would gain nothing */
     m->zero_empty_rows = under_nan_guard(weight) != NULL;
     pc_expr score = softmax_argument(m, m->zero_empty_rows ? unrounded(m, under_nan_guard(weight)) : weight);
     return score && mark_accumulator(m, score);

@@ -1,11 +1,11 @@
 /* Gives convolutions the forms that run fastest. The maps that this adds fuse with whatever makes the
  * input, which for an image is the transposition to channels-last. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 
 enum {
-    CHANNEL_ALIGNMENT = 8, /* 16 bytes of 16-bit elements */
-    SMALL_PATCH = 32,      /* elements: writing such patches out costs less than padding their channels */
-    MOST_REPEATS = 4,      /* of one pixel, in the windows that are written out */
+    FEW_CHANNELS = 8,
+    SMALL_PATCH = 32, /* elements: writing such patches out costs less than padding their channels */
+    MOST_REPEATS = 4, /* of one pixel, in the windows that are written out */
 };
 
 static int64_t round_up(int64_t size, int64_t multiple) {
@@ -14,6 +14,11 @@ static int64_t round_up(int64_t size, int64_t multiple) {
 
 static int64_t channels_of(const pc_step *step) {
     return step->inputs.items[1]->shape.dims[step->conv.rank + 1]->value.i;
+}
+
+/* The channels in 16 bytes, where floats may yet take 16 bits. */
+static int64_t alignment_of(const pc_step *step) {
+    return pc_is_byte_code(step->inputs.items[0]->dtype) ? 16 : 8;
 }
 
 static int64_t kernel_size(const pc_step *step, int axis) {
@@ -97,7 +102,7 @@ static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
     const pc_conv *conv = &step->conv;
     const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
     int64_t size = taps_of(step) * channels_of(step);
-    pc_expr depth = pc_int(pass->pool, round_up(size, CHANNEL_ALIGNMENT));
+    pc_expr depth = pc_int(pass->pool, round_up(size, alignment_of(step)));
     int last = conv->rank + 1;
 
     pc_shape shape = patches_shape(step, depth);
@@ -153,7 +158,7 @@ static packing packing_for(const pc_step *step) {
     for (int axis = 0; axis < PC_MAX_SPATIAL_AXES; axis++)
         p.pixels[axis] = p.step[axis] = 1;
     int64_t stride = step->conv.strides[0], taps = kernel_size(step, 0);
-    if (channels_of(step) < CHANNEL_ALIGNMENT && stride > 1 && step->conv.dilations[0] == 1 &&
+    if (channels_of(step) < FEW_CHANNELS && stride > 1 && step->conv.dilations[0] == 1 &&
         taps <= MOST_REPEATS * stride) {
         p.pixels[0] = taps;
         p.step[0] = stride;
@@ -178,7 +183,7 @@ static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
         x_shape.dims[axis + 1] = pc_max(span, pc_int(pass->pool, 0));
     }
     x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] =
-        pc_int(pass->pool, round_up(channels, CHANNEL_ALIGNMENT));
+        pc_int(pass->pool, round_up(channels, alignment_of(step)));
     step->inputs.items[1] = pack_pixels(pass, w, &w_shape, &p, NULL, steps);
     step->inputs.items[0] = pack_pixels(pass, x, &x_shape, &p, conv->pads, steps);
     for (int axis = 0; axis < conv->rank; axis++)
@@ -191,10 +196,10 @@ static void rewrite(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *af
         return;
     const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
     if (!pc_shape_is_static(&w->shape) || x->shape.dims[step->conv.rank + 1] != w->shape.dims[step->conv.rank + 1] ||
-        !channels_of(step) || !pc_is_float(x->dtype))
+        !channels_of(step) || !(pc_is_float(x->dtype) || pc_is_byte_code(x->dtype)))
         return;
-    bool aligned = channels_of(step) % CHANNEL_ALIGNMENT == 0, device = pass->setup->has_device;
-    if (is_pointwise(step) && multiply(pass, step, x, w))
+    bool aligned = channels_of(step) % alignment_of(step) == 0, device = pass->setup->has_device;
+    if (is_pointwise(step) && (aligned || !device || !pc_is_byte_code(x->dtype)) && multiply(pass, step, x, w))
         return;
     if (aligned)
         return;

@@ -64,8 +64,9 @@ static pc_expr step_var(const pc_step *step, int id) {
 
 /* Whether the step multiplies whole rows of the norm's output by weights. Shared ones would be stored twice. */
 static bool multiplies(pc_pass *pass, const norm *n, const pc_step *step) {
-    if (step->kind != PC_STEP_MATMUL || pc_tensor_of(pass->plan, step->matmul.a) != n->store->tensor ||
-        step->matmul.depth != n->width || !pc_is_const(step->domain.dims[PC_VAR_COLUMN]))
+    if (step->kind != PC_STEP_MATMUL || pc_has_packed_weights(step) ||
+        pc_tensor_of(pass->plan, step->matmul.a) != n->store->tensor || step->matmul.depth != n->width ||
+        !pc_is_const(step->domain.dims[PC_VAR_COLUMN]))
         return false;
     const pc_expr a = step->matmul.a, b = step->matmul.b, depth = step_var(step, PC_VAR_DEPTH);
     for (int axis = 0; axis < n->last; axis++)

@@ -3,7 +3,7 @@
  * From the step's output a *region* grows, one map at a time, through any reshape or transpose. It can
  * end wherever all that flows out of it passes through one tensor. The step then stores that tensor's
  * values in its own order, and the tensor becomes a view of them. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 
 enum { MAX_MEMBERS = 48, MAX_STORES = 4 };
 
@@ -118,8 +118,10 @@ static bool can_end(const region *r) {
     for (int i = 0; i + 1 < r->count; i++)
         if (r->members[i].waiting)
             return false;
-    /* A view that changes nothing is better left to its readers. */
+    /* Widening codes, and a view that changes nothing, are better left to their readers. */
     const member *last = &r->members[r->count - 1];
+    if (pc_dequantizes_for_maps(r->pass, last->map))
+        return false;
     return !pc_is_view(last->map) ||
            pc_tensor_of(r->pass->plan, last->map->stores.items[0].value)->dtype != last->tensor->dtype;
 }
@@ -152,13 +154,19 @@ static void commit(region *r, int end, pc_steps *steps) {
     }
 }
 
+/* Whether the step can still be merged with its siblings, or take a scale into its weights. */
+static bool suits_siblings(const region *r, pc_expr value) {
+    pc_expr scale, shift;
+    return pc_has_coded_weights(r->pass, r->step) ? pc_is_columnwise(r->pass, value)
+                                                  : pc_split_affine(r->pass, value, &scale, &shift);
+}
+
 /* The index of the last member at which the region can end; 0 if there is none. */
 static int grow(region *r, bool affine_only) {
     int end = 0;
     start_region(r, &r->step->stores.items[0]);
     for (pc_step *map = next_reader(r); map && absorb(r, map); map = next_reader(r)) {
-        pc_expr scale, shift;
-        if (affine_only && !pc_split_affine(r->pass, r->members[r->count - 1].value, &scale, &shift))
+        if (affine_only && !suits_siblings(r, r->members[r->count - 1].value))
             break;
         if (can_end(r))
             end = r->count - 1;

@@ -1,5 +1,5 @@
 /* Runs, at build time, the steps that read only constants. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 #include "eval/eval.h"
 
 enum {
@@ -137,6 +137,8 @@ static bool can_fold(pc_pass *pass, pc_step *step, bool small) {
         elements += pc_typical_elements(&writes.items[i]->shape);
         bytes += pc_typical_elements(&writes.items[i]->shape) * (double)precast_dtype_size(writes.items[i]->dtype);
     }
+    if ((small || elements > SMALL_ELEMENTS) && pc_widens_codes(pass, step))
+        return false;
     /* An early fold must not hide that a tensor is a fill, a range or a broadcast. */
     bool fits = small ? elements <= PC_MIN(SMALL_ELEMENTS, PC_MAX(source_elements, 1))
                       : pc_worth_folding(elements, source_elements);

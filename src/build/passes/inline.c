@@ -2,7 +2,7 @@
  *
  * Each block is taken backwards. So when a map's turn comes, its readers are *roots*, steps that will
  * stay, and their expressions show exactly how often each of its elements would be computed. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 
 enum {
     MAX_NODES = 500,        /* in a root, past which only views join it */
@@ -196,6 +196,8 @@ static candidate consider(inliner *in, pc_step *step, const pc_block *block, con
 static bool is_better_folded(const inliner *in, const candidate *c) {
     if (!c->body.reads.count)
         return !c->light;
+    if (pc_widens_codes(in->pass, c->step))
+        return false;
     const pc_tensor *source = pc_tensor_of(in->pass->plan, c->body.reads.items[0]);
     double source_elements = pc_typical_elements(&source->shape);
     for (int i = 1; i < c->body.reads.count; i++)

@@ -1,5 +1,5 @@
 /* The shape of a matmul step, and what its operands read. */
-#include "build/passes/maps.h"
+#include "build/passes/codes.h"
 
 enum { SHALLOW_DEPTH = 4 };
 
@@ -58,7 +58,9 @@ void pc_simplify_matmuls(pc_pass *pass) {
 
 /* Whether a kernel reads `through` as fast as it would the copy. */
 static bool is_as_fast(const pc_pass *pass, const pc_step *step, const pc_operand_slot *operand, pc_expr through) {
-    bool either_way = step->kind == PC_STEP_MATMUL, aligned = false, copy_aligned = false;
+    /* A device cannot transpose 8-bit codes as it loads them. */
+    bool either_way = step->kind == PC_STEP_MATMUL && !(pass->setup->has_device && pc_multiplies_codes(pass, step));
+    bool aligned = false, copy_aligned = false;
     if (!pc_runs_along(pass, through, operand->inner, &aligned) &&
         !(either_way && pc_runs_along(pass, through, operand->outer, &aligned)))
         return false;

@@ -1,6 +1,7 @@
 /* The order of the passes. */
 #include <string.h>
 
+#include "build/passes/codes.h"
 #include "build/passes/pass.h"
 
 typedef struct stage {
@@ -27,7 +28,12 @@ static const stage stages[] = {
     {"attention", pc_match_attention, true},
     {"dead", pc_remove_dead},
     {"matmuls", pc_simplify_matmuls, true},
+    {"codes", pc_keep_codes, true},
+    {"typed", pc_type_operands, true},
+    {"dead", pc_remove_dead},
+    {"common", pc_share_common, true},
     {"epilogues", pc_fuse_affine, true},
+    {"roundings", pc_simplify_roundings, true},
     {"scales", pc_scale_weights, true},
     {"compose", pc_compose_matmuls, true},
     {"dead", pc_remove_dead},
@@ -42,6 +48,7 @@ static const stage stages[] = {
     {"dead", pc_remove_dead},
     {"slices", pc_narrow_to_slices, true},
     {"inline", pc_inline_maps, true},
+    {"roundings", pc_simplify_roundings, true},
     {"common", pc_share_common, true},
     /* The tensors that are left are kept in memory: these decide how. */
     {"layout", pc_follow_layout, true},

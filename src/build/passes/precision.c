@@ -7,6 +7,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "build/passes/codes.h"
+
 enum {
     LARGE_TABLE = 1 << 16,   /* elements */
     STATISTIC_SHRINKAGE = 16 /* a reduction that shrinks its source more gains nothing by losing bits */
@@ -199,7 +201,7 @@ static void convert_block(pc_pass *pass, pc_block *block, void *user) {
         pc_step *step = block->steps.items[i];
         if (step->stores.count && !pc_is_fixed(pass, step))
             convert_tables(c, step, &steps);
-        if (pc_is_product(step))
+        if (pc_is_product(step) && !pc_multiplies_codes(pass, step))
             convert_operands(c, step, &steps);
         PC_PUSH(pass->arena, steps, step);
     }

@@ -1,6 +1,7 @@
 /* Finds, backwards, the tensors whose readers would magnify the error of 16 bits. */
 #include <math.h>
 
+#include "build/passes/codes.h"
 #include "build/passes/precision.h"
 
 /* Beside this, float16's least step of 6e-8 is lost in the rounding. */
@@ -97,8 +98,9 @@ static void find_sink(void *user, pc_expr x) {
 static void mark_own_needs(search *s, pc_step *step) {
     pc_exprs exprs = pc_exprs_of(s->pass, step);
     sinks list = {.arena = s->pass->arena};
-    if (exprs.count)
-        pc_visit(exprs.items, exprs.count, find_sink, &list);
+    /* Quantising loses more than 16 bits do. */
+    for (int i = 0; i < exprs.count; i++)
+        pc_visit(&(pc_expr){pc_outside_roundings(exprs.items[i])}, 1, find_sink, &list);
     for (int i = 0; i < list.found.count; i++) {
         if (needs_exact_arguments(list.found.items[i]))
             mark_exact(s, list.found.items[i]);
