@@ -1,6 +1,6 @@
 /* Two linear layers with nothing between them are one. That holds too where the first one's output is
  * one side of a Concat: the other side then gets a product of its own, which may join its siblings. */
-#include "build/passes/maps.h"
+#include "build/passes/weight_range.h"
 
 enum { MAX_VIEWS = 8, MAX_NODES = 256, MAX_WEIGHTS = 1 << 22 };
 
@@ -28,7 +28,7 @@ static pc_step *private_writer(pc_pass *pass, pc_expr read) {
     return usage->readers.count == 1 && !pc_must_stay(pass, tensor) ? usage->writer : NULL;
 }
 
-/* The layer whose output is the part's left operand, if composing the two saves arithmetic; or NULL. */
+/* The layer whose output is the part's left operand, if composing the two saves arithmetic and is safe; or NULL. */
 static pc_step *layer_before(pc_pass *pass, const pc_step *step, const part *p) {
     pc_expr read = p->a, scale, shift;
     pc_step *writer = private_writer(pass, read);
@@ -47,7 +47,7 @@ static pc_step *layer_before(pc_pass *pass, const pc_step *step, const part *p) 
                  pc_offset_of(pass, read) == pc_add(pc_mul(row_var(step), p->depth), pc_var(PC_VAR_DEPTH, p->depth));
     bool pays = inputs * outputs <= middle * (inputs + outputs) && inputs * outputs <= MAX_WEIGHTS &&
                 inputs * middle * outputs <= PC_MAX_FOLDED_OPERATIONS;
-    return whole && pays ? writer : NULL;
+    return whole && pays && pc_may_compose(pass, writer, scale, p->b, step->domain.dims[PC_VAR_COLUMN]) ? writer : NULL;
 }
 
 /* Appends the product of `a` and `b`, over [rows, columns], and returns its element there. */
@@ -116,9 +116,10 @@ static bool split_concat(pc_pass *pass, const pc_step *step, part parts[2]) {
            parts[0].a->value.i != parts[1].a->value.i;
 }
 
+/* The term of 0 makes NaN of an infinite sum, as the two products would have. */
 static void add_to_accumulator(pc_pass *pass, pc_step *step, pc_expr term) {
-    pc_expr acc = pc_acc(pass->pool, PC_F32);
-    step->stores.items[0].value = pc_replace(step->stores.items[0].value, acc, pc_add(acc, term));
+    pc_expr acc = pc_acc(pass->pool, PC_F32), sum = pc_add(pc_add(acc, pc_mul(acc, pc_like(acc, 0))), term);
+    step->stores.items[0].value = pc_replace(step->stores.items[0].value, acc, sum);
 }
 
 static void compose_step(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {

@@ -1,12 +1,16 @@
 /* Rewrites that make new weights: scales folded in, and sibling products merged. */
 #include "build/passes/codes.h"
+#include "build/passes/weight_range.h"
 
 enum { MAX_SIBLINGS = 8, COLUMN_ALIGNMENT = 8, MAX_VALUE_DEPTH = 160 };
 
-static void store_with_bias(pc_pass *pass, pc_step *step, pc_expr bias, pc_steps *steps) {
+static void store_affine(pc_pass *pass, pc_step *step, pc_expr scale, pc_expr shift, pc_steps *steps) {
+    const pc_shape column = PC_SHAPE(pc_column_var(step));
     pc_expr value = pc_acc(pass->pool, PC_F32);
-    if (bias != pc_like(bias, 0))
-        value = pc_add(value, pc_materialize(pass, steps, PRECAST_FLOAT32, bias, &PC_SHAPE(pc_column_var(step))));
+    if (scale != pc_like(scale, 1))
+        value = pc_mul(value, pc_materialize(pass, steps, PRECAST_FLOAT32, scale, &column));
+    if (shift != pc_like(shift, 0))
+        value = pc_add(value, pc_materialize(pass, steps, PRECAST_FLOAT32, shift, &column));
     step->stores.items[0].value = value;
 }
 
@@ -14,20 +18,17 @@ static void store_with_bias(pc_pass *pass, pc_step *step, pc_expr bias, pc_steps
 
 static void scale_weights(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
-    const pc_tensor *weights = pc_weights_of(pass, step);
     pc_expr scale, shift;
     /* A factor common to all columns costs one multiplication, and could take weights out of a 16-bit range. */
-    if (!weights || !pc_split_affine(pass, step->stores.items[0].value, &scale, &shift) || !scale->vars)
+    if (!pc_weights_of(pass, step) || !pc_split_affine(pass, step->stores.items[0].value, &scale, &shift) ||
+        !scale->vars)
         return;
-    if (step->kind == PC_STEP_MATMUL) {
-        step->matmul.b = pc_materialize(pass, before, weights->dtype, pc_mul(step->matmul.b, scale),
-                                        &PC_SHAPE(pc_depth_var(step), pc_column_var(step)));
-    } else {
-        pc_index at = pc_index_of_domain(&weights->shape);
-        pc_expr value = pc_mul(pc_element(pass, weights, at.at), pc_substitute_var(scale, PC_VAR_COLUMN, at.at[0]));
-        step->inputs.items[1] = pc_new_map(pass, before, weights->dtype, &weights->shape, value);
-    }
-    store_with_bias(pass, step, shift, before);
+    if (!pc_rounds_anyway(pass, step))
+        return;
+    const bool fits = pc_scaled_weights_fit(pass, step, scale);
+    if (fits)
+        pc_scale_columns(pass, step, scale, before);
+    store_affine(pass, step, fits ? pc_like(scale, 1) : scale, shift, before);
 }
 
 /* Batch norm, for one, becomes part of the weights and a bias. */
@@ -49,6 +50,15 @@ typedef struct family {
     int position; /* of the first in its block */
 } family;
 
+/* Gathering several terms into one shift rounds it, which an exact product would show. */
+static bool split_store(pc_pass *pass, sibling *s) {
+    const pc_expr value = s->step->stores.items[0].value;
+    if (!pc_split_affine(pass, value, &s->scale, &s->shift))
+        return false;
+    return s->shift == pc_like(value, 0) || value == pc_add(pc_mul(pc_acc(pass->pool, PC_F32), s->scale), s->shift) ||
+           pc_rounds_anyway(pass, s->step);
+}
+
 static bool can_merge(pc_pass *pass, pc_step *step, sibling *s) {
     bool coded = pc_has_coded_weights(pass, step);
     if (step->kind != PC_STEP_MATMUL || !(coded || pc_weights_of(pass, step)) || !pc_stores_in_order(pass, step) ||
@@ -60,7 +70,7 @@ static bool can_merge(pc_pass *pass, pc_step *step, sibling *s) {
     *s = (sibling){step};
     return pc_is_const(columns) && columns->value.i > 0 && columns->value.i % COLUMN_ALIGNMENT == 0 && shape->rank &&
            shape->dims[shape->rank - 1] == columns && !pc_must_stay(pass, store->tensor) &&
-           (coded ? pc_is_columnwise(pass, store->value) : pc_split_affine(pass, store->value, &s->scale, &s->shift));
+           (coded ? pc_is_columnwise(pass, store->value) : split_store(pass, s));
 }
 
 /* What siblings must agree on for one tensor to hold their `x`, which may be NULL. */
@@ -112,13 +122,7 @@ static void join_affine(pc_pass *pass, const family *f, pc_step *step, pc_steps 
     pc_expr column = pc_column_var(step), scale = side_by_side(f, scales, column);
     step->matmul.b = pc_materialize(pass, steps, pc_tensor_of(pass->plan, weights[0])->dtype,
                                     side_by_side(f, weights, column), &PC_SHAPE(pc_depth_var(step), column));
-    store_with_bias(pass, step, side_by_side(f, shifts, column), steps);
-    pc_store *store = &step->stores.items[0];
-    if (scale != pc_like(scale, 1)) {
-        pc_expr acc = pc_acc(pass->pool, PC_F32),
-                factor = pc_materialize(pass, steps, PRECAST_FLOAT32, scale, &PC_SHAPE(column));
-        store->value = pc_replace(store->value, acc, pc_mul(acc, factor));
-    }
+    store_affine(pass, step, scale, side_by_side(f, shifts, column), steps);
 }
 
 /* ---- Siblings with codes for weights, which round their results each in its own way ---- */

@@ -7,6 +7,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "build/passes/weight_range.h"
+#include "ir/preparation.h"
+
 #include "build/passes/codes.h"
 
 enum {
@@ -22,6 +25,9 @@ typedef struct facts {
     bool activation;   /* made by a product, or from one's output */
     bool out_of_range; /* of float16 */
     bool scanned;      /* that is known for this constant */
+    /* Of a product's output: the type of its operands, and whether its weights must be scaled to fit that. */
+    precast_dtype operand_dtype;
+    bool rescales;
 } facts;
 
 typedef struct chooser {
@@ -54,7 +60,7 @@ static void find_operands(chooser *c, pc_step *step) {
 }
 
 static bool holds_huge_value(const pc_tensor *constant) {
-    const char *data = constant->data;
+    const char *data = pc_glance(constant);
     int64_t count = (int64_t)pc_typical_elements(&constant->shape), found = 0;
     for (int64_t i = 0; i < count; i++) {
         float value;
@@ -116,8 +122,13 @@ static precast_dtype output_dtype(const chooser *c, const pc_step *step, const p
     const facts *f = facts_of(c, tensor);
     if (pc_is_half(tensor->dtype) && (c->dtype == PRECAST_FLOAT32 || pc_is_kept(c->pass, step)))
         return PRECAST_FLOAT32;
-    bool narrows = c->dtype && (f->operand || f->activation) && !c->keeps_type[tensor->id];
-    return tensor->dtype == PRECAST_FLOAT32 && narrows ? c->dtype : tensor->dtype;
+    if (tensor->dtype != PRECAST_FLOAT32 || !c->dtype || !(f->operand || f->activation) || c->keeps_type[tensor->id])
+        return tensor->dtype;
+    /* Weights with one reader are left to it, since it may have to scale them first. */
+    const pc_usage *usage = pc_usage_of(c->pass, tensor);
+    bool waits =
+        c->dtype == PRECAST_FLOAT16 && usage->fixed && (usage->readers.count == 1 || !pc_fits_float16(c->pass, tensor));
+    return waits ? tensor->dtype : c->dtype;
 }
 
 static void retype_outputs(const chooser *c, pc_step *step) {
@@ -168,13 +179,42 @@ static precast_dtype operand_dtype(chooser *c, pc_step *step) {
     return c->dtype;
 }
 
-/* Where a step is an operand's sole reader, it alone decides; otherwise it gets a copy. */
-static void convert_operands(chooser *c, pc_step *step, pc_steps *steps) {
-    precast_dtype dtype = operand_dtype(c, step);
+static bool reads_other_activations(const chooser *c, const pc_step *step) {
+    pc_exprs reads = pc_find_all(c->pass, step->stores.items[0].value, PC_READ);
+    for (int i = 0; i < reads.count; i++)
+        if (facts_of(c, pc_tensor_of(c->pass->plan, reads.items[i]))->activation)
+            return true;
+    return false;
+}
+
+/* Weights that would not survive float16 are scaled where the step allows that, and otherwise keep float32. */
+static void choose_operand_dtype(chooser *c, pc_step *step) {
+    const pc_tensor *output = step->stores.items[0].tensor;
+    facts *f = facts_of(c, output);
+    f->operand_dtype = operand_dtype(c, step);
     pc_tensor *tensors[3];
     for (int i = 0, count = pc_operand_tensors(c->pass, step, tensors); i < count; i++) {
-        bool spared = pc_is_half(dtype) && c->keeps_type[tensors[i]->id];
-        if (pc_usage_of(c->pass, tensors[i])->readers.count == 1 && is_changeable(c, tensors[i]) && !spared)
+        if (f->operand_dtype != PRECAST_FLOAT16 || tensors[i]->model_dtype != PRECAST_FLOAT32 ||
+            !pc_usage_of(c->pass, tensors[i])->fixed || pc_operand_fits_float16(c->pass, step, i))
+            continue;
+        f->rescales = i == 1 && pc_weights_of(c->pass, step);
+        f->operand_dtype = f->rescales ? PRECAST_FLOAT16 : PRECAST_FLOAT32;
+    }
+    /* Where all weights are tiny, so are the results, unless they join others. */
+    if (f->rescales && !reads_other_activations(c, step) && pc_has_tiny_weights(c->pass, step))
+        f->out_of_range = c->keeps_type[output->id] = true;
+}
+
+/* Where a step is an operand's sole reader, it alone decides; otherwise it gets a copy. */
+static void convert_operands(chooser *c, pc_step *step, pc_steps *steps) {
+    const facts *f = facts_of(c, step->stores.items[0].tensor);
+    precast_dtype dtype = f->operand_dtype;
+    if (f->rescales)
+        pc_rescale_weights(c->pass, step, steps);
+    pc_tensor *tensors[3];
+    for (int i = 0, count = pc_operand_tensors(c->pass, step, tensors); i < count; i++) {
+        bool is_own = pc_usage_of(c->pass, tensors[i])->readers.count == 1 && is_changeable(c, tensors[i]);
+        if (is_own && !(pc_is_half(dtype) && c->keeps_type[tensors[i]->id]))
             tensors[i]->dtype = dtype;
     }
     pc_convert_operands(c->pass, step, dtype, steps);
@@ -183,7 +223,8 @@ static void convert_operands(chooser *c, pc_step *step, pc_steps *steps) {
 static bool is_large_table(chooser *c, const pc_tensor *tensor) {
     return tensor->storage == PC_CONSTANT && tensor->dtype == PRECAST_FLOAT32 && pc_is_half(c->dtype) &&
            tensor->shape.rank >= 2 && pc_typical_elements(&tensor->shape) >= LARGE_TABLE &&
-           facts_of(c, tensor)->feeds_product && !c->keeps_type[tensor->id] && !is_out_of_range(c, tensor);
+           facts_of(c, tensor)->feeds_product && !c->keeps_type[tensor->id] && !is_out_of_range(c, tensor) &&
+           (c->dtype != PRECAST_FLOAT16 || pc_fits_float16(c->pass, tensor));
 }
 
 static void convert_tables(chooser *c, pc_step *step, pc_steps *steps) {
@@ -229,6 +270,8 @@ void pc_set_precision(pc_pass *pass) {
         find_operands(&c, c.steps.items[i]);
     for (int i = 0; i < c.steps.count; i++) {
         describe_outputs(&c, c.steps.items[i]);
+        if (pc_is_product(c.steps.items[i]))
+            choose_operand_dtype(&c, c.steps.items[i]);
         retype_outputs(&c, c.steps.items[i]);
     }
     pc_each_block(pass, convert_block, &c);

@@ -1,11 +1,11 @@
 /* Lets a product absorb the step before it, where that makes a few numbers from the sum of each of the product's rows
- * and of its squares. The pass that defers norms leaves such steps. */
+ * and its *spread*, which is the sum of the squares about the mean. The pass that defers norms leaves such steps. */
 #include "backend/cuda/codegen/code.h"
 #include "backend/cuda/tactics/gemm/gemm.h"
 
 typedef struct reader {
     const pc_gemm *product;
-    pc_expr sum, squares; /* what stands for them */
+    pc_expr sum, spread; /* what stands for them */
     bool understood;
 } reader;
 
@@ -25,21 +25,18 @@ static pc_expr replace_reduction(void *user, pc_expr x) {
     if (body == element)
         return r->sum;
     const pc_expr root = body->op == PC_MUL && body->args[0] == body->args[1] ? body->args[0] : NULL;
-    if (root == element)
-        return r->squares;
-    if (!root || root->op != PC_SUB || root->args[0] != element || root->args[1]->vars) {
+    if (root != element && (!root || root->op != PC_SUB || root->args[0] != element || root->args[1]->vars)) {
         r->understood = false;
         return x;
     }
-    /* The squares about a centre c sum to squares + c * (n * c - 2 * sum), which rounding must not make negative. */
-    const pc_expr centre = root->args[1], count = pc_cast(PC_F32, r->product->depth);
-    const pc_expr change = pc_mul(centre, pc_sub(pc_mul(count, centre), pc_add(r->sum, r->sum)));
-    return pc_max(pc_add(r->squares, change), pc_like(x, 0));
+    const pc_expr count = pc_cast(PC_F32, r->product->depth), mean = pc_div(r->sum, count);
+    const pc_expr centre = root == element ? pc_like(x, 0) : root->args[1], distance = pc_sub(mean, centre);
+    return centre == mean ? r->spread : pc_add(r->spread, pc_mul(count, pc_mul(distance, distance)));
 }
 
 /* NULL if the value needs more than those two sums. */
-static pc_expr from_moments(const pc_gemm *product, pc_expr value, pc_expr sum, pc_expr squares) {
-    reader r = {product, sum, squares, true};
+static pc_expr from_moments(const pc_gemm *product, pc_expr value, pc_expr sum, pc_expr spread) {
+    reader r = {product, sum, spread, true};
     value = pc_rewrite(value, PC_HAS_REDUCE, 0, replace_reduction, &r);
     return r.understood && !value->vars && !(value->flags & PC_HAS_TENSOR) ? value : NULL;
 }
@@ -87,17 +84,20 @@ const pc_step *pc_find_statistics(const pc_gemm *product) {
 
 void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *step, pc_signature *epilogue) {
     pc_function *code = pc_function_create(w);
-    const pc_expr sum = pc_function_given(code, PC_F32, "sum"), squares = pc_function_given(code, PC_F32, "squares");
+    const pc_expr sum = pc_function_given(code, PC_F32, "sum"), spread = pc_function_given(code, PC_F32, "spread");
     const int count = step->stores.count;
     pc_expr values[2];
     for (int i = 0; i < count; i++) {
         const pc_store *store = &step->stores.items[i];
-        values[i] = from_moments(product, store->value, sum, squares);
+        values[i] = from_moments(product, store->value, sum, spread);
         pc_write_pointer(w, pc_format(w->arena, "statistic%d", i), store->tensor);
         epilogue->given[epilogue->given_count++] = own_row_of(product, store->tensor);
     }
     pc_function_expect(code, values, count, NULL, 0);
     for (int i = 0; i < count; i++)
         pc_function_line(code, "out[%d] = %s;", i, pc_function_value(code, values[i]));
-    pc_function_end_function(code, "void find_statistics(float sum, float squares, float (&out)[2])");
+    pc_function_end_function(code, "void find_statistics(float sum, float spread, float (&out)[2])");
+    pc_write_pointer(w, "normed", product->a.tensor);
+    const pc_expr start = pc_add(product->a.start, pc_mul(pc_var(0, product->rows), product->a.line_stride));
+    pc_write_index(w, &(pc_signature){.name = "normed_row", .vars = {0}, .var_count = 1}, start);
 }

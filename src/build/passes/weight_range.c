@@ -1,0 +1,167 @@
+/* What the values of a product's weights allow: whether they fit float16, and whether they may be rewritten. */
+#include "build/passes/weight_range.h"
+
+#include <math.h>
+
+#include "build/passes/conclude.h"
+
+/* Float16's steps stop shrinking at 2^-14. With its largest weight above this, a line loses little to that. */
+static const double LEAST_PEAK = 0x1p-13, HALF_MAX = 65504;
+
+/* Fixed operand elements, as lines that each make one column or one row of the result. */
+typedef struct lines {
+    pc_expr element; /* over these two variables, of which one that has the extent 1 is the constant 0 */
+    int line_var;
+    pc_expr count, depth;
+} lines;
+
+static lines weights_of(const pc_pass *pass, const pc_step *step) {
+    pc_expr columns = step->domain.dims[PC_VAR_COLUMN];
+    if (step->kind == PC_STEP_MATMUL)
+        return (lines){step->matmul.b, PC_VAR_COLUMN, columns, step->matmul.depth};
+    const pc_tensor *weights = step->inputs.items[1];
+    pc_shape matrix =
+        PC_SHAPE(weights->shape.dims[0], pc_shape_product(pass->pool, &weights->shape, 1, weights->shape.rank));
+    pc_expr at[] = {pc_var(PC_VAR_COLUMN, matrix.dims[0]), pc_var(PC_VAR_DEPTH, matrix.dims[1])};
+    pc_expr element = pc_element(pass, weights, pc_reshape_index(pass->pool, &matrix, at, &weights->shape).at);
+    return (lines){element, PC_VAR_COLUMN, matrix.dims[0], matrix.dims[1]};
+}
+
+static lines one_line(const pc_pass *pass, const pc_tensor *tensor) {
+    pc_expr count = pc_shape_elements(pass->pool, &tensor->shape), index[PRECAST_MAX_RANK];
+    pc_unravel(&tensor->shape, pc_var(PC_VAR_DEPTH, count), index);
+    return (lines){pc_element(pass, tensor, index), PC_VAR_ROW, pc_like(count, 1), count};
+}
+
+static bool is_static(const lines *w) {
+    return pc_is_const(w->count) && pc_is_const(w->depth) && !(w->element->flags & PC_HAS_SYMBOL) &&
+           !pc_uses_var(w->element, PC_VAR_BATCH);
+}
+
+static pc_expr over_depth(const lines *w, pc_op op, pc_expr term) {
+    pc_expr k = pc_reduce_var(w->depth);
+    return pc_reduce(op, k, pc_substitute_var(term, PC_VAR_DEPTH, k));
+}
+
+static pc_expr over_lines(const lines *w, pc_op op, pc_expr term) {
+    pc_expr line = pc_reduce_var(w->count);
+    return pc_reduce(op, line, pc_substitute_var(term, w->line_var, line));
+}
+
+/* The largest finite magnitude in a line. */
+static pc_expr peak_of(const lines *w) {
+    pc_expr size = pc_unary(PC_ABS, w->element);
+    return over_depth(w, PC_MAXIMUM, pc_select(pc_lt(size, pc_like(size, INFINITY)), size, pc_like(size, 0)));
+}
+
+static pc_expr is_between(pc_expr x, double least, double most) {
+    return pc_and(pc_le(pc_like(x, least), x), pc_le(x, pc_like(x, most)));
+}
+
+/* ---- Fitting float16 ---- */
+
+static bool fit_float16(pc_pass *pass, const lines *w) {
+    pc_expr peak = peak_of(w);
+    pc_expr fits = pc_or(pc_le(peak, pc_like(peak, 0)), is_between(peak, LEAST_PEAK, HALF_MAX));
+    return pc_conclude(pass, over_lines(w, PC_AND, fits), "the magnitudes fit float16");
+}
+
+bool pc_fits_float16(pc_pass *pass, const pc_tensor *tensor) {
+    lines all = one_line(pass, tensor);
+    return is_static(&all) && fit_float16(pass, &all);
+}
+
+bool pc_operand_fits_float16(pc_pass *pass, pc_step *step, int position) {
+    pc_tensor *tensors[3];
+    pc_operand_tensors(pass, step, tensors);
+    lines w = one_line(pass, tensors[position]);
+    if (position == 1 && step->kind != PC_STEP_ATTENTION)
+        w = weights_of(pass, step);
+    else if (step->kind == PC_STEP_MATMUL)
+        w = (lines){step->matmul.a, PC_VAR_ROW, step->domain.dims[PC_VAR_ROW], step->matmul.depth};
+    return is_static(&w) ? fit_float16(pass, &w) : pc_fits_float16(pass, tensors[position]);
+}
+
+bool pc_has_tiny_weights(pc_pass *pass, const pc_step *step) {
+    lines w = weights_of(pass, step);
+    return pc_measure(pass, over_lines(&w, PC_MAXIMUM, peak_of(&w))).f < LEAST_PEAK;
+}
+
+void pc_rescale_weights(pc_pass *pass, pc_step *step, pc_steps *steps) {
+    enum { EXPONENT_BITS = 0x7f800000 };
+    lines w = weights_of(pass, step);
+    pc_expr peak = peak_of(&w), column = pc_column_var(step), acc = pc_acc(pass->pool, PC_F32);
+    pc_expr power =
+        pc_unbits(PRECAST_FLOAT32, pc_and(pc_bits(PRECAST_FLOAT32, peak), pc_int(pass->pool, EXPONENT_BITS)));
+    power = pc_min(pc_max(power, pc_like(power, 0x1p-126)), pc_like(power, 0x1p126));
+    power = pc_select(is_between(peak, LEAST_PEAK, HALF_MAX), pc_like(power, 1), power);
+    pc_expr factor = pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(column));
+    pc_scale_columns(pass, step, pc_div(pc_like(factor, 1), factor), steps);
+    step->stores.items[0].value = pc_replace(step->stores.items[0].value, acc, pc_mul(acc, factor));
+}
+
+void pc_scale_columns(pc_pass *pass, pc_step *step, pc_expr scale, pc_steps *steps) {
+    const pc_tensor *weights = pc_weights_of(pass, step);
+    if (step->kind == PC_STEP_MATMUL) {
+        step->matmul.b = pc_materialize(pass, steps, weights->dtype, pc_mul(step->matmul.b, scale),
+                                        &PC_SHAPE(pc_depth_var(step), pc_column_var(step)));
+        return;
+    }
+    pc_index at = pc_index_of_domain(&weights->shape);
+    pc_expr value = pc_mul(pc_element(pass, weights, at.at), pc_substitute_var(scale, PC_VAR_COLUMN, at.at[0]));
+    step->inputs.items[1] = pc_new_map(pass, steps, weights->dtype, &weights->shape, value);
+}
+
+/* ---- Rewriting ---- */
+
+/* With so few significant bits in each weight, as in an identity or a difference, a column's products are exact. */
+static pc_expr is_coarse(const lines *w) {
+    enum { FINE_BITS = (1 << 20) - 1 };
+    pc_expr bits = pc_bits(PRECAST_FLOAT32, w->element), peak = peak_of(w);
+    pc_expr fine = over_depth(w, PC_MAXIMUM, pc_and(bits, pc_like(bits, FINE_BITS)));
+    /* A dead column's weights are coarse only for being subnormal. */
+    return pc_and(pc_eq(fine, pc_like(fine, 0)), pc_le(pc_like(peak, LEAST_PEAK), peak));
+}
+
+bool pc_rounds_anyway(pc_pass *pass, const pc_step *step) {
+    lines w = weights_of(pass, step);
+    return is_static(&w) && pc_conclude(pass, over_lines(&w, PC_AND, pc_not(is_coarse(&w))),
+                                        "no output's weights are all round numbers, as those of an identity are");
+}
+
+/* The least that the largest of some new weights of this type may be. */
+static double least_peak(precast_dtype dtype) {
+    return dtype == PRECAST_FLOAT16 ? LEAST_PEAK : 0x1p-100;
+}
+
+bool pc_scaled_weights_fit(pc_pass *pass, const pc_step *step, pc_expr scale) {
+    const precast_dtype dtype = pc_weights_of(pass, step)->dtype;
+    lines w = weights_of(pass, step);
+    pc_expr peak = peak_of(&w), scaled = pc_mul(peak, pc_unary(PC_ABS, scale)),
+            least = pc_like(peak, least_peak(dtype));
+    pc_expr sinks = pc_and(pc_lt(scaled, least), pc_and(pc_le(least, peak), pc_ne(scale, pc_like(scale, 0))));
+    pc_expr fits = pc_and(pc_le(scaled, pc_like(peak, pc_dtype_highest(dtype).f)), pc_not(sinks));
+    return is_static(&w) && pc_conclude(pass, over_lines(&w, PC_AND, fits), "the scaled weights fit their type");
+}
+
+bool pc_may_compose(pc_pass *pass, const pc_step *first, pc_expr scale, pc_expr second, pc_expr columns) {
+    enum { SAMPLED_TERMS = 64 };
+    const precast_dtype dtype = pc_weights_of(pass, first)->dtype;
+    pc_expr middle = first->domain.dims[PC_VAR_COLUMN], inputs = first->matmul.depth;
+    pc_expr values[] = {NULL, NULL, pc_var(PC_VAR_DEPTH, middle), pc_var(PC_VAR_ROW, inputs)};
+    lines left = {pc_substitute(pc_mul(first->matmul.b, scale), values, PC_COUNT(values)), PC_VAR_ROW, inputs, middle};
+    lines right = {second, PC_VAR_COLUMN, columns, middle};
+
+    pc_expr largest =
+        pc_mul(over_lines(&left, PC_MAXIMUM, peak_of(&left)), over_lines(&right, PC_MAXIMUM, peak_of(&right)));
+    pc_expr fits = is_between(largest, least_peak(dtype), pc_dtype_highest(dtype).f / (double)middle->value.i);
+    /* Where some of the terms have each sign, so have all. */
+    lines some = {.depth = pc_min(middle, pc_like(middle, SAMPLED_TERMS))};
+    pc_expr term = pc_mul(left.element, right.element), zero = pc_like(term, 0);
+    pc_expr mixed =
+        pc_and(pc_le(over_depth(&some, PC_MINIMUM, term), zero), pc_le(zero, over_depth(&some, PC_MAXIMUM, term)));
+    mixed = over_lines(&left, PC_AND, over_lines(&right, PC_AND, mixed));
+    return pc_rounds_anyway(pass, first) &&
+           pc_conclude(pass, pc_and(pc_or(fits, pc_eq(largest, zero)), mixed),
+                       "two layers that are composed have weights of mixed signs and ordinary sizes");
+}
