@@ -98,6 +98,14 @@ static void compute(pc_pass *pass, const pc_step *step) {
         *pass->room_to_fold -= (double)bytes_of(writes.items[i]);
 }
 
+static bool reads_weight(pc_pass *pass, const pc_step *step) {
+    pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step);
+    for (int i = 0; i < reads.count; i++)
+        if (reads.items[i]->weight)
+            return true;
+    return false;
+}
+
 static void fold(pc_pass *pass, pc_step *step) {
     if (step->kind != PC_STEP_MAP || step->stores.count != 1) {
         compute(pass, step);
@@ -107,9 +115,11 @@ static void fold(pc_pass *pass, pc_step *step) {
     const pc_tensor *source = copied_constant(pass, step);
     if (source) {
         make_constant(tensor, source->data);
+        tensor->weight = source->weight;
         return;
     }
-    pc_table *folded = bytes_of(tensor) > HASHED_BYTES ? pass->setup->folded : NULL;
+    /* The preparation recognises its own steps. */
+    pc_table *folded = bytes_of(tensor) > HASHED_BYTES && !reads_weight(pass, step) ? pass->setup->folded : NULL;
     pc_hash key = folded ? fingerprint_of(pass, step) : (pc_hash){0};
     const void *known = folded ? pc_table_get(folded, &key, sizeof key) : NULL;
     if (known) {

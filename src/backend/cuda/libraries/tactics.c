@@ -2,6 +2,7 @@
  * true size hold garbage that nothing reads. What the library cannot fuse follows in kernels/epilogue.cu. */
 #include <string.h>
 
+#include "backend/cpu/cpu.h"
 #include "backend/cuda/libraries/adapter.h"
 #include "backend/cuda/tactics/gemm/gemm.h"
 #include "backend/libraries.h"
@@ -185,10 +186,13 @@ static pc_tensor *bias_for_library(const mapping *m) {
     precast_dtype dtype = (precast_dtype)m->problem.result_type;
     if (m->bias->dtype == dtype && !m->bias_start)
         return m->bias;
-    void *data = pc_alloc(plan->arena, (size_t)m->problem.columns, precast_dtype_size(dtype));
-    for (int64_t i = 0; i < m->problem.columns; i++)
-        pc_store_scalar(dtype, data, i, pc_load_scalar(m->bias->dtype, m->bias->data, m->bias_start + i));
-    pc_tensor *bias = pc_plan_constant(plan, dtype, &PC_SHAPE(pc_int(plan->pool, m->problem.columns)), data);
+    pc_step *map = pc_step_create(plan, PC_STEP_MAP);
+    map->domain = PC_SHAPE(pc_int(plan->pool, m->problem.columns));
+    pc_tensor *bias = pc_plan_tensor(plan, dtype, &map->domain);
+    pc_expr column = pc_var(0, map->domain.dims[0]);
+    pc_expr element = pc_load(plan, m->bias, pc_addi(column, m->bias_start), pc_bool(plan->pool, true));
+    pc_step_store(plan, map, bias, &column, pc_cast(pc_class_of(dtype), element));
+    pc_fold_step(plan, map, NULL);
     bias->place = PC_ON_DEVICE;
     return bias;
 }
