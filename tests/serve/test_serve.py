@@ -3,6 +3,7 @@
 import http.client
 import ipaddress
 import json
+import os
 import re
 import signal
 import socket
@@ -68,17 +69,21 @@ def serving(folder, model, *flags, port_of_cluster=None):
     onnx.save(model, folder / "my model.onnx")
     port = free_port()
     line = [sys.executable, "-m", "precast", "serve", "my model.onnx", "--device=cpu", f"--port={port}", "--json"]
-    process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, stdout=subprocess.PIPE, text=True)
+    with open(folder / "log", "w") as log:
+        streams = {"stdout": subprocess.PIPE, "stderr": log, "text": True}
+        process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, start_new_session=True, **streams)
     try:
         ready, port = first_json(process), port_of_cluster or port
         assert ready["url"] == f"http://127.0.0.1:{port}/v2/models/my_model"
         (folder / "my model.onnx").unlink()
         server = Server(process, port)
-        yield server
         family = server.family()
+        yield server
+        family += server.family() if process.poll() is None else []
     finally:
         process.terminate()
         process.communicate(timeout=120)
+        print((folder / "log").read_text(), file=sys.stderr)
     assert process.returncode == 0
     _, left = psutil.wait_procs(family, 30)
     assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
@@ -116,17 +121,41 @@ def assert_on_loopback_with_no_dashboard(server):
 # These start a Ray of their own. They come before the shared `server`, so that only one runs at a time.
 
 
-def test_back_pressure_and_a_device_fault(tmp_path):
+@contextmanager
+def serving_the_plugin(folder, *flags):
+    """Gives the server, and a function that asks its one operator to take some milliseconds."""
     source = ROOT / "tests" / "serve" / "faulty.c"
-    flags = ["-shared", "-fPIC", f"-I{ROOT}/include", f"-L{BUILD}", "-lprecast", f"-Wl,-rpath,{BUILD}"]
-    subprocess.run(["cc", source, *flags, "-o", tmp_path / "faulty.so"], check=True)
+    linking = ["-shared", "-fPIC", f"-I{ROOT}/include", f"-L{BUILD}", "-lprecast", f"-Wl,-rpath,{BUILD}"]
+    subprocess.run(["cc", source, *linking, "-o", folder / "faulty.so"], check=True)
     model = make_model("g (float[1] x) => (float[1] y) { y = test.Faulty(x) }", domains={"test": 1})
-    with serving(tmp_path, model, "--plugins=faulty.so", "--max-batch=1", "--max-queued=2") as server:
+    with serving(folder, model, "--plugins=faulty.so", "--max-batch=1", *flags) as server:
 
         def post(x):
             body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [x]}]})
             return server.request("POST", "/v2/models/my_model/infer", body)
 
+        yield server, post
+
+
+def test_a_death_is_reported_and_sigterm_to_every_process_lets_requests_finish(tmp_path):
+    with serving_the_plugin(tmp_path) as (server, post), ThreadPoolExecutor(2) as pool:
+        (first,) = wait_until(lambda: server.metric("precast_runs_total"))
+        (victim,) = (process for process in server.family() if process.pid == first)
+        victim.kill()
+        wait_until(lambda: re.search("a replica of 'my_model' died: .*process", (tmp_path / "log").read_text()))
+        wait_until(lambda: post(0)[0] == 200)
+
+        slow = [pool.submit(post, 1500) for _ in range(2)]
+        time.sleep(1)
+        os.killpg(server.process.pid, signal.SIGTERM)
+        for process in server.family():
+            process.terminate()
+        assert [request.result()[0] for request in slow] == [200, 200]
+        server.process.wait(30)
+
+
+def test_back_pressure_and_a_device_fault(tmp_path):
+    with serving_the_plugin(tmp_path, "--max-queued=2") as (server, post):
         with ThreadPoolExecutor(12) as pool:
             assert {status for status, _ in pool.map(post, [500] * 12)} == {200, 503}
 

@@ -1,6 +1,7 @@
 """Starts or joins Ray, and deploys an engine file on Ray Serve."""
 
 import os
+import signal
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,16 +15,22 @@ from ray.serve.context import _get_global_client
 
 from .metrics import Board
 from .replica import Replica, Setup
+from .watch import reporting_deaths
 
 
 def _start_local_ray(replicas: int) -> None:
     # Ray's dashboard process asks cloud metadata services where it runs, even with the dashboard and usage reporting
     # off, and no setting stops it. Serve does not need that process. If Ray renames the function, this fails.
     with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+        # systemd sends SIGTERM to every process of a service. Ray's inherit this mask, and so go on until this process
+        # has drained the replicas and stops them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             ray.init("local", num_cpus=max(replicas, os.cpu_count() or 1), include_dashboard=False)
         except Exception as error:  # Ray raises the bare class, as when a busy machine starts it too slowly
             raise RuntimeError(f"cannot start Ray: {error}") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _replica_count(arguments: Namespace, on_gpu: bool) -> int:
@@ -70,6 +77,7 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             max_ongoing_requests=2 * arguments.max_batch,
             max_queued_requests=arguments.max_queued,
             health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.5,
             logging_config={"enable_access_log": False},
         )
         serve.start(
@@ -78,8 +86,9 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         try:
-            serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
-            yield _url(arguments), replicas
+            with reporting_deaths(arguments.name):
+                serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
+                yield _url(arguments), replicas
         finally:
             serve.delete(arguments.name)
     finally:
