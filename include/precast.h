@@ -454,6 +454,8 @@ PRECAST_CHECKED precast_status *precast_run(precast_context *context);
 PRECAST_CHECKED precast_status *precast_enqueue(precast_context *context);
 /* Waits for enqueued runs and reports an index that was out of range in them. */
 PRECAST_CHECKED precast_status *precast_wait(precast_context *context);
+/* The same if a run has failed by now. Otherwise it returns at once, and the runs may go on. */
+PRECAST_CHECKED precast_status *precast_poll(precast_context *context);
 /* Makes the run in progress fail with PRECAST_CANCELLED at its next step. Any thread may call it. */
 PRECAST_API void precast_cancel(precast_context *context);
 

@@ -141,6 +141,11 @@ static PyObject *wait_for_runs(PyObject *object, PyObject *unused) {
     return call(object, precast_wait);
 }
 
+static PyObject *poll_runs(PyObject *object, PyObject *unused) {
+    (void)unused;
+    return call(object, precast_poll);
+}
+
 static PyObject *trim(PyObject *object, PyObject *unused) {
     (void)unused;
     return call(object, precast_trim);
@@ -257,6 +262,7 @@ static PyMethodDef methods[] = {
     {"run", run, METH_NOARGS},
     {"enqueue", enqueue, METH_NOARGS},
     {"wait", wait_for_runs, METH_NOARGS},
+    {"poll", poll_runs, METH_NOARGS},
     {"cancel", cancel, METH_NOARGS},
     {"take", take, METH_O},
     {"prepare", prepare, METH_O},

@@ -91,6 +91,14 @@ precast_status *precast_wait(precast_context *context) {
     return pc_wait_for_requests(context);
 }
 
+precast_status *precast_poll(precast_context *context) {
+    PC_TRY(check_idle(context));
+    for (int i = 0; context->device && i < PC_FLAGS; i++)
+        if (((volatile int32_t *)context->fault)[i])
+            return pc_wait_for_requests(context);
+    return NULL;
+}
+
 void precast_cancel(precast_context *context) {
     if (context)
         atomic_store(&context->cancelled, true);

@@ -48,6 +48,9 @@ void pc_slots_add(pc_slots *slots, const pc_tactic *tactic);
 
 /* ---- Launches ---- */
 
+/* A kernel's parameters take at most this. Each is 8 bytes, but a tensor map, which is aligned to 64. */
+enum { PC_MOST_PARAMETER_BYTES = 4096, PC_TENSOR_MAP_BYTES = 128 };
+
 /* What a launch's arguments stand for. Addresses are the device's. */
 typedef struct pc_binding {
     void *const *tensors; /* by tensor id */
@@ -75,11 +78,15 @@ bool pc_launch_is_empty(const pc_launch *launch, const pc_scalar *symbols);
 
 /* ---- Devices ---- */
 
+/* For "%d.%d", from a version such as 12040. */
+#define PC_CUDA_RELEASE_OF(version) (version) / 1000, (version) % 1000 / 10
+
 struct pc_device {
     int ordinal;
     char name[96];   /* "NVIDIA H100 80GB HBM3" */
     char target[16]; /* "sm_90a", or "mirror" */
     int architecture, multiprocessors;
+    int shared_bytes;   /* the most for one block */
     int driver_version; /* 13000 for CUDA 13.0 */
     size_t memory_bytes, cache_bytes;
     size_t page_bytes;                   /* of `map`; 0 if the device cannot reserve addresses */
@@ -147,9 +154,11 @@ struct pc_device {
 PC_MUST_USE pc_status pc_gpu_count(int *count);
 PC_MUST_USE pc_status pc_gpu_open(int ordinal, pc_device **device);
 
-/* For `doctor`: whether the vendor's libraries of products, and of convolutions, can be opened. */
-bool pc_gpu_has_product_library(void);
-bool pc_gpu_has_convolution_library(void);
+/* For `doctor`: the CUDA version that the driver is for, and those that the vendor's libraries of products and of
+ * convolutions were built for; each is 0 if there is none. A library that is newer than the driver is not used. */
+int pc_gpu_driver_version(void);
+int pc_gpu_product_library_version(void);
+int pc_gpu_convolution_library_version(void);
 
 /* For tests: a second CPU, whose memory the host cannot reach but by copies. Its ordinal is 0. */
 pc_device *pc_mirror_open(void);

@@ -7,18 +7,19 @@
 
 #include "ir/tactic.h"
 
-/* What code for an architecture may count on. It never depends on the card at hand. */
+/* What code for an architecture may count on. */
 typedef struct pc_target {
     const char *name;    /* "sm_90a" */
     int architecture;    /* 90 */
     int shared_bytes;    /* the most for one block */
-    int multiprocessors; /* of a typical card: for estimates and grids, never for correctness */
+    int multiprocessors; /* of the card at hand, or a typical one: for estimates and grids, never for correctness */
     bool hopper;         /* has wgmma */
     bool dependent_launch;
     bool ptx; /* the images are PTX, for the driver to translate */
 } pc_target;
 
-/* Fails, with the list, for a name that is unknown. */
+/* Fails, with the list, for a name that is unknown. A later architecture that it lacks gets what all of the recent
+ * ones have, and borrows `name`. */
 PC_MUST_USE pc_status pc_target_find(const char *name, bool ptx, pc_target *target);
 
 /* One step's place in its plan, and where its tactics go. */
@@ -30,6 +31,7 @@ typedef struct pc_offer {
     const pc_step *step;
     const int *readers; /* by tensor id: how many steps and block results use it */
     pc_table *kernels;  /* pc_kernel by key, shared by the whole build */
+    bool tf32;          /* whether the step's float32 products may round to TF32 */
     pc_tactics tactics;
     pc_arena *scratch; /* for what no tactic keeps, such as the parts of a source; pc_offer_tactics sets it */
 } pc_offer;
@@ -48,5 +50,17 @@ PC_MUST_USE pc_status pc_compile_kernel(const pc_target *target, const pc_kernel
                                         void **image, size_t *size);
 /* The compiler's version, such as "13.0", or a status that says how to get one. */
 PC_MUST_USE pc_status pc_compiler_version(const char **version);
+
+/* The form that the compiler gives to a target's kernels: machine code for the nearest architecture of the same family
+ * that it knows, and otherwise PTX for the latest before the target. */
+typedef struct pc_code_form {
+    int compiler_version; /* 13000 for 13.0 */
+    int architecture;
+    bool ptx;
+} pc_code_form;
+
+PC_MUST_USE pc_status pc_code_form_for(const pc_target *target, pc_code_form *form);
+/* Fails with PRECAST_NO_DEVICE, and says what to install, if a driver of this version cannot load such code. */
+PC_MUST_USE pc_status pc_check_driver_loads(const pc_code_form *form, int driver_version);
 
 #endif

@@ -202,6 +202,8 @@ pc_program *pc_build(pc_arena *arena, const pc_model *model, const pc_build_setu
     b->kernels.arena = b->wanted.arena = arena;
     if (is_for_gpu(setup)) {
         pc_check(pc_target_find(setup->target, b->options->ptx, &b->target));
+        if (setup->card.multiprocessors)
+            b->target.multiprocessors = setup->card.multiprocessors;
         b->compiler = pc_compiler_create(arena, setup, &b->target);
     }
     *job.program = (pc_program){.target = b->compiler ? b->target.name : setup->target,

@@ -15,6 +15,7 @@ typedef struct pc_build_setup {
     const pc_ranges *ranges; /* these three may be NULL */
     pc_kernel_store *kernels;
     pc_timings *timings;
+    pc_card card;
     pc_stats *stats; /* gains `kernels_compiled` and `tactics_timed` */
 } pc_build_setup;
 

@@ -110,12 +110,20 @@ pc_compiler *pc_compiler_create(pc_arena *arena, const pc_build_setup *setup, co
 
 /* ---- The building thread ---- */
 
+static void open_compiler(pc_compiler *c) {
+    pc_code_form form;
+    pc_check(pc_code_form_for(&c->target, &form));
+    if (c->setup.device)
+        pc_check(pc_check_driver_loads(&form, c->setup.device->driver_version));
+    pc_check(pc_compiler_version(&c->version));
+}
+
 static job *job_for(pc_compiler *c, pc_kernel *kernel, bool first) {
     job *next = pc_table_get(&c->jobs, &kernel->key, sizeof kernel->key);
     if (next)
         return next;
     if (!c->version)
-        pc_check(pc_compiler_version(&c->version));
+        open_compiler(c);
     next = PC_NEW(c->jobs.arena, job);
     *next = (job){.older = c->newest, .kernel = kernel};
     c->newest = next;

@@ -133,17 +133,35 @@ json_t *pc_timings_read(pc_arena *arena, const char *path) {
     return timings;
 }
 
+void pc_card_to_json(pc_arena *arena, const pc_card *card, json_t *object) {
+    if (!card->multiprocessors)
+        return;
+    pc_json_set(object, "multiprocessors", pc_json(arena, "i", card->multiprocessors));
+    pc_json_set(object, "cache_bytes", pc_json(arena, "I", (json_int_t)card->cache_bytes));
+}
+
+static pc_card card_of(const json_t *object) {
+    enum { MOST_MULTIPROCESSORS = 1 << 16 };
+    json_int_t count = json_integer_value(json_object_get(object, "multiprocessors"));
+    if (count < 1 || count > MOST_MULTIPROCESSORS)
+        return (pc_card){0};
+    return (pc_card){(int)count, json_integer_value(json_object_get(object, "cache_bytes"))};
+}
+
 /* The times of one GPU by key, added if there are none yet. */
-static json_t *times_of(pc_arena *arena, json_t *timings, const char *name, const char *target) {
-    json_t *gpus = json_object_get(timings, "gpus");
-    for (size_t i = 0; i < json_array_size(gpus); i++) {
-        json_t *gpu = json_array_get(gpus, i);
-        if (strcmp(pc_json_string(gpu, "name"), name) == 0 && strcmp(pc_json_string(gpu, "target"), target) == 0)
-            return json_object_get(gpu, "nanoseconds");
+static json_t *times_of(pc_arena *arena, json_t *timings, const char *name, const char *target, pc_card card) {
+    json_t *gpus = json_object_get(timings, "gpus"), *gpu = NULL;
+    for (size_t i = 0; i < json_array_size(gpus) && !gpu; i++) {
+        json_t *each = json_array_get(gpus, i);
+        if (strcmp(pc_json_string(each, "name"), name) == 0 && strcmp(pc_json_string(each, "target"), target) == 0)
+            gpu = each;
     }
-    json_t *gpu = pc_json(arena, "{sOsOs{}}", "name", pc_json_text(arena, name), "target", pc_json_text(arena, target),
-                          "nanoseconds");
-    pc_json_append(gpus, gpu);
+    if (!gpu) {
+        gpu = pc_json(arena, "{sOsOs{}}", "name", pc_json_text(arena, name), "target", pc_json_text(arena, target),
+                      "nanoseconds");
+        pc_json_append(gpus, gpu);
+    }
+    pc_card_to_json(arena, &card, gpu);
     return json_object_get(gpu, "nanoseconds");
 }
 
@@ -183,8 +201,9 @@ static void merge_timings(pc_arena *arena, void *user) {
     const json_t *gpus = json_object_get(job->timings, "gpus");
     for (size_t i = 0; i < json_array_size(gpus); i++) {
         const json_t *gpu = json_array_get(gpus, i);
-        job->added += add_missing(times_of(arena, timings, pc_json_string(gpu, "name"), pc_json_string(gpu, "target")),
-                                  json_object_get(gpu, "nanoseconds"));
+        json_t *times =
+            times_of(arena, timings, pc_json_string(gpu, "name"), pc_json_string(gpu, "target"), card_of(gpu));
+        job->added += add_missing(times, json_object_get(gpu, "nanoseconds"));
     }
     pc_bytes text = pc_json_print(arena, timings);
     if (job->added)
@@ -209,19 +228,21 @@ struct pc_timings {
     json_t *fresh_times; /* in it; NULL if nothing can be timed */
 };
 
-static json_t *fullest_of_target(pc_arena *arena, const json_t *timings, const char *target) {
+static json_t *fullest_of_target(pc_arena *arena, const json_t *timings, const char *target, pc_card *card) {
     json_t *best = pc_json(arena, "{}");
     const json_t *gpus = json_object_get(timings, "gpus");
     for (size_t i = 0; i < json_array_size(gpus); i++) {
         json_t *times = json_object_get(json_array_get(gpus, i), "nanoseconds");
         if (strcmp(pc_json_string(json_array_get(gpus, i), "target"), target) == 0 &&
-            json_object_size(times) > json_object_size(best))
+            json_object_size(times) > json_object_size(best)) {
             best = times;
+            *card = card_of(json_array_get(gpus, i));
+        }
     }
     return best;
 }
 
-pc_timings *pc_timings_open(pc_arena *arena, pc_cache *cache, const char *target, const char *gpu) {
+pc_timings *pc_timings_open(pc_arena *arena, pc_cache *cache, const char *target, const char *gpu, pc_card *card) {
     int log_level = cache->options->log_level;
     json_t *all = NULL;
     pc_status status = try_to_read(arena, pc_timings_path(arena, cache), &all);
@@ -229,11 +250,13 @@ pc_timings *pc_timings_open(pc_arena *arena, pc_cache *cache, const char *target
         pc_log(log_level, PRECAST_LOG_WARNING, "the stored timings are not used: %s", pc_keep_message(arena, status));
     pc_timings *timings = PC_NEW(arena, pc_timings);
     *timings = (pc_timings){arena, cache, .consulted = pc_json(arena, "{}"), .fresh = no_timings(arena)};
+    timings->known = gpu ? times_of(arena, all, gpu, target, *card) : fullest_of_target(arena, all, target, card);
+    timings->fresh_times = gpu ? times_of(arena, timings->fresh, gpu, target, *card) : NULL;
     const json_t *recorded = cache->options->recorded;
-    if (recorded && strcmp(pc_json_string(recorded, "target"), target) == 0)
+    if (recorded && strcmp(pc_json_string(recorded, "target"), target) == 0) {
         timings->recorded = json_object_get(recorded, "timings");
-    timings->known = gpu ? times_of(arena, all, gpu, target) : fullest_of_target(arena, all, target);
-    timings->fresh_times = gpu ? times_of(arena, timings->fresh, gpu, target) : NULL;
+        *card = card_of(recorded);
+    }
     size_t total = 0;
     const json_t *gpus = json_object_get(all, "gpus");
     for (size_t i = 0; i < json_array_size(gpus); i++)

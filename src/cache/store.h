@@ -26,8 +26,18 @@ void pc_kernel_store_put(pc_kernel_store *store, pc_hash key, pc_bytes image);
  * nanoseconds, so that a stored one decides exactly as it did when it was measured. */
 typedef struct pc_timings pc_timings;
 
-/* Lives in the arena; raises for lack of memory. `gpu` is NULL for a target that is not here. */
-pc_timings *pc_timings_open(pc_arena *arena, struct pc_cache *cache, const char *target, const char *gpu);
+/* The sizes of a card that decide which tactics are tried, and how. Each is 0 if it is not known. */
+typedef struct pc_card {
+    int multiprocessors;
+    int64_t cache_bytes;
+} pc_card;
+
+/* Lives in the arena; raises for lack of memory. `gpu` is NULL for a target that is not here. Then, and in a replay,
+ * `*card` becomes that of the GPU on which the timings were taken. */
+pc_timings *pc_timings_open(pc_arena *arena, struct pc_cache *cache, const char *target, const char *gpu,
+                            pc_card *card);
+/* Sets the members of a GPU's entry in a file of timings, or of a manifest. */
+void pc_card_to_json(pc_arena *arena, const pc_card *card, json_t *object);
 /* These two may raise for lack of memory. */
 bool pc_timings_get(pc_timings *timings, pc_hash key, int64_t *nanoseconds);
 void pc_timings_put(pc_timings *timings, pc_hash key, int64_t nanoseconds);

@@ -38,7 +38,8 @@ json_t *pc_key_of_model(pc_arena *arena, const pc_model *model, const precast_op
     json_t *key = pc_json(arena, "{sOsOsO}", "graph", hash_json(arena, graph), "weights", hash_json(arena, weights),
                           "options", build_options(arena, options));
     /* Names decide nothing unless an option picks by name. */
-    if (options->exclude_ops.count || options->split_ops.count || options->keep_fp32.count || options->visible.count) {
+    if (options->exclude_ops.count || options->split_ops.count || options->keep_fp32.count || options->visible.count ||
+        options->no_tf32.count) {
         pc_names names = pc_names_of(arena, model->graph);
         pc_json_set(key, "names", hash_json(arena, pc_names_hash(&names)));
     }

@@ -67,6 +67,8 @@ static const option table[] = {
     {{"overflow_check", PRECAST_OPTION_BUILD, "on|off", "on",
       "Under precision=fp16, repeats a run in float32 if a value passes float16's range.", true},
      SWITCH, FIELD(overflow_check)},
+    {{"no_tf32", PRECAST_OPTION_BUILD, "PATTERNS", "",
+      "Operator types or node names whose float32 products do not round to TF32."}, LIST, FIELD(no_tf32)},
 
     {{"min_shapes", PRECAST_OPTION_HINT, "SHAPES", "",
       "The smallest input shapes to tune for, such as ids:1x8,mask:1x8."}, TEXT, FIELD(min_shapes)},

@@ -23,7 +23,7 @@ struct precast_options {
     bool ptx;
     pc_precision precision;
     bool own_tactics, overflow_check;
-    pc_strings exclude_ops, split_ops;
+    pc_strings exclude_ops, split_ops, no_tf32;
     pc_strings visible;                         /* patterns of tensor names that stay in memory for hooks */
     pc_strings keep_fp32;                       /* patterns of nodes that reduced precision leaves alone */
     pc_strings disable_passes;                  /* patterns; "*" leaves the plan unfused */

@@ -20,10 +20,7 @@ static pc_status check_runs_on(const pc_target *target, const pc_device *gpu) {
     if (!runs)
         return pc_error(PRECAST_NO_DEVICE, "the engine is for %s, and GPU %d, %s, is %s", target->name, gpu->ordinal,
                         gpu->name, gpu->target);
-    pc_target own;
-    pc_status unknown = pc_target_find(gpu->target, false, &own);
-    precast_status_free(unknown);
-    if (!unknown && own.shared_bytes < target->shared_bytes)
+    if (gpu->shared_bytes < target->shared_bytes)
         return pc_error(PRECAST_NO_DEVICE, "the engine is for %s, which has more shared memory than GPU %d, %s (%s)",
                         target->name, gpu->ordinal, gpu->name, gpu->target);
     return NULL;
@@ -78,6 +75,7 @@ static pc_status choose_own_gpu(const precast_options *options, pc_destination *
         precast_status_free(unknown);
         return status;
     }
+    PC_TRY(check_runs_on(&target, gpu));
     *destination = (pc_destination){target.name, gpu, true};
     return NULL;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "backend/compiler.h"
 #include "base/log.h"
 #include "build/build.h"
 #include "build/independent_rows.h"
@@ -104,6 +105,16 @@ static void build_program(void *user) {
     job->program = pc_build(job->request->arena, job->request->model, &job->setup);
 }
 
+static void note_code_form(pc_arena *arena, const pc_program *program, json_t *manifest) {
+    pc_target target;
+    pc_code_form form;
+    pc_check(pc_target_find(program->target, program->ptx, &target));
+    pc_check(pc_code_form_for(&target, &form));
+    pc_json_set(manifest, "code",
+                pc_json(arena, "{sisisb}", "compiler", form.compiler_version, "architecture", form.architecture, "ptx",
+                        form.ptx));
+}
+
 pc_pieces pc_build_afresh(const pc_build_request *request, json_t **manifest) {
     pc_arena *arena = request->arena;
     const pc_destination *to = &request->destination;
@@ -114,7 +125,10 @@ pc_pieces pc_build_afresh(const pc_build_request *request, json_t **manifest) {
         bool own = to->device && (to->can_time || strcmp(to->device->target, to->target) == 0);
         job.setup.device = own ? to->device : NULL;
         job.setup.kernels = pc_kernel_store_open(arena, request->cache);
-        job.setup.timings = pc_timings_open(arena, request->cache, to->target, own ? to->device->name : NULL);
+        if (own)
+            job.setup.card = (pc_card){to->device->multiprocessors, (int64_t)to->device->cache_bytes};
+        job.setup.timings =
+            pc_timings_open(arena, request->cache, to->target, own ? to->device->name : NULL, &job.setup.card);
     }
     if (request->options->recorded)
         job.setup.ranges = pc_manifest_ranges(arena, request->options->recorded);
@@ -127,6 +141,9 @@ pc_pieces pc_build_afresh(const pc_build_request *request, json_t **manifest) {
     job.program->independent_rows = pc_rows_are_independent(job.program->plans.items[0]);
     *manifest = pc_manifest_create(arena, job.program, request->options, request->key, job.setup.ranges, to->can_time);
     pc_json_set(*manifest, "timings", pc_timings_consulted(arena, job.setup.timings));
+    pc_card_to_json(arena, &job.setup.card, *manifest);
+    if (job.program->kernels.count)
+        note_code_form(arena, job.program, *manifest);
     pc_pieces file = pc_engine_file_write(arena, job.program, *manifest, request->threads);
     pc_log(request->options->log_level, PRECAST_LOG_INFO, "built %s for %s in %.2f s", model_name(request), to->target,
            pc_seconds() - start);
@@ -148,10 +165,20 @@ static void load_path(void *user) {
     pc_unpack(job->home, job->request->arena, &job->image, job->request->threads, false);
 }
 
+/* Machines with different drivers may share a cache. */
+static pc_status check_loadable(const json_t *manifest, const pc_device *device) {
+    const json_t *code = json_object_get(manifest, "code");
+    pc_code_form form = {.compiler_version = (int)json_integer_value(json_object_get(code, "compiler")),
+                         .ptx = json_is_true(json_object_get(code, "ptx"))};
+    return code && device ? pc_check_driver_loads(&form, device->driver_version) : NULL;
+}
+
 /* A failure is noted in the entry, and leaves `home` empty. */
 static bool try_entry(attempt *job, pc_cache_entry *entry) {
     job->path = entry->file.path;
-    pc_status status = entry->manifest ? pc_catch(load_path, job) : NULL;
+    pc_status status = check_loadable(entry->manifest, job->request->destination.device);
+    if (!status && entry->manifest)
+        status = pc_catch(load_path, job);
     if (status) {
         pc_arena_free(job->home);
         entry->manifest = NULL;

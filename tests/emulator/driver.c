@@ -11,14 +11,18 @@ struct CUctx_st {
 static struct CUctx_st primary;
 static _Thread_local int pushed;
 
+int setting(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    return text ? (int)strtol(text, NULL, 10) : otherwise;
+}
+
 int architecture(void) {
-    const char *text = getenv("PRECAST_EMULATOR_ARCH");
-    return text ? (int)strtol(text, NULL, 10) : 90;
+    return setting("PRECAST_EMULATOR_ARCH", 90);
 }
 
 int shared_limit(void) {
     int arch = architecture();
-    return (arch == 90 || arch == 100 ? 227 : arch == 80 || arch == 87 ? 163 : 99) << 10;
+    return (arch >= 90 && arch <= 110 ? 227 : arch == 80 || arch == 87 ? 163 : 99) << 10;
 }
 
 CUresult cuInit(unsigned Flags) {
@@ -27,7 +31,7 @@ CUresult cuInit(unsigned Flags) {
 }
 
 CUresult cuDriverGetVersion(int *driverVersion) {
-    *driverVersion = 13000;
+    *driverVersion = setting("PRECAST_EMULATOR_DRIVER", 13990);
     return CUDA_SUCCESS;
 }
 
@@ -65,7 +69,7 @@ static int attribute(CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
         return shared_limit();
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-        return 132;
+        return setting("PRECAST_EMULATOR_MULTIPROCESSORS", 132);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
     case CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
     case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:

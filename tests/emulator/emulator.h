@@ -51,6 +51,8 @@ bool run_grid(const grid *launch);
 void hide_arenas(bool hidden);
 
 /* The architecture that PRECAST_EMULATOR_ARCH names, or 90, and a block's most shared memory there. */
+/* A number from the environment. */
+int setting(const char *name, int otherwise);
 int architecture(void);
 int shared_limit(void);
 

@@ -86,7 +86,7 @@ static bool build_library(const struct CUfunc_st *function, const char *stem, co
     (void)snprintf(source, sizeof source, "%s/kernel.cpp", folder);
     (void)snprintf(output, sizeof output, "%s/kernel.so", folder);
     const char *arch = next(function->image), *text = next(arch);
-    (void)snprintf(target, sizeof target, "-D__CUDA_ARCH__=%s0", arch);
+    (void)snprintf(target, sizeof target, "-D__CUDA_ARCH__=%ld0", strtol(arch, NULL, 10));
     mkdir(folder, 0700);
     write_source(folder, "kernel.cpp", text, function->name);
     for (const char *name = next(text); *name; name = next(next(name)))
@@ -137,9 +137,16 @@ bool compile_function(CUfunction function) {
 
 /* ---- The driver's calls ---- */
 
+/* Machine code runs within its family of architectures, and PTX on any later one. */
+static bool runs_here(const void *image) {
+    long target = strtol(next(image), NULL, 10);
+    bool is_ptx = strstr(next(image), "ptx") != NULL;
+    return target <= architecture() && (is_ptx || target / 10 == architecture() / 10);
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     bool emulated = !strncmp(image, IMAGE_MARK, sizeof IMAGE_MARK);
-    if (emulated ? strtol(next(image), NULL, 10) > architecture() : !strstr(image, "precast_write_block"))
+    if (emulated ? !runs_here(image) : !strstr(image, "precast_write_block") || architecture() < 80)
         return CUDA_ERROR_NO_BINARY_FOR_GPU;
     *module = calloc(1, sizeof **module);
     if (emulated) {

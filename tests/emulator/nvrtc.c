@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 #pragma GCC visibility pop
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,9 +34,34 @@ static void put_included(FILE *to, const char *text, int count, const char *cons
     }
 }
 
+/* A copy of this library in a folder named nvrtc-12.4 acts as that version. */
+static int version(void) {
+    static const char marker;
+    Dl_info self = {0};
+    char *rest = dladdr(&marker, &self) ? strstr(self.dli_fname, "/nvrtc-") : NULL;
+    if (!rest)
+        return 13990; /* so that no cache takes its kernels for a real compiler's */
+    long major = strtol(rest + strlen("/nvrtc-"), &rest, 10);
+    return (int)(1000 * major + 10 * strtol(rest + 1, NULL, 10));
+}
+
 nvrtcResult nvrtcVersion(int *major, int *minor) {
-    *major = 13;
-    *minor = 999;
+    *major = version() / 1000;
+    *minor = version() % 1000 / 10;
+    return NVRTC_SUCCESS;
+}
+
+static const int architectures[] = {80, 86, 87, 89, 90, 100, 120, 103, 121, 110};
+
+nvrtcResult nvrtcGetNumSupportedArchs(int *numArchs) {
+    *numArchs = version() < 12080 ? 5 : version() < 12090 ? 7 : version() < 13000 ? 9 : 10;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int *supportedArchs) {
+    int count;
+    nvrtcGetNumSupportedArchs(&count);
+    memcpy(supportedArchs, architectures, (size_t)count * sizeof *architectures);
     return NVRTC_SUCCESS;
 }
 
@@ -59,11 +85,14 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram *prog, const char *src, const char *
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *const *options) {
     long target = 0;
-    for (int i = 0; i < numOptions; i++)
+    bool ptx = false;
+    for (int i = 0; i < numOptions; i++) {
         if (strstr(options[i], "arch"))
             target = strtol(strrchr(options[i], '_') + 1, NULL, 10);
+        ptx |= strstr(options[i], "=compute_") != NULL;
+    }
     FILE *image = open_memstream(&prog->image, &prog->image_size);
-    (void)fprintf(image, "%s%c%ld%c", IMAGE_MARK, 0, target, 0);
+    (void)fprintf(image, "%s%c%ld%s%c", IMAGE_MARK, 0, target, ptx ? " ptx" : "", 0);
     (void)fwrite(prog->files, 1, prog->files_size, image);
     (void)fclose(image);
     return target ? NVRTC_SUCCESS : NVRTC_ERROR_INVALID_OPTION;

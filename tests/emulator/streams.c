@@ -160,9 +160,11 @@ CUresult cuStreamDestroy(CUstream hStream) {
 
 CUresult cuStreamSynchronize(CUstream hStream) {
     CUgraph graph = recording_of(hStream);
-    if (graph)
+    if (graph) {
         graph->invalid = true;
-    return graph ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : sticky_error;
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    }
+    return sticky_error ? sticky_error : (CUresult)setting("PRECAST_EMULATOR_ERROR", CUDA_SUCCESS);
 }
 
 CUresult cuCtxSynchronize(void) {

@@ -71,4 +71,5 @@ void pc_check_patterns(pc_pass *pass) {
         return;
     check_step_patterns(pass, "exclude_ops", &options->exclude_ops, &names);
     check_step_patterns(pass, "keep_fp32", &options->keep_fp32, &names);
+    check_step_patterns(pass, "no_tf32", &options->no_tf32, &names);
 }

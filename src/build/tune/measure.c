@@ -5,8 +5,9 @@
 
 /* A listed tactic is timed where its estimate is within this factor of the best. */
 static const double WORTH_TIMING = 1.7;
-/* Weights above this size are taken not to stay in the device's cache from one run to the next. */
-static const int64_t CACHED_WEIGHT_BYTES = 24 << 20;
+/* Weights above this share of the device's cache are taken not to stay there from one run to the next. */
+static const double CACHED_SHARE = 0.48;
+static const int64_t TYPICAL_CACHE_BYTES = 50 << 20;
 /* In microseconds. A library cannot win below this: its kernels do not overlap their neighbours. */
 static const double SHORTEST_LIBRARY_CALL = 10;
 enum { MOST_TIMED = 12 };
@@ -42,7 +43,8 @@ static bool weights_are_cold(const pc_tuner *t) {
             }
         }
     }
-    return bytes > CACHED_WEIGHT_BYTES;
+    int64_t cache_bytes = t->builder->setup->card.cache_bytes;
+    return (double)bytes > CACHED_SHARE * (double)(cache_bytes ? cache_bytes : TYPICAL_CACHE_BYTES);
 }
 
 static pc_trial trial_of(const measurement *m, const pc_contest *contest, const pc_tactic *tactic) {

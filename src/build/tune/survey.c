@@ -20,15 +20,43 @@ static void count_readers(const pc_plan *plan, const pc_block *block, int *reade
         readers[block->results.items[i]->id]++;
 }
 
-static void drop_disabled(const precast_options *options, pc_tactics *tactics) {
+static bool fits_a_launch(const pc_tactic *tactic) {
+    for (int i = 0; i < tactic->launches.count; i++) {
+        const pc_launch *launch = &tactic->launches.items[i];
+        int bytes = 0;
+        for (int j = 0; j < launch->args.count; j++)
+            bytes = launch->args.items[j].kind == PC_ARG_TENSOR_MAP ? (bytes + 63) / 64 * 64 + PC_TENSOR_MAP_BYTES
+                                                                    : bytes + 8;
+        if (bytes > PC_MOST_PARAMETER_BYTES)
+            return false;
+    }
+    return true;
+}
+
+static void drop_unusable(const precast_options *options, pc_offer *offer) {
+    pc_tactics *tactics = &offer->tactics;
+    const pc_ints *nodes = &offer->step->nodes;
+    if (!fits_a_launch(tactics->items[tactics->count - 1]))
+        pc_fail(PRECAST_LIMIT, "the kernel for node '%s' needs more sizes and tensors than the limit of %d",
+                nodes->count ? offer->plan->nodes.items[nodes->items[nodes->count - 1]].name : "",
+                PC_MOST_PARAMETER_BYTES / 8);
     int kept = 0;
     for (int i = 0; i < tactics->count; i++) {
         pc_tactic *tactic = tactics->items[i];
-        bool is_general = i == tactics->count - 1;
-        if (is_general || !(pc_is_int(tactic->guard, false) || pc_matches_any(&options->disable_tactics, tactic->name)))
+        bool disabled = pc_is_int(tactic->guard, false) || pc_matches_any(&options->disable_tactics, tactic->name);
+        if (i == tactics->count - 1 || (!disabled && fits_a_launch(tactic)))
             tactics->items[kept++] = tactic;
     }
     tactics->count = kept;
+}
+
+static bool may_round_to_tf32(const precast_options *options, const pc_plan *plan, const pc_step *step) {
+    for (int i = 0; i < step->nodes.count; i++) {
+        const pc_node_info *node = &plan->nodes.items[step->nodes.items[i]];
+        if (pc_matches_any(&options->no_tf32, node->op_type) || pc_matches_any(&options->no_tf32, node->name))
+            return false;
+    }
+    return plan->tf32;
 }
 
 /* Expressions are interned, so equal ones have equal ids. */
@@ -83,9 +111,10 @@ static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block,
                                    .position = i,
                                    .step = step,
                                    .readers = readers,
-                                   .kernels = &b->kernels};
+                                   .kernels = &b->kernels,
+                                   .tf32 = may_round_to_tf32(b->options, t->plan, step)};
         pc_offer_tactics(&member->offer);
-        drop_disabled(b->options, &member->offer.tactics);
+        drop_unusable(b->options, &member->offer);
         join_family(t, families, member);
         previous = member;
     }

@@ -3,14 +3,16 @@
 #include <nvrtc.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <string.h>
 
+#include "backend/backend.h"
 #include "backend/compiler.h"
 #include "backend/cuda/codegen/sources.h"
 #include "backend/cuda/driver/driver.h"
 
 #define NVRTC_FUNCTIONS(X)                                                                                             \
     X(nvrtcVersion)                                                                                                    \
+    X(nvrtcGetNumSupportedArchs)                                                                                       \
+    X(nvrtcGetSupportedArchs)                                                                                          \
     X(nvrtcGetErrorString)                                                                                             \
     X(nvrtcCreateProgram)                                                                                              \
     X(nvrtcCompileProgram)                                                                                             \
@@ -29,6 +31,8 @@ static struct {
     /* NULL in an NVRTC that cannot be interrupted. */
     nvrtcResult (*set_flow_callback)(nvrtcProgram program, int (*callback)(void *user, void *reserved), void *user);
     char version[32]; /* empty if it could not be opened */
+    int release;      /* 13000 for 13.0 */
+    int architectures[64], architecture_count;
     bool has_minimal; /* the option that leaves out the runtime's declarations, which are slow to parse */
 } nvrtc;
 
@@ -44,20 +48,61 @@ static void open_once(void) {
 #undef LOOK_UP
     *(void **)&nvrtc.set_flow_callback = dlsym(library, "nvrtcSetFlowCallback");
     int major, minor;
-    if (!complete || nvrtc.nvrtcVersion(&major, &minor) != NVRTC_SUCCESS)
+    if (!complete || nvrtc.nvrtcVersion(&major, &minor) != NVRTC_SUCCESS ||
+        nvrtc.nvrtcGetNumSupportedArchs(&nvrtc.architecture_count) != NVRTC_SUCCESS ||
+        nvrtc.architecture_count > PC_COUNT(nvrtc.architectures) ||
+        nvrtc.nvrtcGetSupportedArchs(nvrtc.architectures) != NVRTC_SUCCESS)
         return;
+    nvrtc.release = 1000 * major + 10 * minor;
     (void)snprintf(nvrtc.version, sizeof nvrtc.version, "%d.%d", major, minor);
     nvrtc.has_minimal = major > 12 || minor >= 4;
+}
+
+static const char *package_for(int driver_version) {
+    return driver_version / 1000 == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc";
 }
 
 pc_status pc_compiler_version(const char **version) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_once);
     if (!nvrtc.version[0])
-        return pc_error(PRECAST_NO_DEVICE, "building for a GPU needs NVRTC (libnvrtc.so.13 or .12), which was not "
-                                           "found: install the CUDA toolkit, or run `pip install nvidia-cuda-nvrtc`");
+        return pc_error(PRECAST_NO_DEVICE,
+                        "building for a GPU needs NVRTC (libnvrtc.so.13 or .12), which was not "
+                        "found: install the CUDA toolkit, or run `pip install %s`",
+                        package_for(pc_gpu_driver_version()));
     *version = nvrtc.version;
     return NULL;
+}
+
+pc_status pc_code_form_for(const pc_target *target, pc_code_form *form) {
+    const char *version;
+    PC_TRY(pc_compiler_version(&version));
+    if (target->hopper && nvrtc.release < PC_OLDEST_NVRTC_FOR_HOPPER)
+        return pc_error(PRECAST_NO_DEVICE, "NVRTC %s is too old for %s, which needs %d.%d: run `pip install -U %s`",
+                        version, target->name, PC_CUDA_RELEASE_OF(PC_OLDEST_NVRTC_FOR_HOPPER),
+                        package_for(pc_gpu_driver_version()));
+    int nearest = 0;
+    for (int i = 0; i < nvrtc.architecture_count; i++)
+        if (nvrtc.architectures[i] <= target->architecture)
+            nearest = PC_MAX(nearest, nvrtc.architectures[i]);
+    if (!nearest)
+        return pc_error(PRECAST_NO_DEVICE, "NVRTC %s no longer compiles for %s", version, target->name);
+    *form = (pc_code_form){nvrtc.release, nearest, target->ptx || nearest / 10 != target->architecture / 10};
+    return NULL;
+}
+
+/* Within a major release of CUDA, a driver loads a later compiler's machine code, but not its PTX. */
+pc_status pc_check_driver_loads(const pc_code_form *form, int driver_version) {
+    if (form->ptx ? form->compiler_version <= driver_version : form->compiler_version / 1000 <= driver_version / 1000)
+        return NULL;
+    char pin[32] = "";
+    if (form->ptx)
+        (void)snprintf(pin, sizeof pin, "==%d.%d.*", PC_CUDA_RELEASE_OF(driver_version));
+    return pc_error(PRECAST_NO_DEVICE,
+                    "NVIDIA's driver is for CUDA %d.%d, and cannot load %s from NVRTC %d.%d: run `pip install '%s%s'`, "
+                    "or update the driver",
+                    PC_CUDA_RELEASE_OF(driver_version), form->ptx ? "PTX" : "code",
+                    PC_CUDA_RELEASE_OF(form->compiler_version), package_for(driver_version), pin);
 }
 
 static pc_status check(nvrtcResult result) {
@@ -65,9 +110,7 @@ static pc_status check(nvrtcResult result) {
         return NULL;
     if (result == NVRTC_ERROR_OUT_OF_MEMORY)
         return pc_out_of_memory();
-    /* The only option that can be wrong is an architecture newer than the compiler. */
-    precast_code code = result == NVRTC_ERROR_INVALID_OPTION ? PRECAST_UNSUPPORTED : PRECAST_INTERNAL;
-    return pc_error(code, "NVRTC %s failed with %s", nvrtc.version, nvrtc.nvrtcGetErrorString(result));
+    return pc_error(PRECAST_INTERNAL, "NVRTC %s failed with %s", nvrtc.version, nvrtc.nvrtcGetErrorString(result));
 }
 
 static pc_status create_program(const pc_kernel *kernel, nvrtcProgram *program) {
@@ -98,12 +141,12 @@ static int must_stop(void *stop, void *reserved) {
     return atomic_load((atomic_bool *)stop);
 }
 
-static pc_status compile(nvrtcProgram program, const pc_target *target, atomic_bool *stop) {
+static pc_status compile(nvrtcProgram program, const pc_target *target, const pc_code_form *form, atomic_bool *stop) {
     if (nvrtc.set_flow_callback)
         PC_TRY(check(nvrtc.set_flow_callback(program, must_stop, stop)));
     char architecture[64];
-    (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s%s", target->ptx ? "compute" : "sm",
-                   strchr(target->name, '_'));
+    (void)snprintf(architecture, sizeof architecture, "--gpu-architecture=%s_%d%s", form->ptx ? "compute" : "sm",
+                   form->architecture, target->hopper ? "a" : "");
     const char *options[] = {architecture, "--std=c++17", "--disable-warnings", "--minimal"};
     nvrtcResult result = nvrtc.nvrtcCompileProgram(program, PC_COUNT(options) - !nvrtc.has_minimal, options);
     if (result != NVRTC_SUCCESS && atomic_load(stop))
@@ -127,13 +170,13 @@ static pc_status take_image(nvrtcProgram program, bool ptx, void **image, size_t
 
 pc_status pc_compile_kernel(const pc_target *target, const pc_kernel *kernel, atomic_bool *stop, void **image,
                             size_t *size) {
-    const char *version;
+    pc_code_form form = {0};
     nvrtcProgram program;
-    PC_TRY(pc_compiler_version(&version));
+    PC_TRY(pc_code_form_for(target, &form));
     PC_TRY(create_program(kernel, &program));
-    pc_status status = compile(program, target, stop);
+    pc_status status = compile(program, target, &form, stop);
     if (!status)
-        status = take_image(program, target->ptx, image, size);
+        status = take_image(program, form.ptx, image, size);
     status = pc_first_error(status, check(nvrtc.nvrtcDestroyProgram(&program)));
     return pc_annotate(status, "compiling %s for %s", kernel->name, target->name);
 }

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/backend.h"
+
 #define OLDEST_DRIVER 12000
 
 pc_driver_table pc_driver;
@@ -69,9 +71,18 @@ static void open_driver(void) {
         explain_start(result);
     else if (version < OLDEST_DRIVER)
         (void)snprintf(failure, sizeof failure, "NVIDIA's driver is for CUDA %d.%d; one for CUDA 12 or later is needed",
-                       version / 1000, version % 1000 / 10);
+                       PC_CUDA_RELEASE_OF(version));
     else if (pthread_atfork(NULL, NULL, after_fork))
         (void)snprintf(failure, sizeof failure, "out of memory while opening NVIDIA's driver");
+}
+
+/* The driver tells this without being started, so the process may still fork. */
+int pc_gpu_driver_version(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    __typeof__(cuDriverGetVersion) *get = NULL;
+    *(void **)&get = library ? dlsym(library, "cuDriverGetVersion") : NULL;
+    int version = 0;
+    return get && get(&version) == CUDA_SUCCESS ? version : 0;
 }
 
 bool pc_driver_forked(void) {

@@ -81,9 +81,13 @@ bool pc_driver_forked(void);
 
 typedef enum pc_nvidia_library { PC_NVRTC, PC_CUBLASLT, PC_CUDNN } pc_nvidia_library;
 
-/* A handle for dlsym that is never closed, or NULL. It takes a copy that the process has loaded, or
- * else looks on the loader's path, under CUDA_HOME and in the `nvidia` folders of Python's packages,
- * for CUDA 13's library and then for CUDA 12's. Needs no driver. Any thread may call it. */
+/* A handle for dlsym that is never closed, or NULL. It takes a copy that the process has loaded, or else looks on the
+ * loader's path, under CUDA_HOME and in the `nvidia` folders of Python's packages, for CUDA 13's library and then for
+ * CUDA 12's. It passes over those that do not suit the driver. If no NVRTC suits, it gives the first that it found,
+ * which can still build for other machines. Needs no driver. Any thread may call it. */
 void *pc_nvidia_open(pc_nvidia_library library);
+
+/* The first NVRTC that has `st.async`, which the kernels for Hopper use. */
+#define PC_OLDEST_NVRTC_FOR_HOPPER 12010
 
 #endif

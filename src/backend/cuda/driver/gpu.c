@@ -15,7 +15,13 @@ static const char *name_of(CUresult result) {
 
 /* After one of these the context is lost until the process ends. */
 static bool is_fatal(CUresult result) {
-    switch (result) {
+    /* CUDA 12's first headers lack these. */
+    enum { CONTAINED = 226, TENSOR_MEMORY_LEAK = 721 };
+    switch ((int)result) {
+    case CONTAINED:
+    case TENSOR_MEMORY_LEAK:
+    case CUDA_ERROR_MPS_CLIENT_TERMINATED:
+    case CUDA_ERROR_EXTERNAL_DEVICE:
     case CUDA_ERROR_ECC_UNCORRECTABLE:
     case CUDA_ERROR_NVLINK_UNCORRECTABLE:
     case CUDA_ERROR_ILLEGAL_ADDRESS:
@@ -52,8 +58,10 @@ static pc_status status_of(pc_gpu *gpu, const char *function, CUresult result) {
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
     case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
     case CUDA_ERROR_INVALID_IMAGE:
-        return pc_error(PRECAST_UNSUPPORTED, "the driver of GPU %d cannot load the engine's code (%s)",
-                        gpu->device.ordinal, name_of(result));
+        return pc_error(PRECAST_UNSUPPORTED,
+                        "the driver of GPU %d, which is for CUDA %d.%d, cannot load the engine's code (%s); update the "
+                        "driver, or build the engine on this machine",
+                        gpu->device.ordinal, PC_CUDA_RELEASE_OF(gpu->device.driver_version), name_of(result));
     default:
         return pc_error(PRECAST_INTERNAL, "%s failed on GPU %d with %s", function, gpu->device.ordinal,
                         name_of(result));
@@ -105,6 +113,7 @@ static double operations_per_cycle(int architecture) {
         return 4096;
     case 100:
     case 103:
+    case 110:
         return 8192;
     default:
         return 1024;
@@ -121,7 +130,7 @@ static pc_status describe(pc_gpu *gpu, CUdevice handle) {
         {&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
         {&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR},
         {&device->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
-        {&gpu->most_shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN},
+        {&device->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN},
         {&cache_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE},
         {&kilohertz, CU_DEVICE_ATTRIBUTE_CLOCK_RATE},
         {&memory_kilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE},
@@ -139,6 +148,9 @@ static pc_status describe(pc_gpu *gpu, CUdevice handle) {
     device->cache_bytes = (size_t)cache_bytes;
     device->bytes_per_second = 2e3 * memory_kilohertz * bus_bits / 8;
     device->half_flops = 1e3 * kilohertz * device->multiprocessors * operations_per_cycle(device->architecture);
+    if (device->architecture < 80)
+        return pc_error(PRECAST_NO_DEVICE, "GPU %d, %s, is sm_%d, and Precast needs sm_80 (Ampere) or later",
+                        device->ordinal, device->name, device->architecture);
     if (!maps_pages)
         return pc_error(PRECAST_NO_DEVICE, "%s cannot map pages of memory, which Precast needs", device->name);
     CUmemAllocationProp pages = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,

@@ -14,8 +14,7 @@
 typedef struct pc_gpu {
     pc_device device;  /* first, so that the one converts to the other */
     CUcontext context; /* the primary one, which the rest of the process shares */
-    int most_shared_bytes;
-    atomic_int fault; /* the CUresult that broke the context, or 0 */
+    atomic_int fault;  /* the CUresult that broke the context, or 0 */
     CUfunction write_few, write_many;
     CUstream uploads; /* of graphs */
 } pc_gpu;

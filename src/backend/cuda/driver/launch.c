@@ -6,9 +6,8 @@
 #include "backend/cuda/driver/gpu.h"
 #include "backend/cuda/libraries/library.h"
 
-/* A kernel's parameters take at most 4096 bytes. */
-#define MOST_ARGS 512
-#define MOST_MAPS 32
+#define MOST_ARGS (PC_MOST_PARAMETER_BYTES / 8)
+#define MOST_MAPS (PC_MOST_PARAMETER_BYTES / PC_TENSOR_MAP_BYTES)
 
 struct pc_executable {
     CUmodule module;
@@ -54,7 +53,7 @@ static pc_status fill_code(pc_device *device, const pc_kernel *kernel, pc_execut
     int fixed = 0;
     PC_TRY(PC_CUDA(device, cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, code->function));
     return PC_CUDA(device, cuFuncSetAttribute, code->function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                   pc_gpu_of(device)->most_shared_bytes - fixed);
+                   device->shared_bytes - fixed);
 }
 
 static pc_status load_kernel(pc_device *device, const pc_kernel *kernel, pc_executable **code) {

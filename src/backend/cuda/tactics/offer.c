@@ -1,34 +1,10 @@
-/* The architectures, and which families of kernels a step is offered to. */
+/* Which families of kernels a step is offered to. */
 #include "backend/compiler.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "backend/cuda/codegen/writer.h"
-
-static const pc_target targets[] = {
-    {"sm_80", 80, 163 * 1024, 108},
-    {"sm_86", 86, 99 * 1024, 82},
-    {"sm_87", 87, 163 * 1024, 16},
-    {"sm_89", 89, 99 * 1024, 128},
-    {"sm_90a", 90, 227 * 1024, 132, .hopper = true, .dependent_launch = true},
-    {"sm_100", 100, 227 * 1024, 148, .dependent_launch = true},
-    {"sm_120", 120, 99 * 1024, 170, .dependent_launch = true},
-};
-
-pc_status pc_target_find(const char *name, bool ptx, pc_target *target) {
-    const char *wanted = strcmp(name, "sm_90") == 0 ? "sm_90a" : name;
-    for (int i = 0; i < PC_COUNT(targets); i++) {
-        if (strcmp(wanted, targets[i].name) == 0) {
-            *target = targets[i];
-            target->ptx = ptx;
-            return NULL;
-        }
-    }
-    return pc_error(PRECAST_INVALID_ARGUMENT,
-                    "unknown target \"%s\": the targets are sm_80, sm_86, sm_87, sm_89, sm_90a, sm_100 and sm_120",
-                    name);
-}
 
 static void offer_families(pc_offer *offer) {
     switch (offer->step->kind) {

@@ -87,7 +87,7 @@ static inline bool pc_is_plain(const pc_gemm *product) {
 }
 
 static inline bool pc_uses_tensor_cores(const pc_gemm *product) {
-    return product->element_bytes < 4 || product->offer->plan->tf32;
+    return product->element_bytes < 4 || product->offer->tf32;
 }
 
 /* pc_fits_32_bits for all the steps that the product stands for, and this many before them. */
