@@ -1,51 +1,70 @@
-"""Times a case through torch.compile(backend="precast"), as peers.py times PyTorch's own backend.
+"""Times cases through torch.compile, with Precast and with Inductor as the backend, on a GPU in fp16.
 
-python torch_backend.py [CASE]     on a GPU in fp16; bert:mixed by default, or any case with one output
+    python torch_backend.py [--freezing] [--backend NAME] [CASE ...]     any cases with one output
 
-With WAIT_FOR=FILE it compiles, and then waits to time until that file exists, so that other work can share the card
-during the compile.
+A figure is the wall time of one call, waited for, as in peers.py. Neither side is put in a CUDA graph by the caller.
+The cases compile side by side, a process each, and are timed one at a time.
 """
 
+import argparse
 import json
-import os
-import sys
+import multiprocessing
 import time
+from typing import Any
 
 import cases
 import peers
-import torch
-import workloads
-
-from precast.torch_backend import compile_graph, live_sessions
 
 
-def main(case: str) -> None:
+def measure(case: str, backend: str, freezing: bool, compiled_all: Any, gpu: Any) -> None:
+    import torch
+    import torch._inductor.config
+    import workloads
+
+    from precast.torch_backend import compile_graph, live_sessions
+
     name = cases.model_of(case)
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape
-    model = workloads.load(name).cuda()
-    feeds = [[x.cuda() for x in workloads.WORKLOADS[name].inputs(*size).values()] for size in cases.sizes(case)]
-    exact = [model(*feed) for feed in feeds[:8]]
-    model.half()
-    feeds = [[x.half() if x.is_floating_point() else x for x in feed] for feed in feeds]
-    compiled = torch.compile(model, backend=compile_graph, dynamic=cases.is_mixed(case) or None)
+    torch._inductor.config.freezing = freezing
+    try:
+        model = workloads.load(name).cuda()
+        feeds = [[x.cuda() for x in workloads.WORKLOADS[name].inputs(*size).values()] for size in cases.sizes(case)]
+        exact = model(*feeds[0])
+        model.half()
+        feeds = [[x.half() if x.is_floating_point() else x for x in feed] for feed in feeds]
+        compiler = compile_graph if backend == "precast" else backend
+        compiled = torch.compile(model, backend=compiler, dynamic=cases.is_mixed(case) or None)
+        start = time.perf_counter()
+        for feed in feeds:
+            compiled(*feed)
+        figures = {"compile_s": round(time.perf_counter() - start, 1), "engines": len(live_sessions())}
+    finally:
+        compiled_all.wait()
+    with gpu:
+        peers.time_us(compiled, feeds)
+        figures["compiled"] = peers.time_us(compiled, feeds)
+        figures["fp16_error"] = float(f"{(compiled(*feeds[0]).float() - exact).norm() / exact.norm():.2g}")
+        print(json.dumps({"case": case, "backend": backend, "freezing": freezing, **figures}), flush=True)
 
-    def report(**figures: object) -> None:
-        print(json.dumps({"case": case, **figures}), flush=True)
 
-    start = time.perf_counter()
-    for feed in feeds:
-        compiled(*feed)
-    report(compile_s=round(time.perf_counter() - start, 1), engines=len(live_sessions()))
-    while not os.path.exists(os.environ.get("WAIT_FOR", ".")):
-        time.sleep(0.05)
-    report(compiled=peers.time_us(compiled, feeds))
-    for label, call in ("fp16_error", compiled), ("peer_fp16_error", model):
-        errors = [((call(*feed).float() - y).norm() / y.norm()).item() for feed, y in zip(feeds, exact, strict=False)]
-        report(**{label: float(f"{max(errors):.2g}")})
-    report(eager=peers.time_us(model, feeds))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["bert:1x128", "bert:32x384", "resnet50:1", "resnet50:64"])
+    parser.add_argument("--freezing", action="store_true")
+    parser.add_argument("--backend", action="append", choices=["precast", "inductor"])
+    arguments = parser.parse_args()
+    jobs = [(case, backend) for case in arguments.cases for backend in arguments.backend or ("precast", "inductor")]
+    spawn = multiprocessing.get_context("spawn")
+    shared = arguments.freezing, spawn.Barrier(len(jobs)), spawn.Lock()
+    workers = [spawn.Process(target=measure, args=(*job, *shared)) for job in jobs]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    raise SystemExit(any(worker.exitcode for worker in workers))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "bert:mixed")
+    main()

@@ -94,7 +94,7 @@ def test_one_engine_serves_every_shape(place, engines, dtype, tolerance):
         tolerance=tolerance,
     )
     (engine,) = engines()
-    assert len(engine.get_inputs()) == 1
+    assert engine.stats()["weight_bytes"] == 0
     assert "attention" in engine.explain()
     assert not torch._dynamo.config.specialize_float
 
@@ -195,12 +195,39 @@ def test_a_changed_input_or_buffer_is_changed_in_place(place):
     assert x.unique().tolist() == [8]
 
 
-def test_engines_follow_the_weights(place, engines):
+def test_weights_are_read_at_each_call(place, engines):
+    def apply(model, x):
+        return model(x).relu()
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval().to(place)
+
+    one, x, fast = build(), torch.randn(3, 8, device=place), compiled(apply)
+    check(apply, fast, (one, x))
+    one[0].weight.data += 1  # as a LoRA merge does, unseen by PyTorch's count of edits
+    check(apply, fast, (one, x))
+    one[1].running_var.data *= 9
+    check(apply, fast, (one, x))
+    one[0].bias.data = torch.full((8,), 5.0, device=place)
+    check(apply, fast, (one, x), (build(), x), (one, x))
+    assert len(engines()) == 1
+
+
+@pytest.mark.parametrize("how", ["option", "config"])
+def test_freezing_builds_the_weights_in(place, engines, how):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval().to(place), torch.randn(3, 8, device=place)
+    with torch._inductor.config.patch(freezing=how == "config"):
+        check(model, compiled(model, **({"freezing": True} if how == "option" else {})), [x])
+    (engine,) = engines()
+    assert len(engine.get_inputs()) == 1
+
+
+def test_frozen_engines_follow_the_weights(place, engines):
     def apply(layer, x):
         return layer(x).relu()
 
     one, other, x = nn.Linear(8, 8).to(place), nn.Linear(8, 8).to(place), torch.randn(3, 8, device=place)
-    fast = compiled(apply)
+    fast = compiled(apply, freezing=True)
     check(apply, fast, (one, x), (other, x), (one, x))
     assert len(engines()) == 2
     del other
@@ -216,10 +243,10 @@ def test_engines_follow_the_weights(place, engines):
     assert engines() == [settled]
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_evaluation_between_epochs_sees_what_training_changed(place, fused):
+@pytest.mark.parametrize(("fused", "freezing"), [(True, False), (False, True), (True, True)])
+def test_evaluation_between_epochs_sees_what_training_changed(place, fused, freezing):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).to(place)
-    optimizer, fast = torch.optim.AdamW(model.parameters(), 0.1, fused=fused), compiled(model)
+    optimizer, fast = torch.optim.AdamW(model.parameters(), 0.1, fused=fused), compiled(model, freezing=freezing)
     x = torch.randn(6, 3, device=place)
     for _ in range(5):
         torch.testing.assert_close(fast.eval()(x), model(x), rtol=1e-4, atol=1e-4)
@@ -236,6 +263,150 @@ def test_narrow_integers_wrap_and_round_as_in_pytorch(place, engines):
     x = torch.tensor([250, 3, 0, 128, 200, 100], dtype=torch.uint8)
     torch.testing.assert_close(compiled(model)(x.to(place)), model(x), check_device=False)
     assert len(engines()) == 1
+
+
+BAD_VALUES = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "index_select": lambda x, i: x.index_select(0, i),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
+}
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_a_bad_index_is_eagers_error_by_the_next_call(place, name):
+    function, x = BAD_VALUES[name], torch.randn(5, 3, device=place)
+    fast, good = compiled(function), torch.tensor([4, 0], device=place)
+    for index in -1, 5:
+        bad = torch.tensor([1, index], device=place)
+        check(function, fast, (x, good))
+        with pytest.raises(IndexError, match="index out of range") as caught:
+            if place == "cuda":
+                torch.cuda._sleep(20_000_000)  # the next call starts before this one has run
+            fast(x, bad)
+            fast(x, good)
+        assert isinstance(caught.value, RuntimeError)
+    check(function, fast, (x, good), (x, good))
+
+
+@pytest.mark.parametrize("function", [lambda x, y: x // y, lambda x, y: x % y], ids=["quotient", "remainder"])
+def test_an_integer_divided_by_zero_is_eagers_error(place, function):
+    fast, x, y = compiled(function), torch.tensor([5, 7], device=place), torch.tensor([2, 0], device=place)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(x, y)
+        fast(x, x)
+    check(function, fast, (x, y + 1))
+
+
+def test_float64_keeps_its_constants(place):
+    def model(x):
+        heads = x[None, None]
+        results = [F.leaky_relu(x, 0.1), F.hardswish(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.elu(x)]
+        results += [F.hardsigmoid(x), x.clamp(-0.1, 0.3), x.var(1), x * 0.1 + 0.7, x.abs() ** 0.3, x.softmax(1)]
+        results += [F.layer_norm(x / 999, [4]), F.group_norm(x / 999, 2), F.batch_norm(x, x[0], x[1].abs() / 1e6)]
+        results += [torch.addmm(x, x, x, alpha=0.1, beta=0.3), F.avg_pool2d(heads, 3)]
+        narrow = heads[..., :3].contiguous()
+        return results + [F.scaled_dot_product_attention(*[narrow] * 3, scale=scale) for scale in (None, 0.1)]
+
+    check(
+        model, compiled(model, dynamic=False), [torch.randn(4, 4, dtype=torch.float64, device=place)], tolerance=1e-12
+    )
+
+
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_tf32_is_used_just_where_pytorch_allows_it(place, monkeypatch):
+    def model(x, half):
+        return x @ x.T, F.conv2d(x.view(1, 64, 8, 8), x.view(64, 64, 1, 1)), half * 2
+
+    x = torch.randn(64, 64, device=place)
+    exact, fast = model(x.double(), x)[:2], compiled(model, dynamic=False, disable_tactics="matvec*")
+    for products, convolutions in (False, True), (False, False), (True, False):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", products)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", convolutions)
+        errors = [((y - z).norm() / z.norm()).item() for y, z in zip(fast(x, x.half()), exact, strict=False)]
+        assert [error > 1e-5 for error in errors] == [products, convolutions]
+
+
+def test_scatters_agree(place, engines):
+    def model(x, i, j):
+        put, rows = torch.ops.aten.index_put, x[:, :2]
+        return [
+            x.index_copy(1, i, rows * 2),
+            x.index_add(-2, i * 0, rows),
+            put(x, [None, i - 5], x[0, 0]),
+            put(x, [i, j], x[0, 0, 0]),
+            put(x, [i, None, j], x[0, :, 0], True),
+            put(x, [None, i[:, None], j], x[:, :2, :2] + 1),
+            put(x, [None, torch.stack([i, j + 3])], x[0, 1]),
+            x.scatter(2, i.expand(3, 2, 2), x),
+            x.scatter_add(0, j.expand(2, 2, 2), x),
+            x.scatter(1, i.view(1, 2, 1), 7.0),
+        ]
+
+    request = torch.randn(3, 5, 4, device=place), *torch.tensor([[2, 0], [0, 1]], device=place)
+    check(model, compiled(model, dynamic=False), request)
+    (engine,) = engines()
+    assert len(engine.get_outputs()) == 10
+
+
+def swap(a, b):
+    old = a.clone()
+    a.copy_(b)
+    b.copy_(old)
+    return a - b
+
+
+def read_after_the_write(a, b):
+    ordered = (b + 1).sort().values
+    total = a.T + ordered
+    a.mul_(3)
+    return total
+
+
+def keep_a_result(a, b):
+    y = b * 2
+    a.copy_(y)
+    return y
+
+
+def write_a_part(a, b):
+    a[:, 1].add_(b[0])
+    b.index_copy_(0, torch.arange(2, device=a.device), a[1:])
+    return a, b[0]
+
+
+@pytest.mark.parametrize("function", [swap, read_after_the_write, keep_a_result, write_a_part])
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_inputs_change_as_in_eager(place, function, step):
+    outcomes = []
+    for call in function, compiled(function, dynamic=False):
+        torch.manual_seed(0)
+        a, b = torch.randn(3, 3 * step, device=place)[:, ::step], torch.randn(3, 3, device=place)
+        outcomes.append((call(a, b), call(a, b), a.add_(1), b))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_a_decoder_with_a_static_cache_is_one_engine_for_each_graph(place, engines):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval().to(place)
+    outcomes = []
+    for forward in (
+        model.forward,
+        compiled(
+            model.forward,
+            dynamic=False,
+        ),
+    ):
+        cache = transformers.StaticCache(config, max_cache_len=16)
+        cache.early_initialization(1, 1, 32, torch.float32, torch.device(place))
+        steps = [torch.tensor([ids], device=place) for ids in ([5, 6, 7], [8], [9], [10])]
+        logits = [forward(input_ids=ids, past_key_values=cache, use_cache=True).logits for ids in steps]
+        outcomes.append((logits, cache.layers[1].keys, cache.layers[1].values))
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+    assert len(engines()) == 2
 
 
 def test_a_negated_view_and_a_mode_of_pytorchs_own_backend(place):
@@ -294,15 +465,16 @@ def test_a_frozen_cache_serves_another_process_without_a_conversion(cache_dir):
     python(code, "frozen", 9)
 
 
-def test_other_weights_and_options_share_a_conversion_but_no_engine(conversions):
+def test_other_weights_share_an_engine_unless_they_are_frozen(conversions):
     one, other, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(3, 8)
-    check(one, compiled(one), [x])
-    assert conversions() == 1
-    for model, options in (other, {}), (one, {"precision": "fp16"}):
+    for options in {}, {"freezing": True}:
+        check(one, compiled(one, **options), [x])
+        assert conversions() == 1
+    for model, options in (other, {"freezing": True}), (one, {"precision": "fp16"}):
         with pytest.raises(precast.CacheMiss):
             compiled(model, cache_mode="frozen", **options)(x)
         assert conversions() == 0
-    check(other, compiled(other), [x])
+    check(other, compiled(other, cache_mode="frozen"), [x])
     assert conversions() == 0
 
 
@@ -375,7 +547,8 @@ def test_tensors_are_used_where_they_lie(place):
     model, x = nn.Linear(8, 8).to(place), torch.randn(8, 3, device=place).T
     with mock.patch.object(precast._native, "from_pointer", side_effect=precast._native.from_pointer) as handed:
         y = compiled(model)(x)
-    assert [call.args[2:] for call in handed.call_args_list] == [(t.data_ptr(), t.get_device()) for t in (x, y)]
+    tensors = x, y, model.weight, model.bias
+    assert {call.args[2:] for call in handed.call_args_list} == {(t.data_ptr(), t.get_device()) for t in tensors}
     torch.testing.assert_close(y, model(x))
 
 

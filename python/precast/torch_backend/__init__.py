@@ -7,11 +7,13 @@ each region becomes an ONNX model and an engine, and PyTorch runs what lies betw
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import fx
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
@@ -54,14 +56,10 @@ def _fix_module_floats(graph: fx.GraphModule) -> None:
         raise TensorifyScalarRestartAnalysis
 
 
-def _weight_positions() -> set[int]:
-    """Which arguments of the ATen graph are parameters and buffers that it leaves unchanged."""
+def _compile_aten(freezing: bool, aten: fx.GraphModule, _: Sequence[Any]) -> Program:
     metadata = TracingContext.get().fw_metadata
-    return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
-
-
-def _compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Program:
-    program = split_into_regions(aten, _weight_positions())
+    parameters = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices) if metadata else set()
+    program = split_into_regions(aten, parameters, freezing)
     program.link()
     return program
 
@@ -72,12 +70,13 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """What `backend="precast"` names. `options` are Precast's.
+    """What `backend="precast"` names. `options` are Precast's, and `freezing`, which is as in Inductor.
 
     A `mode` asks PyTorch's own backend for CUDA graphs or for tuning. Precast does both anyway.
     """
     _fix_module_floats(graph)
     settings = dict(options or {})
+    freezing = bool(settings.pop("freezing", torch._inductor.config.freezing))
     checked = create_options(settings, (), None)  # reports a wrong option even for a graph that has no region
     if _needs_gradients(graph):
         message = "Precast does not compute gradients, so PyTorch runs this graph; call the model in torch.no_grad()"
@@ -86,11 +85,13 @@ def compile_graph(
         return eager
 
     decompositions = {op: rule for op, rule in core_aten_decompositions().items() if not has_conversion(op)}
-    compiler = SerializableAOTDispatchCompiler(Program, _compile_aten)
-    backend = aot_autograd(fw_compiler=compiler, bw_compiler=boxed_nop, decompositions=decompositions)
+    compiler = SerializableAOTDispatchCompiler(Program, functools.partial(_compile_aten, freezing))
+    backend = aot_autograd(
+        fw_compiler=compiler, bw_compiler=boxed_nop, decompositions=decompositions, keep_inference_input_mutations=True
+    )
     token = current_options.set(settings)
     try:
-        with reusing_conversions(graph, checked):
+        with reusing_conversions(graph, checked, freezing):
             compiled: Callable[..., Any] = backend(graph, example_inputs)
     finally:
         current_options.reset(token)

@@ -70,6 +70,8 @@ class Builder:
         self.inputs: list[ValueInfoProto] = []
         self.prefix = "input"  # of new names, so that `explain` and errors point at a node of the FX graph
         self.symbol_inputs: list[Any] = []  # symbols that are no input's size, and so are inputs themselves
+        self.float32_products: set[str] = set()
+        self.may_fail = False
         self._axes: dict[Any, tuple[str, int]] = {}
         self._sizes: dict[Any, str] = {}
 
@@ -82,6 +84,19 @@ class Builder:
 
     def op(self, op_type: str, *inputs: Operand | str | None, **attributes: Any) -> str:
         return self.multiple(op_type, 1, *inputs, **attributes)[0]
+
+    def product(self, op_type: str, x: Operand, *others: Operand | str | None, **attributes: Any) -> str:
+        if x.dtype == torch.float32:
+            self.float32_products.add(op_type)
+        return self.op(op_type, x, *others, **attributes)
+
+    def indices(self, x: Operand, wraps: bool) -> str:
+        """ONNX counts a negative index from the end. Where PyTorch does not, it becomes one that is out of range."""
+        self.may_fail = True
+        index = self.cast(x, torch.int64)
+        if wraps:
+            return index
+        return self.op("Where", self.op("Less", index, self.cast(0, torch.int64)), self.cast(2**62, torch.int64), index)
 
     def add_input(self, name: str, dtype: torch.dtype, shape: Sequence[Any]) -> None:
         sizes = [expression(size) for size in shape]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace as Arguments
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -49,6 +50,13 @@ def convert(g: Builder, node: fx.Node, operand_of: Callable[[fx.Node], Any]) -> 
 def _number(value: Any) -> float:
     require(isinstance(value, (int, float)))
     return float(value)
+
+
+def _attribute(value: Any, x: Operand) -> float:
+    """ONNX's attributes are float32, which is too coarse beside a float64 tensor."""
+    number = _number(value)
+    require(x.dtype != torch.float64 or float(np.float32(number)) == number)
+    return number
 
 
 def _integers(values: Sequence[Any], count: int) -> list[int]:
@@ -100,7 +108,10 @@ def _gelu(g: Builder, a: Arguments) -> str:
 
 @_converts("leaky_relu")
 def _leaky_relu(g: Builder, a: Arguments) -> str:
-    return g.op("LeakyRelu", a.x, alpha=_number(a.negative_slope))
+    if a.x.dtype != torch.float64:
+        return g.op("LeakyRelu", a.x, alpha=_number(a.negative_slope))
+    below = g.op("Mul", a.x, g.cast(a.negative_slope, a.x.dtype))
+    return g.op("Where", g.op("Greater", a.x, g.cast(0, a.x.dtype)), a.x, below)
 
 
 @_converts("clamp hardtanh")
@@ -127,6 +138,8 @@ def _arithmetic(g: Builder, a: Arguments) -> str:
 def _integer_division(g: Builder, a: Arguments) -> str:
     x, y = _numeric(g, a, a.x), _numeric(g, a, a.other)
     require(not a.result.dtype.is_floating_point)
+    require(not isinstance(a.other, int) or a.other != 0)
+    g.may_fail |= isinstance(a.other, Operand)
     if a.op != "div":
         return g.op("Mod", x, y, fmod=int(a.op == "fmod"))
     quotient = g.op("Div", x, y)
@@ -261,29 +274,89 @@ def _pad(g: Builder, a: Arguments) -> str:
 
 @_converts("embedding")
 def _embedding(g: Builder, a: Arguments) -> str:
-    return g.op("Gather", a.weight, a.indices)
+    return g.op("Gather", a.weight, g.indices(a.indices, wraps=False))
 
 
 @_converts("index_select gather")
 def _gather(g: Builder, a: Arguments) -> str:
     require(a.x.rank and a.index.rank)
-    return g.op("GatherElements" if a.op == "gather" else "Gather", a.x, a.index, axis=a.dim)
+    return g.op("GatherElements" if a.op == "gather" else "Gather", a.x, g.indices(a.index, wraps=False), axis=a.dim)
+
+
+def _indexed_axes(a: Arguments) -> list[int]:
+    axes = [axis for axis, index in enumerate(a.indices) if index is not None]
+    require(axes and all(a.indices[axis].dtype in (torch.int32, torch.int64) for axis in axes))
+    return axes
+
+
+def _first_index_axis(axes: Sequence[int]) -> int:
+    """The indices' axes take the place of the indexed ones if those are neighbours, and otherwise come first."""
+    return axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+
+
+def _tuples(g: Builder, indices: Sequence[Operand], shape: Sequence[Any]) -> str:
+    sizes, last = g.sizes(shape), g.sizes([-1])
+    columns = [g.op("Unsqueeze", g.op("Expand", g.indices(index, wraps=True), sizes), last) for index in indices]
+    return g.op("Concat", *columns, axis=-1)
 
 
 @_converts("index.Tensor _unsafe_index.Tensor")
 def _index(g: Builder, a: Arguments) -> str:
-    axes = [axis for axis, index in enumerate(a.indices) if index is not None]
-    require(axes and all(a.indices[axis].dtype in (torch.int32, torch.int64) for axis in axes))
+    axes = _indexed_axes(a)
     if len(axes) == 1:
-        return g.op("Gather", a.x, a.indices[axes[0]], axis=axes[0])
-    # The indices' axes take the place of the indexed ones if those are neighbours, and otherwise come first.
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    rank = max(a.indices[axis].rank for axis in axes)
-    shape, last = g.sizes(a.result.shape[first : first + rank]), g.sizes([-1])
-    columns = [g.op("Unsqueeze", g.op("Expand", g.cast(a.indices[axis], torch.int64), shape), last) for axis in axes]
+        return g.op("Gather", a.x, g.indices(a.indices[axes[0]], wraps=True), axis=axes[0])
+    first, rank = _first_index_axis(axes), max(a.indices[axis].rank for axis in axes)
     data = g.transpose(a.x, axes + [axis for axis in range(a.x.rank) if axis not in axes])
-    picked = g.op("GatherND", data, g.op("Concat", *columns, axis=-1))
+    tuples = _tuples(g, [a.indices[axis] for axis in axes], a.result.shape[first : first + rank])
+    picked = g.op("GatherND", data, tuples)
     return g.transpose(picked, [*range(rank, rank + first), *range(rank), *range(rank + first, a.result.ndim)])
+
+
+def _scatter_along(g: Builder, x: Operand, axis: int, index: Operand, wraps: bool, rows: Any, adds: bool) -> str:
+    """Writes, or adds, `rows` at a list of positions along one axis."""
+    require(x.rank and index.rank == 1 and not (adds and x.dtype == torch.bool))
+    axis %= x.rank
+    shape = g.sizes([*x.shape[:axis], index.shape[0], *x.shape[axis + 1 :]])
+    places = g.op("Expand", g.reshape(g.indices(index, wraps), [*index.shape, *[1] * (x.rank - 1 - axis)]), shape)
+    values = g.op("Expand", g.cast(rows, x.dtype), shape)
+    return g.op("ScatterElements", x, places, values, axis=axis, reduction="add" if adds else "none")
+
+
+@_converts("index_copy index_add")
+def _index_copy(g: Builder, a: Arguments) -> str:
+    require(getattr(a, "alpha", 1) == 1)
+    return _scatter_along(g, a.x, a.dim, a.index, False, a.source, a.op == "index_add")
+
+
+@_converts("index_put _unsafe_index_put")
+def _index_put(g: Builder, a: Arguments) -> str:
+    axes = _indexed_axes(a)
+    indices = [a.indices[axis] for axis in axes]
+    shape = list(torch.broadcast_shapes(*(index.shape for index in indices)))
+    others = [axis for axis in range(a.x.rank) if axis not in axes]
+    rank, first = len(shape), _first_index_axis(axes)
+    require(a.values.rank <= rank + len(others) and not (a.accumulate and a.x.dtype == torch.bool))
+    if len(axes) == rank == 1:
+        return _scatter_along(g, a.x, axes[0], indices[0], True, a.values, a.accumulate)
+    rest = [a.x.shape[axis] for axis in others]
+    values = g.op("Expand", g.cast(a.values, a.x.dtype), g.sizes([*rest[:first], *shape, *rest[first:]]))
+    values = g.transpose(values, [*range(first, first + rank), *range(first), *range(first + rank, rank + len(rest))])
+    data, reduction = g.transpose(a.x, axes + others), "add" if a.accumulate else "none"
+    written = g.op("ScatterND", data, _tuples(g, indices, shape), values, reduction=reduction)
+    return g.transpose(written, [(axes + others).index(axis) for axis in range(a.x.rank)])
+
+
+@_converts("scatter.src scatter.value scatter_add")
+def _scatter(g: Builder, a: Arguments) -> str:
+    adds, source = a.op == "scatter_add", getattr(a, "src", None)
+    require(a.x.rank and a.index.rank == a.x.rank and not (adds and a.x.dtype == torch.bool))
+    shape = g.sizes(a.index.shape)
+    if source is None:
+        values = g.op("Expand", g.cast(a.value, a.x.dtype), shape)
+    else:  # it may be larger than the indices
+        values = g.op("Slice", source, g.sizes([0] * a.x.rank), shape)
+    places = g.indices(a.index, wraps=False)
+    return g.op("ScatterElements", a.x, places, values, axis=a.dim, reduction="add" if adds else "none")
 
 
 # ---- Reductions ----
@@ -350,19 +423,19 @@ def _affine(g: Builder, a: Arguments, shape: Sequence[Any]) -> list[Operand | st
 @_converts("native_layer_norm")
 def _layer_norm(g: Builder, a: Arguments) -> list[str | None]:
     axis, parameters = -len(a.normalized_shape), _affine(g, a, a.normalized_shape)
-    return [g.op("LayerNormalization", a.x, *parameters, axis=axis, epsilon=_number(a.eps))]
+    return [g.op("LayerNormalization", a.x, *parameters, axis=axis, epsilon=_attribute(a.eps, a.x))]
 
 
 @_converts("native_group_norm")
 def _group_norm(g: Builder, a: Arguments) -> list[str | None]:
     groups = _integers([a.group], 1)[0]
-    return [g.op("GroupNormalization", a.x, *_affine(g, a, [a.C]), num_groups=groups, epsilon=_number(a.eps))]
+    return [g.op("GroupNormalization", a.x, *_affine(g, a, [a.C]), num_groups=groups, epsilon=_attribute(a.eps, a.x))]
 
 
 @_converts("_native_batch_norm_legit_no_training")
 def _batch_norm(g: Builder, a: Arguments) -> list[str | None]:
     parameters = *_affine(g, a, a.running_mean.shape), a.running_mean, a.running_var
-    return [g.op("BatchNormalization", a.x, *parameters, epsilon=_number(a.eps))]
+    return [g.op("BatchNormalization", a.x, *parameters, epsilon=_attribute(a.eps, a.x))]
 
 
 # ---- Products and windows ----
@@ -370,12 +443,12 @@ def _batch_norm(g: Builder, a: Arguments) -> list[str | None]:
 
 @_converts("mm bmm")
 def _matmul(g: Builder, a: Arguments) -> str:
-    return g.op("MatMul", a.x, a.mat2)
+    return g.product("MatMul", a.x, a.mat2)
 
 
 @_converts("addmm")
 def _addmm(g: Builder, a: Arguments) -> str:
-    return g.op("Gemm", a.mat1, a.mat2, a.x, alpha=_number(a.alpha), beta=_number(a.beta))
+    return g.product("Gemm", a.mat1, a.mat2, a.x, alpha=_attribute(a.alpha, a.x), beta=_attribute(a.beta, a.x))
 
 
 @_converts("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")
@@ -383,8 +456,8 @@ def _addmm(g: Builder, a: Arguments) -> str:
 def _attention(g: Builder, a: Arguments) -> list[str | None]:
     require(_number(a.dropout_p) == 0 and a.query.rank == 4 and (a.scale is None or _number(a.scale) != 0))
     mask = getattr(a, "attn_mask", None) or getattr(a, "attn_bias", None)
-    scale = {} if a.scale is None else {"scale": _number(a.scale)}
-    return [g.op("Attention", a.query, a.key, a.value, mask, is_causal=int(a.is_causal), **scale)]
+    scale = {} if a.scale is None else {"scale": _attribute(a.scale, a.query)}
+    return [g.product("Attention", a.query, a.key, a.value, mask, is_causal=int(a.is_causal), **scale)]
 
 
 @_converts("convolution")
@@ -395,7 +468,7 @@ def _convolution(g: Builder, a: Arguments) -> str:
     window |= {"pads": _integers(a.padding, rank) * 2, "group": _integers([a.groups], 1)[0]}
     if a.transposed:
         window["output_padding"] = _integers(a.output_padding, rank)
-    return g.op("ConvTranspose" if a.transposed else "Conv", a.x, a.weight, a.bias, **window)
+    return g.product("ConvTranspose" if a.transposed else "Conv", a.x, a.weight, a.bias, **window)
 
 
 @_converts("max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d")

@@ -13,7 +13,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 from .builder import DTYPES, OPSET, Builder, Operand, expression
@@ -76,14 +76,24 @@ class Port:
 
     dtype: torch.dtype
     order: list[int] | None  # None where that is the plain order
+    steady: bool = False  # a parameter or a buffer whose sizes and strides Dynamo's guards fix: only its address varies
 
     def in_memory_order(self, x: torch.Tensor) -> torch.Tensor:
         return (x if self.order is None else x.permute(self.order)).contiguous()
 
+    def made_dense(self, x: torch.Tensor) -> torch.Tensor:
+        dense = self.in_memory_order(x)
+        return dense if self.order is None else dense.permute(inverse(self.order))
 
-def _port_of(x: torch.Tensor) -> Port:
-    order = memory_order(x)[0]
-    return Port(x.dtype, None if order == sorted(order) else order)
+    def empty(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
+        """`shape` is in memory order."""
+        x = torch.empty(shape, dtype=self.dtype, device=device)
+        return x if self.order is None else x.permute(inverse(self.order))
+
+
+def _port_of(x: torch.Tensor, is_parameter: bool = False) -> Port:
+    order, is_dense = memory_order(x)
+    return Port(x.dtype, None if order == sorted(order) else order, is_parameter and is_dense and not free_symbols(x))
 
 
 @dataclass(frozen=True)
@@ -91,11 +101,12 @@ class Exported:
     model: onnx.ModelProto  # its inputs are the tensors, weights included, and then some of the symbols
     inputs: list[Port]
     outputs: list[Port]
-    weights: list[int]  # positions among the inputs
+    weights: list[int]  # the positions of the inputs that an engine builds in
     statistics: list[int]  # of those, the running means and variances of batch norms
     symbol_inputs: list[int]  # positions among the symbols
     output_shapes: SizeFormula  # in memory order
-    dtypes: set[torch.dtype]
+    float32_products: frozenset[str]  # the types of the operators that TF32 could change
+    may_fail: bool  # for the values of its tensors, as with an index
     device: torch.device
 
     def save(self, folder: Path, weights: dict[int, torch.Tensor]) -> Path:
@@ -131,10 +142,12 @@ def export(
     nodes: Sequence[fx.Node],
     inputs: Sequence[fx.Node],
     outputs: Sequence[fx.Node],
+    parameters: Container[fx.Node],
     weights: Container[fx.Node],
     symbols: Sequence[Any],
     device: torch.device,
 ) -> Exported:
+    """`parameters` seldom move, and `weights` are built in."""
     g = Builder()
     names: dict[fx.Node, list[str | None]] = {}
 
@@ -165,12 +178,13 @@ def export(
     graph = helper.make_graph(g.nodes, "torch.compile", g.inputs, results)
     return Exported(
         helper.make_model(graph, doc_string=text, opset_imports=[helper.make_opsetid("", OPSET)]),
-        [_port_of(node.meta["val"]) for node in inputs],
+        [_port_of(node.meta["val"], node in parameters) for node in inputs],
         [_port_of(node.meta["val"]) for node in outputs],
         [position for position, node in enumerate(inputs) if node in weights],
         [position for position, node in enumerate(inputs) if node in weights and _is_running_statistic(node)],
         [symbols.index(symbol) for symbol in g.symbol_inputs],
         size_formula([_memory_shape(node) for node in outputs], symbols),
-        {x.dtype for node in (*inputs, *nodes) if isinstance(x := node.meta["val"], torch.Tensor)},
+        frozenset(g.float32_products),
+        g.may_fail,
         device,
     )

@@ -1,14 +1,16 @@
 """Gathers the nodes of an ATen graph that have conversions into as few regions as their dependencies allow.
 
-Views, and whatever follows from weights and sizes alone, belong to no region. Each region that needs one takes a copy,
-and PyTorch keeps its own if it needs it too. So weights are folded where they are used, and an output that is a view
-of an input still is one.
+Views, and whatever follows from sizes and built-in weights alone, belong to no region. Each region that needs one takes
+a copy, and PyTorch keeps its own if it needs it too. So weights are folded where they are used, and an output that is a
+view of an input still is one.
+
+The graph ends with a `copy_` into each input that it changes. That goes where a region can write the input.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,20 +24,30 @@ from .export import export, is_size, memory_order, size_formula
 from .program import Program
 
 _MAX_RANK = 11
+_WRITE_BACK = torch.ops.aten.copy_.default
 
 
 class _Partition:
-    def __init__(self, module: fx.GraphModule, weight_positions: set[int]) -> None:
+    def __init__(self, module: fx.GraphModule, parameter_positions: set[int], freezing: bool) -> None:
         self.module = module
         self.order = {node: position for position, node in enumerate(module.graph.nodes)}
         inputs = module.graph.find_nodes(op="placeholder")
         self.symbols = {expression(node.meta["val"]): node for node in inputs if is_size(node)}
-        self.weights = {inputs[i] for i in weight_positions} | set(module.graph.find_nodes(op="get_attr"))
+        self.write_backs = module.graph.find_nodes(op="call_function", target=_WRITE_BACK)
+        self.parameters = {inputs[i] for i in parameter_positions}
+        frozen = self.parameters - {node.args[0] for node in self.write_backs} if freezing else set()
+        self.weights = frozen | set(module.graph.find_nodes(op="get_attr"))
         tensors = [x for node in self.order for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
         self.device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
         self.shared: set[fx.Node] = set()
         self.stages: dict[fx.Node, int] = {}  # odd ones are regions, and even ones PyTorch's
         self._assign_stages()
+        last = max(self.stages.values())
+        self.stages |= dict.fromkeys(self.write_backs, last + last % 2)  # after all that reads the old values
+        self.targets: dict[fx.Node, fx.Node] = {}  # by a region's result: the input that it is written into
+        for node in self.write_backs:
+            if self._can_write_directly(node):
+                self.targets[node.args[1]] = node.args[0]
 
     def fits(self, value: Any) -> bool:
         if not isinstance(value, (torch.Tensor, torch.SymInt)) or not set(free_symbols(value)) <= self.symbols.keys():
@@ -89,6 +101,20 @@ class _Partition:
                 if constant.issuperset(sources):
                     constant.add(node)
 
+    def _can_write_directly(self, write_back: fx.Node) -> bool:
+        target, result = write_back.args[:2]
+        stage, old, new = self.stages[result], target.meta["val"], result.meta["val"]
+        if stage % 2 == 0 or result in self.shared or result in self.targets or target.op != "placeholder":
+            return False
+        layouts = [(x.dtype, x.device, [*map(expression, x.shape)], memory_order(x)) for x in (old, new)]
+        return (
+            layouts[0] == layouts[1]
+            and memory_order(old)[1]
+            and self.fits(old)
+            and all(self.stages[x] <= stage for x in _readers(target) if x is not write_back and x.op != "output")
+            and all(x.op != "output" for x in _readers(result))  # the caller would hold the input under another name
+        )
+
     def regions(self) -> dict[int, list[fx.Node]]:
         """Each region's nodes in order, with its copies of shared ones."""
         regions: dict[int, set[fx.Node]] = {}
@@ -104,6 +130,14 @@ class _Partition:
 def _is_view(node: fx.Node) -> bool:
     target = node.target
     return isinstance(target, torch._ops.OpOverload) and (target.is_view or target.name() == "aten::_unsafe_view")
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Of its memory, so through views too."""
+    for user in node.users:
+        yield user
+        if _is_view(user) or user.target is operator.getitem:
+            yield from _readers(user)
 
 
 def _needed_outside(partition: _Partition, regions: Mapping[int, list[fx.Node]]) -> set[fx.Node]:
@@ -128,10 +162,10 @@ def _inputs_of(members: list[fx.Node]) -> list[fx.Node]:
     return list(dict.fromkeys(sources))
 
 
-def split_into_regions(module: fx.GraphModule, weight_positions: set[int]) -> Program:
+def split_into_regions(module: fx.GraphModule, parameter_positions: set[int], freezing: bool) -> Program:
     """Exports each region, and gives the graph that calls them."""
     module.graph.eliminate_dead_code()
-    partition = _Partition(module, weight_positions)
+    partition = _Partition(module, parameter_positions, freezing)
     regions = partition.regions()
     needed = _needed_outside(partition, regions)
     graph = fx.Graph()
@@ -157,8 +191,10 @@ def split_into_regions(module: fx.GraphModule, weight_positions: set[int]) -> Pr
     def call_region(members: list[fx.Node]) -> None:
         sources = _inputs_of(members)
         results = [node for node in members if node in needed and node not in partition.shared]
-        exported = export(members, sources, results, partition.weights, list(partition.symbols), partition.device)
-        values = call(exported, [copy_of(x) for x in sources], symbols())
+        weights = partition.parameters, partition.weights
+        exported = export(members, sources, results, *weights, list(partition.symbols), partition.device)
+        targets = [copy_of(partition.targets[x]) if x in partition.targets else None for x in results]
+        values = call(exported, [copy_of(x) for x in sources], symbols(), targets)
         for position, node in enumerate(results):
             copies[node] = graph.call_function(operator.getitem, (values, position))
 
@@ -169,6 +205,8 @@ def split_into_regions(module: fx.GraphModule, weight_positions: set[int]) -> Pr
         stage = partition.stages[node]
         if stage in regions:
             call_region(regions.pop(stage))
+        elif node.target is _WRITE_BACK and partition.targets.get(node.args[1]) is node.args[0]:
+            copies[node] = copy_of(node.args[0])
         elif stage % 2 == 0 and node in needed and node is not output:
             copy_of(node)
     graph.node_copy(output, copy_of)

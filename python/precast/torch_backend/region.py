@@ -1,4 +1,4 @@
-"""Runs a region on PyTorch's tensors and stream, with an engine for each set of weights that it is called with."""
+"""Runs a region on PyTorch's tensors and stream. Under freezing it has an engine for each set of weights."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _native
-from .._convert import HOST, LEGACY_STREAM
+from .._convert import LEGACY_STREAM
 from ..session import InferenceSession
-from .builder import DTYPES, HALVES
-from .export import Exported, inverse
+from .caller import Caller
+from .export import Exported
 
-# A weight that has been edited this often becomes an input, so that a counter or a cache does not build for ever.
+# A frozen weight that is edited this often becomes an input, so that a counter or a cache does not build for ever.
 _MOST_EDITS = 2
 _STALE = -1  # in place of a weight's version
+_Key = tuple[tuple[int, ...], str]  # the addresses of the weights that are built in, and the option no_tf32
 _sessions: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
 _regions: weakref.WeakSet[Region] = weakref.WeakSet()
 
@@ -30,10 +30,6 @@ _regions: weakref.WeakSet[Region] = weakref.WeakSet()
 def live_sessions() -> list[InferenceSession]:
     """The engines of compiled models, for their `stats` and `explain`."""
     return list(_sessions)
-
-
-def _value_of(x: torch.Tensor) -> _native.Value:
-    return _native.from_pointer(DTYPES[x.dtype], x.shape, x.data_ptr(), x.get_device() if x.is_cuda else HOST)
 
 
 def _addresses(weights: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -47,53 +43,54 @@ def _versions(weights: Sequence[torch.Tensor]) -> list[int]:
         return [0 if weight.is_inference() else weight._version for weight in weights]
 
 
+def _exact_operators(products: frozenset[str]) -> str:
+    """Those of a region's float32 operators that PyTorch, as it is set now, would not round to TF32."""
+    backends = torch.backends
+    settings = ((op, backends.cudnn.conv if op.startswith("Conv") else backends.cuda.matmul) for op in products)
+    return ",".join(sorted(op for op, setting in settings if setting.fp32_precision != "tf32"))
+
+
 class _Engine:
-    """A session, and a context for each stream, since a context's memory serves one run at a time."""
+    """A session, and a caller for each stream, since a context's memory serves one run at a time."""
 
     def __init__(self, session: InferenceSession, versions: list[int], fed: list[int]) -> None:
         self.session = session
         self.versions = versions
         self.fed = fed  # the positions of the region's inputs that are not built in
         self.lock = threading.Lock()
-        self._contexts: dict[int | None, _native.Context] = {}
-
-    def context(self, stream: int | None) -> _native.Context:
-        if stream not in self._contexts:
-            context = self.session._pool.engine.create_context()
-            if stream is not None:
-                context.set_stream(stream)
-            self._contexts[stream] = context
-        return self._contexts[stream]
+        self.callers: dict[int | None, Caller] = {}
 
 
 class Region:
     def __init__(self, exported: Exported, options: Mapping[str, Any]) -> None:
         self._exported = exported
         self._output_shapes = exported.output_shapes.function()
-        self._options = {"device": str(exported.device), **self._default_precision(), **options}
+        self._options = {"device": str(exported.device), **options}
+        precision = options.get("precision") or os.environ.get("PRECAST_PRECISION")
+        self._may_fail = exported.may_fail or precision == "fp16"
+        follows_pytorch = exported.device.type == "cuda" and not precision and "no_tf32" not in options
+        self._products = exported.float32_products if follows_pytorch else frozenset()
         self._weights = exported.weights
         self._edits: collections.Counter[int] = collections.Counter()
-        self._engines: dict[tuple[int, ...], _Engine] = {}  # by the addresses of the weights
+        self._engines: dict[_Key, _Engine] = {}
         self._build_lock = threading.Lock()
         _regions.add(self)
 
     def mark_edited(self, addresses: set[int]) -> None:
-        for key, engine in list(self._engines.items()):
-            engine.versions = [_STALE if at in addresses else old for at, old in zip(key, engine.versions, strict=True)]
+        for (own, _), engine in list(self._engines.items()):
+            engine.versions = [_STALE if at in addresses else old for at, old in zip(own, engine.versions, strict=True)]
 
-    def _default_precision(self) -> dict[str, str]:
-        """The model's own types, with TF32 products only where PyTorch would allow them."""
-        keeps_types = torch.backends.cuda.matmul.fp32_precision == "tf32" or self._exported.dtypes.intersection(HALVES)
-        return {} if keeps_types or "PRECAST_PRECISION" in os.environ else {"precision": "fp32"}
+    def _key(self, weights: Sequence[torch.Tensor]) -> _Key:
+        return _addresses(weights), _exact_operators(self._products) if self._products else ""
 
     def _engine_for(self, tensors: Sequence[torch.Tensor]) -> _Engine | None:
         weights = [tensors[position] for position in self._weights]
-        engine = self._engines.get(_addresses(weights))
+        engine = self._engines.get(self._key(weights))
         return engine if engine and engine.versions == _versions(weights) else None
 
     def _note_edits(self, tensors: Sequence[torch.Tensor]) -> None:
         weights = [tensors[position] for position in self._weights]
-        stale = self._engines.pop(_addresses(weights), None)
+        stale = self._engines.pop(self._key(weights), None)
         if not stale:
             return
         changes = zip(self._weights, stale.versions, _versions(weights), strict=True)
@@ -107,40 +104,36 @@ class Region:
     def _build(self, tensors: Sequence[torch.Tensor]) -> _Engine:
         self._note_edits(tensors)
         weights = {position: tensors[position] for position in self._weights}
+        key = self._key(list(weights.values()))
+        options = self._options | ({"no_tf32": key[1]} if key[1] else {})
         with tempfile.TemporaryDirectory(prefix="precast-") as folder:
-            session = InferenceSession(self._exported.save(Path(folder), weights), **self._options)
+            session = InferenceSession(self._exported.save(Path(folder), weights), **options)
         _sessions.add(session)
         fed = [position for position in range(len(tensors)) if position not in weights]
         engine = _Engine(session, _versions(list(weights.values())), fed)
-        key = _addresses(list(weights.values()))
         self._engines[key] = engine
         for weight in weights.values():  # other weights may come to lie at the same address
             weakref.finalize(weight.untyped_storage(), _forget, weakref.ref(self), key).atexit = False
         return engine
 
-    def __call__(self, tensors: Sequence[torch.Tensor], symbols: Sequence[int]) -> list[torch.Tensor]:
+    def __call__(
+        self, tensors: Sequence[torch.Tensor], symbols: Sequence[int], targets: Sequence[torch.Tensor | None]
+    ) -> list[torch.Tensor]:
+        """`targets` has, for each result, the input of the graph that it overwrites, or None."""
         engine = self._engine_for(tensors)
         if not engine:
             with self._build_lock:
                 engine = self._engine_for(tensors) or self._build(tensors)
         exported, device = self._exported, self._exported.device
-        inputs = [exported.inputs[position].in_memory_order(tensors[position]) for position in engine.fed]
-        inputs += [torch.tensor([symbols[position]], device="cpu") for position in exported.symbol_inputs]
-        shapes = zip(exported.outputs, self._output_shapes(*symbols), strict=True)
-        outputs = [torch.empty(shape, dtype=port.dtype, device=device) for port, shape in shapes]
+        results = zip(targets, exported.outputs, self._output_shapes(*symbols), strict=True)
+        outputs = [port.empty(shape, device) if target is None else target for target, port, shape in results]
         stream = (torch._C._cuda_getCurrentRawStream(device.index) or LEGACY_STREAM) if device.type == "cuda" else None
-        values: list[_native.Value | None] = [_value_of(x) for x in inputs]
         with engine.lock:
-            context = engine.context(stream)
-            context.borrow_inputs(values)
-            for index, output in enumerate(outputs):
-                context.set_output(index, _value_of(output))
-            if stream is None:
-                context.run()
-            else:
-                context.enqueue()
-        ports = zip(exported.outputs, outputs, strict=True)
-        return [x if port.order is None else x.permute(inverse(port.order)) for port, x in ports]
+            if stream not in engine.callers:
+                context = engine.session._pool.engine.create_context()
+                engine.callers[stream] = Caller(context, exported, engine.fed, stream, self._may_fail)
+            engine.callers[stream](tensors, symbols, outputs)
+        return outputs
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -154,6 +147,6 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 register_optimizer_step_post_hook(_after_step)
 
 
-def _forget(reference: weakref.ref[Region], key: tuple[int, ...]) -> None:
+def _forget(reference: weakref.ref[Region], key: _Key) -> None:
     if region := reference():
         region._engines.pop(key, None)

@@ -83,7 +83,7 @@ def _converter_version() -> str:
     return digest.hexdigest()
 
 
-def _key_tag(graph: fx.GraphModule) -> str:
+def _key_tag(graph: fx.GraphModule, freezing: bool) -> str:
     """What decides a conversion and is missing from AOTAutograd's key, in some releases of PyTorch or in all."""
     inputs = graph.graph.find_nodes(op="placeholder")
     weights = [node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") for node in inputs]
@@ -93,7 +93,7 @@ def _key_tag(graph: fx.GraphModule) -> str:
     kernels = attention, backends.mha.get_fastpath_enabled(), backends.cudnn.enabled, backends.mkldnn.enabled
     casts = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     modes = casts, torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    return repr((torch.compiler.config.cache_key_tag, _converter_version(), weights, names, kernels, modes))
+    return repr((torch.compiler.config.cache_key_tag, _converter_version(), weights, freezing, names, kernels, modes))
 
 
 def _says_all(node: fx.Node) -> bool:
@@ -105,7 +105,7 @@ def _says_all(node: fx.Node) -> bool:
 
 
 @contextlib.contextmanager
-def reusing_conversions(graph: fx.GraphModule, options: _native.Options) -> Iterator[None]:
+def reusing_conversions(graph: fx.GraphModule, options: _native.Options, freezing: bool) -> Iterator[None]:
     """Inside, AOTAutograd looks for this graph in the cache that `options` names, and adds it if it may."""
     try:
         cache = json.loads(options.list_cache())
@@ -119,7 +119,7 @@ def reusing_conversions(graph: fx.GraphModule, options: _native.Options) -> Iter
         store = _Store(Path(cache["folder"]), cache["writable"], Path(scratch))
         with (
             torch._functorch.config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),
-            torch.compiler.config.patch(cache_key_tag=_key_tag(graph)),
+            torch.compiler.config.patch(cache_key_tag=_key_tag(graph, freezing)),
             mock.patch.object(AOTAutogradCache, "_get_tmp_dir_for_key", store.fetch),
         ):
             yield
