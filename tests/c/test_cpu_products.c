@@ -1,8 +1,9 @@
 /* Matmul, conv and attention kernels against their definitions as maps. */
 #include "cpu_rig.h"
 
-static const precast_dtype operand_types[] = {PRECAST_FLOAT32,  PRECAST_FLOAT32, PRECAST_FLOAT32, PRECAST_FLOAT16,
-                                              PRECAST_BFLOAT16, PRECAST_INT16,   PRECAST_UINT8,   PRECAST_FLOAT64};
+static const precast_dtype operand_types[] = {PRECAST_FLOAT32, PRECAST_FLOAT32,  PRECAST_FLOAT32,
+                                              PRECAST_FLOAT16, PRECAST_BFLOAT16, PRECAST_INT16,
+                                              PRECAST_UINT8,   PRECAST_INT8,     PRECAST_FLOAT64};
 
 static void check_against_map(rig *r, pc_step *step, double tolerance) {
     pc_step_flatten(r->plan, step);
@@ -72,6 +73,64 @@ static void integer_products_stay_exact_past_float32(void **state) {
         for (int id = 0; id < 2; id++)
             for (int64_t i = 0; i < r.elements[id]; i++)
                 ((int32_t *)r.data[id])[i] = (int32_t)magnitudes[trial] - rig_below(&r, 2);
+        check_against_map(&r, step, 0);
+        rig_close(&r);
+    }
+}
+
+static void fill_bytes(rig *r, const pc_tensor *tensor) {
+    for (int64_t i = 0; i < r->elements[tensor->id]; i++)
+        ((uint8_t *)r->data[tensor->id])[i] = rig_below(r, 2) ? (uint8_t)rig_below(r, 256) : 0xff - 0x80 * (i / 64 % 2);
+}
+
+/* Neighbouring products of such codes pass 16 bits, where the instructions before VNNI saturate. */
+static void codes_of_either_sign_are_exact(void **state) {
+    (void)state;
+    static const int depths[] = {3, 64, 1030};
+    for (uint64_t seed = 0; seed < 48; seed++) {
+        rig r;
+        rig_open(&r, seed);
+        pc_step *step = make_matmul(&r, PRECAST_INT8, 1, 1 + rig_below(&r, 14), 70, RIG_PICK(&r, depths));
+        for (int id = 0; id < 2; id++) {
+            r.plan->tensors.items[id]->dtype = seed >> id & 1 ? PRECAST_UINT8 : PRECAST_INT8;
+            fill_bytes(&r, r.plan->tensors.items[id]);
+        }
+        check_against_map(&r, step, 0);
+        rig_close(&r);
+    }
+}
+
+/* Element (column, depth / block) of a new tensor. */
+static pc_expr by_block(rig *r, const pc_step *step, precast_dtype dtype, int64_t block) {
+    pc_expr columns = step->domain.dims[PC_VAR_COLUMN], depth = step->matmul.depth;
+    pc_expr index[] = {pc_var(PC_VAR_COLUMN, columns), pc_divi(pc_var(PC_VAR_DEPTH, depth), block)};
+    return pc_read(r->plan, rig_tensor(r, dtype, PC_SHAPE(columns, pc_ceil_divi(depth, block))), index);
+}
+
+static void packed_weights_are_exact(void **state) {
+    (void)state;
+    static const precast_dtype codes[] = {PRECAST_UINT4, PRECAST_UINT4, PRECAST_INT8, PRECAST_FLOAT8_E4M3FN};
+    static const int rows[] = {1, 2, 7, 24, 30}, columns[] = {3, 70}, depths[] = {32, 288, 1600},
+                     blocks[] = {16, 32, 96};
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        rig r;
+        rig_open(&r, seed);
+        pc_step *step = pc_step_create(r.plan, PC_STEP_MATMUL);
+        pc_matmul *m = &step->matmul;
+        step->domain =
+            PC_SHAPE(pc_int(r.pool, 1), rig_dim(&r, RIG_PICK(&r, rows)), pc_int(r.pool, RIG_PICK(&r, columns)));
+        m->depth = pc_int(r.pool, RIG_PICK(&r, depths));
+        m->a = operand(&r, seed % 3 ? PRECAST_FLOAT32 : PRECAST_FLOAT16, 2, (int[]){PC_VAR_ROW, PC_VAR_DEPTH},
+                       (pc_expr[]){NULL, step->domain.dims[PC_VAR_ROW], NULL, m->depth});
+        m->code = RIG_PICK(&r, codes);
+        m->block = RIG_PICK(&r, blocks);
+        m->b = m->code == PRECAST_UINT4 ? by_block(&r, step, PRECAST_UINT8, 2) : by_block(&r, step, m->code, 1);
+        if (m->code == PRECAST_UINT4)
+            fill_bytes(&r, pc_tensor_of(r.plan, m->b));
+        m->scale = rig_below(&r, 4) ? by_block(&r, step, seed % 2 ? PRECAST_FLOAT32 : PRECAST_FLOAT16, m->block) : NULL;
+        m->zero =
+            rig_below(&r, 2) ? by_block(&r, step, PRECAST_UINT8, m->block) : pc_number(r.pool, PC_F32, 8 * (seed % 2));
+        add_epilogue(&r, step, PRECAST_FLOAT32);
         check_against_map(&r, step, 0);
         rig_close(&r);
     }
@@ -165,10 +224,9 @@ static void attention_matches_its_definition(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products_are_exact),
-        cmocka_unit_test(integer_products_stay_exact_past_float32),
-        cmocka_unit_test(convolutions_are_exact),
-        cmocka_unit_test(attention_matches_its_definition),
+        cmocka_unit_test(products_are_exact),       cmocka_unit_test(codes_of_either_sign_are_exact),
+        cmocka_unit_test(packed_weights_are_exact), cmocka_unit_test(integer_products_stay_exact_past_float32),
+        cmocka_unit_test(convolutions_are_exact),   cmocka_unit_test(attention_matches_its_definition),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -62,35 +62,42 @@ static const char *element(const pc_conv_run *run, const window *start, const wi
 typedef struct patches {
     const pc_conv_run *run;
     int64_t first_channel;
+    bool as_codes; /* and not as floats */
     window windows[PC_BLOCK_ROWS];
 } patches;
 
 /* Reads elements [from, to) of a *line*: `taps` neighbouring taps, which are contiguous in the image. */
 static void read_line(const pc_isa *isa, const patches *source, const window *start, const window *tap, int64_t taps,
-                      int64_t from, int64_t to, float *out) {
+                      int64_t from, int64_t to, char *out) {
     const pc_conv_run *run = source->run;
     int64_t x = start->at[PC_X] + tap->at[PC_X];
     int64_t low = PC_MAX(from, PC_MIN(PC_MAX(-x, 0), taps) * run->group_channels);
     int64_t high = PC_MIN(to, PC_MIN(PC_MAX(run->input[PC_X] - x, 0), taps) * run->group_channels);
     if (!is_inside(run, start, tap, PC_Y) || !is_inside(run, start, tap, PC_Z))
         high = low;
+    size_t size = source->as_codes ? 1 : sizeof(float);
     if (high - low < to - from)
-        memset(out, 0, (size_t)(to - from) * sizeof *out);
-    if (low < high)
-        pc_widen(isa, run->dtype, (int)(high - low), out + (low - from),
-                 element(run, start, tap, source->first_channel + low));
+        memset(out, 0, (size_t)(to - from) * size);
+    if (low >= high)
+        return;
+    const char *stored = element(run, start, tap, source->first_channel + low);
+    if (source->as_codes)
+        memcpy(out + (low - from), stored, (size_t)(high - low));
+    else
+        pc_widen(isa, run->dtype, (int)(high - low), (float *)out + (low - from), stored);
 }
 
 static void read_patches(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out) {
     const patches *source = left;
     const pc_conv_run *run = source->run;
     int64_t taps = run->dilations[PC_X] == 1 && run->group_channels == run->channels ? run->kernel[PC_X] : 1;
-    int64_t length = taps * run->group_channels;
+    int64_t length = taps * run->group_channels, size = source->as_codes ? 1 : sizeof *out;
     for (int64_t done = 0; done < count;) {
         window tap = find_tap(run, (first + done) / length * taps);
         int64_t from = (first + done) % length, to = PC_MIN(length, from + count - done);
         for (ptrdiff_t row = 0; row < rows; row++)
-            read_line(isa, source, &source->windows[row], &tap, taps, from, to, out + row * PC_LEFT_PITCH + done);
+            read_line(isa, source, &source->windows[row], &tap, taps, from, to,
+                      (char *)(out + row * PC_LEFT_PITCH) + done * size);
         done += to - from;
     }
 }
@@ -114,12 +121,13 @@ static void multiply_patches(const pc_product *product, pc_product_block *block)
     patches source;
     source.run = (const pc_conv_run *)product;
     source.first_channel = block->batch * source.run->group_channels;
+    source.as_codes = product->kernel->of_codes;
     pc_multiplication job = block->multiplication;
     find_windows(source.run, block->first_row, job.rows, source.windows);
     wish_for_next(source.run, &job, source.windows);
-    job.read_left = read_patches;
+    job.read_left = job.copy_left = read_patches;
     job.left = &source;
-    pc_multiply(&job, block->memory);
+    pc_product_multiply(product, &job, block->memory);
 }
 
 /* ---- Depthwise ---- */

@@ -64,6 +64,19 @@ typedef struct pc_depthwise {
     bool accumulate;
 } pc_depthwise;
 
+/* Adds to sums[row * sums_pitch + column] the products over `depth` from `first` on, for 4-bit codes. */
+typedef struct pc_nibble_dots {
+    int rows, columns, depth;
+    int64_t first;
+    const float *left;    /* [rows][depth], where each `nibble_step` has its even depths before its odd ones */
+    const uint8_t *codes; /* [columns][code_pitch], from depth 0 */
+    int64_t code_pitch, block, blocks;
+    const float *scales, *zeros; /* [columns][blocks]; without `zeros` each is `zero` */
+    float zero;
+    float *sums;
+    int64_t sums_pitch;
+} pc_nibble_dots;
+
 typedef struct pc_product_loops {
     int panel;                                             /* columns */
     void (*patch[PC_PATCH_ROWS + 1])(const pc_patch *job); /* by the number of rows */
@@ -77,12 +90,26 @@ typedef struct pc_product_loops {
     /* x[i] = exp(x[i] - shift), with 0 for what would be subnormal. */
     void (*exponentiate)(int count, float *x, float shift);
     void (*scale)(int count, float *x, float factor);
+
+    /* With VNNI: `patch` for words of four uint8 on the left and four int8 on the right, and int32 sums. */
+    void (*code_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
+    /* Flips these bits of each code, and returns the sum of the results. */
+    uint32_t (*flip_codes)(int count, uint8_t *codes, uint8_t bits);
+    /* totals[i] = sums[i] + factor * column_sums[i] + term, in 32 bits. */
+    void (*total_codes)(int count, int64_t *totals, const float *sums, const uint32_t *column_sums, uint32_t factor,
+                        uint32_t term);
+    void (*widen_nibbles)(int bytes, float *out, const uint8_t *codes);
+    /* x = (x - zero) * scale, by blocks, of the first of which `done` lie before x. All are multiples of 16. */
+    void (*scale_blocks)(int count, float *x, int64_t done, int64_t block, const float *scales, const float *zeros);
+    int nibble_step; /* blocks must be multiples of it */
+    void (*nibble_dots)(const pc_nibble_dots *job);
 } pc_product_loops;
 
 typedef struct pc_isa {
     const char *name;
     const pc_element_loops *elements;
     const pc_product_loops *products;
+    bool (*has_vnni)(void); /* whether this processor runs `code_patch`; may be NULL */
 } pc_isa;
 
 extern const pc_isa pc_isa_portable, pc_isa_avx2, pc_isa_avx512;

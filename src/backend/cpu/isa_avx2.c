@@ -2,6 +2,7 @@
 #include "backend/cpu/isa.h"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #include <math.h>
 #include <string.h>
@@ -19,6 +20,12 @@
 #define FUSED(a, b, c) __builtin_fmaf(a, b, c)
 #define VECTOR_FUSED(a, b, c) add_product(a, b, c)
 #define HAS_F16C
+#define ADD_CODES add_codes
+
+static inline __m256 add_codes(__m256 left, __m256 right, __m256 sums) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+    return sums;
+}
 
 /* A patch needs 15 of the 16 registers. Given the choice of the instruction's three forms, compilers
  * shuffle the sums among them and spill one. */
@@ -34,5 +41,11 @@ static inline __m256 add_product(__m256 a, __m256 b, __m256 sum) {
 #pragma clang attribute pop
 #endif
 
-const pc_isa pc_isa_avx2 = {"AVX2", &element_loops, &product_loops};
+/* AVX-VNNI, for which older compilers have no name. */
+static bool has_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1U << 4;
+}
+
+const pc_isa pc_isa_avx2 = {"AVX2", &element_loops, &product_loops, has_vnni};
 #endif

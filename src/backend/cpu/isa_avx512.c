@@ -19,6 +19,13 @@
 #define FUSED(a, b, c) __builtin_fmaf(a, b, c)
 #define VECTOR_FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define HAS_F16C
+#define ADD_CODES add_codes
+
+/* As assembly, so that the compiler cannot use VNNI elsewhere in this file. */
+static inline __m512 add_codes(__m512 left, __m512 right, __m512 sums) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+    return sums;
+}
 
 #include "backend/cpu/loops_elements.h"
 #include "backend/cpu/loops_products.h"
@@ -27,5 +34,9 @@
 #pragma clang attribute pop
 #endif
 
-const pc_isa pc_isa_avx512 = {"AVX-512", &element_loops, &product_loops};
+static bool has_vnni(void) {
+    return __builtin_cpu_supports("avx512vnni");
+}
+
+const pc_isa pc_isa_avx512 = {"AVX-512", &element_loops, &product_loops, has_vnni};
 #endif

@@ -158,6 +158,9 @@ UNARY(decode_i16, stored_i16, int64_t, x)
 UNARY(decode_u32, stored_u32, int64_t, x)
 UNARY(decode_i32, stored_i32, int64_t, x)
 UNARY(decode_bf16, stored_u16, float, float_of((uint32_t)x << 16))
+UNARY(decode_e4m3, uint8_t, float, from_e4m3(x))
+UNARY(decode_e5m2, uint8_t, float, from_float16((uint16_t)(x << 8)))
+UNARY(encode_e4m3, float, uint8_t, to_e4m3(x))
 UNARY(widen_u8, uint8_t, float, x)
 UNARY(widen_i8, int8_t, float, x)
 UNARY(widen_i16, stored_i16, float, x)
@@ -292,12 +295,15 @@ static const pc_element_loops element_loops = {
     .splat = {splat_bool, splat_int, splat_f32, splat_f64},
     .decode = {[PRECAST_BOOL] = decode_bool, [PRECAST_UINT8] = decode_u8, [PRECAST_INT8] = decode_i8,
                [PRECAST_UINT16] = decode_u16, [PRECAST_INT16] = decode_i16, [PRECAST_UINT32] = decode_u32,
-               [PRECAST_INT32] = decode_i32, [PRECAST_FLOAT16] = decode_f16, [PRECAST_BFLOAT16] = decode_bf16},
+               [PRECAST_INT32] = decode_i32, [PRECAST_FLOAT16] = decode_f16, [PRECAST_BFLOAT16] = decode_bf16,
+               [PRECAST_FLOAT8_E4M3FN] = decode_e4m3},
     .encode = {[PRECAST_UINT8] = encode_8, [PRECAST_INT8] = encode_8, [PRECAST_UINT16] = encode_16,
                [PRECAST_INT16] = encode_16, [PRECAST_UINT32] = encode_32, [PRECAST_INT32] = encode_32,
-               [PRECAST_FLOAT16] = encode_f16, [PRECAST_BFLOAT16] = encode_bf16},
+               [PRECAST_FLOAT16] = encode_f16, [PRECAST_BFLOAT16] = encode_bf16,
+               [PRECAST_FLOAT8_E4M3FN] = encode_e4m3},
     .widen = {[PRECAST_FLOAT16] = decode_f16, [PRECAST_BFLOAT16] = decode_bf16, [PRECAST_UINT8] = widen_u8,
-              [PRECAST_INT8] = widen_i8, [PRECAST_INT16] = widen_i16, [PRECAST_INT32] = widen_i32},
+              [PRECAST_INT8] = widen_i8, [PRECAST_INT16] = widen_i16, [PRECAST_INT32] = widen_i32,
+              [PRECAST_FLOAT8_E4M3FN] = decode_e4m3, [PRECAST_FLOAT8_E5M2] = decode_e5m2},
 };
 // clang-format on
 

@@ -113,6 +113,22 @@ INLINE uint16_t to_float16(float x) {
     return (uint16_t)(half | ((bits_of(x) >> 16) & 0x8000));
 }
 
+INLINE float from_e4m3(uint8_t code) {
+    uint32_t magnitude = code & 0x7f;
+    uint32_t bits =
+        magnitude < 8 ? bits_of((float)(int32_t)magnitude * 0x1p-9F) : (magnitude << 20) + ((127 - 7) << 23);
+    return float_of((magnitude == 0x7f ? 0x7fc00000 : bits) | (uint32_t)(code & 0x80) << 24);
+}
+
+/* What passes the range becomes NaN. */
+INLINE uint8_t to_e4m3(float x) {
+    uint32_t magnitude = bits_of(x) & 0x7fffffff;
+    uint32_t normal = (magnitude - ((127 - 7) << 23) + 0x7ffff + ((magnitude >> 20) & 1)) >> 20;
+    uint32_t subnormal = bits_of(float_of(magnitude) + 0x1p14F) - bits_of(0x1p14F);
+    uint32_t code = magnitude < bits_of(0x1p-6F) ? subnormal : normal;
+    return (uint8_t)((code < 0x7f ? code : 0x7f) | ((bits_of(x) >> 24) & 0x80));
+}
+
 INLINE uint16_t to_bfloat16(float x) {
     uint32_t bits = bits_of(x);
     uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);

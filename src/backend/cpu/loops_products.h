@@ -1,5 +1,6 @@
 /* Defines `product_loops`. The including file defines VECTOR_FLOATS, the width of a register;
- * PANEL_VECTORS, so that a patch's sums nearly fill the registers; and VECTOR_FUSED(a, b, c). */
+ * PANEL_VECTORS, so that a patch's sums nearly fill the registers; and VECTOR_FUSED(a, b, c). It may define
+ * ADD_CODES(left, right, sums), which is VNNI's instruction. */
 #ifndef PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 #define PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 
@@ -23,22 +24,38 @@ INLINE floats broadcast(float x) {
     return x - (floats){0};
 }
 
-INLINE void patch_step(int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right) {
+INLINE floats add_products(bool codes, floats left, floats right, floats sums) {
+#ifdef ADD_CODES
+    if (codes)
+        return ADD_CODES(left, right, sums);
+#endif
+    (void)codes;
+    return VECTOR_FUSED(left, right, sums);
+}
+
+/* A word of codes may be any float, so it is only moved. */
+INLINE floats broadcast_word(const float *from) {
+    typedef uint32_t bits __attribute__((vector_size(sizeof(floats))));
+    typedef uint32_t word __attribute__((may_alias));
+    return (floats)((bits){0} + *(const word *)from);
+}
+
+INLINE void patch_step(bool codes, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right) {
     floats columns[PANEL_VECTORS];
 #pragma GCC unroll 4
     for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
         columns[v] = load_floats(right + v * VECTOR_FLOATS);
 #pragma GCC unroll 6
     for (ptrdiff_t r = 0; r < rows; r++) {
-        floats factor = broadcast(left[r * PC_LEFT_PITCH]);
+        floats factor = codes ? broadcast_word(left + r * PC_LEFT_PITCH) : broadcast(left[r * PC_LEFT_PITCH]);
 #pragma GCC unroll 4
         for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[r][v] = VECTOR_FUSED(factor, columns[v], sums[r][v]);
+            sums[r][v] = add_products(codes, factor, columns[v], sums[r][v]);
     }
 }
 
 /* With `rows` a constant the loops unroll, and the sums stay in registers. */
-INLINE void patch(int rows, const pc_patch *job) {
+INLINE void patch(bool codes, int rows, const pc_patch *job) {
     floats sums[PC_PATCH_ROWS][PANEL_VECTORS];
     float *out = job->sums;
     int64_t out_pitch = job->sums_pitch, pitch = job->right_pitch;
@@ -56,10 +73,10 @@ INLINE void patch(int rows, const pc_patch *job) {
             __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr): it may point nowhere
 #pragma GCC unroll 4
         for (int k = 0; k < 4; k++)
-            patch_step(rows, sums, left + k, right + k * pitch);
+            patch_step(codes, rows, sums, left + k, right + k * pitch);
     }
     for (; left < end; left++, right += pitch)
-        patch_step(rows, sums, left, right);
+        patch_step(codes, rows, sums, left, right);
 
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++)
@@ -68,17 +85,18 @@ INLINE void patch(int rows, const pc_patch *job) {
             store_floats(out + r * out_pitch + v * VECTOR_FLOATS, sums[r][v]);
 }
 
-#define PATCH(rows)                                                                                                    \
-    static void patch_##rows(const pc_patch *job) {                                                                    \
-        patch(rows, job);                                                                                              \
+#define PATCH(name, codes, rows)                                                                                       \
+    static void name##_##rows(const pc_patch *job) {                                                                   \
+        patch(codes, rows, job);                                                                                       \
     }
+#define PATCHES(name, codes)                                                                                           \
+    PATCH(name, codes, 1)                                                                                              \
+    PATCH(name, codes, 2) PATCH(name, codes, 3) PATCH(name, codes, 4) PATCH(name, codes, 5) PATCH(name, codes, 6)
 
-PATCH(1)
-PATCH(2)
-PATCH(3)
-PATCH(4)
-PATCH(5)
-PATCH(6)
+PATCHES(patch, false)
+#ifdef ADD_CODES
+PATCHES(code_patch, true)
+#endif
 
 INLINE float sum_lanes(floats x) {
 #pragma GCC unroll 4
@@ -231,6 +249,8 @@ static void scale(int count, float *x, float factor) {
         x[i] *= factor;
 }
 
+#include "backend/cpu/loops_codes.h"
+
 static const pc_product_loops product_loops = {
     .panel = PANEL,
     .patch = {NULL, patch_1, patch_2, patch_3, patch_4, patch_5, patch_6},
@@ -240,6 +260,15 @@ static const pc_product_loops product_loops = {
     .winograd_output = winograd_output,
     .exponentiate = exponentiate,
     .scale = scale,
+#ifdef ADD_CODES
+    .code_patch = {NULL, code_patch_1, code_patch_2, code_patch_3, code_patch_4, code_patch_5, code_patch_6},
+#endif
+    .flip_codes = flip_codes,
+    .total_codes = total_codes,
+    .widen_nibbles = widen_nibbles,
+    .scale_blocks = scale_blocks,
+    .nibble_step = 2 * VECTOR_FLOATS,
+    .nibble_dots = nibble_dots,
 };
 
 #endif

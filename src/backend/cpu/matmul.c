@@ -26,8 +26,9 @@ static void compute_block(const pc_product *product, pc_product_block *block) {
         pc_wish_for(job.wishes, left, job.rows, 0, PC_MIN(job.rows, product->rows - block->first_row - job.rows),
                     job.depth);
     job.read_left = pc_read_left_matrix;
+    job.copy_left = pc_copy_left_matrix;
     job.left = &left;
-    pc_multiply(&job, block->memory);
+    pc_product_multiply(product, &job, block->memory);
 }
 
 /* Fewer columns than this waste most of a panel. */
@@ -46,16 +47,20 @@ static bool may_suit_library(const matmul_kernel *kernel) {
            (dims[PC_VAR_COLUMN]->lo < NARROW || (dims[PC_VAR_ROW]->lo <= 1 && !kernel->product.packed));
 }
 
+pc_product pc_matmul_product(const pc_cpu_kernel *kernel, const pc_cpu_call *call) {
+    const pc_expr *dims = kernel->step->domain.dims;
+    return (pc_product){.kernel = (const pc_product_kernel *)kernel,
+                        .call = call,
+                        .batches = pc_cpu_dim(call, dims[PC_VAR_BATCH]),
+                        .rows = pc_cpu_dim(call, dims[PC_VAR_ROW]),
+                        .columns = pc_cpu_dim(call, dims[PC_VAR_COLUMN]),
+                        .depth = pc_cpu_dim(call, kernel->step->matmul.depth)};
+}
+
 static pc_status run_matmul(const pc_cpu_kernel *base, const pc_cpu_call *call) {
-    const pc_expr *dims = base->step->domain.dims;
-    pc_product product = {.kernel = (const pc_product_kernel *)base,
-                          .call = call,
-                          .batches = pc_cpu_dim(call, dims[PC_VAR_BATCH]),
-                          .rows = pc_cpu_dim(call, dims[PC_VAR_ROW]),
-                          .columns = pc_cpu_dim(call, dims[PC_VAR_COLUMN]),
-                          .depth = pc_cpu_dim(call, base->step->matmul.depth),
-                          .right = right_matrix,
-                          .compute = compute_block};
+    pc_product product = pc_matmul_product(base, call);
+    product.right = right_matrix;
+    product.compute = compute_block;
     product.by_library = ((const matmul_kernel *)base)->has_library && library_is_faster(&product);
     return pc_product_run(&product);
 }
@@ -69,7 +74,9 @@ static bool is_fixed(const pc_cpu_operand *b, const pc_step *step) {
 pc_cpu_kernel *pc_prepare_matmul(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step) {
     const pc_isa *isa = setup->isa;
     pc_cpu_operand a, b;
-    if (pc_has_packed_weights(step) || !pc_find_operand(isa, plan, step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH, &a) ||
+    if (pc_has_packed_weights(step))
+        return pc_prepare_packed(isa, plan, step);
+    if (!pc_find_operand(isa, plan, step->matmul.a, PC_VAR_ROW, PC_VAR_DEPTH, &a) ||
         !pc_find_operand(isa, plan, step->matmul.b, PC_VAR_DEPTH, PC_VAR_COLUMN, &b) ||
         ((a.base->vars | b.base->vars) & ~PC_VAR_BIT(PC_VAR_BATCH)))
         return NULL;

@@ -40,6 +40,12 @@ void pc_read_left_matrix(const pc_isa *isa, const void *left, int rows, int64_t 
     pc_widen_matrix(isa, pc_matrix_from(*(const pc_matrix *)left, 0, first), rows, count, out, PC_LEFT_PITCH);
 }
 
+void pc_copy_left_matrix(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out) {
+    (void)isa;
+    pc_matrix from = pc_matrix_from(*(const pc_matrix *)left, 0, first);
+    pc_copy_matrix(1, rows, count, out, (pc_strides){PC_LEFT_PITCH * sizeof *out, 1}, from.data, from.strides);
+}
+
 /* ---- Packing ---- */
 
 int64_t pc_packed_elements(const pc_isa *isa, int64_t depth, int64_t columns) {
@@ -122,8 +128,7 @@ const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t
     return job->right.data + (size_t)offset * precast_dtype_size(job->right.dtype);
 }
 
-/* The panel that this thread will probably want after a pass. */
-static const char *panel_after(const pc_multiplication *job, int64_t first) {
+const char *pc_panel_after(const pc_multiplication *job, int64_t first) {
     int64_t next = pc_packed_elements(job->isa, 1, job->columns);
     if (!job->packed_columns)
         return NULL;
@@ -188,7 +193,7 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
                 patch.ahead = (uintptr_t)next + (uintptr_t)(index * share);
             else if (wishes && wishes->count)
                 grant_wish(wishes, share, &patch);
-            loops->patch[rows](&patch);
+            (job->of_codes ? loops->code_patch : loops->patch)[rows](&patch);
         }
     }
     restore_mode(mode);
@@ -236,7 +241,7 @@ void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory) {
         if (by_dots)
             dot_pass(job, first, memory);
         else
-            pc_multiply_pass(&pass, first, memory->left, memory->right, panel_after(job, first));
+            pc_multiply_pass(&pass, first, memory->left, memory->right, pc_panel_after(job, first));
         if (job->totals)
             add_to_totals(job);
     }

@@ -46,6 +46,8 @@ void pc_pack_panel(const pc_isa *isa, pc_matrix from, int present, int64_t depth
 typedef void pc_left_reader(const pc_isa *isa, const void *left, int rows, int64_t first, int count, float *out);
 /* For a `left` that is a pc_matrix. */
 pc_left_reader pc_read_left_matrix;
+/* The same for codes, which stay bytes: each row of `out` has room for four passes of them. */
+pc_left_reader pc_copy_left_matrix;
 
 /* Memory that will be wanted after a product. Fetching it during the arithmetic costs nothing. */
 typedef struct pc_wanted {
@@ -66,7 +68,7 @@ typedef struct pc_multiplication {
     const pc_isa *isa;
     int rows, columns; /* at most PC_BLOCK_ROWS rows */
     int64_t depth;
-    pc_left_reader *read_left;
+    pc_left_reader *read_left, *copy_left;
     const void *left;
 
     pc_matrix right;        /* whole; its strides do not count if it is packed */
@@ -79,6 +81,7 @@ typedef struct pc_multiplication {
     float *sums;
     int64_t pitch; /* at least `columns`, rounded up to whole panels */
     bool accumulate;
+    bool of_codes; /* the floats are words of codes; see codes.h */
     /* For integers: gets the result, with the same pitch. Each pass must be exact in float32. */
     int64_t *totals;
     pc_wish_list *wishes; /* may be NULL */
@@ -96,5 +99,7 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
                       const char *following);
 /* `column` counts from the block's first. */
 const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t column);
+/* The packed panel that this thread will probably want after a pass; NULL if the operand is not packed. */
+const char *pc_panel_after(const pc_multiplication *job, int64_t first);
 
 #endif

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "backend/cpu/codes.h"
+
 /* ---- Integers ---- */
 
 static float greatest_magnitude(const pc_isa *isa, precast_dtype dtype, const char *data, int64_t count) {
@@ -85,7 +87,9 @@ void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *
     kernel->left = left;
     kernel->right = right;
     kernel->packed = packs ? pc_packed_slot_create(plan->arena) : NULL;
-    if (pc_class_of(left->dtype) != PC_INT)
+    kernel->of_codes = packs && pc_can_multiply_codes(isa, left->dtype, right->dtype) &&
+                       pc_shape_elements(plan->pool, &right->shape)->lo > 0;
+    if (pc_class_of(left->dtype) != PC_INT || kernel->of_codes)
         return;
     kernel->exact = pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
     kernel->right_bound = -1;
@@ -111,9 +115,10 @@ static void pack_panels(const void *user, void *memory, int64_t from, int64_t to
     int64_t width = run->isa->products->panel, panels = pc_pieces(product->columns, width);
     for (int64_t item = from; item < to; item++) {
         int64_t batch = item / panels, column = item % panels * width;
-        pc_pack_panel(run->isa, pc_matrix_from(product->right(product, batch), 0, column),
-                      (int)PC_MIN(width, product->columns - column), product->depth, product->columns, column,
-                      run->packed + (size_t)batch * run->packed_size);
+        (product->kernel->of_codes ? pc_pack_codes : pc_pack_panel)(
+            run->isa, pc_matrix_from(product->right(product, batch), 0, column),
+            (int)PC_MIN(width, product->columns - column), product->depth, product->columns, column,
+            run->packed + (size_t)batch * run->packed_size);
     }
 }
 
@@ -149,6 +154,8 @@ static pc_status find_packed(product_run *run) {
     int64_t copies = product->grouped ? product->batches : 1;
     run->packed_size = (size_t)pc_packed_elements(run->isa, product->depth, product->columns) *
                        precast_dtype_size(product->kernel->right->dtype);
+    if (product->kernel->of_codes)
+        run->packed_size = pc_packed_codes_size(run->isa, product->depth, product->columns);
     size_t size = run->packed_size * (size_t)copies;
     pc_cpu_work work = {.count = copies * pc_pieces(product->columns, run->isa->products->panel),
                         .operations = (double)size,
@@ -158,6 +165,17 @@ static pc_status find_packed(product_run *run) {
 }
 
 /* ---- Running ---- */
+
+void pc_product_multiply(const pc_product *product, const pc_multiplication *job, pc_multiply_memory *memory) {
+    if (product->kernel->of_codes && product->depth)
+        pc_multiply_codes_block(job, product->kernel->left->dtype, memory);
+    else
+        pc_multiply(job, memory);
+}
+
+static bool sums_integers(const pc_product_kernel *kernel) {
+    return kernel->exact || kernel->of_codes;
+}
 
 /* The machine for the stores follows this, and for integers the totals follow that. */
 typedef struct thread_memory {
@@ -201,7 +219,7 @@ static void run_block(const product_run *run, thread_memory *memory, int64_t ite
         job->packed_columns = product->columns;
     }
     pc_sums sums = {job->sums, PC_F32, job->pitch, job->rows, job->columns};
-    if (product->kernel->exact) {
+    if (sums_integers(product->kernel)) {
         sums.data = job->totals = (int64_t *)((char *)machine + pc_machine_size(product->kernel->stores));
         sums.type = PC_INT;
     }
@@ -280,7 +298,7 @@ pc_status pc_product_run(const pc_product *product) {
     double operations = pc_product_operations(product);
     int threads = product->by_library ? 1 : pc_cpu_useful_threads(product->call, operations);
     run.cut = pc_choose_cut(run.isa, product->batches, product->rows, product->columns, most_rows(product), threads);
-    size_t totals = kernel->exact ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
+    size_t totals = sums_integers(kernel) ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
     pc_cpu_work work = {product->batches * run.cut.row_blocks * run.cut.column_blocks,
                         operations,
                         sizeof(thread_memory) + pc_machine_size(kernel->stores) + totals,

@@ -37,6 +37,7 @@ typedef struct pc_product_kernel {
      * magnitude in the right operand, or -1 if that is not constant. */
     const pc_cpu_kernel *exact;
     float right_bound;
+    bool of_codes; /* it runs as codes.h says, and needs neither of those */
 } pc_product_kernel;
 
 /* Raises. With `packs`, the right operand is the same matrix in every run. */
@@ -61,6 +62,14 @@ struct pc_product {
     pc_matrix (*right)(const pc_product *product, int64_t batch);
     void (*compute)(const pc_product *product, pc_product_block *block);
 };
+
+/* A matmul step's sizes. */
+pc_product pc_matmul_product(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
+/* pc_prepare_matmul, for packed weights. */
+pc_cpu_kernel *pc_prepare_packed(const pc_isa *isa, pc_plan *plan, const pc_step *step);
+
+/* Computes a block whose left operand `job` knows how to read. */
+void pc_product_multiply(const pc_product *product, const pc_multiplication *job, pc_multiply_memory *memory);
 
 /* For pc_cpu_work. */
 double pc_product_operations(const pc_product *product);
