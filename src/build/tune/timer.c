@@ -157,6 +157,11 @@ static void fill_with_ones(const pc_timer *t, char *address, precast_dtype dtype
     repeat_pattern(t, address, (size_t)bytes, ones, sizeof ones);
 }
 
+/* Bytes are mostly quantised operands. Wider integers may be counts or lengths. */
+static bool may_be_random(precast_dtype dtype) {
+    return pc_is_float(dtype) || dtype == PRECAST_INT8 || dtype == PRECAST_UINT8;
+}
+
 static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
     pc_timer *t = run->timer;
     for (int i = 0; i < run->placements.count; i++)
@@ -167,7 +172,7 @@ static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
         is_written |= written.items[i] == tensor;
     int64_t bytes = bytes_of(t->plan, tensor, run->trial->symbols);
     placement where = {.tensor = tensor};
-    if (is_written || !pc_is_float(tensor->dtype)) {
+    if (is_written || !may_be_random(tensor->dtype)) {
         where.address = take(run, &t->writes, bytes);
         if (run->fits && !is_written && bytes)
             fill_with_ones(t, where.address, tensor->dtype, bytes);
