@@ -21,6 +21,12 @@ inline uint4 load_streaming(const void *address) {
     return *(const uint4 *)address;
 }
 
+template <int N> inline void store_whole(void *address, const unsigned (&words)[N]) {
+    if ((unsigned long long)address % sizeof words)
+        __builtin_trap();
+    __builtin_memcpy(address, words, sizeof words);
+}
+
 inline void prefetch_l2(const void *) {}
 
 inline void prefetch_l2_range(const void *address, unsigned bytes) {
@@ -67,6 +73,13 @@ inline unsigned floats_to_bf16_pair(float low, float high) {
 inline unsigned add_zero_times_f16_pair(unsigned sum, unsigned pair) {
     const float2 a = f16_pair_to_floats(sum), b = f16_pair_to_floats(pair);
     return floats_to_f16_pair(a.x + 0 * b.x, a.y + 0 * b.y);
+}
+
+template <bool SIGNED> inline unsigned floats_to_int8_pair(float low, float high, unsigned above) {
+    const auto code = [](float x) {
+        return x != x ? 0 : (int)fminf(fmaxf(rintf(x), SIGNED ? -128 : 0), SIGNED ? 127 : 255) & 0xff;
+    };
+    return above << 16 | code(high) << 8 | code(low);
 }
 
 inline float minimum(float a, float b) {

@@ -289,7 +289,8 @@ void pc_function_expect(pc_function *code, const pc_expr *values, int value_coun
     for (int i = 0; i < store_count; i++) {
         survey(code, stores[i].guard, unbound, &loads);
         survey(code, stores[i].offset, unbound, &loads);
-        survey(code, stores[i].value, unbound, &loads);
+        const pc_expr unsaturated = pc_before_saturation(&stores[i]);
+        survey(code, unsaturated ? unsaturated : stores[i].value, unbound, &loads);
     }
     pc_table wanted = {.arena = code->arena};
     run *elements = PC_ARRAY(code->arena, run, loads.count);
@@ -526,20 +527,24 @@ const char *pc_function_index(pc_function *code, pc_expr x) {
 /* The check for overflow lies under the store's guard, so lanes past the true sizes never raise the flag. */
 static const char *store_statement(pc_function *code, const run *r, const pc_table *wanted) {
     const int blame = r->tensor->overflow_blame;
-    pc_expr values[16];
+    pc_expr values[16], unsaturated[16];
+    bool saturates = true;
     for (int i = 0; i < r->width; i++) {
         const pc_store *store = find_element(wanted, r, r->start + i);
         bool rounded_anyway = store->value->op == PC_NARROW && store->value->value.i == r->tensor->dtype && !blame;
         values[i] = rounded_anyway ? store->value->args[0] : store->value;
+        unsaturated[i] = pc_before_saturation(store);
+        saturates &= unsaturated[i] != NULL;
     }
-    const char *array = write_array(code, values, r->width), *target = address(code, r);
+    const char *array = write_array(code, saturates ? unsaturated : values, r->width), *target = address(code, r);
     const char *guard =
         pc_is_int(r->guard, 1) ? "" : pc_format(code->arena, "if (%s) ", pc_function_value(code, r->guard));
+    const char *store = r->tensor->id < code->w->offer->plan->tensors.count ? "store_global" : "store_vector";
     if (!blame)
-        return pc_format(code->arena, "%sstore_vector(%s, pack<%s, %d>(%s));", guard, target,
-                         pc_storage_type(r->tensor->dtype), r->width, array);
+        return pc_format(code->arena, "%s%s(%s, %s<%s, %d>(%s));", guard, store, target,
+                         saturates ? "pack_saturated" : "pack", pc_storage_type(r->tensor->dtype), r->width, array);
     const char *fault = pc_fault_member(code->w);
-    return pc_format(code->arena, "%sstore_vector(%s, pack_checked<%d>(%s, %s, %s));", guard, target, r->width, array,
+    return pc_format(code->arena, "%s%s(%s, pack_checked<%d>(%s, %s, %s));", guard, store, target, r->width, array,
                      fault, pc_blame_member(code->w, blame - 1));
 }
 

@@ -17,7 +17,7 @@ struct pc_writer {
     const pc_writer *original; /* if this is a copy: it has the names that came before */
     pc_pool *pool;
     bool wide;
-    bool approximate; /* the step stores only 16-bit floats, so fast maths loses nothing */
+    bool approximate; /* see pc_may_approximate */
     pc_text definitions, members, functions, parameters, setup;
     PC_VEC(pc_arg) args;
     pc_table names; /* of the members that stand for tensors and host values */
@@ -82,6 +82,17 @@ void pc_function_end_function(pc_function *code, const char *format, ...) PC_PRI
 /* The store with `rule` applied to its offset, value and guard. */
 pc_store pc_store_rewritten(const pc_store *store, pc_expr (*rule)(void *user, pc_expr x), void *user);
 pc_store pc_store_substituted(const pc_store *store, const pc_expr *values, int count);
+
+/* ---- quantised.c ---- */
+
+/* The 8-bit types that tensor cores multiply. */
+bool pc_is_code(precast_dtype dtype);
+/* Whether all that a step stores is so coarse that fast maths loses nothing. */
+bool pc_may_approximate(const pc_step *step);
+/* A value of such a step, with its roundings to codes done by sums. They no longer make what they round exact. */
+pc_expr pc_with_cheap_rounding(pc_expr value);
+/* The float from which pack_saturated makes what the store does, or NULL. */
+pc_expr pc_before_saturation(const pc_store *store);
 
 /* ---- Between code.c and formula.c ---- */
 

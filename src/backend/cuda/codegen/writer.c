@@ -106,9 +106,7 @@ pc_writer *pc_writer_create(pc_offer *offer, bool wide) {
     w->definitions = w->members = w->functions = w->parameters = w->setup = (pc_text){.arena = arena};
     w->names = w->magnitudes = (pc_table){.arena = arena};
     w->assumed = pc_bool(w->pool, true);
-    w->approximate = offer->step->stores.count > 0;
-    for (int i = 0; i < offer->step->stores.count; i++)
-        w->approximate &= pc_is_half(offer->step->stores.items[i].tensor->dtype);
+    w->approximate = pc_may_approximate(offer->step);
     return w;
 }
 

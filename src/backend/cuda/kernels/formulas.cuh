@@ -71,6 +71,14 @@ template <typename T> INLINE ClassOf<T> from_bits(i64 bits) {
     return widen(reinterpret<T>((Unsigned<sizeof(T)>)bits));
 }
 
+// store_vector, for a tensor in the device's memory.
+template <int N, typename T> INLINE void store_global(T *address, const Vector<T, N> &vector) {
+    if constexpr (sizeof(T) <= 4 && (sizeof vector == 16 || sizeof vector == 8))
+        store_whole(address, vector.words);
+    else
+        store_vector(address, vector);
+}
+
 // The flag is in host memory, where a plain store is all that every system allows.
 template <typename T> INLINE T checked(bool guard, T index, T size, int *fault, int blame) {
     if (guard && (index < 0 || index >= size))
@@ -102,6 +110,32 @@ template <int N> INLINE Vector<f16, N> pack_checked(const float *values, int *fa
             any |= overflows_f16(values[i]);
         if (any)
             report_overflow(fault, blame);
+    }
+    return packed;
+}
+
+// The codes of two floats, below the low half of `above`.
+template <typename T> INLINE u32 saturated_pair(float low, float high, u32 above) {
+    if constexpr (is_struct<T>) {
+#if CONVERTS_TO_FP8
+        return above << 16 | floats_to_fp8_pair<is_same<T, f8e4m3fn>>(low, high);
+#else
+        const float greatest = T{T::GREATEST}.widen();
+        const auto code = [&](float x) -> u32 { return T::narrow(minimum(maximum(x, -greatest), greatest)).bits; };
+        return above << 16 | code(high) << 8 | code(low);
+#endif
+    } else {
+        return floats_to_int8_pair<is_same<T, i8>>(low, high, above);
+    }
+}
+
+// Rounds floats to the nearest codes of i8, u8, f8e4m3fn or f8e5m2, and to the last where they lie beyond it.
+template <typename T, int N> INLINE Vector<T, N> pack_saturated(const float *values) {
+    Vector<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+        const u32 upper = N > 2 ? saturated_pair<T>(values[(i + 2) % N], values[(i + 3) % N], 0) : 0;
+        packed.words[i / 4] = saturated_pair<T>(values[i], values[(i + 1) % N], upper);
     }
     return packed;
 }

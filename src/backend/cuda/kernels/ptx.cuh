@@ -39,6 +39,17 @@ __device__ __forceinline__ uint4 load_streaming(const void *address) {
     return v;
 }
 
+// Stores that stay whole. The compiler takes its own apart, and does not always join the words again.
+__device__ __forceinline__ void store_whole(void *address, const unsigned (&words)[4]) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3])
+                 : "memory");
+}
+
+__device__ __forceinline__ void store_whole(void *address, const unsigned (&words)[2]) {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]) : "memory");
+}
+
 // The 128-byte line at `address`.
 __device__ __forceinline__ void prefetch_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -99,6 +110,30 @@ __device__ __forceinline__ unsigned add_zero_times_f16_pair(unsigned sum, unsign
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
     return sum;
 }
+
+// ---- 8-bit codes: conversions round to nearest even and saturate, and the first element is in the low byte ----
+
+// The two go below the low half of `above`. NaN gives 0.
+template <bool SIGNED> __device__ __forceinline__ unsigned floats_to_int8_pair(float low, float high, unsigned above) {
+    const int first = __float2int_rn(low), second = __float2int_rn(high);
+    if constexpr (SIGNED)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
+    else
+        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
+    return above;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define CONVERTS_TO_FP8 1
+template <bool E4M3> __device__ __forceinline__ unsigned short floats_to_fp8_pair(float low, float high) {
+    unsigned short bits;
+    if constexpr (E4M3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+    else
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+    return bits;
+}
+#endif
 
 // ---- Maths ----
 

@@ -123,6 +123,14 @@ static bool read_types(pc_gemm *product) {
     return pc_is_half(a) ? packed || b == a : (is_int8(a) && is_int8(b)) || (is_fp8(a) && is_fp8(b));
 }
 
+static void cheapen_stores(pc_gemm *product) {
+    pc_store *stores =
+        pc_copy(product->offer->plan->arena, product->stores, (size_t)product->store_count * sizeof *stores);
+    for (int i = 0; i < product->store_count; i++)
+        stores[i].value = pc_with_cheap_rounding(stores[i].value);
+    product->stores = stores;
+}
+
 bool pc_read_product(pc_offer *offer, pc_gemm *product) {
     const pc_step *step = offer->step;
     if ((step->kind != PC_STEP_MATMUL && step->kind != PC_STEP_CONV) || !step->stores.count)
@@ -140,6 +148,8 @@ bool pc_read_product(pc_offer *offer, pc_gemm *product) {
                          .depthwise = is_depthwise(step)};
     if (!(step->kind == PC_STEP_MATMUL ? read_matmul(product, step) : read_conv(product, step)))
         return false;
+    if (pc_may_approximate(step))
+        cheapen_stores(product);
     pc_weigh_epilogue(product);
     const pc_expr work = pc_mul(pc_mul(product->batches, product->rows), pc_mul(product->columns, product->depth));
     return read_types(product) && !pc_is_int(work, 0);
