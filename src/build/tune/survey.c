@@ -1,4 +1,5 @@
 /* Collects each step's offer, groups equal steps, and estimates each tactic along the ladder. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "build/tune/tune.h"
@@ -127,19 +128,58 @@ static double estimate_at(const pc_tactic *tactic, const pc_scalar *symbols) {
     return estimate > 0.01 ? estimate : 0.01;
 }
 
+/* The least time that a member's family was measured to take by itself at these sizes, or 0. */
+static double measured_time(const pc_member *member, const pc_scalar *symbols) {
+    const pc_family *family = member->family;
+    const int64_t length = pc_evaluate(family->size.length, symbols).i,
+                  work = pc_evaluate(family->size.work, symbols).i;
+    double least = INFINITY;
+    for (int c = 0; c < family->contests.count; c++) {
+        const pc_contest *contest = &family->contests.items[c];
+        if (contest->length != length || contest->work != work)
+            continue;
+        for (int i = 0; i < contest->candidates.count; i++) {
+            const pc_candidate *candidate = &contest->candidates.items[i];
+            if (candidate->time > 0 && !pc_family_tactics(family)->items[candidate->tactic]->absorbs)
+                least = fmin(least, candidate->time);
+        }
+        for (int i = 0; i < contest->library_calls.count; i++)
+            if (contest->library_calls.items[i].time > 0)
+                least = fmin(least, contest->library_calls.items[i].time);
+    }
+    return least < INFINITY ? least : 0;
+}
+
+static double estimated_time(const pc_member *member, const pc_scalar *symbols) {
+    double least = INFINITY;
+    for (int i = 0; i < member->offer.tactics.count; i++) {
+        const pc_tactic *tactic = member->offer.tactics.items[i];
+        if (pc_evaluate(tactic->guard, symbols).i)
+            least = fmin(least, estimate_at(tactic, symbols));
+    }
+    return least;
+}
+
 /* What the `count` steps before a member cost when they run by themselves. */
 static double cost_before(const pc_member *member, int count, const pc_scalar *symbols) {
     double sum = 0;
     for (member = member->previous; member && count; member = member->previous, count--) {
-        double least = 1e9;
-        for (int i = 0; i < member->offer.tactics.count; i++) {
-            const pc_tactic *tactic = member->offer.tactics.items[i];
-            if (pc_evaluate(tactic->guard, symbols).i)
-                least = PC_MIN(least, estimate_at(tactic, symbols));
-        }
-        sum += least;
+        const double measured = measured_time(member, symbols);
+        sum += measured > 0 ? measured : estimated_time(member, symbols);
     }
     return sum;
+}
+
+void pc_set_charges(const pc_member *member, pc_contest *contest) {
+    pc_tactic *const *tactics = member->offer.tactics.items;
+    int most_absorbed = 0;
+    for (int i = 0; i < contest->candidates.count; i++)
+        most_absorbed = PC_MAX(most_absorbed, tactics[contest->candidates.items[i].tactic]->absorbs);
+    const double all = cost_before(member, most_absorbed, contest->point->symbols);
+    for (int i = 0; i < contest->candidates.count; i++) {
+        pc_candidate *candidate = &contest->candidates.items[i];
+        candidate->charge = all - cost_before(member, tactics[candidate->tactic]->absorbs, contest->point->symbols);
+    }
 }
 
 static int compare_candidates(const void *left, const void *right) {
@@ -153,7 +193,6 @@ static void enter_tactics(const pc_tuner *t, const pc_member *member, pc_contest
     const pc_scalar *symbols = contest->point->symbols;
     pc_tactic *const *tactics = member->offer.tactics.items;
     bool any_preferred = false;
-    int most_absorbed = 0;
     for (int i = 0; i < member->offer.tactics.count; i++) {
         bool preferred = pc_matches_any(&t->builder->options->prefer_tactics, tactics[i]->name);
         if ((any_preferred && !preferred) || !pc_evaluate(tactics[i]->guard, symbols).i)
@@ -161,14 +200,9 @@ static void enter_tactics(const pc_tuner *t, const pc_member *member, pc_contest
         if (preferred && !any_preferred)
             contest->candidates.count = 0;
         any_preferred |= preferred;
-        most_absorbed = PC_MAX(most_absorbed, tactics[i]->absorbs);
         PC_PUSH(t->plan->arena, contest->candidates, {.tactic = i, .estimate = estimate_at(tactics[i], symbols)});
     }
-    double all = cost_before(member, most_absorbed, symbols);
-    for (int i = 0; i < contest->candidates.count; i++) {
-        pc_candidate *candidate = &contest->candidates.items[i];
-        candidate->charge = all - cost_before(member, tactics[candidate->tactic]->absorbs, symbols);
-    }
+    pc_set_charges(member, contest);
     if (contest->candidates.count)
         qsort(contest->candidates.items, (size_t)contest->candidates.count, sizeof(pc_candidate), compare_candidates);
 }

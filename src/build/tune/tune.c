@@ -201,6 +201,11 @@ pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
 
 void pc_finish_tuning(pc_tuner *tuner) {
     pc_finish_measuring(tuner);
-    for (int i = 0; i < tuner->families.count && tuner->hot; i++)
-        decide(tuner, tuner->families.items[i]);
+    for (int i = 0; i < tuner->families.count && tuner->hot; i++) {
+        const pc_family *family = tuner->families.items[i];
+        for (int j = 0; j < family->contests.count; j++)
+            if (was_timed(&family->contests.items[j]))
+                pc_set_charges(family->members.items[0], &family->contests.items[j]);
+        decide(tuner, family);
+    }
 }

@@ -69,6 +69,8 @@ static inline double pc_candidate_estimate(const pc_candidate *candidate) {
 }
 
 void pc_survey(pc_tuner *t);
+/* From the times of the steps before the member where they are known by now, and otherwise from their estimates. */
+void pc_set_charges(const pc_member *member, pc_contest *contest);
 void pc_shortlist(pc_tuner *t);
 /* Looks the times up, and sets the compiler to work on the tactics that have none. */
 void pc_start_measuring(pc_tuner *t);
