@@ -46,6 +46,16 @@ typedef struct pc_slots {
 /* Adds the slots that a tactic uses and the layout lacks; raises. */
 void pc_slots_add(pc_slots *slots, const pc_tactic *tactic);
 
+/* The tensor maps of the tactics in use follow the slots, aligned to their own size. */
+enum { PC_MAP_SLOTS = 16 };
+
+static inline int pc_first_map_slot(const pc_slots *slots) {
+    return (slots->list.count + PC_MAP_SLOTS - 1) / PC_MAP_SLOTS * PC_MAP_SLOTS;
+}
+
+/* Counts a tactic's PC_ARG_TENSOR_MAP_SLOT arguments, and lists them unless `maps` is NULL. */
+int pc_tactic_maps(const pc_tactic *tactic, const pc_arg **maps);
+
 /* ---- Launches ---- */
 
 /* A kernel's parameters take at most this. Each is 8 bytes, but a tensor map, which is aligned to 64. */
@@ -56,9 +66,10 @@ typedef struct pc_binding {
     void *const *tensors; /* by tensor id */
     const pc_scalar *symbols;
     const pc_slots *slots;
-    void *block;     /* 8 bytes for each slot */
-    void *workspace; /* the tactic's `workspace` bytes */
-    void *counters;  /* pc_tactic_counters words, all zero */
+    const pc_arg *const *maps; /* in their order in the block */
+    void *block;               /* 8 bytes for each slot */
+    void *workspace;           /* the tactic's `workspace` bytes */
+    void *counters;            /* pc_tactic_counters words, all zero */
     int32_t *fault;
 } pc_binding;
 
@@ -135,6 +146,9 @@ struct pc_device {
                         const pc_binding *binding, bool after_kernel);
     /* Writes `count` slots in stream order. The values travel with the call, also into a recording. */
     pc_status (*write_block)(pc_device *device, pc_stream *stream, void *block, const pc_scalar *values, int count);
+    /* Fills the PC_MAP_SLOTS values of a PC_ARG_TENSOR_MAP_SLOT argument, whose tensor is at `address`. */
+    pc_status (*encode_map)(pc_device *device, const pc_arg *arg, void *address, const pc_scalar *symbols,
+                            pc_scalar *values);
     /* Calls foreign code, with the device current for the thread. */
     pc_status (*call)(pc_device *device, pc_status (*body)(void *user), void *user);
 

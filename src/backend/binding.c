@@ -31,6 +31,18 @@ void pc_slots_add(pc_slots *slots, const pc_tactic *tactic) {
                 add_slot(slots, &tactic->launches.items[i].args.items[j]);
 }
 
+int pc_tactic_maps(const pc_tactic *tactic, const pc_arg **maps) {
+    int count = 0;
+    for (int i = 0; i < tactic->launches.count; i++)
+        for (int j = 0; j < tactic->launches.items[i].args.count; j++) {
+            const pc_arg *arg = &tactic->launches.items[i].args.items[j];
+            if (arg->kind == PC_ARG_TENSOR_MAP_SLOT && maps)
+                maps[count] = arg;
+            count += arg->kind == PC_ARG_TENSOR_MAP_SLOT;
+        }
+    return count;
+}
+
 static pc_scalar evaluate(pc_expr x, const pc_scalar *symbols) {
     if (!x)
         return (pc_scalar){0};
@@ -93,6 +105,13 @@ void pc_visit_fixed_values(const pc_tactic *tactic, void (*visit)(void *user, pc
     }
 }
 
+static int64_t map_slot(const pc_arg *arg, const pc_binding *binding) {
+    int64_t position = 0;
+    while (binding->maps[position] != arg)
+        position++;
+    return pc_first_map_slot(binding->slots) + position * PC_MAP_SLOTS;
+}
+
 pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding) {
     if (is_slot(arg)) {
         int64_t key = slot_key(arg);
@@ -102,6 +121,8 @@ pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding) {
     switch (arg->kind) {
     case PC_ARG_VALUE:
         return evaluate(arg->value, binding->symbols);
+    case PC_ARG_TENSOR_MAP_SLOT:
+        return address(binding->block, map_slot(arg, binding) * (int64_t)sizeof(pc_scalar));
     case PC_ARG_COUNTERS:
         return address(binding->counters, 0);
     case PC_ARG_FAULT:

@@ -374,10 +374,11 @@ static void tensor_map(codec *c, pc_tensor_map *map) {
 
 static void argument(codec *c, pc_arg *arg) {
     size_t record = pc_wire_begin(&c->wire);
-    arg->kind = pc_wire_code(&c->wire, (int)arg->kind, PC_ARG_FAULT);
-    (arg->kind == PC_ARG_ADDRESS_SLOT ? tensor : tensor_or_null)(c, &arg->tensor);
+    arg->kind = pc_wire_code(&c->wire, (int)arg->kind, PC_ARG_TENSOR_MAP_SLOT);
+    const bool in_block = arg->kind == PC_ARG_ADDRESS_SLOT || arg->kind == PC_ARG_TENSOR_MAP_SLOT;
+    (in_block ? tensor : tensor_or_null)(c, &arg->tensor);
     host_or_null(c, &arg->value);
-    if (arg->kind == PC_ARG_TENSOR_MAP) {
+    if (arg->kind == PC_ARG_TENSOR_MAP || arg->kind == PC_ARG_TENSOR_MAP_SLOT) {
         pc_tensor_map *map = object(c, arg->map, sizeof *map);
         tensor_map(c, map);
         arg->map = map;

@@ -20,8 +20,8 @@ typedef struct pc_kernel {
     int index;          /* in the engine's list */
 } pc_kernel;
 
-/* A tensor map for the copy engine, over a PC_CONSTANT or PC_LOCAL tensor or the workspace. Axes run
- * from the innermost outwards, as in the driver's call. Elements outside it read as zero. */
+/* A tensor map for the copy engine. Axes run from the innermost outwards, as in the driver's call.
+ * Elements outside it read as zero. */
 typedef struct pc_tensor_map {
     precast_dtype dtype;
     int rank;
@@ -42,7 +42,10 @@ typedef enum pc_arg_kind {
     PC_ARG_VALUE_SLOT = 3,   /* the address of a slot of the block that holds `value`, as a pc_scalar */
     PC_ARG_TENSOR_MAP = 4,   /* `map`, based as for PC_ARG_ADDRESS */
     PC_ARG_COUNTERS = 5,     /* `value` 32-bit words of the step's own, zero at the launch; it leaves them zero */
-    PC_ARG_FAULT = 6         /* an int32, to set to 1 + the node whose index was out of range */
+    PC_ARG_FAULT = 6,        /* an int32, to set to 1 + the node whose index was out of range */
+    /* The address in the block of `map`, over a `tensor` that has no fixed address, plus `value` bytes.
+     * Its sizes may be true dims. */
+    PC_ARG_TENSOR_MAP_SLOT = 7
 } pc_arg_kind;
 
 typedef struct pc_arg {

@@ -72,14 +72,17 @@ typedef struct pc_variant {
     size_t arena_bytes;
     size_t counter_words;
     uint32_t *counters;
-    int launch_count;
+    const pc_arg **maps; /* the tensor maps that it has in the block */
+    void **mapped;       /* for each, where its tensor was when it was last encoded */
+    int map_count, launch_count;
     pc_recording *recording;
 } pc_variant;
 
 typedef struct pc_segment_state {
     struct pc_route *route; /* that of the segment's registers as they stand, or NULL */
     pc_variant *variants;
-    bool block_written; /* the device's block holds what `shadow` does */
+    bool block_written;       /* the device's block holds what `shadow` does */
+    const pc_variant *mapper; /* whose tensor maps `shadow` holds, or NULL */
 } pc_segment_state;
 
 #define PC_ROUTE_CHAINS 256

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from support import make_model, open_session, random, reference, relative_error
 
+from precast import OrtValue
+
 PORTABLE = ["128x128", "128x64", "64x64", "128x32", "32x32"]
 HOPPER = [
     "32x16",
@@ -70,7 +72,7 @@ def check_exact(tactic, text, *requests, precision="fp16", **weights):
 
 
 def check_layer(tactic, rows, columns, depth, precision="fp16"):
-    """Abs puts the operand in the arena, where a tensor map can reach it."""
+    """Abs puts the operand in the arena, as a model's are."""
     text = f"""g (T[M,{depth}] x, T[M,{columns}] r) => (T[M,{columns}] y) {{
         a = Abs(x)
         p = MatMul(a, w)
@@ -141,11 +143,33 @@ def test_batches_of_any_order_and_size(gpu, first, second, tactic, precision):
     check_exact(tactic, text, *requests, precision=precision)
 
 
-def test_hopper_gathers_batches_of_inputs(gpu):
-    text = """g (T[B,M,72] x, T[B,N,72] z) => (T[B,M,N] y) {
+def test_hopper_gathers_a_depth_of_any_size(gpu):
+    text = """g (T[B,M,K] x, T[B,N,K] z) => (T[B,M,N] y) {
         right = Transpose<perm = [0, 2, 1]>(z)
         y = MatMul(x, right) }"""
     check_exact("gemm.wgmma.64x64", text, {"x": integers(3, 67, 72), "z": integers(3, 70, 72)})
+
+
+def test_hopper_maps_inputs_wherever_they_are(gpu):
+    """TF32 takes wgmma only with tensor maps. Requests return to a size, and to a bucket, with other addresses."""
+    text = """g (T[M,72] x, T[96,72] v, T[64,96] z) => (T[M,64] y) {
+        p = Gemm<transB = 1>(x, v)
+        y = Gemm<transB = 1>(p, z) }"""
+    model = make_model(text.replace("T[", "float["))
+    session = open_session(model, "cuda", prefer_tactics="gemm.wgmma.64x64", precision="tf32")
+    if json.loads(session.explain("json"))["target"] != "sm_90a":
+        pytest.skip("wgmma needs sm_90a")
+    kept, feeds = [], {"v": integers(96, 72), "z": integers(64, 96)}
+    for seed, (rows, moved) in enumerate([(67, "vz"), (90, ""), (90, "z"), (5, ""), (0, ""), (67, "v"), (67, "")]):
+        for name in moved:
+            feeds[name] = integers(*feeds[name].shape, seed=seed)
+        feeds["x"] = integers(rows, 72, seed=seed)
+        kept.append(
+            (kept[-1] if kept else {}) | {n: OrtValue.ortvalue_from_numpy(feeds[n], "cuda") for n in "x" + moved}
+        )
+        [y] = session.run_with_ort_values(None, kept[-1])
+        np.testing.assert_array_equal(y.numpy(), feeds["x"] @ feeds["v"].T @ feeds["z"].T)
+    assert [step["tactic"] for step in session.profile(feeds)["steps"]] == ["gemm.wgmma.64x64"] * 2
 
 
 def test_hopper_maps_batches(gpu):

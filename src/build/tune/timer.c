@@ -214,17 +214,23 @@ static void bind(trial_run *run, pc_tensors written) {
     }
     pc_slots_add(&run->slots, tactic);
     int64_t counter_bytes = 4 * pc_tactic_counters(tactic, symbols);
-    run->binding = (pc_binding){.tensors = t->addresses, .symbols = symbols, .slots = &run->slots};
-    run->binding.block = take(run, &t->writes, 8 * (int64_t)run->slots.list.count);
+    const pc_arg **maps = PC_ARRAY(t->arena, const pc_arg *, pc_tactic_maps(tactic, NULL));
+    const int map_count = pc_tactic_maps(tactic, maps), first_map = pc_first_map_slot(&run->slots);
+    const int slot_count = first_map + map_count * PC_MAP_SLOTS;
+    run->binding = (pc_binding){.tensors = t->addresses, .symbols = symbols, .slots = &run->slots, .maps = maps};
+    run->binding.block = take(run, &t->writes, 8 * (int64_t)slot_count);
     run->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
     run->binding.counters = take(run, &t->writes, counter_bytes);
     run->binding.fault = (int32_t *)take(run, &t->writes, 2 * sizeof(int32_t));
     if (!run->fits)
         return;
-    pc_scalar *values = PC_ARRAY(t->arena, pc_scalar, run->slots.list.count);
+    pc_scalar *values = PC_ARRAY(t->arena, pc_scalar, slot_count);
     pc_slots_fill(&run->binding, values);
-    if (run->slots.list.count)
-        pc_check(t->device->write_block(t->device, t->stream, run->binding.block, values, run->slots.list.count));
+    for (int i = 0; i < map_count; i++)
+        pc_check(t->device->encode_map(t->device, maps[i], t->addresses[maps[i]->tensor->id], symbols,
+                                       &values[first_map + i * PC_MAP_SLOTS]));
+    if (slot_count)
+        pc_check(t->device->write_block(t->device, t->stream, run->binding.block, values, slot_count));
     if (counter_bytes)
         pc_check(t->device->zero(t->device, t->stream, run->binding.counters, (size_t)counter_bytes));
 }

@@ -59,7 +59,8 @@ typedef struct pc_segment {
     pc_ints key; /* registers whose values fix its tactics, grids and offsets */
     pc_slots slots;
     pc_ints sources; /* by slot: a register, or the complement of a tensor's id */
-    int first_slot;  /* in a context's block */
+    int first_slot;  /* in a context's block; a multiple of PC_MAP_SLOTS */
+    int most_maps;   /* that any choice of its tactics has in the block */
 } pc_segment;
 
 typedef struct pc_body pc_body;

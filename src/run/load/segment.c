@@ -221,14 +221,19 @@ static void load_tactics(segment_loader *s) {
         segment->direct |= step->direct;
         for (int i = 0; i < step->tactics.count; i++)
             add_choice(s, step->tactics.items[i], position);
+        int maps = 0;
+        for (int i = 0; i < step->tactics.count; i++)
+            maps = PC_MAX(maps, pc_tactic_maps(step->tactics.items[i], NULL));
+        segment->most_maps += maps;
     }
     for (int i = 0; i < segment->slots.list.count; i++) {
         const pc_slot *slot = &segment->slots.list.items[i];
         PC_PUSH(s->arena, segment->sources,
                 slot->tensor ? ~slot->tensor->id : pc_formulas_add(&s->writer, slot->value));
     }
-    segment->first_slot = s->loader->runner->slot_count;
-    s->loader->runner->slot_count += segment->slots.list.count;
+    pc_runner *runner = s->loader->runner;
+    segment->first_slot = runner->slot_count;
+    runner->slot_count += pc_first_map_slot(&segment->slots) + segment->most_maps * PC_MAP_SLOTS;
 }
 
 void pc_load_segment(pc_loader *loader, pc_stage *stage) {

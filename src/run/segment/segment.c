@@ -1,6 +1,8 @@
 /* Running a segment: on the CPU, by direct launches, or by replaying its graph. */
 #include "run/segment/segment.h"
 
+#include <string.h>
+
 #include "base/log.h"
 
 /* Launches from which a bucket's first run goes directly, while its graph is made ready. On an H200 a
@@ -80,7 +82,40 @@ static pc_status compute(const pc_segment_run *run) {
 
 /* ---- On a GPU ---- */
 
-static pc_status write_block(precast_context *context, const pc_segment *segment) {
+static bool has_constant_sizes(const pc_tensor_map *map) {
+    for (int axis = 0; axis < map->rank; axis++)
+        if (!pc_is_const(map->sizes[axis]) || (axis && !pc_is_const(map->strides[axis])))
+            return false;
+    return true;
+}
+
+/* Encodes the tensor maps that may have changed, and raises `*count` to the slots up to the last one that has. Weights
+ * that the caller binds stay where they are, so most runs encode few. A new variant has no addresses yet. */
+static pc_status encode_maps(precast_context *context, pc_variant *variant, int *count) {
+    const pc_segment *segment = variant->segment;
+    pc_segment_state *state = &context->segments[segment->index];
+    const bool known = state->mapper == variant && state->block_written;
+    state->mapper = NULL;
+    for (int i = 0; i < variant->map_count; i++) {
+        const pc_arg *arg = variant->maps[i];
+        void *address = context->frame->addresses[arg->tensor->id];
+        if (known && address == variant->mapped[i] && has_constant_sizes(arg->map))
+            continue;
+        pc_scalar values[PC_MAP_SLOTS];
+        PC_TRY(context->device->encode_map(context->device, arg, address, context->frame->symbols, values));
+        variant->mapped[i] = address;
+        const int slot = pc_first_map_slot(&segment->slots) + i * PC_MAP_SLOTS;
+        pc_scalar *shadow = context->shadow + segment->first_slot + slot;
+        if (!known || memcmp(shadow, values, sizeof values) != 0)
+            *count = slot + PC_MAP_SLOTS;
+        memcpy(shadow, values, sizeof values);
+    }
+    state->mapper = variant;
+    return NULL;
+}
+
+static pc_status write_block(precast_context *context, pc_variant *variant) {
+    const pc_segment *segment = variant->segment;
     const pc_frame *frame = context->frame;
     pc_scalar *shadow = context->shadow + segment->first_slot;
     int64_t difference = 0;
@@ -91,11 +126,15 @@ static pc_status write_block(precast_context *context, const pc_segment *segment
         shadow[i].i = value;
     }
     pc_segment_state *state = &context->segments[segment->index];
+    int count = difference || !state->block_written ? segment->sources.count : 0;
+    pc_status status = encode_maps(context, variant, &count);
     /* A caller's graph writes the block whenever it is replayed, which the context never learns. */
-    if (!difference && state->block_written && !context->ever_captured)
-        return NULL;
-    pc_status status = context->device->write_block(
-        context->device, context->stream, context->block + segment->first_slot, shadow, segment->sources.count);
+    if (context->ever_captured)
+        count = variant->map_count ? pc_first_map_slot(&segment->slots) + variant->map_count * PC_MAP_SLOTS
+                                   : segment->sources.count;
+    if (!status && count)
+        status = context->device->write_block(context->device, context->stream, context->block + segment->first_slot,
+                                              shadow, count);
     state->block_written = !status;
     return status;
 }
@@ -108,6 +147,7 @@ pc_status pc_launch_task(const pc_segment_run *run, int position, pc_stream *str
     pc_binding binding = {.tensors = context->frame->addresses,
                           .symbols = context->frame->symbols,
                           .slots = &segment->slots,
+                          .maps = run->variant->maps,
                           .block = context->block + segment->first_slot,
                           .workspace = run->arena + decision->workspace,
                           .counters = run->variant->counters ? run->variant->counters + decision->counters : NULL,
@@ -167,7 +207,7 @@ static pc_status launch(const pc_segment_run *run) {
     bool watched = context->hooked && pc_is_watched(context, run->stage);
     context->pending |= !context->in_capture;
     if (variant->launch_count)
-        PC_TRY(write_block(context, run->stage->segment));
+        PC_TRY(write_block(context, variant));
     if (watched || context->in_capture || !wants_graph(run))
         return launch_directly(run, watched);
     if (!variant->recording && variant->launch_count >= LONG_GRAPH) {

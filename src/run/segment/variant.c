@@ -26,6 +26,10 @@ static pc_status choose_tactics(precast_context *context, const pc_stage *stage,
         variant->launch_count += pc_tactic_launches(tactic, frame->symbols);
         position -= tactic->absorbs;
     }
+    for (int position = 0; position < stage->task_count; position++) {
+        const pc_choice *choice = variant->decisions[position].choice;
+        variant->map_count += choice ? pc_tactic_maps(choice->tactic, variant->maps + variant->map_count) : 0;
+    }
     return NULL;
 }
 
@@ -173,14 +177,16 @@ void pc_drop_counters(precast_context *context) {
 
 pc_status pc_variant_create(precast_context *context, const pc_stage *stage, pc_variant **variant) {
     const pc_segment *segment = stage->segment;
-    size_t locals = (size_t)segment->locals.count;
+    size_t locals = (size_t)segment->locals.count, tasks = (size_t)stage->task_count, maps = (size_t)segment->most_maps;
     pc_variant *made =
-        pc_calloc(1, sizeof *made + locals * sizeof(size_t) + (size_t)stage->task_count * sizeof(pc_decision));
+        pc_calloc(1, sizeof *made + locals * sizeof(size_t) + tasks * sizeof(pc_decision) + 2 * maps * sizeof(void *));
     if (!made)
         return pc_out_of_memory();
     made->segment = segment;
     made->offsets = (size_t *)(made + 1);
     made->decisions = (pc_decision *)(made->offsets + locals);
+    made->maps = (const pc_arg **)(made->decisions + tasks);
+    made->mapped = (void **)(made->maps + maps);
     pc_status status = segment->launches ? choose_tactics(context, stage, made) : NULL;
     if (status) {
         pc_variant_free(made);

@@ -153,6 +153,18 @@ static pc_status encode_map(pc_device *device, const pc_tensor_map *map, pc_scal
                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
+static pc_status encode_for_block(pc_device *device, const pc_arg *arg, void *address, const pc_scalar *symbols,
+                                  pc_scalar *values) {
+    _Static_assert(sizeof(CUtensorMap) == PC_MAP_SLOTS * sizeof *values, "a map fills its slots");
+    CUtensorMap encoded = {0};
+    /* An empty tensor may have no address, and then nothing is copied. */
+    const pc_scalar base = {.i = (int64_t)(intptr_t)address + (arg->value ? pc_evaluate(arg->value, symbols).i : 0)};
+    if (address)
+        PC_TRY(encode_map(device, arg->map, base, symbols, &encoded));
+    memcpy(values, &encoded, sizeof encoded);
+    return NULL;
+}
+
 /* ---- Launching ---- */
 
 typedef struct arguments {
@@ -245,4 +257,5 @@ void pc_gpu_add_launches(pc_device *device) {
     device->unload = unload;
     device->launch = launch_any;
     device->write_block = write_block;
+    device->encode_map = encode_for_block;
 }

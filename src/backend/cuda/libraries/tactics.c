@@ -135,7 +135,7 @@ static bool read_mapping(pc_offer *offer, mapping *m) {
     *m = (mapping){.offer = offer, .rows = step->domain.dims[PC_VAR_ROW], .a = product.a.tensor, .b = product.b.tensor};
     m->problem.operand_type = product.dtype;
     m->problem.result_type = type_of_sums(step, product.dtype);
-    m->problem.tf32 = product.dtype == PRECAST_FLOAT32 && offer->plan->tf32;
+    m->problem.tf32 = product.dtype == PRECAST_FLOAT32 && offer->tf32;
     if (!read_static(step->domain.dims[PC_VAR_COLUMN], &m->problem.columns) || !pc_has_fixed_address(m->b) ||
         !(step->kind == PC_STEP_MATMUL ? read_matmul(m, &product) : read_conv(m, &step->conv)))
         return false;

@@ -5,15 +5,20 @@ static int tile_depth(const pc_gemm *product) {
     return PC_GEMM_ROW_BYTES / product->element_bytes;
 }
 
+/* A map that is part of a graph serves a whole bucket, for which a local tensor has room. One in the block is made for
+ * each run, and must not reach past the caller's memory. */
+static pc_expr reach(const pc_tensor *tensor, pc_expr dim) {
+    return pc_has_fixed_address(tensor) ? pc_capacity(dim) : dim;
+}
+
 static pc_expr room(const pc_gemm *product, const pc_tensor *tensor) {
-    return pc_capacity(pc_shape_elements(product->pool, &tensor->shape));
+    return reach(tensor, pc_shape_elements(product->pool, &tensor->shape));
 }
 
 static pc_matrix_map map_matrix(const pc_gemm *product, const pc_gemm_operand *operand) {
     const pc_expr stride = pc_is_int(operand->lines, 1) ? product->depth : operand->line_stride;
     const pc_expr offset = pc_substitute_var(operand->start, PC_VAR_BATCH, pc_int(product->pool, 0));
-    if (!pc_has_fixed_address(operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
-        !pc_is_const(stride) || stride->value.i <= 0)
+    if (!pc_is_const(product->depth) || !pc_is_const(offset) || !pc_is_const(stride) || stride->value.i <= 0)
         return (pc_matrix_map){0};
     pc_matrix_map map = {.offset = offset->value.i, .stride = stride->value.i};
     map.first_line = pc_divide_exactly(pc_sub(operand->start, offset), stride);
@@ -21,7 +26,7 @@ static pc_matrix_map map_matrix(const pc_gemm *product, const pc_gemm_operand *o
     const pc_expr past_first = pc_addi(room(product, operand->tensor), -map.offset - product->depth->value.i);
     map.lines = pc_addi(pc_divi(past_first, map.stride), 1);
     if (map.possible && pc_is_int(map.first_line, 0))
-        map.lines = pc_min(map.lines, pc_capacity(operand->lines));
+        map.lines = pc_min(map.lines, reach(operand->tensor, operand->lines));
     map.lines = pc_max(map.lines, pc_int(product->pool, 1));
     return map;
 }
@@ -53,9 +58,8 @@ static void fold_kernel_rows(pc_gemm *product) {
 
 static bool windows_are_mappable(const pc_gemm *product) {
     /* Channels past a group's last would be the next group's, not zeros. */
-    return product->rank <= 2 && pc_has_fixed_address(product->a.tensor) && pc_is_const(product->channels) &&
-           pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
-           axis_is_mappable(&product->axes[1]) &&
+    return product->rank <= 2 && pc_is_const(product->channels) && pc_is_const(product->pixel_stride) &&
+           axis_is_mappable(&product->axes[0]) && axis_is_mappable(&product->axes[1]) &&
            (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
 }
 
@@ -76,8 +80,8 @@ static void set_axis(pc_tensor_map *map, int axis, pc_expr size, int64_t stride,
 
 static void write_map(pc_writer *w, const char *name, const pc_gemm_operand *operand, const pc_tensor_map *map,
                       int64_t offset) {
-    pc_write_arg(w, "const TensorMap *", name,
-                 (pc_arg){PC_ARG_TENSOR_MAP, operand->tensor, pc_muli(map->strides[0], offset), map});
+    const pc_arg_kind kind = pc_has_fixed_address(operand->tensor) ? PC_ARG_TENSOR_MAP : PC_ARG_TENSOR_MAP_SLOT;
+    pc_write_arg(w, "const TensorMap *", name, (pc_arg){kind, operand->tensor, pc_muli(map->strides[0], offset), map});
 }
 
 static void write_windows(pc_writer *w, const pc_gemm *product, int pixels) {
