@@ -176,6 +176,49 @@ static pc_tensor *emit_columns(pc_lower *l, pc_tensor *x, pc_tensor *w, pc_expr 
     return pc_emit_matmul(l, x->dtype, a, pc_emit_map(l, x->dtype, &right, pc_at(l, w, from)));
 }
 
+/* Whether every output pixel takes equally many taps, so that one plain convolution serves them all. */
+static bool has_even_phases(const pc_window *w) {
+    bool even = w->rank <= PC_MAX_SPATIAL_AXES;
+    for (int axis = 0; axis < w->rank && even; axis++)
+        even = w->dilations[axis] == 1 && pc_is_const(w->kernel[axis]) && w->kernel[axis]->lo % w->strides[axis] == 0 &&
+               pc_is_const(w->before[axis]) && w->before[axis]->lo >= 0 && w->before[axis]->lo < w->kernel[axis]->lo;
+    return even;
+}
+
+/* The element of a transposed convolution, from a plain one that has a filter for each phase of the strides. */
+static pc_expr by_phases(pc_lower *l, pc_tensor *x, const pc_tensor *w, const pc_window *window,
+                         const pc_shape *result) {
+    const int rank = window->rank;
+    pc_conv conv = {.rank = rank, .groups = 1};
+    pc_shape phases = {.rank = rank + 1}, shape = w->shape;
+    pc_index at = pc_vars(result), phase = {0};
+    for (int axis = 0; axis < rank; axis++) {
+        const int64_t stride = window->strides[axis], pad = window->before[axis]->value.i;
+        phases.dims[axis] = pc_int(l->pool, stride);
+        shape.dims[axis + 2] = pc_divi(window->kernel[axis], stride);
+        conv.strides[axis] = conv.dilations[axis] = 1;
+        conv.pads[axis] = pc_addi(shape.dims[axis + 2], -1 - pad / stride);
+        conv.output[axis] = pc_ceil_divi(pc_addi(result->dims[axis + 2], pad % stride), stride);
+        phase.at[axis] = pc_modi(pc_addi(at.at[axis + 2], pad), stride);
+        at.at[axis + 2] = pc_divi(pc_addi(at.at[axis + 2], pad % stride), stride);
+    }
+    phases.dims[rank] = w->shape.dims[1];
+    phase.at[rank] = at.at[1];
+    at.at[1] = pc_ravel(l->pool, &phases, phase.at);
+
+    shape.dims[0] = pc_shape_elements(l->pool, &phases);
+    shape.dims[1] = pc_require_equal(l, x->shape.dims[1], w->shape.dims[0], "the numbers of input channels");
+    pc_index tap = pc_vars(&shape);
+    pc_unravel(&phases, tap.at[0], phase.at);
+    tap.at[0] = tap.at[1];
+    tap.at[1] = phase.at[rank];
+    for (int axis = 0; axis < rank; axis++) {
+        pc_expr mirrored = pc_sub(pc_addi(shape.dims[axis + 2], -1), tap.at[axis + 2]);
+        tap.at[axis + 2] = pc_add(pc_muli(mirrored, window->strides[axis]), phase.at[axis]);
+    }
+    return pc_at(l, pc_emit_conv(l, x->dtype, x, pc_emit_map(l, w->dtype, &shape, pc_at(l, w, tap)), &conv), at);
+}
+
 static void lower_conv_transpose(pc_lower *l) {
     pc_tensor *x = pc_float_input(l, 0), *w = pc_input_like(l, 1, x);
     pc_window window = window_for(l, x, w);
@@ -184,9 +227,12 @@ static void lower_conv_transpose(pc_lower *l) {
     for (int axis = 0; axis < window.rank; axis++)
         window.output[axis] = x->shape.dims[2 + axis];
     transposed_sizes(l, &window, sizes);
-    pc_tensor *columns = emit_columns(l, x, w, groups);
-
     pc_shape shape = pc_image_shape(x->shape.dims[0], pc_mul(groups, filters), window.rank, sizes);
+    if (pc_is_int(groups, 1) && has_even_phases(&window)) {
+        pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, biased(l, by_phases(l, x, w, &window, &shape), &shape, 2)));
+        return;
+    }
+    pc_tensor *columns = emit_columns(l, x, w, groups);
     pc_index i = pc_vars(&shape);
     arrivals a = arrivals_at(l, &window, i.at + 2);
     pc_expr row = pc_add(pc_mul(i.at[0], pc_shape_product(l->pool, &x->shape, 2, x->shape.rank)), a.stop);

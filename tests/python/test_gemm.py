@@ -273,7 +273,7 @@ def test_conv_with_odd_groups(gpu, precision):
     check_conv("gemm.general", (2, 9, 8, 7), (15, 3, 3, 2), "group = 3, pads = [1, 0, 2, 1]", True, precision)
 
 
-@pytest.mark.parametrize("pixels", [1, 4])
+@pytest.mark.parametrize("patch", ["1x1x*", "*"])
 @pytest.mark.parametrize(
     ("image", "kernel", "attributes", "precision"),
     [
@@ -282,9 +282,9 @@ def test_conv_with_odd_groups(gpu, precision):
         ((2, 5, 3, 4, 7), (2, 3, 3), "pads = [1, 1, 1, 0, 1, 1]", "fp16"),
     ],
 )
-def test_depthwise(gpu, pixels, image, kernel, attributes, precision):
+def test_depthwise(gpu, patch, image, kernel, attributes, precision):
     weights = (image[1], 1, *kernel)
-    check_conv(f"gemm.depthwise.{pixels}", image, weights, f"{attributes}, group = {image[1]}", True, precision)
+    check_conv(f"gemm.depthwise.{patch}", image, weights, f"{attributes}, group = {image[1]}", True, precision)
 
 
 # ---- Layer norms between products ----

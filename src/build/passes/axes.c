@@ -1,5 +1,8 @@
-/* Joins neighbouring axes of a flattened map wherever no index then needs a division. */
+/* Spares a flattened map divisions: joins neighbouring axes wherever no index then needs one, and on a device cuts a
+ * reduction's variable into the digits that its indices take from it. */
 #include "build/passes/maps.h"
+
+enum { MAX_NESTING = 8 }; /* of reductions */
 
 static void count_division(void *user, pc_expr x) {
     *(int *)user += (x->op == PC_DIV || x->op == PC_MOD) && x->type == PC_INT && x->vars;
@@ -26,10 +29,35 @@ static void join_axes(const pc_step *step, int axis, pc_step *joined) {
     pc_substitute_step(joined, values.at, domain->rank);
 }
 
+/* A divisor of the reduction's length by which its body divides its variable, or NULL. */
+static pc_expr digit_base(pc_pass *pass, pc_expr reduction) {
+    pc_expr var = reduction->args[0];
+    pc_exprs quotients = pc_find_all(pass, reduction->args[1], PC_DIV);
+    for (int i = 0; i < quotients.count; i++) {
+        pc_expr base = quotients.items[i]->args[1];
+        if (quotients.items[i]->args[0] == var && pc_is_host(base) && base->lo >= 0 && base != var->args[0] &&
+            pc_divide_exactly(var->args[0], base))
+            return base;
+    }
+    return NULL;
+}
+
+static pc_expr cut_reduction(void *pass, pc_expr x) {
+    pc_expr base = x->op == PC_REDUCE && x->nesting < MAX_NESTING ? digit_base(pass, x) : NULL;
+    if (!base)
+        return x;
+    pc_op op = (pc_op)x->value.i;
+    pc_expr high = pc_reduce_var(pc_divide_exactly(x->args[0]->args[0], base)), low = pc_reduce_var(base);
+    pc_expr body = pc_substitute_var(x->args[1], (int)x->args[0]->value.i, pc_add(pc_mul(high, base), low));
+    return cut_reduction(pass, pc_reduce(op, high, cut_reduction(pass, pc_reduce(op, low, body))));
+}
+
 static void collapse(pc_pass *pass, pc_step *step, void *user) {
     (void)user;
     if (step->kind != PC_STEP_MAP)
         return;
+    if (step->place == PC_ON_DEVICE)
+        pc_rewrite_step(step, PC_HAS_REDUCE, cut_reduction, pass);
     for (int axis = step->domain.rank - 2; axis >= 0; axis--) {
         uint64_t rows = pc_row_vars(pass, step);
         bool unit = pc_is_int(step->domain.dims[axis], 1) || pc_is_int(step->domain.dims[axis + 1], 1);

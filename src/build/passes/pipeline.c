@@ -3,6 +3,7 @@
 
 #include "build/passes/codes.h"
 #include "build/passes/pass.h"
+#include "build/passes/spatial.h"
 
 typedef struct stage {
     const char *name;
@@ -47,6 +48,7 @@ static const stage stages[] = {
     {"loops", pc_rewrite_loops, true},
     {"dead", pc_remove_dead},
     {"slices", pc_narrow_to_slices, true},
+    {"statistics", pc_separate_statistics, true},
     {"inline", pc_inline_maps, true},
     {"roundings", pc_simplify_roundings, true},
     {"common", pc_share_common, true},
@@ -59,6 +61,8 @@ static const stage stages[] = {
     {"dead", pc_remove_dead},
     {"stores", pc_add_stores, true},
     {"norms", pc_defer_norms, true},
+    {"shuffles", pc_store_shuffled, true},
+    {"retile", pc_retile_convs, true},
     {"weights", pc_lay_out_weights, true},
     {"dead", pc_remove_dead},
     {"inline", pc_inline_constants, true},
@@ -77,6 +81,7 @@ static const stage stages[] = {
     {"schedule", pc_schedule, true},
     {"segments", pc_cut_segments},
     {"updates", pc_update_in_place, true},
+    {"concats", pc_store_in_parts, true},
     {"flatten", pc_flatten_steps},
     {"axes", pc_collapse_axes, true},
     {"finish", pc_finish_plan},

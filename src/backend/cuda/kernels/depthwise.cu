@@ -1,73 +1,115 @@
-// Depthwise convolution. A thread makes WIDTH channels of a run of PIXELS adjacent outputs, so it loads the inputs
-// that their windows share only once. A block has LANES such vectors of channels, whose weights it keeps in shared
-// memory as floats, channels innermost.
+// Depthwise convolution. A thread makes WIDTH channels of a patch of PATCH_X by PATCH_Y outputs. It takes the rows of
+// the image in turn, so each input is loaded and widened once for all the windows that hold it.
+//
+// A block has LANES vectors of channels, whose weights it keeps in shared memory as floats, channels innermost. A
+// thread has SLAB rows of the kernel in registers at a time.
 #include "prelude.cuh"
 
-constexpr int CHANNELS = LANES * WIDTH, TAPS = Step::depth;
-constexpr int SPAN = (PIXELS - 1) * Step::stride0 + (Step::kernel0 - 1) * Step::dilation0 + 1;
+constexpr int CHANNELS = LANES * WIDTH, PITCH = CHANNELS + WIDTH, TAPS = Step::depth;
+constexpr int SPAN_X = (PATCH_X - 1) * Step::stride0 + (Step::kernel0 - 1) * Step::dilation0 + 1;
+constexpr int SPAN_Y = (PATCH_Y - 1) * Step::stride1 + (SLAB - 1) * Step::dilation1 + 1;
+
+typedef float Patch[PATCH_Y][PATCH_X][WIDTH];
+typedef Vector<float, WIDTH> Slab[SLAB][Step::kernel0];
 
 INLINE void stage_weights(const Step &s, float *weights, int first_channel) {
-    for (int i = threadIdx.x; i < CHANNELS * TAPS; i += THREADS) {
-        const int channel = first_channel + i / TAPS;
-        weights[i % TAPS * CHANNELS + i / TAPS] = channel < s.columns ? widen(s.b[channel * TAPS + i % TAPS]) : 0.0f;
+    constexpr int TRIPS = ceil_div(CHANNELS * TAPS, THREADS), TOGETHER = TRIPS < 16 ? TRIPS : 16;
+#pragma unroll TOGETHER
+    for (int trip = 0; trip < TRIPS; trip++) {
+        const u32 i = minimum<u32>(trip * THREADS + threadIdx.x, CHANNELS * TAPS - 1);
+        weights[i % TAPS * PITCH + i / TAPS] = widen(s.b[minimum<int>(first_channel * TAPS + i, s.columns * TAPS - 1)]);
     }
 }
 
-// Adds one row of the kernel. `line` is the row of the image, and `left` where the first window starts in it.
-INLINE void add_row(const Step &s, float (&sums)[PIXELS][WIDTH], const Element *line, int left, const float *weights) {
-    Vector<Element, WIDTH> inputs[SPAN] = {};
+// Adds row `y` of the inputs that the patch spans to each output row whose window has it.
+INLINE void add_row(Patch &sums, const Slab &weights, const Vector<Element, WIDTH> (&inputs)[SPAN_X], int y) {
 #pragma unroll
-    for (int i = 0; i < SPAN; i++) {
-        if ((u32)(left + i) < (u32)s.size0)
-            inputs[i] = load_vector<WIDTH>(line + (left + i) * s.columns);
-    }
+    for (int down = 0; down < PATCH_Y; down++) {
+        const int below = y - down * Step::stride1, row = below / Step::dilation1;
+        if (below < 0 || below % Step::dilation1 || row >= SLAB)
+            continue;
 #pragma unroll
-    for (int tap = 0; tap < Step::kernel0; tap++) {
-        const Vector<float, WIDTH> weight = load_vector<WIDTH>(weights + tap * CHANNELS);
+        for (int tap = 0; tap < Step::kernel0; tap++) {
 #pragma unroll
-        for (int pixel = 0; pixel < PIXELS; pixel++) {
-#pragma unroll
-            for (int c = 0; c < WIDTH; c++)
-                sums[pixel][c] = fmaf(inputs[pixel * s.stride0 + tap * s.dilation0][c], weight[c], sums[pixel][c]);
+            for (int i = 0; i < PATCH_X * WIDTH; i++) {
+                const int x = i / WIDTH, c = i % WIDTH;
+                const float input = inputs[x * Step::stride0 + tap * Step::dilation0][c];
+                sums[down][x][c] = fmaf(input, weights[row][tap][c], sums[down][x][c]);
+            }
         }
     }
 }
 
+// `plane` has the thread's channels of the first pixel. One that is padding does not exist.
+INLINE void add_slab(const Step &s, Patch &sums, const float *staged, const Element *plane, bool exists, int left,
+                     int top) {
+    Slab weights;
+#pragma unroll
+    for (int i = 0; i < SLAB * Step::kernel0; i++)
+        weights[i / Step::kernel0][i % Step::kernel0] = load_vector<WIDTH>(staged + i * PITCH);
+    const Element *corner = plane + (i64)(top * s.size0 + left) * s.pixel_stride;
+#pragma unroll
+    for (int y = 0; y < SPAN_Y; y++) {
+        const Element *line = corner + y * s.size0 * s.pixel_stride;
+        const bool inside = exists && (u32)(top + y) < (u32)s.size1;
+        Vector<Element, WIDTH> inputs[SPAN_X] = {};
+#pragma unroll
+        for (int x = 0; x < SPAN_X; x++) {
+            if (inside && (u32)(left + x) < (u32)s.size0)
+                inputs[x] = load_vector<WIDTH>(line + x * s.pixel_stride);
+        }
+        add_row(sums, weights, inputs, y);
+    }
+}
+
+// Outside the image a fetch reads the nearest pixel inside: with no branch around them, equal loads merge.
+INLINE void store_patch(const Step &s, const Patch &sums, int plane, int x, int y, int channel) {
+    const auto row_of = [&](int down, int across) {
+        return (plane * s.output1 + (WHOLE_Y ? y + down : minimum<int>(y + down, s.output1 - 1))) * s.output0 +
+               (WHOLE_X ? x + across : minimum<int>(x + across, s.output0 - 1));
+    };
+    Step::store_inputs inputs[PATCH_Y][PATCH_X];
+#pragma unroll
+    for (int i = 0; i < PATCH_Y * PATCH_X; i++)
+        inputs[i / PATCH_X][i % PATCH_X] = s.store_fetch(0, row_of(i / PATCH_X, i % PATCH_X), channel);
+#pragma unroll
+    for (int i = 0; i < PATCH_Y * PATCH_X; i++) {
+        const int down = i / PATCH_X, across = i % PATCH_X;
+        if ((WHOLE_Y || y + down < s.output1) && (WHOLE_X || x + across < s.output0))
+            s.store_finish(0, row_of(down, across), channel, inputs[down][across], sums[down][across]);
+    }
+}
+
 INLINE void run(const Step &s) {
-    constexpr u32 ACROSS = ceil_div<int>(Step::columns, CHANNELS), RUNS = THREADS / LANES;
+    constexpr u32 ACROSS = ceil_div<int>(Step::columns, CHANNELS), PATCHES = THREADS / LANES;
     float *weights = (float *)shared_memory();
     const int first_channel = blockIdx.x % ACROSS * CHANNELS, within = threadIdx.x % LANES * WIDTH;
     if (!B_CONSTANT)
         wait_for_previous();
     stage_weights(s, weights, first_channel);
+    __syncthreads();
     if (B_CONSTANT)
         wait_for_previous();
     let_next_start();
-    __syncthreads();
 
-    const u32 number = blockIdx.x / ACROSS * RUNS + threadIdx.x / LANES;
+    const u32 number = blockIdx.x / ACROSS * PATCHES + threadIdx.x / LANES;
     const int channel = first_channel + within;
-    if (threadIdx.x >= RUNS * LANES || number >= (u32)s.runs || channel >= s.columns)
+    if (threadIdx.x >= PATCHES * LANES || number >= (u32)s.patches || channel >= s.columns)
         return;
-    const u32 runs_in_line = ceil_div<int>(s.output0, PIXELS), line = number / runs_in_line;
-    const int x = number % runs_in_line * PIXELS, y = line % s.output1, z = line / s.output1 % s.output2;
-    const int image = line / s.output1 / s.output2;
+    const u32 across = ceil_div<int>(s.output0, PATCH_X), down = ceil_div<int>(s.output1, PATCH_Y);
+    const u32 plane = number / across / down;
+    const int x = number % across * PATCH_X, y = number / across % down * PATCH_Y;
+    const int z = plane % s.output2, image = plane / s.output2;
 
-    float sums[PIXELS][WIDTH] = {};
-    constexpr int ROWS = TAPS / Step::kernel0, UNROLLED = ROWS * SPAN <= 32 ? ROWS : 1;
-#pragma unroll UNROLLED
-    for (int row = 0; row < ROWS; row++) {
-        const int from_y = y * s.stride1 - s.pad1 + row % s.kernel1 * s.dilation1;
+    Patch sums = {};
+    constexpr int ROWS = TAPS / Step::kernel0;
+#pragma unroll 1
+    for (int row = 0; row < ROWS; row += SLAB) {
         const int from_z = z * s.stride2 - s.pad2 + row / s.kernel1 * s.dilation2;
-        const bool inside = (u32)from_y < (u32)s.size1 && (u32)from_z < (u32)s.size2;
-        const int start = inside ? ((image * s.size2 + from_z) * s.size1 + from_y) * s.size0 * s.columns : 0;
-        // A row of padding is read as one that lies wholly to the left, so that no branch parts the rows' loads.
-        add_row(s, sums, s.a + start + channel, inside ? x * s.stride0 - s.pad0 : -SPAN,
-                weights + row * Step::kernel0 * CHANNELS + within);
+        const bool exists = (u32)from_z < (u32)s.size2;
+        const int start = exists ? (image * s.size2 + from_z) * s.size1 * s.size0 * s.pixel_stride : 0;
+        add_slab(s, sums, weights + row * Step::kernel0 * PITCH + within, s.a + start + channel / MULTIPLIER, exists,
+                 x * s.stride0 - s.pad0, y * s.stride1 - s.pad1 + row % s.kernel1 * s.dilation1);
     }
-#pragma unroll
-    for (int pixel = 0; pixel < PIXELS; pixel++) {
-        if (x + pixel < s.output0)
-            s.store(0, line * s.output0 + x + pixel, channel, sums[pixel]);
-    }
+    store_patch(s, sums, plane, x, y, channel);
 }

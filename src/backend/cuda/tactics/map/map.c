@@ -1,5 +1,5 @@
 /* The tactics for a map. */
-#include "backend/cuda/tactics/map/map.h"
+#include "backend/cuda/tactics/absorb.h"
 
 #define LAUNCH_MICROSECONDS 1.1
 #define BYTES_A_MICROSECOND_A_MULTIPROCESSOR 23000.0
@@ -9,6 +9,9 @@
 /* A reduction is split between blocks only if it is this long, and then into parts no shorter than the second. */
 #define SHORTEST_SPLIT 4096
 #define SHORTEST_PART 256
+
+/* Past this length of a row, one team for it is sure to be slow. */
+#define LONGEST_WHOLE_NORM 131072
 
 /* A thread that chooses among more sources than this is sure to be slow. */
 #define MOST_SOURCES 8
@@ -51,12 +54,19 @@ pc_expr pc_map_bytes(const pc_writer *w, const pc_map *map) {
 
 /* ---- Reductions in launches of their own ---- */
 
+static bool stores_to(const pc_map *map, const pc_tensor *tensor) {
+    for (int i = 0; i < map->stores.count; i++)
+        if (map->stores.items[i].tensor == tensor)
+            return true;
+    return false;
+}
+
 static bool accesses(const pc_map *map, const pc_tensor *tensor) {
     pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
     for (int i = 0; i < loads.count; i++)
         if (loads.items[i]->value.i == tensor->id)
             return true;
-    return map->stores.count && map->stores.items[0].tensor == tensor;
+    return stores_to(map, tensor);
 }
 
 pc_staged_tensor pc_add_staged_tensor(pc_map_tactic *t, precast_dtype dtype, pc_expr room) {
@@ -77,12 +87,12 @@ pc_writer *pc_map_writer(const pc_map_tactic *t, const pc_map *map) {
         const char *name = pc_format(w->arena, "stage_%d", w->scratch.count);
         pc_write_arg(w, pc_format(w->arena, "%s *", pc_storage_type(stage.tensor->dtype)), name, stage.address);
         pc_writer_lend(w, stage.tensor, name);
-        w->approximate &= !map->stores.count || map->stores.items[0].tensor != stage.tensor;
+        w->approximate &= !stores_to(map, stage.tensor);
     }
     return w;
 }
 
-static void launch_best(pc_map_tactic *t, const pc_map *map) {
+void pc_launch_best(pc_map_tactic *t, const pc_map *map) {
     pc_row_layout layout;
     pc_team_shape shapes[3];
     if (pc_find_rows(pc_map_writer(t, map), map, &layout)) {
@@ -93,18 +103,22 @@ static void launch_best(pc_map_tactic *t, const pc_map *map) {
     }
 }
 
-/* Computes `value` at every point of `axes` into the workspace, and gives the load that reads it back. */
-static pc_expr stage(pc_map_tactic *t, pc_expr value, const pc_map_axes *axes, pc_expr room) {
+precast_dtype pc_staged_dtype(pc_class type) {
     static const precast_dtype dtypes[] = {
         [PC_BOOL] = PRECAST_BOOL, [PC_INT] = PRECAST_INT64, [PC_F32] = PRECAST_FLOAT32, [PC_F64] = PRECAST_FLOAT64};
+    return dtypes[type];
+}
+
+/* Computes `value` at every point of `axes` into the workspace, and gives the load that reads it back. */
+static pc_expr stage(pc_map_tactic *t, pc_expr value, const pc_map_axes *axes, pc_expr room) {
     pc_plan *plan = t->offer->plan;
-    pc_tensor *tensor = pc_add_staged_tensor(t, dtypes[value->type], room).tensor;
+    pc_tensor *tensor = pc_add_staged_tensor(t, pc_staged_dtype(value->type), room).tensor;
     pc_expr offset = pc_int(plan->pool, 0), always = pc_bool(plan->pool, true);
     for (int i = 0; i < axes->count; i++)
         offset = pc_add(pc_mul(offset, pc_extent(axes->vars[i])), axes->vars[i]);
     pc_map map = {.pool = plan->pool, .axes = *axes};
     PC_PUSH(plan->arena, map.stores, (pc_store){.tensor = tensor, .offset = offset, .value = value, .guard = always});
-    launch_best(t, &map);
+    pc_launch_best(t, &map);
     return pc_load(plan, tensor, offset, always);
 }
 
@@ -178,7 +192,7 @@ static void launch_in_stages(pc_map_tactic *t, pc_map map, bool split) {
             pc_map_replace(&map, x, result);
         }
     }
-    launch_best(t, &map);
+    pc_launch_best(t, &map);
 }
 
 /* Whether some reduction is shared by points of different rows, each of which would compute it again. */
@@ -202,11 +216,31 @@ static pc_map_tactic start(pc_offer *offer, pc_expr guard, bool wide, const char
 }
 
 /* With `wide` it adds only the tactic that is never far wrong. */
+static void offer_teams(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, bool wide,
+                        int absorbs) {
+    pc_team_shape shapes[3];
+    int count = pc_team_shapes(layout, shapes);
+    for (int i = wide ? 0 : count - 1; i >= 0; i--) {
+        pc_text name = {.arena = offer->scratch};
+        pc_print(&name, "%s.%d", layout->columns ? "columns" : "rows", shapes[i].members);
+        if (!layout->columns && shapes[i].rows > 1)
+            pc_print(&name, "x%d", shapes[i].rows);
+        pc_print(&name, "%s", absorbs ? ".norm" : "");
+        pc_map_tactic t = start(offer, guard, wide, name.data);
+        t.tactic->absorbs = absorbs;
+        pc_launch_rows(&t, map, layout, shapes[i]);
+    }
+}
+
 static void offer_rows(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, bool wide) {
-    pc_arena *arena = offer->plan->arena;
     bool crossing = has_crossing_reductions(map, layout);
     pc_map_tactic t;
-    if (!wide && layout->length->hi >= SHORTEST_SPLIT * 4 && layout->rows->lo < (layout->columns ? 8192 : 256)) {
+    if (!wide && pc_suits_parts(map)) {
+        pc_map rest = *map;
+        t = start(offer, guard, wide, "split");
+        pc_launch_parts(&t, &rest);
+        launch_in_stages(&t, rest, false);
+    } else if (!wide && layout->length->hi >= SHORTEST_SPLIT * 4 && layout->rows->lo < (layout->columns ? 8192 : 256)) {
         t = start(offer, guard, wide, "split");
         launch_in_stages(&t, *map, true);
     }
@@ -214,14 +248,34 @@ static void offer_rows(pc_offer *offer, const pc_map *map, const pc_row_layout *
         t = start(offer, guard, wide, "stages");
         launch_in_stages(&t, *map, false);
     }
-    pc_team_shape shapes[3];
-    int count = pc_team_shapes(layout, shapes);
-    for (int i = wide ? 0 : count - 1; i >= 0 && !crossing; i--) {
-        const char *name = pc_format(arena, "%s.%d", layout->columns ? "columns" : "rows", shapes[i].members);
-        bool several = !layout->columns && shapes[i].rows > 1;
-        t = start(offer, guard, wide, several ? pc_format(arena, "%sx%d", name, shapes[i].rows) : name);
-        pc_launch_rows(&t, map, layout, shapes[i]);
-    }
+    if (!crossing)
+        offer_teams(offer, map, layout, guard, wide, 0);
+}
+
+static pc_expr with_statistics(void *offer, pc_expr x) {
+    return pc_inline_absorbed(offer, 1, x);
+}
+
+/* A norm that the passes have parted from its statistics is one kernel again where its rows are short. */
+static void offer_whole_norm(pc_offer *offer, const pc_map *original, pc_expr guard) {
+    const pc_step *statistics = pc_absorbable(offer, 1);
+    if (!statistics || !(statistics->stores.items[0].value->flags & PC_HAS_REDUCE))
+        return;
+    for (int i = 0; i < statistics->stores.count; i++)
+        if (pc_is_still_needed(offer, 1, statistics->stores.items[i].tensor))
+            return;
+    pc_map map = {.pool = original->pool, .axes = original->axes};
+    for (int i = 0; i < original->stores.count; i++)
+        PC_PUSH(offer->plan->arena, map.stores, pc_store_rewritten(&original->stores.items[i], with_statistics, offer));
+    map = pc_in_store_order(&map);
+    pc_split_innermost(&map);
+    pc_row_layout layout;
+    if (!pc_find_rows(pc_writer_create(offer, false), &map, &layout) || layout.length->lo > LONGEST_WHOLE_NORM ||
+        layout.rows != pc_shape_elements(map.pool, &statistics->domain) || has_crossing_reductions(&map, &layout) ||
+        !pc_map_axes_among(&map.axes, layout.row_vars, false).count)
+        return;
+    guard = pc_and(guard, pc_le(pc_capacity(layout.length), pc_int(map.pool, LONGEST_WHOLE_NORM)));
+    offer_teams(offer, &map, &layout, pc_and(guard, pc_all_fit_32_bits(offer, 1)), false, 1);
 }
 
 static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, bool wide) {
@@ -248,6 +302,12 @@ static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, boo
     if (!wide && pc_suits_strips(pc_writer_create(offer, wide), map)) {
         t = start(offer, guard, wide, "strips");
         pc_launch_strips(&t, map);
+    }
+    if (!wide && !rows && step == offer->step)
+        offer_whole_norm(offer, map, guard);
+    if (!wide && pc_suits_stacked_points(pc_writer_create(offer, wide), map)) {
+        t = start(offer, guard, wide, "points.x4");
+        pc_launch_stacked_points(&t, map);
     }
     if (!rows || brief || (either && !wide)) {
         t = start(offer, guard, wide, "points");

@@ -109,6 +109,10 @@ typedef struct pc_staged_tensor {
 pc_staged_tensor pc_add_staged_tensor(pc_map_tactic *t, precast_dtype dtype, pc_expr room);
 /* A writer that has been lent the stages which the map accesses. */
 pc_writer *pc_map_writer(const pc_map_tactic *t, const pc_map *map);
+/* The type that holds any value of a class. */
+precast_dtype pc_staged_dtype(pc_class type);
+/* One launch, of the kind that is never far wrong. */
+void pc_launch_best(pc_map_tactic *t, const pc_map *map);
 /* Adds a launch's cost to the estimate: it moves `bytes`, and each of its `threads` makes `trips` loads
  * one after another. */
 void pc_add_cost(pc_offer *offer, pc_tactic *tactic, pc_expr bytes, pc_expr threads, pc_expr trips);
@@ -123,6 +127,10 @@ pc_expr pc_bytes_in_order(const pc_writer *w, const pc_map *map);
 int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool with_tail);
 /* points.c: a thread for each point, or vector of points. Reductions are serial. */
 void pc_launch_points(pc_map_tactic *t, const pc_map *original);
+/* The same with four vectors a thread, one above the other. It suits a map whose points load much that is the same
+ * for their whole column, as a norm's statistics and weights are. */
+bool pc_suits_stacked_points(const pc_writer *w, const pc_map *original);
+void pc_launch_stacked_points(pc_map_tactic *t, const pc_map *original);
 /* The part of a map's values to pass through shared memory so that both its loads and its stores are
  * contiguous, or NULL if there is no need. */
 pc_expr pc_transposed_part(const pc_map *map);
@@ -141,6 +149,10 @@ void pc_launch_pieces(pc_map_tactic *t, const pc_map *map);
  * turn. Returns the capacity for the number of vectors. */
 pc_expr pc_write_pieces(pc_writer *w, const pc_map *maps, int count);
 
+/* parts.c: adds a launch that reduces parts of the map's long reductions, and leaves the map to join those. */
+bool pc_suits_parts(const pc_map *map);
+void pc_launch_parts(pc_map_tactic *t, pc_map *map);
+
 /* rows.c: a team of threads for each *row*, which is a value of the variables that the shared reductions
  * use. In the `columns` layout neighbouring threads are in different teams. */
 typedef struct pc_row_layout {
@@ -149,6 +161,7 @@ typedef struct pc_row_layout {
     pc_expr column_axis; /* in that layout, the contiguous one of the rows' axes */
     pc_expr rows;
     pc_expr length; /* of the longest reduction, or of the row if that is longer */
+    pc_expr run;    /* if the reduction has several axes, the extent of its innermost; otherwise NULL */
     int width;      /* of the vectors along that length, or along the column axis */
 } pc_row_layout;
 

@@ -3,6 +3,7 @@
 
 #define THREADS 256
 #define TILE 64
+#define STACK 4
 
 pc_map pc_in_store_order(const pc_map *original) {
     pc_map map = *original;
@@ -68,19 +69,19 @@ static void write_quotient(pc_writer *w, const char *name, pc_expr count, pc_exp
     pc_write_index(w, &signature, pc_div(pc_var(PC_VAR_OUTER, count), divisor));
 }
 
-void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
-    pc_map map = pc_in_store_order(original);
-    pc_writer *w = pc_map_writer(t, &map);
+static bool is_light(const pc_map *map) {
+    pc_exprs roots = pc_map_roots(map);
+    return pc_collect(roots, PC_LOAD).count <= 4 && !pc_collect(roots, PC_REDUCE).count;
+}
+
+/* The map is in the order of its stores, and moves `bytes`. */
+static void launch_vectors(pc_map_tactic *t, pc_writer *w, pc_map map, int width, pc_expr bytes) {
     pc_pool *pool = map.pool;
     pc_expr inner = map.axes.count ? map.axes.vars[map.axes.count - 1] : NULL;
     pc_map_axes outer = pc_map_axes_among(&map.axes, inner ? inner->vars : 0, false);
     pc_expr length = inner ? pc_extent(inner) : pc_int(pool, 1), points = pc_map_axes_size(pool, &map.axes);
-    pc_exprs roots = pc_map_roots(&map);
-    bool light = pc_collect(roots, PC_LOAD).count <= 4 && !pc_collect(roots, PC_REDUCE).count;
-
-    int width = inner && !t->wide ? pc_points_width(w, &map, inner, !outer.count && light && length->hi > 4096) : 1;
     bool tail = pc_divisor(length) % width != 0;
-    int unroll = width == 1 && light && !t->wide && points->hi > 1 << 16 ? 4 : 1;
+    int unroll = width == 1 && is_light(&map) && !t->wide && points->hi > 1 << 16 ? 4 : 1;
     pc_expr row_vectors = pc_divi(length, width), vectors = pc_mul(pc_map_axes_size(pool, &outer), row_vectors);
 
     pc_write_define(w, "THREADS", THREADS);
@@ -100,7 +101,57 @@ void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
     }
     pc_launch *launch = pc_writer_finish(w, t->tactic, "points.cu", THREADS, 0);
     launch->grid[0] = pc_ceil_divi(pc_capacity(points), (int64_t)THREADS * width * unroll);
-    pc_add_cost(t->offer, t->tactic, pc_bytes_in_order(w, &map), vectors, serial_trips(&map));
+    pc_add_cost(t->offer, t->tactic, bytes, vectors, serial_trips(&map));
+}
+
+void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
+    pc_map map = pc_in_store_order(original);
+    pc_writer *w = pc_map_writer(t, &map);
+    pc_expr inner = map.axes.count && !t->wide ? map.axes.vars[map.axes.count - 1] : NULL;
+    bool with_tail = inner && map.axes.count == 1 && is_light(&map) && pc_extent(inner)->hi > 4096;
+    launch_vectors(t, w, map, inner ? pc_points_width(w, &map, inner, with_tail) : 1, pc_bytes_in_order(w, &map));
+}
+
+/* ---- Stacks of vectors ---- */
+
+static int stacked_width(const pc_writer *w, const pc_map *map) {
+    pc_expr inner = map->axes.vars[map->axes.count - 1];
+    return pc_width_dividing(pc_natural_width(w, map, inner), pc_extent(inner));
+}
+
+bool pc_suits_stacked_points(const pc_writer *w, const pc_map *original) {
+    pc_map map = pc_in_store_order(original);
+    if (map.axes.count < 2 || pc_collect(pc_map_roots(&map), PC_REDUCE).count)
+        return false;
+    pc_expr inner = map.axes.vars[map.axes.count - 1], down = map.axes.vars[map.axes.count - 2];
+    pc_exprs loads = pc_collect(pc_map_roots(&map), PC_LOAD);
+    int width = stacked_width(w, &map), own = 0, shared_bytes = 0;
+    for (int i = 0; i < loads.count; i++) {
+        pc_expr load = loads.items[i];
+        if (load->vars & down->vars &&
+            (load->flags & PC_HAS_CHECK || !pc_moves_in_vectors(load->args[1], inner, width)))
+            return false;
+        if (load->vars & down->vars)
+            own++;
+        else if (load->vars & inner->vars)
+            shared_bytes += (int)precast_dtype_size(pc_writer_tensor(w, load)->dtype);
+    }
+    return width >= 4 && own <= 2 && shared_bytes >= 8 && loads.count <= 8 && pc_extent(down)->hi >= 16 * STACK;
+}
+
+/* Past the end of the axis a thread makes its last vector again. */
+void pc_launch_stacked_points(pc_map_tactic *t, const pc_map *original) {
+    pc_map whole = pc_in_store_order(original), map = {.pool = whole.pool, .axes = whole.axes};
+    pc_writer *w = pc_map_writer(t, &whole);
+    pc_expr down = whole.axes.vars[whole.axes.count - 2], last = pc_addi(pc_extent(down), -1);
+    pc_expr stack = map.axes.vars[map.axes.count - 2] = pc_var(pc_var_id(down), pc_ceil_divi(pc_extent(down), STACK));
+    for (int level = 0; level < STACK; level++) {
+        pc_expr values[PC_STEP_VARS] = {0}, row = pc_addi(pc_muli(stack, STACK), level);
+        values[pc_var_id(down)] = pc_min(row, pc_max(last, pc_int(map.pool, 0)));
+        for (int i = 0; i < whole.stores.count; i++)
+            PC_PUSH(w->arena, map.stores, pc_store_substituted(&whole.stores.items[i], values, PC_STEP_VARS));
+    }
+    launch_vectors(t, w, map, stacked_width(w, &whole), pc_bytes_in_order(w, &whole));
 }
 
 /* ---- Transposes ---- */

@@ -196,6 +196,7 @@ bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout) 
         .column_axis = columns ? contiguous : NULL,
         .rows = pc_map_axes_size(map->pool, &rows),
         .length = pc_max(pc_map_axes_size(map->pool, &r.axes), pc_map_axes_size(map->pool, &rest)),
+        .run = r.axes.count > 1 && !columns ? pc_extent(r.axes.vars[r.axes.count - 1]) : NULL,
         .width = columns ? pc_width_dividing(pc_natural_width(w, &inside, contiguous), pc_extent(contiguous))
                          : innermost_width(w, &inside)};
     return true;
@@ -274,6 +275,9 @@ static pc_expr cost_in_bytes(const pc_writer *w, const pc_map *map, const pc_row
         if (loads.items[i]->vars && !(loads.items[i]->vars & layout->row_vars))
             repeated += (double)precast_dtype_size(pc_writer_tensor(w, loads.items[i])->dtype);
     pc_expr bytes = pc_map_bytes(w, map);
+    /* Short runs of a long row waste most of the lines that they touch. */
+    if (layout->run && layout->length->hi > 1024)
+        bytes = pc_mul(bytes, pc_like(bytes, 1 + 32.0 / (double)PC_MAX(layout->run->hi, 1)));
     return pc_add(bytes, pc_mul(pc_cast(PC_F64, pc_mul(teams, layout->length)), pc_like(bytes, repeated / 4)));
 }
 
@@ -310,5 +314,9 @@ void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *la
     /* Blocks start at a limited rate, so a small one costs as much as one of 256 threads. */
     pc_expr slots = pc_muli(pc_ceil_divi(teams, per_block), PC_MAX(threads, 256));
     pc_expr serial = pc_muli(trips, (int64_t)passes * (layout->columns ? 2 : shape.rows + 1));
-    pc_add_cost(t->offer, t->tactic, cost_in_bytes(w, map, layout, teams), slots, pc_divi(serial, 3));
+    /* One multiprocessor can draw about three times its share of the bandwidth. */
+    pc_expr bytes = cost_in_bytes(w, map, layout, teams), one = pc_like(bytes, 1);
+    pc_expr blocks = pc_max(pc_cast(PC_F64, pc_ceil_divi(teams, per_block)), one);
+    bytes = pc_mul(bytes, pc_max(pc_div(pc_like(one, t->offer->target->multiprocessors / 3.0), blocks), one));
+    pc_add_cost(t->offer, t->tactic, bytes, slots, pc_divi(serial, 3));
 }

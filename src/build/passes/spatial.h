@@ -1,0 +1,12 @@
+/* The passes for networks over images and volumes. docs/passes.md says what each one does. */
+#ifndef PC_BUILD_PASSES_SPATIAL_H
+#define PC_BUILD_PASSES_SPATIAL_H
+
+#include "build/passes/maps.h"
+
+void pc_separate_statistics(pc_pass *pass);
+void pc_store_shuffled(pc_pass *pass);
+void pc_retile_convs(pc_pass *pass);
+void pc_store_in_parts(pc_pass *pass);
+
+#endif
