@@ -33,6 +33,16 @@ static bool sort_is_consistent(const pc_step *step) {
     return step->outputs.items[0]->shape.rank == 2;
 }
 
+static bool recurrent_is_consistent(const pc_step *step) {
+    const pc_shape *history = &step->outputs.items[0]->shape;
+    if (step->inputs.count < PC_RECURRENT_LENGTHS || step->inputs.count > PC_RECURRENT_LENGTHS + 1 ||
+        step->recurrent.cell < 0 || step->recurrent.cell > PC_CELL_LSTM)
+        return false;
+    const pc_shape *weights = &step->inputs.items[PC_RECURRENT_WEIGHTS]->shape;
+    return history->rank == 4 && pc_is_const(history->dims[2]) && pc_is_const(history->dims[3]) && weights->rank == 3 &&
+           pc_shape_is_static(weights);
+}
+
 static bool fetch_is_consistent(const pc_step *step) {
     return step->inputs.count == step->symbols.count && step->inputs.count == step->fetch.offsets.count;
 }
@@ -88,6 +98,9 @@ static const pc_kind kinds[] = {
         .keeps_rows = true, .gives_positions = true, .needs_exact_input = true},
     [PC_STEP_COMPACT] = {"compact", TAKES(1, 2, PC_ANY, 1), .gives_positions = true},
     [PC_STEP_NMS] = {"nms", TAKES(4, 1, PC_ANY, 3), .needs_exact_input = true},
+    [PC_STEP_RECURRENT] = {
+        "recurrent", {FIELD(NUMBER, recurrent, cell), FIELD(FLAG, recurrent, reverse)},
+        TAKES(PC_ANY, 2, PC_ANY, PC_ANY), recurrent_is_consistent},
 
     [PC_STEP_FETCH] = {
         "fetch", {FIELD(OFFSETS, fetch, offsets)},

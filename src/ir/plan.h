@@ -80,6 +80,7 @@ typedef enum pc_step_kind {
     PC_STEP_SORT = 6,
     PC_STEP_COMPACT = 7,
     PC_STEP_NMS = 8,
+    PC_STEP_RECURRENT = 9,
     /* Steps that the host directs. */
     PC_STEP_FETCH = 16,
     PC_STEP_REQUIRE = 17,
@@ -204,6 +205,26 @@ typedef struct pc_sort {
  *
  * PC_STEP_COPY: outputs[0] is inputs[0] in the other place. */
 
+/* The cells of RNN, GRU and LSTM, with their gates in ONNX's order and their usual activations. */
+typedef enum pc_cell { PC_CELL_TANH, PC_CELL_RELU, PC_CELL_GRU, PC_CELL_GRU_RESET_FIRST, PC_CELL_LSTM } pc_cell;
+
+/* The inputs of a recurrent step. All are float32 unless this says otherwise, and the hidden size is a constant. */
+enum {
+    PC_RECURRENT_SUMS,    /* [steps, batch, directions, gates * hidden]: all that does not depend on the state */
+    PC_RECURRENT_WEIGHTS, /* [directions, gates * hidden, hidden padded with zeros to a multiple of 32]; may be 16-bit
+                           */
+    PC_RECURRENT_BIASES,  /* [directions, hidden]: for PC_CELL_GRU, added to the product that is reset */
+    PC_RECURRENT_STATES,  /* [2 for an LSTM or else 1, directions, batch, hidden] */
+    PC_RECURRENT_LENGTHS  /* int64 [batch], from 0 to the steps; may be left out */
+};
+
+/* One layer. outputs[0] is [steps, batch, directions, hidden], with zeros past each row's length, and outputs[1] holds
+ * the last states. A second direction runs backwards. */
+typedef struct pc_recurrent {
+    int64_t cell; /* a pc_cell */
+    bool reverse; /* so does the first */
+} pc_recurrent;
+
 /* Defines symbols[i] as element offsets[i] of inputs[i], waiting for the device if need be. */
 typedef struct pc_fetch {
     pc_ints offsets;
@@ -270,6 +291,7 @@ struct pc_step {
         pc_scatter scatter;
         pc_scan scan;
         pc_sort sort;
+        pc_recurrent recurrent;
         pc_fetch fetch;
         pc_require require;
         pc_if branch;
@@ -378,6 +400,10 @@ static inline bool pc_is_kernel(const pc_step *step) {
 
 static inline bool pc_has_packed_weights(const pc_step *step) {
     return step->kind == PC_STEP_MATMUL && step->matmul.code;
+}
+
+static inline int pc_gates_of(const pc_step *recurrent) {
+    return recurrent->recurrent.cell == PC_CELL_LSTM ? 4 : recurrent->recurrent.cell >= PC_CELL_GRU ? 3 : 1;
 }
 
 const char *pc_step_kind_name(pc_step_kind kind);

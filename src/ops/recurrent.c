@@ -2,6 +2,9 @@
 #include "ops/common.h"
 
 #include <math.h>
+#include <string.h>
+
+#include "ops/lowering.h"
 
 /* ---- RNN, GRU and LSTM ---- */
 
@@ -203,6 +206,95 @@ static void emit_pass(pc_lower *l, pass *p, pc_tensor *x, pc_tensor *const *init
         results[1 + i] = pc_emit_reshape(l, state[i], &PC_SHAPE(pc_int(l->pool, 1), p->state.dims[0], p->hidden));
 }
 
+/* ---- A whole layer as one step ---- */
+
+/* Past these a loop is faster, since its products share the weights out over the whole device. */
+enum { MOST_HIDDEN = 1280, MOST_RECURRENT_WEIGHTS = 4 << 20, DEPTH_ALIGNMENT = 32 };
+
+/* False if the layer is none that a recurrent step computes. */
+static bool find_cell(pc_lower *l, const pass *p, const activation *activations, int directions, pc_cell *cell) {
+    const int each = activation_count(p->kind);
+    const precast_dtype dtype = pc_input(l, INPUT_X)->dtype;
+    const bool relu = p->kind == PLAIN && !strcmp(activations->name, "Relu");
+    for (int i = 0; i < each * directions; i++)
+        if (strcmp(activations[i].name, relu ? "Relu" : p->kind != PLAIN && i % each == 0 ? "Sigmoid" : "Tanh") != 0)
+            return false;
+    if (p->kind == GRU)
+        *cell = pc_attr_int(l, "linear_before_reset", 0) ? PC_CELL_GRU : PC_CELL_GRU_RESET_FIRST;
+    else
+        *cell = p->kind == LSTM ? PC_CELL_LSTM : relu ? PC_CELL_RELU : PC_CELL_TANH;
+    const int64_t hidden = pc_is_const(p->hidden) ? p->hidden->value.i : 0;
+    return (dtype == PRECAST_FLOAT32 || pc_is_half(dtype)) && !p->peepholes && !(pc_attr_float(l, "clip", 0) > 0) &&
+           !pc_attr_int(l, "input_forget", 0) && hidden > 0 && hidden <= MOST_HIDDEN &&
+           hidden * hidden * p->kind <= MOST_RECURRENT_WEIGHTS;
+}
+
+/* The input's products for all directions, with every bias that the cell does not reset. */
+static pc_tensor *emit_sums(pc_lower *l, const pass *p, pc_cell cell, pc_tensor *x, pc_expr directions) {
+    pc_expr width = pc_muli(p->hidden, p->kind);
+    pc_tensor *w = pc_emit_reshape(l, pc_input(l, INPUT_W), &PC_SHAPE(pc_mul(directions, width), x->shape.dims[2]));
+    pc_tensor *sums = pc_emit_matmul(l, PRECAST_FLOAT32, x, pc_emit_swap(l, w, 0, 1));
+    if (p->bias) {
+        pc_shape shape = PC_SHAPE(w->shape.dims[0]);
+        pc_expr direction = pc_div(pc_vars(&shape).at[0], width), column = pc_mod(pc_vars(&shape).at[0], width);
+        pc_expr plain = cell == PC_CELL_GRU ? pc_lt(column, pc_muli(p->hidden, 2)) : pc_bool(l->pool, true);
+        pc_expr bias = pc_add(pc_at(l, p->bias, PC_INDEX(direction, column)),
+                              pc_at_if(l, p->bias, PC_INDEX(direction, pc_add(column, width)), plain));
+        pc_tensor *biases = pc_emit_map(l, PRECAST_FLOAT32, &shape, bias);
+        pc_index i = pc_vars(&sums->shape);
+        sums = pc_emit_map(l, PRECAST_FLOAT32, &sums->shape,
+                           pc_add(pc_at(l, sums, i), pc_at(l, biases, PC_INDEX(i.at[2]))));
+    }
+    return pc_emit_reshape(l, sums, &PC_SHAPE(p->steps, p->state.dims[0], directions, width));
+}
+
+static pc_step *emit_recurrent_step(pc_lower *l, const pass *p, pc_cell cell, pc_tensor *x, pc_tensor *const *initial) {
+    const pc_tensor *r = pc_input(l, INPUT_R);
+    pc_expr directions = r->shape.dims[0], zero = pc_number(l->pool, PC_F32, 0);
+    pc_step *step = pc_new_step(l, PC_STEP_RECURRENT);
+    step->recurrent = (pc_recurrent){cell, p->reverse};
+    PC_PUSH(l->arena, step->inputs, emit_sums(l, p, cell, x, directions));
+
+    pc_shape shape =
+        PC_SHAPE(directions, r->shape.dims[1], pc_muli(pc_ceil_divi(p->hidden, DEPTH_ALIGNMENT), DEPTH_ALIGNMENT));
+    pc_index i = pc_vars(&shape);
+    PC_PUSH(l->arena, step->inputs, pc_emit_map(l, r->dtype, &shape, pc_at_if(l, r, i, pc_lt(i.at[2], p->hidden))));
+
+    shape = PC_SHAPE(directions, p->hidden);
+    i = pc_vars(&shape);
+    i.at[1] = pc_add(i.at[1], pc_muli(p->hidden, 2 * GRU - 1));
+    pc_expr bias = cell == PC_CELL_GRU && p->bias ? pc_at(l, p->bias, i) : zero;
+    PC_PUSH(l->arena, step->inputs, pc_emit_map(l, PRECAST_FLOAT32, &shape, bias));
+
+    shape = PC_SHAPE(pc_int(l->pool, p->kind == LSTM ? 2 : 1), directions, p->state.dims[0], p->hidden);
+    i = pc_vars(&shape);
+    pc_expr states[2];
+    for (int which = 0; which < 2; which++)
+        states[which] = initial[which] ? pc_at(l, initial[which], PC_INDEX(i.at[1], i.at[2], i.at[3])) : zero;
+    PC_PUSH(l->arena, step->inputs, pc_emit_map(l, PRECAST_FLOAT32, &shape, pc_pick(i.at[0], states, 2)));
+    if (p->lengths)
+        PC_PUSH(l->arena, step->inputs, p->lengths);
+
+    PC_PUSH(l->arena, step->outputs,
+            pc_new_tensor(l, PRECAST_FLOAT32, &PC_SHAPE(p->steps, p->state.dims[0], directions, p->hidden)));
+    PC_PUSH(l->arena, step->outputs, pc_new_tensor(l, PRECAST_FLOAT32, &shape));
+    pc_add_step(l, step);
+    return step;
+}
+
+static void give_results(pc_lower *l, const pc_step *step, precast_dtype dtype, bool batch_first) {
+    pc_tensor *history = pc_emit_cast(l, step->outputs.items[0], dtype), *last = step->outputs.items[1];
+    pc_output(l, 0, batch_first ? pc_emit_swap(l, history, 0, 1) : pc_emit_swap(l, history, 1, 2));
+    pc_shape shape = PC_SHAPE(last->shape.dims[1], last->shape.dims[2], last->shape.dims[3]);
+    pc_index i = pc_vars(&shape);
+    for (int which = 0; which < last->shape.dims[0]->value.i; which++) {
+        pc_expr state = pc_at(l, last, PC_INDEX(pc_int(l->pool, which), i.at[0], i.at[1], i.at[2]));
+        pc_output(l, 1 + which, pc_emit_swap(l, pc_emit_map(l, dtype, &shape, state), 0, batch_first));
+    }
+}
+
+/* ---- The operators ---- */
+
 static void lower_layer(pc_lower *l) {
     enum { FORWARD, REVERSE, BOTH };
     int way = PC_CHOICE(l, "direction", "forward", "reverse", "bidirectional"), count = way == BOTH ? 2 : 1;
@@ -222,6 +314,12 @@ static void lower_layer(pc_lower *l) {
         initial[i] = layer_input(l, INPUT_H + i, PC_SHAPE(directions, p.state.dims[0], p.hidden), batch_first,
                                  "an initial state");
     const activation *activations = read_activations(l, p.kind, count);
+    pc_cell cell;
+    if (find_cell(l, &p, activations, count, &cell) && pc_shape_is_static(&pc_input(l, INPUT_R)->shape)) {
+        p.reverse = way == REVERSE;
+        give_results(l, emit_recurrent_step(l, &p, cell, x, initial), x->dtype, batch_first);
+        return;
+    }
     for (int d = 0; d < count; d++, activations += activation_count(p.kind)) {
         p.direction = pc_int(l->pool, d);
         p.reverse = way == REVERSE || d == 1;

@@ -29,6 +29,8 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, cons
         return or_as_map(pc_prepare_conv(setup, plan, step), isa, plan, step);
     case PC_STEP_ATTENTION:
         return or_as_map(pc_prepare_attention(isa, plan, step), isa, plan, step);
+    case PC_STEP_RECURRENT:
+        return pc_prepare_recurrent(setup, plan, step);
     case PC_STEP_SCAN:
         return plain_kernel(isa, plan, step, pc_run_scan);
     case PC_STEP_SORT:

@@ -22,6 +22,7 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, cons
 
 /* These raise. The first takes scatters too. */
 pc_cpu_kernel *pc_prepare_map(const pc_isa *isa, pc_plan *plan, const pc_step *step);
+pc_cpu_kernel *pc_prepare_recurrent(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);
 /* These give NULL for a step that must run as a map, such as one in float64. */
 pc_cpu_kernel *pc_prepare_matmul(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);
 pc_cpu_kernel *pc_prepare_conv(const pc_cpu_setup *setup, pc_plan *plan, const pc_step *step);

@@ -235,6 +235,19 @@ static void convert_tables(chooser *c, pc_step *step, pc_steps *steps) {
             pc_redirect_reads(pass, step, reads.items[i], pc_converted(pass, reads.items[i], c->dtype, steps));
 }
 
+/* The state is rounded to the weights' type for their product, and a rectified one has no bound. */
+static void convert_recurrent_weights(chooser *c, pc_step *step, pc_steps *steps) {
+    pc_tensor **weights = &step->inputs.items[PC_RECURRENT_WEIGHTS];
+    precast_dtype dtype = (*weights)->dtype;
+    if (c->dtype == PRECAST_FLOAT32 || pc_is_kept(c->pass, step))
+        dtype = PRECAST_FLOAT32;
+    else if (dtype == PRECAST_FLOAT32 && c->dtype && step->recurrent.cell != PC_CELL_RELU &&
+             pc_usage_of(c->pass, *weights)->fixed && !is_out_of_range(c, *weights))
+        dtype = c->dtype;
+    if (dtype != (*weights)->dtype)
+        *weights = pc_converted(c->pass, *weights, dtype, steps);
+}
+
 static void convert_block(pc_pass *pass, pc_block *block, void *user) {
     chooser *c = user;
     pc_steps steps = {0};
@@ -244,6 +257,8 @@ static void convert_block(pc_pass *pass, pc_block *block, void *user) {
             convert_tables(c, step, &steps);
         if (pc_is_product(step) && !pc_multiplies_codes(pass, step))
             convert_operands(c, step, &steps);
+        else if (step->kind == PC_STEP_RECURRENT)
+            convert_recurrent_weights(c, step, &steps);
         PC_PUSH(pass->arena, steps, step);
     }
     pc_set_steps(pass, block, &steps);

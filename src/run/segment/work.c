@@ -25,6 +25,9 @@ static double flops_of(const pc_frame *frame, const pc_step *step) {
                         size_of(frame, step->attention.keys);
         return 2 * scores * (size_of(frame, step->attention.features) + size_of(frame, dims[3]));
     }
+    case PC_STEP_RECURRENT:
+        return 2 * elements_of(frame, &step->inputs.items[PC_RECURRENT_SUMS]->shape, 0) *
+               size_of(frame, step->outputs.items[0]->shape.dims[3]);
     default:
         return 0;
     }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/cuda/codegen/writer.h"
+#include "backend/cuda/tactics/recurrent.h"
 
 static void offer_families(pc_offer *offer) {
     switch (offer->step->kind) {
@@ -35,6 +36,9 @@ static void offer_families(pc_offer *offer) {
         break;
     case PC_STEP_COMPACT:
         pc_offer_compact(offer);
+        break;
+    case PC_STEP_RECURRENT:
+        pc_offer_recurrent(offer);
         break;
     case PC_STEP_NMS:
         pc_offer_nms(offer);
