@@ -17,6 +17,7 @@ import cases
 HERE = Path(__file__).resolve().parent
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
 MOST_UNPAIRED_MATCHES = 0.05
+PEER_WAYS = ["eager", "eager_graph", "compiled", "compiled_graph", "best_graph"]
 Rows = dict[str, dict[str, Any]]
 
 
@@ -66,16 +67,21 @@ def measure(args: argparse.Namespace) -> Rows:
     return rows
 
 
+def best_time(figures: dict[str, Any]) -> float | None:
+    """The peer's fastest way to run a case."""
+    return min((figures[way] for way in PEER_WAYS if way in figures), default=None)
+
+
 def add_peer(args: argparse.Namespace, rows: Rows) -> None:
-    """The peer is torch.compile, in a CUDA graph where the shapes are fixed."""
-    figures = args.peer or HERE / "peers_h100.jsonl"
-    for line in map(json.loads, figures.read_text().splitlines()):
-        row, column = rows.get(line["case"]), "compiled_graph" if cases.is_fixed(line["case"]) else "compiled"
-        if row and column in line and (args.peer or row["card"] == RECORDED_CARD):
-            row["peer"] = line[column]
+    figures: dict[str, dict[str, Any]] = {}
+    for line in map(json.loads, (args.peer or HERE / "peers_h100.jsonl").read_text().splitlines()):
+        figures.setdefault(line["case"], {}).update(line)
+    for case, row in rows.items():
+        if (args.peer or row["card"] == RECORDED_CARD) and (peer := best_time(figures.get(case, {}))):
+            row["peer"] = peer
 
 
-def print_table(rows: Rows) -> None:
+def print_table(rows: Rows, averaged: list[str]) -> None:
     columns = {
         "microseconds": ("Precast µs", ".0f"),
         "peer": ("peer µs", ".0f"),
@@ -90,11 +96,11 @@ def print_table(rows: Rows) -> None:
     for row in rows.values():
         row["speedup"] = row["peer"] / row["microseconds"] if "peer" in row else None
     shown = {key: form for key, form in columns.items() if any(row.get(key) is not None for row in rows.values())}
-    print(f"{'case':14}", *(f"{title:>13}" for title, _ in shown.values()))
+    print(f"{'case':18}", *(f"{title:>13}" for title, _ in shown.values()))
     for case, row in rows.items():
         cells = ("" if row.get(key) is None else format(row[key], spec) for key, (_, spec) in shown.items())
-        print(f"{case:14}", *(f"{cell:>13}" for cell in cells))
-    if speedups := [row["speedup"] for case, row in rows.items() if case in cases.FIXED_CASES and row["speedup"]]:
+        print(f"{case:18}", *(f"{cell:>13}" for cell in cells))
+    if speedups := [row["speedup"] for case, row in rows.items() if case in averaged and row["speedup"]]:
         print(f"geometric mean of {len(speedups)} fixed cases: {statistics.geometric_mean(speedups):.2f}")
 
 
@@ -119,7 +125,7 @@ def main() -> int:
     if args.device == "gpu" and rows:
         add_peer(args, rows)
         print(next(iter(rows.values()))["card"])
-    print_table(rows)
+    print_table(rows, cases.FIXED_CASES)
     if wrong := [case for case, row in rows.items() if not is_within_bound(case, row)]:
         print(f"past the bound of error: {', '.join(wrong)}", file=sys.stderr)
     return int(bool(wrong) or len(rows) < len(args.cases))

@@ -77,21 +77,38 @@ static const char *kind_of(const json_t *step) {
     return cli_member(step, *cli_member(step, "label") ? "label" : "kind");
 }
 
+static double time_above_floor(const json_t *step) {
+    return number_of(step, "microseconds") - number_of(step, "floor_microseconds");
+}
+
+static int compare_steps(const void *a, const void *b) {
+    double first = time_above_floor(*(json_t *const *)a), second = time_above_floor(*(json_t *const *)b);
+    return (first < second) - (first > second);
+}
+
+/* The steps that have the most to gain come first. */
 static void print_profile(const json_t *result) {
     const json_t *profile = json_object_get(result, "profile"), *steps = json_object_get(profile, "steps");
     json_t *rows = cli_json("[]");
+    json_t **ranked = (json_t **)cli_allocate(json_array_size(steps) + 1, sizeof *ranked);
+    for (size_t i = 0; i < json_array_size(steps); i++)
+        ranked[i] = json_array_get(steps, i);
+    qsort((void *)ranked, json_array_size(steps), sizeof *ranked, compare_steps);
     for (size_t i = 0; i < json_array_size(steps); i++) {
-        json_t *step = json_array_get(steps, i);
+        json_t *step = ranked[i];
         double time = number_of(step, "microseconds"), all = number_of(profile, "microseconds");
         json_t *row = cli_json("{s:f, s:f}", "microseconds", time, "%", all > 0 ? 100 * time / all : 0.0);
-        if (json_is_number(json_object_get(step, "floor_microseconds")))
+        if (json_is_number(json_object_get(step, "floor_microseconds"))) {
             json_object_set(row, "floor", json_object_get(step, "floor_microseconds"));
+            json_object_set_new(row, "above", json_real(time_above_floor(step)));
+        }
         json_object_set_new(row, "step", json_string(kind_of(step)));
         if (*cli_member(step, "tactic"))
             json_object_set(row, "tactic", json_object_get(step, "tactic"));
         json_object_set(row, "node", json_object_get(step, "node"));
         json_array_append_new(rows, row);
     }
+    free((void *)ranked);
     printf("\n");
     cli_print_safely(cli_member(result, "inputs"));
     printf(": %zu steps, %.1f microseconds\n", json_array_size(steps), number_of(profile, "microseconds"));
@@ -196,7 +213,7 @@ static const cli_flag flags[] = {
     {"seconds", "S", "How long to time each case; 2 by default."},
     {"runs", "N", "Times exactly this many requests instead."},
     {"contexts", "N", "Also measures requests a second, from N contexts at once, each on a thread of its own."},
-    {"profile", NULL, "Also shows each step's time, on a GPU beside its floor."},
+    {"profile", NULL, "Also ranks the steps by their time, on a GPU by that above their floor."},
     {"trace", "FILE.json", "Writes the profile as a trace that Perfetto opens."},
     {0},
 };
