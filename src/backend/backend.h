@@ -12,6 +12,7 @@
 typedef struct pc_device pc_device;
 typedef struct pc_stream pc_stream; /* the driver's own handle, so that a caller's stream is one too */
 typedef struct pc_event pc_event;
+typedef struct pc_pages pc_pages;           /* memory with no address yet */
 typedef struct pc_recording pc_recording;   /* a graph, ready to replay */
 typedef struct pc_executable pc_executable; /* a loaded kernel, or a planned library call */
 
@@ -112,6 +113,12 @@ struct pc_device {
     void (*unreserve)(pc_device *device, void *address, size_t size);
     pc_status (*map)(pc_device *device, void *address, size_t size);
     void (*unmap)(pc_device *device, void *address, size_t size);
+    /* The same in parts, for pages that lie behind several addresses. They last until they are released and unmapped
+     * everywhere. `open_pages` makes neighbouring mappings usable. */
+    pc_status (*create_pages)(pc_device *device, size_t size, pc_pages **pages);
+    void (*release_pages)(pc_device *device, pc_pages *pages);
+    pc_status (*map_pages)(pc_device *device, void *address, size_t size, pc_pages *pages);
+    pc_status (*open_pages)(pc_device *device, void *address, size_t size);
 
     /* Streams. Host memory that is not pinned has been read, or written, when `copy` returns. */
     pc_status (*create_stream)(pc_device *device, pc_stream **stream);

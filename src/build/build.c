@@ -171,8 +171,8 @@ static void build_plans(void *user) {
     plan_job fast = {.builder = b, .model = job->model, .optimistic = true};
     plan_job general = {.builder = b, .model = job->model};
     pc_names names = pc_names_of(b->arena, job->model->graph);
-    job->program->preparation = pc_preparation_create(b->arena);
-    pc_add_sources(job->program->preparation, job->model->graph, &names.values);
+    job->program->preparation = b->preparation = pc_preparation_create(b->arena);
+    pc_add_sources(b->preparation, job->model->graph, &names.values);
     bool lowered = try_lower(&fast);
     if (lowered)
         optimize(&fast, job->program, &folded);
@@ -192,7 +192,7 @@ static void build_plans(void *user) {
     finish_kernels(&wide, &seen, job->program);
     pc_finish_preparation(b, job->program);
     add_kernels(b, &seen, job->program, job->program->preparation->plan);
-    if (!b->preparation || (!b->preparation->source_count && !b->preparation->unread.count))
+    if (!b->preparation->source_count && !b->preparation->unread.count)
         job->program->preparation = NULL;
 }
 

@@ -4,6 +4,7 @@
 
 #include "format/file.h"
 #include "format/names.h"
+#include "ir/preparation.h"
 #include "ranges/range_text.h"
 
 /* The build system generates it (cmake/digest.cmake). */
@@ -199,6 +200,8 @@ json_t *pc_manifest_create(pc_arena *arena, const pc_program *program, const pre
     pc_json_set(manifest, "independent_rows", json_boolean(program->independent_rows));
     pc_json_set(manifest, "custom_ops", s.operators);
     pc_json_set(manifest, "libraries", keys_of(arena, s.libraries));
+    pc_json_set(manifest, "weights",
+                pc_json(arena, "i", program->preparation ? program->preparation->source_count : 0));
     pc_json_set(manifest, "kernels", pc_json(arena, "i", program->kernels.count));
     pc_json_set(manifest, "gpu_steps", pc_json(arena, "i", s.device_steps));
     pc_json_set(manifest, "tuning_seconds", pc_json(arena, "f", s.device_steps ? options->tuning_seconds : 0));

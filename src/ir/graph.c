@@ -157,6 +157,8 @@ static void hash_tensor(hasher *h, const precast_tensor *tensor) {
     pc_hash_add_int(h->structure, tensor->dtype);
     pc_hash_add(h->structure, tensor->shape, (size_t)tensor->rank * sizeof(int64_t));
     int64_t count = pc_tensor_elements(tensor);
+    if (!h->weights)
+        return;
     if (tensor->dtype == PRECAST_STRING)
         hash_strings(h->weights, tensor->data, count);
     else
@@ -268,6 +270,8 @@ static void hash_graph(hasher *h, const pc_graph *graph, const hash_scope *paren
 }
 
 void pc_model_hash(pc_arena *arena, const pc_model *model, pc_hash *structure, pc_hash *weights) {
-    *structure = *weights = (pc_hash){0};
+    *structure = (pc_hash){0};
+    if (weights)
+        *weights = *structure;
     hash_graph(&(hasher){.arena = arena, .structure = structure, .weights = weights}, model->graph, NULL);
 }

@@ -2,6 +2,7 @@
 #ifndef PC_OPTIONS_OPTIONS_H
 #define PC_OPTIONS_OPTIONS_H
 
+#include "base/file.h"
 #include "base/text.h"
 
 typedef enum pc_device_choice {
@@ -13,6 +14,18 @@ typedef enum pc_device_choice {
 
 typedef enum pc_precision { PC_TF32, PC_FP32, PC_FP16, PC_BF16 } pc_precision;
 typedef enum pc_cache_mode { PC_CACHE_READ_WRITE, PC_CACHE_FROZEN, PC_CACHE_OFF } pc_cache_mode;
+
+/* What precast_options_add_weight and precast_options_add_file were given. */
+typedef struct pc_option_weight {
+    const char *name;
+    precast_tensor tensor;
+    bool required;
+} pc_option_weight;
+
+typedef struct pc_option_file {
+    const char *location;
+    pc_bytes bytes;
+} pc_option_file;
 
 struct precast_options {
     pc_arena arena;
@@ -30,6 +43,7 @@ struct precast_options {
     pc_strings disable_tactics, prefer_tactics; /* patterns of tactic names */
     PC_VEC(precast_custom_op) custom_ops;       /* those of `plugins` too */
     int plugin_op_count;                        /* those of `plugins` come last */
+    pc_strings weight_inputs;                   /* patterns of initializers that become inputs */
 
     /* Hints. */
     const char *min_shapes, *opt_shapes, *max_shapes, *ranges; /* NULL if not given */
@@ -54,6 +68,10 @@ struct precast_options {
     int threads;          /* 0 for one a core */
     int log_level;        /* a threshold for pc_log */
     const char *dump;     /* a folder for each stage's text, or NULL */
+    const char *weights;  /* a file whose weights the engine takes at load, or NULL */
+    bool strip_weights;
+    PC_VEC(pc_option_weight) given_weights;
+    PC_VEC(pc_option_file) given_files;
     precast_progress_fn *progress;
     void *progress_user;
 

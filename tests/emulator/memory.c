@@ -1,5 +1,6 @@
 /* The device's memory, which is the host's, and tensor maps over it. New memory holds NaNs, and an
  * allocation is followed by a page that faults. */
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,10 +26,28 @@ static void commit(char *start, size_t size) {
     memset(start, 0xff, size < MOST_POISONED ? size : MOST_POISONED);
 }
 
+static const size_t TOTAL_BYTES = (size_t)16 << 30;
+static atomic_size_t used_bytes;
+
+static bool take_memory(size_t size) {
+    if (size > TOTAL_BYTES)
+        return false;
+    if (atomic_fetch_add(&used_bytes, size) + size <= TOTAL_BYTES)
+        return true;
+    atomic_fetch_sub(&used_bytes, size);
+    return false;
+}
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    *total = TOTAL_BYTES;
+    *free = TOTAL_BYTES - atomic_load(&used_bytes);
+    return CUDA_SUCCESS;
+}
+
 /* The page before the data holds the size of the whole. */
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     size_t size = round_up(bytesize, 256), whole = round_up(size, PAGE) + (size_t)2 * PAGE;
-    char *start = !bytesize || bytesize > (size_t)16 << 30 ? NULL : reserve(NULL, whole);
+    char *start = !bytesize || bytesize > TOTAL_BYTES || !take_memory(whole) ? NULL : reserve(NULL, whole);
     if (!start)
         return bytesize ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_INVALID_VALUE;
     commit(start, whole - PAGE);
@@ -39,8 +58,10 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
     size_t *start = (size_t *)(dptr / PAGE * PAGE - PAGE);
-    if (dptr)
+    if (dptr) {
+        atomic_fetch_sub(&used_bytes, *start);
         munmap(start, *start);
+    }
     return CUDA_SUCCESS;
 }
 
@@ -74,46 +95,76 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
     return munmap((void *)ptr, size) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *prop,
-                     unsigned long long flags) {
-    (void)prop, (void)flags;
-    *handle = size;
-    return size % GRANULE            ? CUDA_ERROR_INVALID_VALUE
-           : size > (size_t)16 << 30 ? CUDA_ERROR_OUT_OF_MEMORY
-                                     : CUDA_SUCCESS;
-}
-
-CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-    return handle ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
-
-CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
-                  unsigned long long flags) {
-    return ptr % PAGE || offset || flags || size != handle ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-}
+/* Shared memory, so that it can lie behind several addresses. */
+typedef struct pages {
+    char *start;
+    size_t size;
+    int maps;
+    bool released;
+} pages;
 
 typedef struct mapping {
     struct mapping *next;
     char *start;
-    size_t size;
+    pages *pages;
 } mapping;
 
 static mapping *mappings;
 
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *prop,
+                     unsigned long long flags) {
+    (void)prop, (void)flags;
+    if (size % GRANULE || !take_memory(size))
+        return size % GRANULE ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_OUT_OF_MEMORY;
+    pages *made = malloc(sizeof *made);
+    *made = (pages){mmap(NULL, size, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), size};
+    commit(made->start, size);
+    *handle = (CUmemGenericAllocationHandle)made;
+    return CUDA_SUCCESS;
+}
+
+static void free_if_unused(pages *p) {
+    if (p->maps || !p->released)
+        return;
+    atomic_fetch_sub(&used_bytes, p->size);
+    munmap(p->start, p->size);
+    free(p);
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+    pthread_mutex_lock(&device_lock);
+    ((pages *)handle)->released = true;
+    free_if_unused((pages *)handle);
+    pthread_mutex_unlock(&device_lock);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags) {
+    pages *p = (pages *)handle;
+    if (ptr % PAGE || offset || flags || size != p->size ||
+        mremap(p->start, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)ptr) == MAP_FAILED)
+        return CUDA_ERROR_INVALID_VALUE;
+    mprotect((void *)ptr, size, PROT_NONE);
+    mapping *added = malloc(sizeof *added);
+    pthread_mutex_lock(&device_lock);
+    *added = (mapping){mappings, (char *)ptr, p};
+    mappings = added;
+    p->maps++;
+    pthread_mutex_unlock(&device_lock);
+    return CUDA_SUCCESS;
+}
+
+/* An arena lets go of its pages' handle once they are mapped. Weights keep theirs, to share. */
 void hide_arenas(bool hidden) {
     for (const mapping *m = mappings; m; m = m->next)
-        mprotect(m->start, m->size, hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
+        if (m->pages->released)
+            mprotect(m->start, m->pages->size, hidden ? PROT_NONE : PROT_READ | PROT_WRITE);
 }
 
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *desc, size_t count) {
     (void)desc, (void)count;
-    commit((char *)ptr, size);
-    mapping *added = malloc(sizeof *added);
-    pthread_mutex_lock(&device_lock);
-    *added = (mapping){mappings, (char *)ptr, size};
-    mappings = added;
-    pthread_mutex_unlock(&device_lock);
-    return CUDA_SUCCESS;
+    return mprotect((void *)ptr, size, PROT_READ | PROT_WRITE) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
@@ -122,6 +173,8 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
         mapping *m = *link;
         if ((CUdeviceptr)m->start - ptr < size) {
             *link = m->next;
+            m->pages->maps--;
+            free_if_unused(m->pages);
             free(m);
         } else {
             link = &m->next;

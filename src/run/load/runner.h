@@ -5,7 +5,9 @@
 
 #include "backend/cpu/cpu.h"
 #include "eval/eval.h"
+#include "run/gate.h"
 #include "run/load/formulas.h"
+#include "run/load/residence.h"
 #include "run/run.h"
 
 /* A tactic that this machine can run. */
@@ -107,6 +109,14 @@ typedef struct pc_routine {
     const pc_step *host_step; /* one that keeps a run out of a caller's graph, or NULL */
 } pc_routine;
 
+/* A task on the CPU that reads named weights. Its kernel may keep a packed copy, so a swap prepares it again. */
+typedef struct pc_weight_reader {
+    pc_task *task;
+    const pc_plan *plan;
+    pc_ints weights; /* their indices */
+    pc_arena arena;  /* of the kernel */
+} pc_weight_reader;
+
 struct pc_runner {
     pc_arena arena;
     pc_program *program;
@@ -118,7 +128,9 @@ struct pc_runner {
     atomic_llong *seeds_drawn; /* by all contexts, so far */
     atomic_bool *widened;      /* a plan has overflowed, and the wide one serves in its place */
 
-    void *weights;
+    pc_residence *residence; /* NULL with no constant on a device */
+    pc_gate *gate;
+    PC_VEC(pc_weight_reader *) weight_readers;
     size_t weight_bytes;
     pc_executable **kernels; /* by index, loaded on first use by a routine */
     PC_VEC(pc_executable *) library_calls;
@@ -156,6 +168,11 @@ static inline const pc_tensors *pc_task_writes(const pc_loader *loader, const pc
 void pc_load_routine(pc_runner *runner, pc_routine *routine, pc_arena *scratch);
 /* segment_load.c: fills a stage of kernel steps. */
 void pc_load_segment(pc_loader *loader, pc_stage *stage);
+/* constants.c: gives every routine's constants their addresses; prepares a kernel step for the CPU. */
+void pc_load_constants(pc_runner *runner, pc_arena *scratch);
+void pc_load_cpu_task(pc_loader *loader, pc_task *task);
+/* pc_cpu_prepare, but into an arena other than the plan's. */
+const pc_cpu_kernel *pc_prepare_apart(pc_arena *arena, const pc_plan *plan, const pc_step *step, bool reused);
 /* hooks.c: finds what each task of a loaded routine can show. */
 void pc_load_taps(pc_loader *loader);
 

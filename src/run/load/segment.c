@@ -263,5 +263,5 @@ void pc_load_segment(pc_loader *loader, pc_stage *stage) {
         return;
     }
     for (int i = 0; i < stage->task_count; i++)
-        stage->tasks[i].cpu = pc_cpu_prepare(s.plan, stage->tasks[i].step, true);
+        pc_load_cpu_task(loader, &stage->tasks[i]);
 }

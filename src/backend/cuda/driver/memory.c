@@ -34,18 +34,39 @@ static void unmap(pc_device *device, void *address, size_t size) {
     PC_CUDA_RELEASE(device, cuMemUnmap, pc_device_pointer(address), size);
 }
 
+static CUmemLocation location_of(const pc_device *device) {
+    return (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal};
+}
+
+static pc_status create_pages(pc_device *device, size_t size, pc_pages **pages) {
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = location_of(device)};
+    CUmemGenericAllocationHandle handle = 0;
+    PC_TRY(pc_annotate(PC_CUDA(device, cuMemCreate, &handle, size, &properties, 0), "allocating %zu bytes", size));
+    *pages = pc_address_of(handle);
+    return NULL;
+}
+
+static void release_pages(pc_device *device, pc_pages *pages) {
+    PC_CUDA_RELEASE(device, cuMemRelease, pc_device_pointer(pages));
+}
+
+static pc_status map_pages(pc_device *device, void *address, size_t size, pc_pages *pages) {
+    return PC_CUDA(device, cuMemMap, pc_device_pointer(address), size, 0, pc_device_pointer(pages), 0);
+}
+
+static pc_status open_pages(pc_device *device, void *address, size_t size) {
+    CUmemAccessDesc access = {.location = location_of(device), .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    return PC_CUDA(device, cuMemSetAccess, pc_device_pointer(address), size, &access, 1);
+}
+
 static pc_status map(pc_device *device, void *address, size_t size) {
-    CUmemLocation here = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal};
-    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = here};
-    CUmemGenericAllocationHandle pages = 0;
-    PC_TRY(pc_annotate(PC_CUDA(device, cuMemCreate, &pages, size, &properties, 0), "growing the arena by %zu bytes",
-                       size));
-    pc_status status = PC_CUDA(device, cuMemMap, pc_device_pointer(address), size, 0, pages, 0);
+    pc_pages *pages = NULL;
+    PC_TRY(pc_annotate(create_pages(device, size, &pages), "growing the arena"));
+    pc_status status = map_pages(device, address, size, pages);
     /* The mapping keeps the pages. */
-    PC_CUDA_RELEASE(device, cuMemRelease, pages);
+    release_pages(device, pages);
     PC_TRY(status);
-    CUmemAccessDesc access = {.location = here, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    status = PC_CUDA(device, cuMemSetAccess, pc_device_pointer(address), size, &access, 1);
+    status = open_pages(device, address, size);
     if (status)
         unmap(device, address, size);
     return status;
@@ -58,4 +79,8 @@ void pc_gpu_add_memory(pc_device *device) {
     device->unreserve = unreserve;
     device->map = map;
     device->unmap = unmap;
+    device->create_pages = create_pages;
+    device->release_pages = release_pages;
+    device->map_pages = map_pages;
+    device->open_pages = open_pages;
 }
