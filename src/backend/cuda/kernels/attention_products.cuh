@@ -7,12 +7,12 @@
 
 #if WARPGROUPS
 #define USES_WGMMA(N) (N <= 32 || N == KEYS || N == CHANNELS)
-#include "hopper.cuh"
+#include "rows_map.cuh"
 #endif
+#include "attention_softmax.cuh"
 #include "mma.cuh"
 #include "swizzle.cuh"
 
-constexpr int THREADS = 2 * QUERIES;
 constexpr int PER_CHUNK = 16 / sizeof(Element);
 // One instruction takes 32 bytes of depth.
 constexpr int FEATURE_STEPS = FEATURES * sizeof(Element) / 32;
@@ -32,55 +32,49 @@ template <int ROWS, int COLUMNS> struct Tile {
     }
 
 #if MAPPED
-    // One thread has the copy engine bring the tile whose corner is (column, row) of a map.
-    INLINE void fetch(const TensorMap *map, u32 barrier, int column, int row) const {
-#pragma unroll
-        for (int panel = 0; panel < BYTES / PANEL_BYTES; panel++)
-            tensor_load(address(0, 8 * panel), map, barrier, column + 8 * PER_CHUNK * panel, row);
-    }
-
-    INLINE void clear_rows(int from, int to) const {
-        for (int at = 8 * from + threadIdx.x; at < 8 * to; at += THREADS)
-#pragma unroll
-            for (int panel = 0; panel < BYTES / PANEL_BYTES; panel++)
-                ((uint4 *)(start + panel * PANEL_BYTES))[at] = uint4{};
+    // One thread has the copy engine bring `rows` rows, from their column `column` on.
+    INLINE void fetch(const Step &s, const TensorMap *map, u32 barrier, const Element *from, index_t row_stride,
+                      index_t rows, int column = 0) const {
+        RowsMap<ROWS, BYTES / PANEL_BYTES>{map, s.origin, row_stride}.load(address(0, 0), PANEL_BYTES, barrier, from,
+                                                                           rows, column);
     }
 #endif
 
-    // The block starts to copy `rows` x `width` elements, and makes the rest zero: what lies beyond may be NaN.
-    template <bool VECTORS>
-    INLINE void load(const Element *from, index_t row_stride, index_t stride, index_t rows, int width) const {
+    // THREADS threads start to copy `rows` x `width` elements, and make the rest zero: what lies beyond may be NaN.
+    // `find(row)` gives a row's first element. All the threads call it together, for absent rows too.
+    template <bool VECTORS, int THREADS, typename Find>
+    INLINE void load(Find find, index_t stride, index_t rows, int width) const {
+        const int thread = threadIdx.x % THREADS;
         if constexpr (VECTORS) {
 #pragma unroll
             for (int first = 0; first < ROWS * CHUNKS; first += THREADS) {
                 const bool regular = THREADS % CHUNKS == 0;
-                const int row = regular ? first / CHUNKS + threadIdx.x / CHUNKS : (first + threadIdx.x) / CHUNKS;
-                const int index = (regular ? threadIdx.x : first + threadIdx.x) % CHUNKS;
-                const bool inside = row < rows && index * PER_CHUNK < width;
+                const int row = regular ? first / CHUNKS + thread / CHUNKS : (first + thread) / CHUNKS;
+                const int index = (regular ? thread : first + thread) % CHUNKS;
+                const Element *from = find(row) + index * PER_CHUNK;
                 if (first + THREADS <= ROWS * CHUNKS || row < ROWS)
-                    copy_async(address(row, index), inside ? from + (row * row_stride + index * PER_CHUNK) : from,
-                               inside);
+                    copy_async(address(row, index), from, row < rows && index * PER_CHUNK < width);
             }
         } else {
-            for (int at = threadIdx.x; at < ROWS * COLUMNS; at += THREADS) {
+            for (int at = thread; at < ROWS * COLUMNS; at += THREADS) {
                 const int row = stride == 1 ? at / COLUMNS : at % ROWS, column = stride == 1 ? at % COLUMNS : at / ROWS;
+                const Element *from = find(row) + column * stride;
                 ((Element *)chunk(row, column / PER_CHUNK))[column % PER_CHUNK] =
-                    row < rows && column < width ? from[row * row_stride + column * stride] : Element{};
+                    row < rows && column < width ? *from : Element{};
             }
         }
+    }
+
+    // The same for rows that are evenly spaced.
+    template <bool VECTORS, int THREADS>
+    INLINE void load(const Element *from, index_t row_stride, index_t stride, index_t rows, int width) const {
+        load<VECTORS, THREADS>([&](int row) { return from + row * row_stride; }, stride, rows, width);
     }
 };
 
 typedef Tile<QUERIES, FEATURES> QueryTile;
 typedef Tile<KEYS, FEATURES> KeyTile;
 typedef Tile<KEYS, CHANNELS> ValueTile;
-
-// The weights of 16 keys, as the first operand of a product.
-template <typename T, typename Weigh> INLINE void pack_weights(u32 (&a)[4], Weigh weigh, int step) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        a[i] = pack2<T>(weigh(8 * step + 2 * i), weigh(8 * step + 2 * i + 1));
-}
 
 #if WARPGROUPS
 
@@ -89,16 +83,14 @@ INLINE void publish_tiles() {
     async_proxy_fence();
 }
 
-// scores = q * k, or += where `accumulate`, for the tile's first 2 * COUNT keys.
-template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile q, KeyTile k, bool accumulate) {
-    const u64 a = tile_descriptor(q.address(QUERIES > 64 ? threadIdx.x / 128 * 64 : 0, 0)),
-              b = tile_descriptor(k.address(0, 0));
-    wgmma_settle(scores);
+// scores = q * k, for the tile's first 2 * COUNT keys. The warp's queries start at `row`.
+template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile q, int row, KeyTile k) {
+    const u64 a = tile_descriptor(q.address(QUERIES > 64 ? row / 64 * 64 : 0, 0)), b = tile_descriptor(k.address(0, 0));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < FEATURE_STEPS; step++)
         wgmma<Element>(scores, a + (step / 4 * q.PANEL_BYTES + step % 4 * 32) / 16,
-                       b + (step / 4 * k.PANEL_BYTES + step % 4 * 32) / 16, accumulate || step);
+                       b + (step / 4 * k.PANEL_BYTES + step % 4 * 32) / 16, step > 0);
     wgmma_commit();
     wgmma_wait<0>();
     wgmma_settle(scores);
@@ -153,15 +145,15 @@ template <typename T> INLINE void multiply(float *d, const u32 (&a)[4], u32 b0, 
     }
 }
 
-template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile q, KeyTile k, bool accumulate) {
+template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile q, int row, KeyTile k) {
     const int lane = threadIdx.x % WARP;
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        scores[i] = accumulate ? scores[i] : 0;
+        scores[i] = 0;
 #pragma unroll(is_half <Element> &&FEATURE_STEPS <= 8 ? FEATURE_STEPS : 1)
     for (int step = 0; step < FEATURE_STEPS; step++) {
         u32 a[4], b[4];
-        load_matrices(a, q.address(threadIdx.x / WARP * 16 + lane % 16, 2 * step + lane / 16));
+        load_matrices(a, q.address(row + lane % 16, 2 * step + lane / 16));
 #pragma unroll
         for (int i = 0; i < COUNT; i += 8) {
             load_matrices(b, k.address(2 * i + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));

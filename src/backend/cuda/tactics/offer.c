@@ -5,12 +5,14 @@
 #include <string.h>
 
 #include "backend/cuda/codegen/writer.h"
+#include "backend/cuda/tactics/attention/attention.h"
 #include "backend/cuda/tactics/recurrent.h"
 
 static void offer_families(pc_offer *offer) {
     switch (offer->step->kind) {
     case PC_STEP_MAP:
         pc_offer_gated_product(offer);
+        pc_offer_together(offer);
         pc_offer_map(offer, offer->step, false);
         break;
     case PC_STEP_MATMUL:
@@ -20,8 +22,6 @@ static void offer_families(pc_offer *offer) {
         pc_offer_gemm(offer);
         break;
     case PC_STEP_ATTENTION:
-        if (offer->step->attention.end_key)
-            break;
         pc_offer_decode(offer);
         pc_offer_attention(offer);
         break;

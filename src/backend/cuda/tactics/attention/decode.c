@@ -4,6 +4,7 @@
  * other steps need. Where that leaves keys as a choice between a cache and new rows, the two are separated, so that
  * the cache can be loaded before the previous kernel ends. */
 #include "backend/cuda/tactics/absorb.h"
+#include "backend/cuda/tactics/attention/attention.h"
 
 #define WARP 32
 #define WARPS 8
@@ -182,6 +183,12 @@ static void add_tactic(const decode *d, int trips) {
 }
 
 void pc_offer_decode(pc_offer *offer) {
+    const pc_attention *attention = &offer->step->attention;
+    if (attention->first_key || attention->end_key || attention->sink || attention->page)
+        return;
+    pc_flash flash;
+    if (pc_read_flash(offer, &flash) && !pc_is_int(pc_is_decoding(&flash), false))
+        return;
     decode d;
     int absorbs = count_absorbable(offer);
     if (absorbs && describe(offer, absorbs, &d)) {

@@ -1,0 +1,368 @@
+// Attention for a few queries over long keys, at the speed of memory. The heads that share keys, and a few tokens, are
+// the 16 rows of one tile: a *line*. The keys of all lines are cut into *units*, and each block takes an equal share of
+// those, so work follows the true lengths whatever they are. Each warp streams KEYS keys of a unit through shared
+// memory of its own. Where blocks share a line, the last to finish merges their parts.
+//
+// Defines, besides those of attention_products.cuh and attention_mask.cuh: STAGES of keys in flight; GROUP,
+// the heads that share keys; RUNS, the most that a row of the grid takes; Q_VECTORS, K_VECTORS and V_VECTORS;
+// STORE_WIDTH; RANGES_EARLY if runs, ranges and pages read nothing that a kernel writes.
+#include "attention_products.cuh"
+#include "prefix.cuh"
+
+constexpr int WARPS = 4, THREADS = WARPS * WARP, UNIT = WARPS * KEYS, ROWS = QUERIES;
+constexpr int HEADS = GROUP < ROWS ? GROUP : ROWS, TOKENS = ROWS / HEADS; // of a line
+constexpr int SPLITS = ceil_div(GROUP, HEADS), SLICES = ceil_div<int>(Step::channels, CHANNELS);
+
+// The queries of one sequence, and the keys that any of them sees.
+struct Run {
+    index_t first_unit, query, queries;
+    KeyRange keys;
+
+    // Queries that see no key still have results.
+    INLINE index_t units_per_line() const {
+        return maximum<index_t>(ceil_div<index_t>(keys.end - keys.first, UNIT), 1);
+    }
+};
+
+// What the softmax has come to for WIDTH channels of one row.
+struct Part {
+    float top, total, sums[STORE_WIDTH];
+
+    INLINE void add(const Part &other) {
+        const float higher = maximum(top, other.top), shift = higher == -infinity() ? 0 : higher;
+        const float own = fast_exp(top - shift), theirs = fast_exp(other.top - shift);
+        top = higher;
+        total = own * total + theirs * other.total;
+#pragma unroll
+        for (int i = 0; i < STORE_WIDTH; i++)
+            sums[i] = own * sums[i] + theirs * other.sums[i];
+    }
+};
+
+// The same for a whole line. Rows are padded so that a warp's writes spread over the banks.
+struct Summary {
+    struct alignas(16) Row {
+        float sums[CHANNELS], top, total, padding[6];
+    } rows[ROWS];
+
+    INLINE Part get(int row, int column) const {
+        Part part = {rows[row].top, rows[row].total};
+        const auto sums = load_vector<STORE_WIDTH>(rows[row].sums + column);
+#pragma unroll
+        for (int i = 0; i < STORE_WIDTH; i++)
+            part.sums[i] = sums[i];
+        return part;
+    }
+
+    INLINE void put(int row, int column, const Part &part) {
+        store_vector(rows[row].sums + column, pack<float, STORE_WIDTH>(part.sums));
+        if (column == 0) {
+            rows[row].top = part.top;
+            rows[row].total = part.total;
+        }
+    }
+};
+
+// A warp leaves its summary of a line in the stage that it has just read.
+union alignas(1024) Stage {
+    struct {
+        unsigned char k[KeyTile::BYTES], v[ValueTile::BYTES];
+    };
+    Summary summary;
+};
+
+struct Shared {
+    Stage stages[STAGES][WARPS];
+    unsigned char q[QueryTile::BYTES];
+    Run runs[RUNS + 1]; // the last only ends the units
+    index_t slots[WARPS];
+    u32 ticket;
+};
+
+INLINE Shared &shared() {
+    return *(Shared *)shared_memory();
+}
+
+// The shuffle shows the compiler that a warp takes its branches as one.
+INLINE int own_warp() {
+    return __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
+}
+
+// ---- The units ----
+
+INLINE index_t lines_per_token(const Step &s) {
+    return s.heads / GROUP * SPLITS * SLICES;
+}
+
+// Without pages each row of the batch is a run.
+INLINE Run read_run(const Step &s, index_t number) {
+#if PAGED
+    if (number >= s.runs)
+        return {};
+    const index_t query = s.run_start(number), queries = s.run_start(number + 1) - query;
+    if (queries <= 0 || queries > s.longest_run)
+        return {};
+    return {0, query, queries, {keys_of(s, 0, 0, query).first, keys_of(s, 0, 0, query + queries - 1).end}};
+#else
+    if (number >= s.batches)
+        return {};
+    Run run = {0, 0, s.queries, {s.keys, 0}};
+#pragma unroll 1
+    for (index_t query = 0; query < (RANGED ? s.queries : 1); query++) {
+        const KeyRange own = keys_of(s, number, 0, query);
+        run.keys = {minimum(run.keys.first, own.first), maximum(run.keys.end, own.end)};
+    }
+    return run;
+#endif
+}
+
+// Fills the table of runs, and gives the number of units.
+INLINE index_t list_runs(const Step &s) {
+    constexpr int EACH = RUNS / THREADS;
+    Run runs[EACH];
+    index_t units = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        runs[i] = read_run(s, blockIdx.y * RUNS + threadIdx.x * EACH + i);
+        runs[i].first_unit = units;
+        units += ceil_div<index_t>(runs[i].queries, TOKENS) * lines_per_token(s) * runs[i].units_per_line();
+    }
+    const Prefix<index_t> prefix = block_prefix<Add, WARPS, index_t>(units, 0, shared().slots);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        runs[i].first_unit += prefix.before;
+        shared().runs[threadIdx.x * EACH + i] = runs[i];
+    }
+    shared().runs[RUNS].first_unit = prefix.total;
+    __syncthreads();
+    return prefix.total;
+}
+
+// A place among the units. A whole warp moves it.
+struct Cursor {
+    index_t unit, line_start, line_end;  // in units
+    index_t batch, head, query, channel; // where the line starts
+    int heads, tokens;
+    KeyRange keys;
+
+    INLINE void seek(const Step &s, index_t to) {
+        int number = -1;
+#pragma unroll
+        for (int i = 0; i < RUNS; i += WARP)
+            number += __popc(__ballot_sync(ALL_LANES, shared().runs[i + threadIdx.x % WARP].first_unit <= to));
+        const Run run = shared().runs[number];
+        const index_t line = (to - run.first_unit) / run.units_per_line(), kind = line % lines_per_token(s);
+        const int split = kind / SLICES % SPLITS;
+        unit = to;
+        line_start = run.first_unit + line * run.units_per_line();
+        line_end = line_start + run.units_per_line();
+        batch = PAGED ? 0 : blockIdx.y * RUNS + number;
+        head = kind / SLICES / SPLITS * GROUP + split * HEADS;
+        query = run.query + line / lines_per_token(s) * TOKENS;
+        channel = kind % SLICES * CHANNELS;
+        heads = minimum(HEADS, GROUP - split * HEADS);
+        tokens = minimum<index_t>(TOKENS, run.query + run.queries - query);
+        keys = run.keys;
+    }
+
+    INLINE void advance(const Step &s, index_t end) {
+        if (++unit == line_end && unit < end)
+            seek(s, unit);
+    }
+
+    INLINE index_t first_key(int warp) const {
+        return keys.first + (unit - line_start) * UNIT + warp * KEYS;
+    }
+
+    // Rows that the line lacks repeat one that it has.
+    INLINE bool has_row(int row) const {
+        return row % HEADS < heads && row / HEADS < tokens;
+    }
+
+    INLINE Place place(int row) const {
+        return {batch, head + minimum(row % HEADS, heads - 1), query + minimum(row / HEADS, tokens - 1)};
+    }
+};
+
+// ---- One block's share ----
+
+struct Block {
+    const Step &s;
+    const int warp = own_warp(), lane = threadIdx.x % WARP;
+    index_t each, begin, end; // units
+    float sums[CHANNELS / 2];
+    Softmax softmax;
+    KeyRange ranges[2]; // of the lane's rows
+
+    INLINE Block(const Step &s) : s(s) {}
+
+    INLINE void load_keys(const Cursor &at, int stage) const {
+        const index_t first = at.first_key(warp), count = at.keys.end - first;
+        if (at.unit < end && count > 0) {
+            const Element *k = s.k + s.k_start(at.batch, at.head);
+            const Element *v = s.v + (s.v_start(at.batch, at.head) + at.channel * s.v_stride);
+            const index_t own = cache_row(s, at.query, first + minimum<index_t>(lane % KEYS, count - 1));
+            const auto row = [&](int i) { return (i64)(PAGED ? __shfl_sync(ALL_LANES, own, i) : first + i); };
+            KeyTile{shared().stages[stage][warp].k}.load<K_VECTORS, WARP>(
+                [&](int i) { return k + row(i) * s.k_row_stride; }, s.k_stride, count, s.features);
+            ValueTile{shared().stages[stage][warp].v}.load<V_VECTORS, WARP>(
+                [&](int i) { return v + row(i) * s.v_row_stride; }, s.v_stride, count, s.channels - at.channel);
+        }
+        copy_commit();
+    }
+
+    // The queries do not take the asynchronous way, where they would queue behind the next keys.
+    INLINE void start_line(const Cursor &at) {
+        constexpr int WIDTH = Q_VECTORS ? PER_CHUNK : 1;
+#pragma unroll(Q_VECTORS ? 2 : 1)
+        for (int i = threadIdx.x * WIDTH; i < ROWS * FEATURES; i += THREADS * WIDTH) {
+            const int row = i / FEATURES, column = i % FEATURES;
+            const Place place = at.place(row);
+            const index_t offset =
+                s.q_start(place.batch, place.head) + place.query * s.q_row_stride + column * s.q_stride;
+            store_vector((Element *)QueryTile{shared().q}.chunk(row, column / PER_CHUNK) + column % PER_CHUNK,
+                         column < s.features ? load_vector<WIDTH>(s.q + offset) : Vector<Element, WIDTH>{});
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            ranges[half] = keys_of(s, at.batch, 0, at.place(8 * half + lane / 4).query);
+            ranges[half].end = minimum(ranges[half].end, at.keys.end);
+        }
+        softmax.restart();
+#pragma unroll
+        for (int i = 0; i < CHANNELS / 2; i++)
+            sums[i] = 0;
+        __syncthreads();
+    }
+
+    INLINE void attend(const Cursor &at, Stage &stage) {
+        const index_t first = at.first_key(warp);
+        float scores[KEYS / 2];
+        multiply_keys(scores, QueryTile{shared().q}, 0, KeyTile{stage.k});
+#if MASK != NO_BIAS
+        apply_score(scores, s, {at.place(lane / 4), at.place(8 + lane / 4)}, first);
+#endif
+        cut_scores(scores, ranges, first);
+        const auto weight = softmax.weigher<!is_half<Element>>(scores, MASK == NO_BIAS ? scale() : 1);
+        softmax.rescale(sums);
+        multiply_values<KEYS / 2>(sums, weight, ValueTile{stage.v});
+    }
+
+    INLINE void summarise(Summary &summary) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            Summary::Row &row = summary.rows[8 * half + lane / 4];
+            row.top = softmax.tops[half];
+            row.total = warp_sum<4>(softmax.totals[half]);
+#pragma unroll
+            for (int i = 2 * half; i < CHANNELS / 2; i += 4)
+                store_vector(row.sums + column_of(i), pack<float, 2>(sums + i));
+        }
+    }
+
+    // Calls `visit(row, column)` for each piece of the line's results, with the block's threads in turn.
+    template <typename Visit> INLINE void each_piece(const Cursor &at, Visit visit) const {
+#pragma unroll 1
+        for (int i = threadIdx.x * STORE_WIDTH; i < at.tokens * HEADS * CHANNELS; i += THREADS * STORE_WIDTH)
+            if (at.has_row(i / CHANNELS) && at.channel + i % CHANNELS < s.channels)
+                visit(i / CHANNELS, i % CHANNELS);
+    }
+
+    INLINE void store(const Cursor &at, int row, int column, Part part) const {
+        const Place place = at.place(row);
+        const float factor = normaliser<Element>(s, place, part.top, part.total);
+#pragma unroll
+        for (int i = 0; i < STORE_WIDTH; i++)
+            part.sums[i] *= factor;
+        s.store(place.batch, place.head, place.query, at.channel + column, part.sums);
+    }
+
+    // A block shares at most two lines: one that starts before it, and one that starts in it.
+    static INLINE Summary &summary_of(const Step &s, index_t block, bool starts_line) {
+        return ((Summary *)s.summaries)[2 * (blockIdx.y * gridDim.x + block) + starts_line];
+    }
+
+    INLINE void finish_line(const Cursor &at, Stage (&stages)[WARPS]) const {
+        __syncwarp();
+        summarise(stages[warp].summary);
+        __syncthreads();
+        const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
+        each_piece(at, [&](int row, int column) {
+            Part part = stages[0].summary.get(row, column);
+#pragma unroll
+            for (int i = 1; i < WARPS; i++)
+                part.add(stages[i].summary.get(row, column));
+            if (first == last)
+                store(at, row, column, part);
+            else
+                summary_of(s, blockIdx.x, blockIdx.x == first).put(row, column, part);
+        });
+        __syncthreads();
+        if (first == last || !arrives_last(first, last))
+            return;
+        each_piece(at, [&](int row, int column) {
+            constexpr int AT_ONCE = 10;
+            Part all = {-infinity()};
+#pragma unroll 1
+            for (index_t block = first; block <= last; block += AT_ONCE) {
+                Part parts[AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++)
+                    parts[i] = block + i <= last ? summary_of(s, block + i, block + i == first).get(row, column)
+                                                 : Part{-infinity()};
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++)
+                    all.add(parts[i]);
+            }
+            store(at, row, column, all);
+        });
+    }
+
+    // One thread's fences order the accesses of all, since the block meets before the first and after the second.
+    INLINE bool arrives_last(index_t first, index_t last) const {
+        if (threadIdx.x == 0) {
+            __threadfence();
+            shared().ticket = atomicInc(s.arrivals + blockIdx.y * gridDim.x + first, last - first);
+            __threadfence();
+        }
+        __syncthreads();
+        return shared().ticket == last - first;
+    }
+
+    INLINE void run() {
+        if (!RANGES_EARLY)
+            wait_for_previous();
+        const index_t units = list_runs(s);
+        each = ceil_div<index_t>(units, gridDim.x);
+        begin = blockIdx.x * each;
+        end = minimum(units, begin + each);
+        if (begin >= end)
+            return wait_for_previous();
+        Cursor at;
+        at.seek(s, begin);
+        Cursor ahead = at;
+        wait_for_previous();
+#pragma unroll 1
+        for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance(s, end))
+            load_keys(ahead, stage);
+#pragma unroll 1
+        for (int stage = 0; at.unit < end; at.advance(s, end), stage = stage + 1 == STAGES ? 0 : stage + 1) {
+            load_keys(ahead, stage ? stage - 1 : STAGES - 1);
+            ahead.advance(s, end);
+            if (at.unit == begin || at.unit == at.line_start)
+                start_line(at);
+            copy_wait<STAGES - 1>();
+            __syncwarp();
+            if (at.first_key(warp) < at.keys.end)
+                attend(at, shared().stages[stage][warp]);
+            if (at.unit + 1 == at.line_end || at.unit + 1 == end)
+                finish_line(at, shared().stages[stage]);
+            __syncwarp();
+        }
+    }
+};
+
+INLINE void run(const Step &s) {
+    let_next_start();
+    Block(s).run();
+}

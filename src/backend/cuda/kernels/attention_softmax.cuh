@@ -1,0 +1,194 @@
+// A running softmax over scores in the tensor cores' layout: a lane has two rows, 8 apart, and two adjacent keys of
+// every 8. Four lanes share a row.
+#pragma once
+
+#include "attention_mask.cuh"
+
+// Where a lane's i-th score or sum lies: in which of its two rows, and in which column of the tile.
+INLINE int half_of(int i) {
+    return i / 2 % 2;
+}
+
+INLINE int column_of(int i) {
+    return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+}
+
+#if MASK == BIAS_BY_KEY
+// Turns products into scores. The tile's biases start at `place`.
+template <int COUNT, int PLACES>
+INLINE void add_biases(float (&scores)[COUNT], const KeyBiases<PLACES> &all, int place) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) {
+        const int pair = (place + column_of(i)) / 2;
+        const float2 biases = all.biases[pair], slopes = BIAS_REPLACES ? all.slopes[pair] : float2{1, 1};
+#pragma unroll
+        for (int j = i; j < i + 4; j++) {
+            const float bias = j % 2 ? biases.y : biases.x, slope = j % 2 ? slopes.y : slopes.x;
+            scores[j] = slope != 0 ? fmaf(scores[j], scale(), bias) : bias;
+        }
+    }
+}
+#elif MASK != NO_BIAS
+// Turns products into scores. `first` is the tile's first key. s.score takes SCORE_WIDTH
+// keys; those past the last repeat it.
+template <int COUNT>
+INLINE void apply_score(float (&scores)[COUNT], const Step &s, const Place (&rows)[2], index_t first) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += SCORE_WIDTH) {
+        float products[SCORE_WIDTH], results[SCORE_WIDTH];
+#pragma unroll
+        for (int j = 0; j < SCORE_WIDTH; j++)
+            products[j] = scores[i + j];
+        const Place &row = rows[half_of(i)];
+        s.score(row.batch, row.head, row.query, minimum<index_t>(first + column_of(i), s.keys - SCORE_WIDTH), products,
+                results);
+#pragma unroll
+        for (int j = 0; j < SCORE_WIDTH; j++)
+            scores[i + j] = results[j];
+    }
+}
+#endif
+
+// Hides the keys outside each row's range. `first` is the tile's first key.
+template <int COUNT> INLINE void cut_scores(float (&scores)[COUNT], const KeyRange (&ranges)[2], index_t first) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const index_t from = ranges[half].first - first - column_of(0), to = ranges[half].end - first - column_of(0);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int column = i / 4 * 8 + i % 2;
+            if (half_of(i) == half)
+                scores[i] = column < to && (!WINDOWED || column >= from) ? scores[i] : -infinity();
+        }
+    }
+}
+
+struct Softmax {
+    // A row's top moves only for a score that would otherwise weigh more than 64, which spares most tiles the
+    // rescaling.
+    static constexpr float HEADROOM = 4.15f;
+    // Up to this top, one multiply-add makes a weight's exponent with no rounding that shows in 16 bits.
+    static constexpr float MODEST = 1024;
+
+    float tops[2];   // near each row's greatest score
+    float totals[2]; // of this lane's weights
+    float fading[2]; // what the last tile made of earlier weights, if `moved`
+    bool moved, modest;
+
+    INLINE void restart() {
+        tops[0] = tops[1] = -infinity();
+        totals[0] = totals[1] = 0;
+        modest = true;
+    }
+
+    // Takes in a tile whose scores are `factor` times these numbers. Gives a function for the weight of the i-th, to be
+    // called once for each. A whole warp calls it.
+    template <bool PRECISE = false, int COUNT> INLINE auto weigher(float (&scores)[COUNT], float factor) {
+        raise_tops(scores, factor);
+        float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
+        if (PRECISE || !modest) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                scores[i] = unfused_product(scores[i], factor) - shifts[half_of(i)];
+            factor = 1;
+            shifts[0] = shifts[1] = 0;
+        }
+        const float slope = factor * LOG2E, upper = -shifts[0] * LOG2E, lower = -shifts[1] * LOG2E;
+        return [this, &scores, slope, upper, lower](int i) {
+            const float weight = fast_exp2(fmaf(scores[i], slope, half_of(i) ? lower : upper));
+            totals[half_of(i)] += weight;
+            return weight;
+        };
+    }
+
+    // The same, with the weights in place of the scores.
+    template <int COUNT> INLINE void weigh(float (&scores)[COUNT], float factor) {
+        const auto weight = weigher(scores, factor);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            scores[i] = weight(i);
+    }
+
+    // Brings sums of earlier weights to the tops that the last tile left.
+    template <int COUNT> INLINE void rescale(float (&sums)[COUNT]) const {
+        if (!moved)
+            return;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sums[i] *= fading[half_of(i)];
+    }
+
+    template <int COUNT> INLINE void raise_tops(const float (&scores)[COUNT], float factor) {
+        float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < COUNT; i++)
+            peaks[i % 4] = maximum(peaks[i % 4], scores[i]);
+        const float greatest[2] = {unfused_product(maximum(peaks[0], peaks[1]), factor),
+                                   unfused_product(maximum(peaks[2], peaks[3]), factor)};
+        moved = __any_sync(ALL_LANES, greatest[0] - tops[0] > HEADROOM || greatest[1] - tops[1] > HEADROOM);
+        if (!moved)
+            return;
+        bool large = false;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float top = warp_max<4>(greatest[half]);
+            const bool outgrown = top > tops[half];
+            fading[half] = outgrown ? fast_exp(tops[half] - top) : 1;
+            tops[half] = outgrown ? top : tops[half];
+            totals[half] *= fading[half];
+            large |= fabsf(tops[half]) > MODEST && tops[half] != -infinity();
+        }
+        modest = !__any_sync(ALL_LANES, large);
+    }
+};
+
+// The weights of 16 keys, as the first operand of a product.
+template <typename T, typename Weigh> INLINE void pack_weights(u32 (&a)[4], Weigh weight, int step) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        a[i] = pack2<T>(weight(8 * step + 2 * i), weight(8 * step + 2 * i + 1));
+}
+
+// What turns a row's sums into its results, from the total of all its weights.
+template <typename T> INLINE float normaliser(const Step &s, const Place &row, float top, float total) {
+#if SINK
+    float sink[1];
+    s.sink(row.head, sink);
+    total += fast_exp(sink[0] - top);
+#endif
+    const bool empty = total == 0 && (ZERO_EMPTY_ROWS || !s.has_keys(row.batch, row.query));
+    return empty ? 0 : is_half<T> ? fast_reciprocal(total) : 1 / total;
+}
+
+// Calls `store(column, values)` for each WIDTH columns of one of the lane's rows, times `factor`, if it is `wanted`.
+// For a width of 4, neighbouring lanes trade pairs, so that a row's 4 lanes store 16 columns in a run.
+template <int WIDTH, int COUNT, typename Store>
+INLINE void store_row(const float (&sums)[COUNT], int half, float factor, bool wanted, Store store) {
+    constexpr int PIECES = COUNT / 2 / WIDTH, AT_ONCE = PIECES % 4 == 0 ? 4 : PIECES % 3 == 0 ? 3 : PIECES % 2 ? 1 : 2;
+    const int t = threadIdx.x % 4;
+#pragma unroll
+    for (int first = 0; first < PIECES; first += AT_ONCE) {
+        float values[AT_ONCE][WIDTH];
+#pragma unroll
+        for (int piece = first; piece < first + AT_ONCE; piece++) {
+            float *own = values[piece - first];
+            if constexpr (WIDTH == 4) {
+                const float *left = sums + 8 * piece + 2 * half, *right = left + 4;
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    const float traded = __shfl_xor_sync(ALL_LANES, t % 2 ? left[i] : right[i], 1);
+                    own[i] = (t % 2 ? traded : left[i]) * factor;
+                    own[i + 2] = (t % 2 ? right[i] : traded) * factor;
+                }
+            } else {
+                own[0] = sums[piece / 2 * 4 + 2 * half + piece % 2] * factor;
+            }
+        }
+        if (!wanted)
+            continue;
+#pragma unroll
+        for (int piece = first; piece < first + AT_ONCE; piece++)
+            store(WIDTH == 4 ? 16 * piece + t % 2 * 8 + t / 2 * 4 : piece / 2 * 8 + 2 * t + piece % 2,
+                  values[piece - first]);
+    }
+}

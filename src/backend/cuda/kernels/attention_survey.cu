@@ -1,0 +1,127 @@
+// Looks a mask over once for all heads, so that attention can skip what it hides. The first blocks each sum up a strip
+// of the biases. With MEASURES the others find the longest query and key of each head: a finite bias, such as -10000,
+// hides a key only if no product can make up for it.
+//
+// Defines, besides those of attention_mask.cuh: WARPS; WIDTH, the keys that s.bias and s.slope take.
+#include "attention_mask.cuh"
+
+// A warp takes a cell, 4 rows at a time. A lane has 8 keys of one row.
+constexpr int TRIPS = SURVEY_BY_QUERY ? CELL / 4 : 1;
+
+INLINE Cell survey_cell(const Step &s, index_t batch, index_t query, index_t first, float (&greatest)[TRIPS]) {
+    const int lane = threadIdx.x % WARP;
+    Cell cell = {-infinity(), true};
+#pragma unroll
+    for (int trip = 0; trip < TRIPS; trip++) {
+        const index_t row = minimum<index_t>(query + 4 * trip + lane / 8, s.queries - 1);
+        const KeyRange range = keys_of(s, batch, 0, row);
+        float peak = -infinity();
+#pragma unroll(WIDTH > 1 ? 8 : 2)
+        for (int i = 0; i < CELL; i += 8 * WIDTH) {
+            // Keys past the last repeat it, which changes no result.
+            const index_t key = minimum<index_t>(first + i + lane % 8 * WIDTH, s.keys - WIDTH);
+            float biases[WIDTH], slopes[WIDTH];
+            s.bias(batch, row, key, biases);
+            s.slope(batch, row, key, slopes);
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) {
+                const bool seen = !RANGED || range.has(key + j);
+                peak = maximum(peak, seen ? biases[j] : -infinity());
+                cell.clear &= !seen || (biases[j] == 0 && slopes[j] != 0);
+            }
+        }
+        greatest[trip] = maximum(greatest[trip], peak);
+        cell.ceiling = maximum(cell.ceiling, peak);
+    }
+    return {warp_max(cell.ceiling), !__any_sync(ALL_LANES, !cell.clear)};
+}
+
+INLINE void survey_strip(const Step &s, index_t strip) {
+    const index_t batch = strip / strips_per_batch(s), query = strip % strips_per_batch(s) * CELL;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    float greatest[TRIPS];
+#pragma unroll
+    for (int trip = 0; trip < TRIPS; trip++)
+        greatest[trip] = -infinity();
+#pragma unroll 1
+    for (index_t at = warp; at * CELL < s.keys; at += WARPS) {
+        const Cell cell = survey_cell(s, batch, query, at * CELL, greatest);
+        if (lane == 0)
+            cells_of(s, strip)[at] = cell;
+    }
+
+    float(*by_warp)[CELL] = (float(*)[CELL])shared_memory();
+#pragma unroll
+    for (int trip = 0; trip < TRIPS; trip++)
+        by_warp[warp][4 * trip + lane / 8] = warp_max<8>(greatest[trip]);
+    __syncthreads();
+    if (warp)
+        return;
+    float floor = infinity();
+    for (int row = lane % (4 * TRIPS); row < 4 * TRIPS; row += WARP) {
+        float peak = -infinity();
+        for (int i = 0; i < WARPS; i++)
+            peak = maximum(peak, by_warp[i][row]);
+        // A query with no key at all has the same result whatever is skipped.
+        floor = peak == -infinity() ? floor : minimum(floor, peak);
+    }
+    floor = warp_reduce<Minimum>(floor);
+    if (lane == 0)
+        s.floors[strip] = floor;
+}
+
+#if MEASURES
+// The greatest squared length among this warp's part of a share of the rows. 8 lanes take a row.
+INLINE float longest_row(const Element *rows, index_t row_stride, index_t count, int share, int shares) {
+    constexpr int AT_ONCE = 4, SPACING = WARPS * WARP / 8, PER_CHUNK = 16 / sizeof(Element);
+    const index_t each = ceil_div<index_t>(count, shares), end = minimum<index_t>(count, (share + 1) * each);
+    float longest = 0;
+    for (index_t first = share * each; first < end; first += AT_ONCE * SPACING) {
+        float squares[AT_ONCE] = {};
+#pragma unroll
+        for (int column = 0; column < Step::features; column += 8 * PER_CHUNK) {
+            const int own = column + threadIdx.x % 8 * PER_CHUNK;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const index_t row = first + i * SPACING + threadIdx.x / 8;
+                const auto chunk = own < Step::features && row < end
+                                       ? load_vector<PER_CHUNK>(rows + row * row_stride + own)
+                                       : Vector<Element, PER_CHUNK>{};
+#pragma unroll
+                for (int j = 0; j < PER_CHUNK; j++)
+                    squares[i] = fmaf(chunk[j], chunk[j], squares[i]);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            longest = maximum(longest, warp_sum<8>(squares[i]));
+    }
+    return warp_max(longest);
+}
+
+INLINE void measure(const Step &s, index_t batch, index_t head, int share) {
+    Lengths *by_warp = (Lengths *)shared_memory();
+    by_warp[threadIdx.x / WARP] = {
+        longest_row(s.q + s.q_start(batch, head), s.q_row_stride, s.queries, share, s.shares),
+        longest_row(s.k + s.k_start(batch, head), s.k_row_stride, s.keys, share, s.shares)};
+    __syncthreads();
+    const Lengths own = by_warp[threadIdx.x % WARPS], longest = {warp_max(own.query), warp_max(own.key)};
+    if (threadIdx.x == 0)
+        lengths_of(s, batch, head)[share] = longest;
+}
+#endif
+
+INLINE void run(const Step &s) {
+    wait_for_previous();
+    let_next_start();
+    if (!s.batches || !s.queries)
+        return;
+    const index_t strips = (SURVEY_BY_BATCH ? s.batches : 1) * strips_per_batch(s);
+    if ((index_t)blockIdx.x < strips)
+        return survey_strip(s, blockIdx.x);
+#if MEASURES
+    const index_t line = (blockIdx.x - strips) / s.shares;
+    if (line < s.batches * s.heads)
+        measure(s, line / s.heads, line % s.heads, (blockIdx.x - strips) % s.shares);
+#endif
+}

@@ -1,0 +1,137 @@
+/* The tactics of kernels/attention_grouped.cu. */
+#include "backend/cuda/tactics/attention/attention.h"
+
+/* As in the kernel. */
+enum { WARPS = 4, ROWS = 16, SUMMARY_PADDING = 8 };
+/* Past this many queries of a sequence, flash attention is faster. */
+enum { MAX_QUERIES = 32 };
+/* With pages and more tokens than these, long runs are worth a second launch. */
+enum { MAX_TOKENS = 128 };
+
+typedef struct tiling {
+    int keys, stages, blocks; /* keys for each warp; blocks for each multiprocessor */
+    int channels;
+} tiling;
+
+static int runs_per_row(const pc_flash *f) {
+    return f->step->attention.page ? 256 : 128;
+}
+
+static int summary_bytes(tiling t) {
+    return ROWS * (t.channels + SUMMARY_PADDING) * (int)sizeof(float);
+}
+
+static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
+    int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
+    int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
+    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (5 * (runs_per_row(f) + 1) + WARPS + 1);
+}
+
+static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
+    const pc_attention *a = &f->step->attention;
+    int64_t heads = PC_MIN(a->group, ROWS),
+            kinds = (a->group + heads - 1) / heads * ((f->v.width - 1) / t.channels + 1);
+    pc_expr tiles = pc_ceil_divi(queries, ROWS / heads);
+    tiles = a->page ? pc_min(pc_add(tiles, pc_capacity(a->runs)), queries) : pc_mul(batches, tiles);
+    return pc_muli(pc_mul(tiles, pc_divi(f->step->domain.dims[PC_VAR_HEAD], a->group)), kinds);
+}
+
+/* Adds a launch for the runs of up to `longest_run` queries. */
+static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t, pc_expr longest_run, bool wide) {
+    pc_flash f = *original;
+    const pc_attention *a = &f.step->attention;
+    const pc_expr *dims = f.step->domain.dims;
+    /* Each score is used once, so there is nothing to gain from its form. */
+    f.mask.kind = f.mask.kind == PC_NO_BIAS ? PC_NO_BIAS : PC_ANY_SCORE;
+    /* Tiles start at any key. */
+    f.score_width = 1;
+    pc_expr lines = count_lines(&f, t, pc_capacity(dims[PC_VAR_BATCH]), pc_capacity(dims[PC_VAR_QUERY]));
+    pc_expr units = pc_mul(lines, pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 1));
+    pc_expr blocks = pc_min(units, pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
+    pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
+    if (!wide)
+        tactic->guard = pc_and(tactic->guard, pc_lt(units, pc_int(units->pool, 1 << 30)));
+
+    pc_writer *w = pc_writer_create(f.offer, wide);
+    pc_write_tiles(&f, w, ROWS, t.keys, t.channels);
+    pc_write_define(w, "STAGES", t.stages);
+    pc_write_define(w, "GROUP", a->group);
+    pc_write_define(w, "RUNS", runs_per_row(&f));
+    pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(&f));
+    pc_write_score(&f, w);
+    pc_write_arg(w, "index_t", "longest_run", (pc_arg){.kind = PC_ARG_VALUE, .value = longest_run});
+    pc_write_arg(w, "void *", "summaries",
+                 pc_reserve(tactic, pc_muli(pc_mul(blocks, rows), 2 * (int64_t)summary_bytes(t))));
+    pc_write_arg(w, "u32 *", "arrivals", (pc_arg){.kind = PC_ARG_COUNTERS, .value = pc_mul(blocks, rows)});
+    pc_launch *launch = pc_writer_finish(w, tactic, "attention_grouped.cu", 32 * WARPS, t.blocks);
+    launch->grid[0] = blocks;
+    launch->grid[1] = rows;
+    launch->shared_bytes = shared_bytes(&f, t, wide);
+}
+
+/* Tiles of about 8 KiB, in as many stages as two blocks have room for. False if not even one block fits. */
+static bool choose_tiling(const pc_flash *f, tiling *t) {
+    int room = f->offer->target->shared_bytes;
+    t->channels = f->v.width > 128 && f->v.width <= 256 && f->element_bytes == 2 ? (int)(f->v.width + 15) / 16 * 16
+                                                                                 : pc_tile_channels(f->v.width);
+    t->keys = pc_padded_row(f, f->features) + pc_padded_row(f, t->channels) <= 256 ? 32 : 16;
+    for (; t->blocks; t->blocks--)
+        for (t->stages = 4; t->stages >= 2; t->stages--)
+            if (t->blocks * (shared_bytes(f, *t, true) + 1024) <= room + 1024)
+                return true;
+    return false;
+}
+
+/* Lines past a sequence's first find its keys in the L2 cache. Pages are taken to hold a thousand keys a sequence. */
+static pc_expr estimate(const pc_flash *f, tiling t) {
+    const pc_attention *a = &f->step->attention;
+    const pc_expr *dims = f->step->domain.dims;
+    pc_expr keys = a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
+    pc_expr lines = count_lines(f, t, dims[PC_VAR_BATCH], dims[PC_VAR_QUERY]);
+    double slowdown = (f->k.vectors && f->v.vectors ? 1 : 6) * (t.blocks == 2 ? 1 : 1.05);
+    double row = slowdown * f->element_bytes * (double)(f->k.width + t.channels) / 2.8e6;
+    pc_expr time = pc_real(pc_mul(lines, pc_addi(keys, 64)), row);
+    return pc_add(time, pc_like(time, 3.5));
+}
+
+static void offer_tiling(const pc_flash *f, tiling t, pc_expr guard, bool wide) {
+    pc_tactic *tactic = pc_new_tactic(f->offer, "decode.grouped.%d%s", t.blocks, wide ? ".wide" : "");
+    tactic->guard = wide ? guard : pc_and(guard, pc_flash_fits_32_bits(f));
+    launch_tiling(f, tactic, t, pc_capacity(f->step->domain.dims[PC_VAR_QUERY]), wide);
+    tactic->estimate = pc_mul(estimate(f, t), pc_number(guard->pool, PC_F64, wide ? 4 : 1));
+}
+
+static pc_expr has_few_tokens(const pc_flash *f) {
+    pc_expr queries = pc_capacity(f->step->domain.dims[PC_VAR_QUERY]);
+    return pc_le(queries, pc_int(queries->pool, f->step->attention.page ? MAX_TOKENS : MAX_QUERIES));
+}
+
+pc_expr pc_is_decoding(const pc_flash *f) {
+    bool follows_lengths = f->step->attention.end_key || f->mask.end->flags & PC_HAS_TENSOR;
+    return pc_and(pc_bool(f->mask.end->pool, follows_lengths && choose_tiling(f, &(tiling){.blocks = 1})),
+                  has_few_tokens(f));
+}
+
+void pc_offer_grouped(const pc_flash *f) {
+    const pc_attention *a = &f->step->attention;
+    pc_expr always = pc_bool(a->keys->pool, true), few = has_few_tokens(f);
+    if (a->page && !(pc_has_mappable_rows(f) && a->page_size % 16 == 0))
+        few = always;
+    tiling t = {0};
+    for (int blocks = 1; blocks <= 3 && !pc_is_int(few, false); blocks++) {
+        tiling next = {.blocks = blocks};
+        if (choose_tiling(f, &next) && next.blocks == blocks)
+            offer_tiling(f, t = next, few, false);
+    }
+    if (a->page && t.blocks)
+        offer_tiling(f, t, always, true);
+}
+
+int pc_launch_short_runs(const pc_flash *f, pc_tactic *tactic) {
+    tiling t = {.blocks = 2};
+    int longest = 2 * ROWS / (int)PC_MIN(f->step->attention.group, ROWS);
+    if (!choose_tiling(f, &t))
+        return 0;
+    launch_tiling(f, tactic, t, pc_int(f->step->attention.keys->pool, longest), false);
+    return longest;
+}

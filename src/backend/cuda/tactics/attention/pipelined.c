@@ -1,0 +1,132 @@
+/* The tactics of kernels/attention_hopper.cu. */
+#include "backend/cuda/tactics/attention/attention.h"
+
+/* As in the kernel. */
+enum { GROUP = 128, NOTES = 8, NOTE_BYTES = 32, RUNS = 256, BARRIER_BYTES = 256, CELL = 64, MAX_STAGES = 4 };
+/* The keys and values of a section of the heads should stay in the L2 cache. */
+enum { SECTION_BYTES = 16 << 20 };
+
+typedef struct tiling {
+    int consumers, keys;
+    bool turns;
+    int channels, stages, query_stages;
+} tiling;
+
+static int shared_bytes(const pc_flash *f, tiling t) {
+    int biases = f->mask.kind == PC_BIAS_BY_KEY ? 4 * t.keys * (pc_is_const(f->mask.slope) ? 1 : 2) : 0;
+    return t.query_stages * 64 * t.consumers * pc_padded_row(f, f->features) +
+           t.stages * t.keys * (pc_padded_row(f, f->features) + pc_padded_row(f, t.channels)) + BARRIER_BYTES +
+           NOTES * (NOTE_BYTES + (biases ? biases + 16 : 0)) + (f->step->attention.page ? 4 * RUNS : 0);
+}
+
+/* The most keys that one copy brings. It stays in a page. */
+static int box_keys(const pc_flash *f, tiling t) {
+    int keys = t.keys;
+    while (f->step->attention.page && f->step->attention.page_size % keys)
+        keys /= keys % 2 ? keys : 2;
+    return keys;
+}
+
+static int producer_registers(tiling t) {
+    return t.consumers == 1 ? 0 : t.consumers == 2 ? 56 : 32;
+}
+
+static int consumer_registers(tiling t) {
+    return t.consumers == 1 ? 248 : t.consumers == 2 ? 224 : 160;
+}
+
+/* Gives the tiling the widest slice of the channels, and then the most stages, that it has room for. */
+static bool complete(const pc_flash *f, tiling *t) {
+    static const int widths[] = {16, 32, 48, 64, 96, 128, 160, 192, 256};
+    for (int slices = 1; slices <= 4; slices *= 2) {
+        int width = 0;
+        while (width < PC_COUNT(widths) - 1 && widths[width] * slices < f->v.width)
+            width++;
+        t->channels = widths[width];
+        if (t->channels / 2 + t->keys * 3 / 4 + 32 > consumer_registers(*t))
+            continue;
+        for (t->query_stages = 2; t->query_stages; t->query_stages--)
+            for (t->stages = MAX_STAGES; t->stages >= 2; t->stages--)
+                if (shared_bytes(f, *t) <= f->offer->target->shared_bytes)
+                    return slices == 1 || t->channels >= 128;
+    }
+    return false;
+}
+
+static void write_schedule(const pc_flash *f, pc_writer *w, bool uneven) {
+    pc_expr one = pc_int(w->pool, 1);
+    pc_expr head_bytes = pc_muli(pc_max(pc_capacity(f->step->attention.keys), one), 2 * (f->k.width + f->v.width));
+    pc_expr section =
+        pc_muli(pc_max(pc_div(pc_int(w->pool, SECTION_BYTES), head_bytes), one), f->step->attention.group);
+    pc_write_define(w, "UNEVEN", uneven);
+    pc_write_arg(w, "u32", "section", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_min(section, pc_int(w->pool, 1024))});
+    pc_write_arg(w, "u32 *", "tickets", (pc_arg){.kind = PC_ARG_COUNTERS, .value = one});
+}
+
+/* A tile of 64 x 64 scores takes the longer of its products and its exponentials, and part of the other. */
+static pc_expr estimate(const pc_flash *f, tiling t, pc_expr tasks) {
+    double products = (f->features + t.channels) * (t.keys < 128 ? 0.00135 : 0.0012);
+    double weighing = 0.17 * (f->mask.kind >= PC_BIAS_BY_PAIR ? 1.6 : 1);
+    double exposed = t.consumers == 1 ? 0.9 : t.consumers == 2 ? 0.45 : 0.35;
+    double per_tile = (PC_MAX(products, weighing) + exposed * PC_MIN(products, weighing)) * t.consumers * t.keys / 64;
+    const pc_attention *a = &f->step->attention;
+    /* As in grouped.c. */
+    pc_expr keys = a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
+    pc_expr tiles =
+        pc_mul(pc_real(pc_ceil_divi(keys, t.keys), per_tile + 0.04), pc_share_in_range(f, 64 * t.consumers + t.keys));
+    pc_expr waves = pc_real(pc_ceil_divi(tasks, f->offer->target->multiprocessors), 1);
+    return pc_add(pc_mul(waves, pc_add(tiles, pc_like(tiles, 0.3))), pc_like(tiles, a->page ? 7 : 3));
+}
+
+static void offer_tiling(const pc_flash *f, tiling t) {
+    const pc_expr *dims = f->step->domain.dims;
+    pc_tactic *tactic =
+        pc_new_tactic(f->offer, "attention.pipelined.%dx%d%s", 64 * t.consumers, t.keys, t.turns ? ".turns" : "");
+    const pc_attention *a = &f->step->attention;
+    tactic->guard = pc_and(pc_flash_fits_32_bits(f), pc_not(pc_is_decoding(f)));
+    int longest_short_run = a->page ? pc_launch_short_runs(f, tactic) : 0;
+    if (a->page)
+        tactic->guard = pc_and(tactic->guard, pc_le(pc_capacity(a->runs), pc_int(a->runs->pool, RUNS)));
+    pc_survey survey = t.keys > CELL && t.keys % CELL ? (pc_survey){0} : pc_launch_survey(f, tactic, false);
+
+    pc_writer *w = pc_writer_create(f->offer, false);
+    pc_write_define(w, "CONSUMERS", t.consumers);
+    pc_write_define(w, "STAGES", t.stages);
+    pc_write_define(w, "QUERY_STAGES", t.query_stages);
+    pc_write_define(w, "TURNS", t.turns);
+    pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(t));
+    pc_write_define(w, "CONSUMER_REGISTERS", consumer_registers(t));
+    pc_write_define(w, "BOX", box_keys(f, t));
+    pc_write_define(w, "RUNS", RUNS);
+    pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(f));
+    pc_write_dim(w, "longest_short_run", pc_int(w->pool, longest_short_run));
+    pc_write_tiles(f, w, 64 * t.consumers, t.keys, t.channels);
+    pc_write_maps(f, w, tactic, 64 * t.consumers, box_keys(f, t));
+    pc_write_score(f, w);
+    pc_write_survey(&survey, w);
+    write_schedule(f, w, pc_is_ranged(f) || survey.runs);
+
+    int threads = GROUP * t.consumers + (producer_registers(t) ? GROUP : 32);
+    pc_launch *launch = pc_writer_finish(w, tactic, "attention_hopper.cu", threads, 1);
+    pc_expr tasks =
+        pc_mul(pc_mul(dims[PC_VAR_BATCH], dims[PC_VAR_HEAD]), pc_mul(pc_ceil_divi(dims[PC_VAR_QUERY], 64 * t.consumers),
+                                                                     pc_ceil_divi(dims[PC_VAR_CHANNEL], t.channels)));
+    launch->grid[0] = pc_min(pc_capacity(a->page ? pc_mul(tasks, a->runs) : tasks),
+                             pc_int(tasks->pool, f->offer->target->multiprocessors));
+    launch->shared_bytes = shared_bytes(f, t);
+    tactic->estimate = estimate(f, t, tasks);
+    if (survey.runs)
+        tactic->estimate = pc_add(tactic->estimate, survey.microseconds);
+}
+
+void pc_offer_pipelined(const pc_flash *f) {
+    static const tiling tilings[] = {{2, 128, true}, {2, 128}, {3, 128, true}, {3, 128}, {2, 64, true},
+                                     {3, 64, true},  {1, 64},  {2, 32, true},  {1, 32}};
+    if (!pc_has_mappable_rows(f))
+        return;
+    for (int i = 0; i < PC_COUNT(tilings); i++) {
+        tiling t = tilings[i];
+        if ((t.keys > 32 || f->features > 256) && box_keys(f, t) % 16 == 0 && complete(f, &t))
+            offer_tiling(f, t);
+    }
+}

@@ -1,0 +1,104 @@
+"""What flash attention skips: only keys that cannot change a result.
+
+Values that must be skipped hold NaN, which would reach the result through any weight, even 0.
+"""
+
+import numpy as np
+import pytest
+from support import make_model, random, relative_error
+from test_attention import open_with
+
+TACTICS = ["pipelined.128x128.turns", "wgmma.64x64s2.mapped", "mma.64x32s2"]
+WIDTH = 16
+
+
+def masked_model(inputs, nodes, **constants):
+    """`nodes` make `s` from `scaled`. The operands are the caller's own tensors."""
+    return make_model(
+        f"""masked (float16[b,1,n,{WIDTH}] q, float16[b,1,m,{WIDTH}] k, float16[b,1,m,{WIDTH}] v{inputs})
+                => (float16[b,1,n,{WIDTH}] y) {{
+            kt = Transpose<perm=[0,1,3,2]>(k)
+            products = MatMul(q, kt)
+            scaled = Mul(products, scale)
+            {nodes}
+            p = Softmax(s)
+            y = MatMul(p, v)
+        }}""",
+        scale=np.float16(0.25),
+        **constants,
+    )
+
+
+def operands(batch, queries, keys):
+    sizes = {"q": queries, "k": keys, "v": keys}
+    return {name: random(batch, 1, n, WIDTH, dtype=np.float16, seed=ord(name)) for name, n in sizes.items()}
+
+
+def expected(feeds, score):
+    q, k, v = (feeds[name].astype(np.float64) for name in "qkv")
+    s = score(q @ k.swapaxes(2, 3) / 4)
+    p = np.exp(s - s.max(-1, keepdims=True))
+    return p / p.sum(-1, keepdims=True) @ v
+
+
+def assert_right(session, feeds, right):
+    assert relative_error(session.run(None, feeds)[0], right) < 2e-3
+
+
+@pytest.mark.parametrize("tactic", TACTICS)
+def test_a_mask_given_as_a_tensor(gpu, tactic):
+    model = masked_model(", float16[b,1,n,m] mask", "s = Add(scaled, mask)")
+    session = open_with(f"attention.{tactic}", model, gpu, "fp16")
+    feeds = operands(2, 70, 2300)
+    key, query = np.arange(2300), np.arange(70)[:, None]
+    feeds["mask"] = np.where((abs(key - query - 300) < 90) | (key > 2200), 0, -10000).astype(np.float16)
+    feeds["mask"] = np.stack([feeds["mask"], feeds["mask"] + random(70, 2300, dtype=np.float16)])[:, None]
+    right = expected(feeds, lambda s: s + feeds["mask"])
+    assert_right(
+        session, feeds | {"v": np.where((abs(key - 1300) < 700)[:, None], np.float16("nan"), feeds["v"])}, right
+    )
+
+    # In the first sequence a hidden key's product outweighs its bias. In the second, one query has no other keys.
+    feeds = {name: x[..., :700] if name == "mask" else x[:, :, :700] for name, x in feeds.items()}
+    feeds["q"][0, 0, 5], feeds["k"][0, 0, 650] = 8, 400
+    feeds["mask"][1, 0, 66] = -10000
+    assert_right(session, feeds, expected(feeds, lambda s: s + feeds["mask"]))
+
+
+@pytest.mark.parametrize("tactic", TACTICS[:2])
+def test_padding_on_either_side(gpu, tactic):
+    model = masked_model(", bool[b,1,1,m] kept", "s = Where(kept, scaled, low)", low=np.float16(-65504))
+    session = open_with(f"attention.{tactic}", model, gpu, "fp16")
+    feeds, key = operands(3, 9, 1100), np.arange(1100)
+    feeds["kept"] = np.stack([key < 200, key > 900, key < 0]).reshape(3, 1, 1, -1)
+    right = expected(feeds, lambda s: np.where(feeds["kept"], s, -65504))
+    feeds["v"][:2, :, 400:700] = np.nan
+    assert_right(session, feeds, right)
+
+
+@pytest.mark.parametrize("tactic", TACTICS)
+def test_a_causal_window_needs_no_survey(gpu, tactic):
+    operand = f"float16[b,1,n,{WIDTH}]"
+    model = make_model(
+        f"""window ({operand} q, {operand} k, {operand} v) => ({operand} y) {{
+            y = Attention<is_causal=1, left_window_size=150>(q, k, v)
+        }}""",
+        25,
+    )
+    session = open_with(f"attention.{tactic}", model, gpu, "fp16")
+    feeds = operands(1, 600, 600)
+    distance = np.arange(600)[:, None] - np.arange(600)
+    right = expected(feeds, lambda s: np.where((distance >= 0) & (distance <= 150), s, -np.inf))
+    feeds["v"][:, :, 140] = np.nan
+    y = session.run(None, feeds)[0]
+    for rows in (slice(0, 128), slice(512, 600)):
+        assert relative_error(y[:, :, rows], right[:, :, rows]) < 2e-3
+    assert sum(step["launches"] for step in session.profile(feeds)["steps"]) == 1
+
+
+@pytest.mark.parametrize("tactic", TACTICS)
+def test_scores_near_the_greatest(gpu, tactic):
+    session = open_with(f"attention.{tactic}", masked_model("", "s = Identity(scaled)"), gpu, "fp16")
+    feeds = operands(1, 20, 300)
+    feeds["q"], feeds["k"] = feeds["q"] * 10000, feeds["k"] * 10000
+    assert_right(session, feeds, expected(feeds, lambda s: s))
