@@ -108,7 +108,7 @@ void pc_output_item(pc_lower *l, int index, const pc_item *item) {
 
 void pc_output(pc_lower *l, int index, pc_tensor *tensor) {
     if (pc_wants_output(l, index))
-        l->outputs[index] = pc_tensor_item(l->arena, tensor);
+        l->outputs[index] = pc_tensor_item(l->arena, pc_with_shallow_dims(l, tensor));
 }
 
 /* ---- Attributes ---- */

@@ -217,6 +217,22 @@ static const pc_expr *fetch_all(pc_lower *l, pc_tensor *tensor) {
     return elements;
 }
 
+pc_tensor *pc_with_shallow_dims(pc_lower *l, pc_tensor *tensor) {
+    enum { DEEP = PC_MAX_DEPTH / 8 }; /* leaves room for products of dims, and for what kernels make of them */
+    pc_shape shape = tensor->shape;
+    for (int axis = 0; axis < shape.rank; axis++) {
+        pc_expr dim = shape.dims[axis];
+        if (dim->depth > DEEP)
+            shape.dims[axis] = fetch(l, pc_emit_map(l, PRECAST_INT64, &(pc_shape){0}, dim), 0, PC_MAX(dim->lo, 0),
+                                     PC_MIN(dim->hi, PC_MAX_DIM));
+    }
+    if (pc_shape_equal(&shape, &tensor->shape))
+        return tensor;
+    pc_expr index[PRECAST_MAX_RANK];
+    pc_domain_vars(&shape, index);
+    return pc_emit_map(l, tensor->dtype, &shape, pc_read(l->plan, tensor, index));
+}
+
 pc_expr pc_host_count(pc_lower *l, pc_tensor *count, int64_t most) {
     if (try_to_fold(l, count))
         return constant_element(l->pool, count, 0);

@@ -203,4 +203,7 @@ void pc_lower_if(pc_lower *l);
 void pc_lower_loop(pc_lower *l);
 void pc_lower_scan(pc_lower *l);
 
+/* The tensor, with a new symbol for each size whose expression has grown deep, as in a long chain of slices. */
+pc_tensor *pc_with_shallow_dims(pc_lower *l, pc_tensor *tensor);
+
 #endif
