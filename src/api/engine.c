@@ -148,7 +148,7 @@ static void save(void *user) {
         pc_fail(PRECAST_INVALID_ARGUMENT, "the path is NULL");
     pc_check_engine_name(job->text);
     pc_check(pc_annotate(pc_with_arena(check_file, user), "the file that the engine was loaded from"));
-    pc_check(pc_write_file(job->text, &job->engine->file, 1, 0644, true));
+    pc_check(pc_write_private_file(job->text, &job->engine->file, 1, 0644, true, job->engine->privacy));
 }
 
 precast_status *precast_engine_save(const precast_engine *engine, const char *path) {
@@ -174,7 +174,7 @@ precast_status *precast_parse_shapes(const precast_engine *engine, const char *t
 }
 
 typedef struct seeding {
-    const pc_ports *ports;
+    const pc_program *program;
     const precast_tensor *shapes;
     uint64_t seed;
     precast_value **inputs;
@@ -182,15 +182,17 @@ typedef struct seeding {
 
 static void seed_inputs(pc_arena *arena, void *user) {
     const seeding *job = user;
-    size_t size = (size_t)job->ports->count * sizeof(void *);
+    const pc_ports *ports = &job->program->inputs;
+    size_t size = (size_t)ports->count * sizeof(void *);
     precast_value **made = (precast_value **)pc_copy(arena, (const void *)job->inputs, size);
-    pc_seed_inputs(arena, job->ports, job->shapes, job->seed, made);
-    for (int i = 0; i < job->ports->count; i++)
+    pc_seed_inputs(arena, ports, job->program->plans.items[job->program->plans.count - 1], job->shapes, job->seed,
+                   made);
+    for (int i = 0; i < ports->count; i++)
         if (made[i] && !job->inputs[i])
             job->inputs[i] = precast_value_retain(made[i]);
 }
 
 precast_status *precast_seed_inputs(const precast_engine *engine, const precast_tensor *shapes, uint64_t seed,
                                     precast_value **inputs) {
-    return pc_with_arena(seed_inputs, &(seeding){&engine->program->inputs, shapes, seed, inputs});
+    return pc_with_arena(seed_inputs, &(seeding){engine->program, shapes, seed, inputs});
 }

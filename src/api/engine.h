@@ -12,6 +12,7 @@ struct precast_engine {
     precast_options *options; /* its own copy, with the run options in force */
     pc_bytes file;            /* the engine file that it was loaded from */
     const char *manifest;     /* that file's */
+    pc_privacy privacy;       /* of the files that it came from */
     pc_program *program;
     pc_threads *threads;
     pc_stats stats;

@@ -116,6 +116,7 @@ static const pc_ranges *open_engine_file(pc_arena *scratch, opening *job) {
     job->image = (pc_engine_image){path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes),
                                    path != NULL};
     pc_check(pc_annotate(pc_catch(read_engine_file, &(file_reading){scratch, job}), "%s", path ? path : "the engine"));
+    pc_privacy_add(&engine->privacy, path);
     warn_of_idle_options(scratch, engine->options, job->image.manifest);
     return ranges_for_program(scratch, engine->options, job->image.program);
 }
@@ -128,6 +129,7 @@ static const pc_ranges *open_model(pc_arena *scratch, opening *job) {
     job->image = pc_resolve_engine(&request, &engine->arena, false);
     pc_adopt_names(&engine->arena, scratch, job->image.program, request.model);
     engine->device = request.destination.device;
+    engine->privacy = request.model->privacy;
     return request.ranges;
 }
 
@@ -255,7 +257,8 @@ static void build_only(pc_arena *arena, void *user) {
         manifest = image.manifest;
     }
     if (job->output)
-        pc_check(pc_write_file(job->output, file.list.items, file.list.count, 0644, true));
+        pc_check(
+            pc_write_private_file(job->output, file.list.items, file.list.count, 0644, true, request.model->privacy));
     if (job->output && request.cache->writable)
         pc_cache_prune(arena, request.cache, NULL);
     report_untuned(&request, manifest);

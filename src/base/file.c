@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -116,6 +117,51 @@ pc_status pc_write_all(int descriptor, const void *bytes, size_t size, const cha
     return NULL;
 }
 
+void pc_privacy_add(pc_privacy *privacy, const char *path) {
+    struct stat info;
+    if (!path || stat(path, &info) || info.st_mode & S_IROTH)
+        return;
+    bool shared = info.st_mode & S_IRGRP && (!privacy->denied || privacy->group == info.st_gid);
+    privacy->denied |= shared ? S_IRWXO : S_IRWXO | S_IRWXG;
+    privacy->group = info.st_gid;
+}
+
+/* ---- Temporary files: PATH.PROCESS.SERIAL.tmp, locked for as long as its writer lives ---- */
+
+static bool is_temporary_of(const char *name, const char *base) {
+    size_t length = strlen(base);
+    if (strncmp(name, base, length) != 0)
+        return false;
+    name += length;
+    for (int part = 0; part < 2; part++) {
+        size_t digits = *name == '.' ? strspn(name + 1, "0123456789") : 0;
+        if (!digits)
+            return false;
+        name += 1 + digits;
+    }
+    return !strcmp(name, ".tmp");
+}
+
+static void remove_abandoned(const char *path) {
+    char folder[PATH_MAX];
+    const char *slash = strrchr(path, '/'), *base = slash ? slash + 1 : path;
+    (void)snprintf(folder, sizeof folder, "%.*s.", (int)(base - path), path);
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return;
+    for (const struct dirent *item; (item = readdir(listing));) {
+        int descriptor = is_temporary_of(item->d_name, base)
+                             ? openat(dirfd(listing), item->d_name, O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK)
+                             : -1;
+        if (descriptor < 0)
+            continue;
+        if (!flock(descriptor, LOCK_EX | LOCK_NB))
+            (void)unlinkat(dirfd(listing), item->d_name, 0);
+        close(descriptor);
+    }
+    closedir(listing);
+}
+
 /* Process ids repeat across containers that share a folder, so a name may be taken. */
 static int create_temporary(const char *path, unsigned mode, char name[PATH_MAX]) {
     static atomic_uint serial;
@@ -125,33 +171,65 @@ static int create_temporary(const char *path, unsigned mode, char name[PATH_MAX]
             return -1;
         }
         int descriptor = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-        if (descriptor >= 0 || errno != EEXIST)
+        if (descriptor < 0 && errno != EEXIST)
+            return -1;
+        if (descriptor < 0)
+            continue;
+        /* Another writer may have taken it for abandoned before the lock. */
+        struct stat info;
+        if (flock(descriptor, LOCK_EX) || fstat(descriptor, &info) || info.st_nlink)
             return descriptor;
+        close(descriptor);
     }
 }
 
-pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool named) {
+/* Gives the file to the group that may read its source, or else to no group. */
+static int restrict_group(int descriptor, pc_privacy privacy) {
+    struct stat info;
+    if (privacy.denied != S_IRWXO || !fchown(descriptor, (uid_t)-1, privacy.group))
+        return 0;
+    return fstat(descriptor, &info) || fchmod(descriptor, info.st_mode & S_IRWXU);
+}
+
+static pc_status write_pieces(int descriptor, const pc_bytes *pieces, int count, const char *path) {
+    for (int i = 0; i < count; i++)
+        PC_TRY(pc_write_all(descriptor, pieces[i].data, pieces[i].size, path));
+    return NULL;
+}
+
+static pc_status close_written(int descriptor, pc_status status, const char *path) {
+    return close(descriptor) && !status ? io_error("write", path, errno) : status;
+}
+
+pc_status pc_write_private_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool named,
+                                pc_privacy privacy) {
     char resolved[PATH_MAX], temporary[PATH_MAX];
     const char *target = named && realpath(path, resolved) ? resolved : path;
     /* A rename would replace a device, a pipe or a link that leads to no name, instead of writing to it. */
     struct stat info;
-    bool special = !(named ? lstat : stat)(target, &info) && !S_ISREG(info.st_mode);
-    int descriptor = special ? open(target, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)
-                             : create_temporary(target, mode, temporary);
+    if (!(named ? lstat : stat)(target, &info) && !S_ISREG(info.st_mode)) {
+        int descriptor = open(target, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode & ~privacy.denied);
+        return descriptor < 0 ? io_error("write", path, errno)
+                              : close_written(descriptor, write_pieces(descriptor, pieces, count, path), path);
+    }
+    if (named)
+        remove_abandoned(target);
+    pc_privacy_add(&privacy, target);
+    int descriptor = create_temporary(target, mode & ~privacy.denied, temporary);
     if (descriptor < 0)
         return io_error("write", path, errno);
-    pc_status status = NULL;
-    for (int i = 0; i < count && !status; i++)
-        status = pc_write_all(descriptor, pieces[i].data, pieces[i].size, path);
-    if (!status && named && !special && fsync(descriptor))
+    /* Closing may be what reports an error, so a second descriptor keeps the lock until the rename. */
+    int lock = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    pc_status status = lock < 0 || restrict_group(descriptor, privacy) ? io_error("write", path, errno)
+                                                                       : write_pieces(descriptor, pieces, count, path);
+    if (!status && named && fsync(descriptor))
         status = io_error("write", path, errno);
-    if (close(descriptor) && !status)
-        status = io_error("write", path, errno);
-    if (special)
-        return status;
+    status = close_written(descriptor, status, path);
     if (!status && rename(temporary, target))
         status = io_error("write", path, errno);
     if (status)
         unlink(temporary);
+    if (lock >= 0)
+        close(lock);
     return status;
 }

@@ -24,9 +24,27 @@ PC_MUST_USE pc_status pc_make_folders(const char *path, unsigned mode);
 /* Writes every byte to a descriptor. */
 PC_MUST_USE pc_status pc_write_all(int descriptor, const void *bytes, size_t size, const char *path);
 
+/* Who may not read a file, and so may not read what is made from it. Zeroed, it keeps nobody out. */
+typedef struct pc_privacy {
+    unsigned denied; /* bits of a mode */
+    unsigned group;  /* the one that may read, where others may not */
+} pc_privacy;
+
+#define PC_OWNER_ONLY ((pc_privacy){.denied = 0077})
+
+/* Adds what a file or a folder denies. `path` may be NULL or lead nowhere. */
+void pc_privacy_add(pc_privacy *privacy, const char *path);
+
 /* Writes the pieces to a temporary name beside `path`, ending in ".tmp", and renames it. A failure
- * leaves `path` as it was. `named` is for a file that the user asked for: a link is followed, and the
- * bytes reach the disk before the rename. */
-PC_MUST_USE pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode, bool named);
+ * leaves `path` as it was, and the new file is no more readable than one that it replaces. `named` is for a file that
+ * the user asked for: a link is followed, the bytes reach the disk before the rename, and the temporary files of
+ * writers that were killed are removed. */
+PC_MUST_USE pc_status pc_write_private_file(const char *path, const pc_bytes *pieces, int count, unsigned mode,
+                                            bool named, pc_privacy privacy);
+
+static inline PC_MUST_USE pc_status pc_write_file(const char *path, const pc_bytes *pieces, int count, unsigned mode,
+                                                  bool named) {
+    return pc_write_private_file(path, pieces, count, mode, named, (pc_privacy){0});
+}
 
 #endif

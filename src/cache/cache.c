@@ -312,12 +312,13 @@ static void remove_outdone(pc_arena *arena, const pc_cache *cache, const json_t 
 }
 
 /* The checksums make a wait for the disk needless: an entry that a power cut tears is built again. */
-const char *pc_cache_add(pc_arena *arena, const pc_cache *cache, const json_t *manifest, const pc_pieces *file) {
+const char *pc_cache_add(pc_arena *arena, const pc_cache *cache, const json_t *manifest, const pc_pieces *file,
+                         pc_privacy privacy) {
     pc_bytes text = pc_json_print(arena, manifest);
     const char *path = pc_format(arena, "%s/" PC_CACHE_ENGINES "/%s-%.*s.precast", cache->root,
                                  pc_json_string(json_object_get(manifest, "key"), "digest"), VARIANT_DIGITS,
                                  pc_hash_hex(pc_hash_bytes(text.data, text.size)).digits);
-    pc_check(pc_write_file(path, file->list.items, file->list.count, 0644, false));
+    pc_check(pc_write_private_file(path, file->list.items, file->list.count, 0644, false, privacy));
     pc_log(cache->options->log_level, PRECAST_LOG_VERBOSE, "cache: wrote %s, %zu bytes", path, file->size);
     remove_outdone(arena, cache, manifest, path);
     pc_cache_prune(arena, cache, path);

@@ -84,6 +84,7 @@ json_t *pc_cache_explain_miss(pc_arena *arena, const pc_cache *cache, const json
 void pc_cache_lock(pc_arena *arena, const pc_cache *cache, const json_t *key, pc_lock_request request);
 /* Under that lock: writes an entry, removes those that it outdoes, and keeps to the limit. Gives its
  * path; raises. */
-const char *pc_cache_add(pc_arena *arena, const pc_cache *cache, const json_t *manifest, const pc_pieces *file);
+const char *pc_cache_add(pc_arena *arena, const pc_cache *cache, const json_t *manifest, const pc_pieces *file,
+                         pc_privacy privacy);
 
 #endif

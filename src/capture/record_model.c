@@ -3,12 +3,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "capture/omit.h"
 #include "capture/recorder.h"
 #include "format/file.h"
 #include "onnx/onnx.h"
 
 #define LEAST_BLOB_BYTES 1024 /* smaller weights stay in the graph */
-#define MOST_SHAPE_ELEMENTS 32
 
 /* ---- Models ---- */
 
@@ -16,49 +16,12 @@ typedef struct model_writer {
     pc_blobs blobs;
     const pc_capture_source *source;
     pc_bytes bytes;
-    bool omit_weights;
-    pc_table structural; /* by address: floats that decide shapes */
     const pc_model *model;
 } model_writer;
 
-static void mark_structural(model_writer *w, const pc_table *names, const char *name, const precast_tensor *tensor) {
-    if (tensor && pc_table_get_text(names, name))
-        pc_table_put(&w->structural, &tensor, sizeof tensor, tensor);
-}
-
-/* Finds the scales and regions of resizes. Readers come after what they read, so it goes backwards. */
-static void find_structural(model_writer *w, const pc_graph *graph, pc_table *names) {
-    for (int i = graph->nodes.count - 1; i >= 0; i--) {
-        const pc_node *node = graph->nodes.items[i];
-        bool resizes = !strcmp(node->op_type, "Resize") || !strcmp(node->op_type, "Upsample");
-        bool passes_on = !strcmp(node->op_type, "Identity") && node->outputs.count &&
-                         pc_table_get_text(names, node->outputs.items[0]);
-        for (int j = resizes; (resizes || passes_on) && j < node->inputs.count; j++)
-            pc_table_put_text(names, node->inputs.items[j], node);
-        for (int j = 0; j < node->attributes.count; j++) {
-            const pc_attribute *attribute = &node->attributes.items[j];
-            if (attribute->graph)
-                find_structural(w, attribute->graph, names);
-            if (node->outputs.count)
-                mark_structural(w, names, node->outputs.items[0], attribute->tensor);
-        }
-    }
-    for (int i = 0; i < graph->initializers.count; i++)
-        mark_structural(w, names, graph->initializers.items[i].name, &graph->initializers.items[i].tensor);
-}
-
-/* The graph cannot do without its scalars, sizes and axes. */
-static bool is_weight(const model_writer *w, const precast_tensor *tensor) {
-    int64_t count = pc_tensor_elements(tensor);
-    bool may_be_shape = tensor->dtype == PRECAST_INT64 || tensor->dtype == PRECAST_INT32 ||
-                        pc_table_get(&w->structural, &tensor, sizeof tensor);
-    return count > (may_be_shape && tensor->rank <= 1 ? MOST_SHAPE_ELEMENTS : 1);
-}
-
 static const char *store_weight(void *user, const precast_tensor *tensor, pc_bytes stored) {
     const model_writer *w = user;
-    if (w->omit_weights)
-        return is_weight(w, tensor) ? PC_OMITTED_WEIGHT : NULL;
+    (void)tensor;
     return stored.size < LEAST_BLOB_BYTES ? NULL : pc_json_string(pc_write_blob(&w->blobs, stored), "blob");
 }
 
@@ -99,11 +62,10 @@ static void set_model(model_writer *w, pc_recorder *recorder, const char *form, 
 /* The file goes in as it is before it is parsed, so that a crash in the parser is captured too. It is
  * replaced if it needs other files. */
 static void record_model(pc_arena *scratch, pc_recorder *recorder, const pc_capture_source *source) {
-    model_writer w = {{scratch, recorder->root}, source,    source->bytes,
-                      recorder->omit_weights,    {scratch}, source->model};
+    model_writer w = {{scratch, recorder->root}, source, source->bytes, source->model};
     if (!w.model && (source->path ? !succeeds(map_source, &w) : !w.bytes.data))
         return;
-    if (!w.model && !w.omit_weights) {
+    if (!w.model && !recorder->omit_weights) {
         bool is_engine = pc_is_engine_file(w.bytes);
         set_model(&w, recorder, is_engine ? "engine" : "onnx", w.bytes);
         save(scratch, recorder);
@@ -112,7 +74,12 @@ static void record_model(pc_arena *scratch, pc_recorder *recorder, const pc_capt
     }
     if (!w.model && !succeeds(import_in_folder, &w))
         return;
-    find_structural(&w, w.model->graph, &(pc_table){.arena = scratch});
+    if (recorder->omit_weights) {
+        json_t *kept = pc_json(scratch, "[]");
+        set_model(&w, recorder, "graph", pc_export_without_weights(scratch, w.model, kept));
+        pc_json_set(recorder->record, "kept", kept);
+        return;
+    }
     set_model(&w, recorder, "graph", pc_onnx_export_to(scratch, w.model, &(pc_tensor_store){store_weight, NULL, &w}));
 }
 

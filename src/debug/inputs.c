@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "debug/reduce.h"
+#include "eval/eval.h"
 #include "ranges/range_text.h"
 #include "tensorio/seed.h"
 
@@ -46,6 +47,31 @@ static void bind_given(pc_arena *arena, const pc_case *whole, const precast_redu
     }
 }
 
+typedef struct lowering {
+    pc_arena *arena;
+    const pc_model *model;
+    const pc_plan *plan;
+} lowering;
+
+static void lower(void *user) {
+    lowering *job = user;
+    bool assumed;
+    job->plan = pc_lower_model(job->arena, job->model, &(pc_eval_setup){0}, false, &assumed);
+}
+
+/* NULL if no size has to be guessed, or if the model does not lower without its custom operators: those run only in
+ * trials. */
+static const pc_plan *plan_for_sizes(pc_arena *arena, const pc_case *whole, const precast_tensor *shapes) {
+    const pc_ports *ports = &whole->model->graph->inputs;
+    bool guesses = false;
+    for (int i = 0; i < ports->count; i++)
+        for (int axis = 0; axis < ports->items[i].rank; axis++)
+            guesses |= !whole->inputs[i] && shapes[i].rank < 0 && ports->items[i].shape[axis] < 0;
+    lowering job = {arena, whole->model};
+    precast_status_free(guesses ? pc_catch(lower, &job) : NULL);
+    return job.plan;
+}
+
 static void seed_missing(pc_arena *arena, const pc_case *whole, const char *text) {
     const pc_ports *ports = &whole->model->graph->inputs;
     const pc_ranges *typed = text ? pc_ranges_from_shapes(arena, text, ports) : NULL;
@@ -56,7 +82,7 @@ static void seed_missing(pc_arena *arena, const pc_case *whole, const char *text
         if (range)
             memcpy(shapes[i].shape, range->shape.opt.items, sizeof shapes[i].shape);
     }
-    pc_seed_inputs(arena, ports, shapes, 0, whole->inputs);
+    pc_seed_inputs(arena, ports, plan_for_sizes(arena, whole, shapes), shapes, 0, whole->inputs);
 }
 
 void pc_complete_case(pc_arena *arena, const pc_case *whole, const precast_reduce_setup *setup, int log_level) {

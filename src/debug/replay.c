@@ -136,6 +136,18 @@ static void replay_request(pc_arena *arena, void *user) {
 
 /* ---- Engines ---- */
 
+static void list_kept_constants(engine_replay *e) {
+    json_t *kept = json_object_get(e->recorded.record, "kept");
+    pc_text names = {.arena = e->arena};
+    for (size_t i = 0; i < json_array_size(kept); i++)
+        if (json_is_string(json_array_get(kept, i)))
+            pc_print(&names, "%s%s", i ? ", " : "", json_string_value(json_array_get(kept, i)));
+    if (json_is_array(kept))
+        pc_json_set(e->report, "kept", kept);
+    if (names.length && e->replayer->setup->list)
+        NOTE(e, "  its weights are left out, but for these constants: %s", pc_text_string(&names));
+}
+
 static void describe(engine_replay *e) {
     pc_arena *arena = e->arena;
     const json_t *record = e->recorded.record, *ops = json_object_get(record, "custom_ops");
@@ -163,6 +175,7 @@ static void describe(engine_replay *e) {
     pc_json_set(e->report, "target", pc_json_text(arena, target));
     pc_json_set(e->report, "recorded_requests", pc_json(arena, "i", e->recorded.requests.count));
     pc_json_set(e->report, "missing_operators", missing);
+    list_kept_constants(e);
 }
 
 static void add_difference(engine_replay *e, const char *what, const char *then, const char *now) {
@@ -294,7 +307,9 @@ static void replay_engine(pc_arena *arena, void *user) {
     }
     if (e->engine && e->replayer->setup->output) {
         pc_bytes file = e->engine->file;
-        pc_check(pc_write_file(e->replayer->setup->output, &file, 1, 0644, true));
+        pc_privacy privacy = {0};
+        pc_privacy_add(&privacy, pc_format(arena, "%s/blobs", e->replayer->root));
+        pc_check(pc_write_private_file(e->replayer->setup->output, &file, 1, 0644, true, privacy));
     }
 }
 

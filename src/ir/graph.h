@@ -3,6 +3,7 @@
 #ifndef PC_IR_GRAPH_H
 #define PC_IR_GRAPH_H
 
+#include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
 
@@ -74,6 +75,7 @@ typedef struct pc_model {
     pc_graph *graph; /* with the model's own functions inlined */
     pc_metadata metadata;
     pc_strings outer_names; /* if it is a part of a larger model: that one's values, which ranges may name */
+    pc_privacy privacy;     /* of its files */
 } pc_model;
 
 /* NULL if the node has none of that name. */

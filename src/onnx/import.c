@@ -458,6 +458,8 @@ static pc_model *import(pc_arena *arena, pc_bytes bytes, const char *path, const
                                .functions.arena = arena};
     pc_status status = pc_catch(read_model, &call);
     pc_check(path ? pc_annotate(status, "%s", path) : status);
+    call.model->privacy = call.importer.tensors.privacy;
+    pc_privacy_add(&call.model->privacy, path);
     return call.model;
 }
 

@@ -79,6 +79,7 @@ static pc_bytes map_external(pc_tensor_reader *reader, const char *name, const c
     if (!mapped) {
         mapped = PC_NEW(arena, pc_bytes);
         *mapped = pc_map_file(arena, file);
+        pc_privacy_add(&reader->privacy, file);
         pc_table_put_text(&reader->files, file, mapped);
     }
     return *mapped;

@@ -9,6 +9,7 @@ typedef struct pc_tensor_reader {
     pc_arena *arena;
     const char *path;             /* of the model; may be NULL */
     pc_table files;               /* external data: resolved path -> pc_bytes */
+    pc_privacy privacy;           /* of those files */
     size_t added_bytes;           /* of sparse tensors made dense */
     const pc_tensor_store *store; /* in place of files; may be NULL */
 } pc_tensor_reader;

@@ -285,7 +285,10 @@ static void take_lock(void *user) {
 static void keep(void *user) {
     fulfilment *job = user;
     const pc_build_request *request = job->attempt.request;
-    job->attempt.path = pc_cache_add(request->arena, request->cache, job->manifest, &job->file);
+    /* A model from memory may never have been on a disk. It is shared only through a cache that was asked for. */
+    bool is_secret = !request->source.path && !request->options->cache_dir;
+    job->attempt.path = pc_cache_add(request->arena, request->cache, job->manifest, &job->file,
+                                     is_secret ? PC_OWNER_ONLY : request->model->privacy);
     load_path(&job->attempt);
 }
 

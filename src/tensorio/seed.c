@@ -4,9 +4,7 @@
 
 #include "ir/dtype.h"
 #include "ir/value.h"
-
-/* For a dynamic axis of which nothing is known; the first axis is taken for a batch of one. */
-#define DEFAULT_SIZE 32
+#include "tensorio/sizes.h"
 
 /* SplitMix64, as a number in [0, 1). */
 static double next_uniform(uint64_t *state) {
@@ -39,38 +37,20 @@ static precast_value *seed_port(pc_arena *arena, const precast_port *port, preca
     return pc_seed_uniform(arena, tensor, seed, 0, port->dtype == PRECAST_UINT8 ? 256 : 2);
 }
 
-static int64_t guess_size(const pc_ports *ports, const precast_tensor *known, const precast_port *port, int axis) {
-    const char *name = port->axis_names[axis];
-    if (port->shape[axis] >= 0)
-        return port->shape[axis];
-    for (int i = 0; name && i < ports->count; i++)
-        for (int other = 0; other < PC_MIN(ports->items[i].rank, known[i].rank); other++)
-            if (ports->items[i].axis_names[other] && !strcmp(ports->items[i].axis_names[other], name))
-                return known[i].shape[other];
-    return axis ? DEFAULT_SIZE : 1;
-}
-
-static void guess_shape(const pc_ports *ports, precast_tensor *known, int index) {
-    const precast_port *port = &ports->items[index];
-    if (port->rank < 0)
-        pc_fail(PRECAST_INVALID_ARGUMENT, "the model does not give the rank of input '%s', so its shape must be given",
-                port->name);
-    for (precast_tensor *own = &known[index]; own->rank < port->rank; own->rank++)
-        if (own->rank >= 0)
-            own->shape[own->rank] = guess_size(ports, known, port, own->rank);
-}
-
-void pc_seed_inputs(pc_arena *arena, const pc_ports *ports, const precast_tensor *shapes, uint64_t seed,
-                    precast_value **inputs) {
+void pc_seed_inputs(pc_arena *arena, const pc_ports *ports, const pc_plan *plan, const precast_tensor *shapes,
+                    uint64_t seed, precast_value **inputs) {
     precast_tensor *known = PC_ARRAY(arena, precast_tensor, ports->count);
-    for (int i = 0; i < ports->count; i++)
-        known[i] = inputs[i] && inputs[i]->kind == PRECAST_TENSOR ? inputs[i]->tensor : shapes[i];
+    bool *wanted = PC_ARRAY(arena, bool, ports->count);
     for (int i = 0; i < ports->count; i++) {
         const precast_port *port = &ports->items[i];
-        if (inputs[i] || port->dtype == PRECAST_UNDEFINED || (port->optional && known[i].rank < 0))
+        known[i] = inputs[i] && inputs[i]->kind == PRECAST_TENSOR ? inputs[i]->tensor : shapes[i];
+        wanted[i] = !inputs[i] && port->dtype != PRECAST_UNDEFINED && !(port->optional && known[i].rank < 0);
+    }
+    pc_guess_shapes(arena, ports, plan, wanted, known);
+    for (int i = 0; i < ports->count; i++) {
+        const precast_port *port = &ports->items[i];
+        if (!wanted[i])
             continue;
-        if (known[i].rank < 0)
-            guess_shape(ports, known, i);
         precast_value *value = seed_port(arena, port, known[i], seed << 32 ^ (uint64_t)i), *sequence;
         if (port->kind == PRECAST_SEQUENCE) {
             pc_check(precast_value_create_sequence(&value, 1, &sequence));
