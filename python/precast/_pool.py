@@ -86,9 +86,9 @@ class Pool:
         return self.device.ordinal if self.device and port.kind == TENSOR and port.dtype != STRING else HOST
 
     def place_outputs(self, worker: Worker, on_host: tuple[int, ...]) -> None:
-        worker.places = None
+        worker.places, wanted = None, set(on_host)
         for index in self.all_outputs:
-            worker.context.set_output(index, HOST if index in on_host else self.resting_place(index))
+            worker.context.set_output(index, HOST if index in wanted else self.resting_place(index))
         worker.places = on_host
 
     def update_hooks(self, worker: Worker) -> None:

@@ -25,11 +25,20 @@ void pc_budget_close(pc_budget *budget) {
     pc_budget_give(budget, WHILE_OPEN);
 }
 
+void pc_budget_set_limit(pc_budget *budget, size_t limit) {
+    budget->limit = limit;
+    budget->wanted = 0;
+}
+
+size_t pc_budget_held(const pc_budget *budget) {
+    return budget ? atomic_load(&budget->count) - WHILE_OPEN : 0;
+}
+
 bool pc_budget_take(pc_budget *budget, size_t bytes) {
     if (!budget)
         return true;
-    size_t held = atomic_load(&budget->count) - WHILE_OPEN;
-    if (bytes > budget->limit - held) {
+    size_t held = pc_budget_held(budget);
+    if (held > budget->limit || bytes > budget->limit - held) {
         budget->wanted = held + PC_MIN(bytes, SIZE_MAX - held);
         return false;
     }

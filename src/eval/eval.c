@@ -199,6 +199,56 @@ static void run_lowered(pc_arena *arena, void *user) {
             set_output(run, i, from_item(&t, pc_lookup(state->walk, node->outputs.items[i])));
 }
 
+/* ---- Sequences that a loop grows and reads ---- */
+
+/* Lowering a node walks all of a sequence. These common cases take constant time, and leave the rest, and every error,
+ * to the lowering. Returns whether it has run the node. */
+static bool run_on_sequence(pc_arena *arena, const node_run *run) {
+    const pc_node *node = run->node;
+    bool inserts = !strcmp(node->op_type, "SequenceInsert"), picks = !strcmp(node->op_type, "SequenceAt");
+    bool counts = !strcmp(node->op_type, "SequenceLength"), passes = !strcmp(node->op_type, "Identity");
+    int place = inserts ? 2 : 1, least = counts || passes ? 1 : 2;
+    if (*node->domain || !(inserts || picks || counts || passes) || node->inputs.count < least ||
+        !*node->inputs.items[0] || !*node->inputs.items[least - 1])
+        return false;
+    precast_value *sequence = value_of(run->env, node->inputs.items[0]);
+    int64_t count = (int64_t)sequence->count, position = count;
+    if (sequence->kind != PRECAST_SEQUENCE)
+        return false;
+    if (place < node->inputs.count && *node->inputs.items[place]) {
+        const precast_value *given = value_of(run->env, node->inputs.items[place]);
+        precast_dtype dtype = given->tensor.dtype;
+        if (given->kind != PRECAST_TENSOR || given->tensor.rank || (dtype != PRECAST_INT64 && dtype != PRECAST_INT32))
+            return false;
+        position = pc_load_scalar(dtype, given->tensor.data, 0).i;
+    }
+    pc_budget *budget = run->evaluator->budget;
+    slot *result = new_slot(arena);
+    if (passes) {
+        fill_slot(result, sequence);
+    } else if (counts) {
+        make_tensor(budget, result, &(precast_tensor){PRECAST_INT64, PRECAST_HOST, .data = &count});
+    } else if (picks) {
+        if (position < -count || position >= count)
+            return false;
+        fill_slot(result, sequence->items[position < 0 ? position + count : position]);
+    } else {
+        precast_value *item = value_of(run->env, node->inputs.items[1]);
+        if (position != count || !count || count >= PC_MAX_NODES || item->kind != PRECAST_TENSOR ||
+            item->tensor.dtype != sequence->tensor.dtype)
+            return false;
+        item = item->release ? item : make_tensor(budget, new_slot(arena), &item->tensor);
+        pc_check(pc_value_append(sequence, item, &result->value));
+    }
+    set_output(run, 0, result->value);
+    return true;
+}
+
+static void run_plain(pc_arena *arena, void *user) {
+    if (!run_on_sequence(arena, user))
+        run_lowered(arena, user);
+}
+
 /* ---- If and Loop ---- */
 
 typedef struct graph_run {
@@ -329,7 +379,7 @@ static void run_node(const evaluator *ev, const environment *env, const pc_node 
     node_run run = {ev, env, node};
     bool is_if = !strcmp(node->op_type, "If"), is_loop = !strcmp(node->op_type, "Loop");
     if (*node->domain || !(is_if || is_loop))
-        pc_check(pc_with_arena(run_lowered, &run));
+        pc_check(pc_with_arena(run_plain, &run));
     else
         pc_check(
             pc_annotate(pc_with_arena(is_if ? run_if : run_loop, &run), "node '%s' (%s)", node->name, node->op_type));
@@ -409,17 +459,8 @@ static void run_model(pc_arena *arena, void *user) {
 
 pc_status pc_eval_model(const pc_model *model, const pc_eval_setup *setup, precast_value *const *inputs,
                         precast_value **outputs, pc_eval_watch_fn *watch, void *user) {
-    evaluator ev = {pc_lowering_setup_for(setup), watch, user};
+    evaluator ev = {pc_lowering_setup_for(setup), watch, user, setup->budget};
     ev.setup.evaluating = true;
     ev.setup.seed = setup->seed;
-    if (setup->memory_limit)
-        PC_TRY(pc_budget_open(setup->memory_limit, &ev.budget));
-    pc_status status = pc_with_arena(run_model, &(model_run){{&ev, NULL, model->graph, inputs}, outputs});
-    size_t wanted = pc_budget_wanted(ev.budget);
-    pc_budget_close(ev.budget);
-    if (!wanted || precast_status_code(status) != PRECAST_OUT_OF_MEMORY)
-        return status;
-    precast_status_free(status);
-    return pc_error(PRECAST_OUT_OF_MEMORY, "late nodes need at least %zu bytes on the host, and memory_limit is %zu",
-                    wanted, setup->memory_limit);
+    return pc_with_arena(run_model, &(model_run){{&ev, NULL, model->graph, inputs}, outputs});
 }

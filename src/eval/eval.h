@@ -10,7 +10,7 @@ typedef struct pc_eval_setup {
     const precast_custom_op *custom_ops;
     int custom_op_count;
     pc_threads *threads; /* may be NULL */
-    size_t memory_limit; /* the most bytes that pc_eval_model holds at one time; 0 for no limit */
+    pc_budget *budget;   /* for all that pc_eval_model holds, its outputs too; may be NULL */
     int64_t seed;        /* for pc_eval_model's random operators, which then draw what a run with this seed does */
     const pc_strings *visible;          /* for pc_lower_model: values that get a tensor of their own; may be NULL */
     struct pc_preparation *preparation; /* for pc_lower_model: the model's named weights; may be NULL */

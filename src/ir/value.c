@@ -121,6 +121,60 @@ precast_status *precast_value_create_sequence(precast_value *const *items, size_
     return NULL;
 }
 
+/* Items of which several sequences each hold the first so many. */
+typedef struct shared_items {
+    atomic_int references;
+    atomic_size_t count;
+    size_t capacity;
+    precast_value *items[];
+} shared_items;
+
+static void release_items(void *owner) {
+    shared_items *shared = owner;
+    if (atomic_fetch_sub(&shared->references, 1) > 1)
+        return;
+    for (size_t i = 0; i < shared->count; i++)
+        precast_value_release(shared->items[i]);
+    pc_free(shared);
+}
+
+/* A new reference to the sequence's items, with the place after them claimed; NULL for lack of memory. */
+static shared_items *claim_next_place(const precast_value *sequence) {
+    shared_items *shared = sequence->release == release_items ? sequence->owner : NULL;
+    size_t count = sequence->count, expected = count;
+    if (shared && count < shared->capacity && atomic_compare_exchange_strong(&shared->count, &expected, count + 1)) {
+        atomic_fetch_add(&shared->references, 1);
+        return shared;
+    }
+    shared = pc_calloc(1, sizeof *shared + 2 * (count + 1) * sizeof(precast_value *));
+    if (!shared)
+        return NULL;
+    atomic_init(&shared->references, 1);
+    atomic_init(&shared->count, count + 1);
+    shared->capacity = 2 * (count + 1);
+    for (size_t i = 0; i < count; i++)
+        shared->items[i] = precast_value_retain(sequence->items[i]);
+    return shared;
+}
+
+pc_status pc_value_append(precast_value *sequence, precast_value *item, precast_value **longer) {
+    *longer = NULL;
+    precast_value *made = new_value(PRECAST_SEQUENCE, 0);
+    shared_items *shared = made ? claim_next_place(sequence) : NULL;
+    if (!shared) {
+        pc_free(made);
+        return pc_out_of_memory();
+    }
+    shared->items[sequence->count] = precast_value_retain(item);
+    made->tensor.dtype = item->tensor.dtype;
+    made->items = shared->items;
+    made->count = sequence->count + 1;
+    made->release = release_items;
+    made->owner = shared;
+    *longer = made;
+    return NULL;
+}
+
 precast_status *precast_value_create_none(precast_value **value) {
     *value = new_value(PRECAST_NONE, 0);
     return *value ? NULL : pc_out_of_memory();
@@ -135,7 +189,7 @@ precast_value *precast_value_retain(precast_value *value) {
 void precast_value_release(precast_value *value) {
     if (!value || atomic_fetch_sub(&value->references, 1) > 1)
         return;
-    for (size_t i = 0; i < value->count; i++)
+    for (size_t i = 0; i < value->count && !value->release; i++)
         precast_value_release(value->items[i]);
     if (value->release)
         value->release(value->owner);

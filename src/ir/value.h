@@ -12,7 +12,7 @@ struct precast_value {
     precast_tensor tensor; /* of a sequence, only `dtype`: PRECAST_UNDEFINED if it is not known */
     precast_value **items;
     size_t count;
-    void (*release)(void *owner); /* frees what `tensor.data` points to; may be NULL */
+    void (*release)(void *owner); /* frees what `tensor.data` points to, or a sequence's items; may be NULL */
     void *owner;
 };
 
@@ -23,6 +23,9 @@ PC_MUST_USE pc_status pc_tensor_bytes(const precast_tensor *tensor, size_t *byte
 /* A value over memory that `release(owner)` frees at the end, or at once if this fails. */
 PC_MUST_USE pc_status pc_value_wrap(const precast_tensor *tensor, void (*release)(void *owner), void *owner,
                                     precast_value **value);
+
+/* A sequence with one more item, in constant time on average. It shares the items of `sequence`, which stays valid. */
+PC_MUST_USE pc_status pc_value_append(precast_value *sequence, precast_value *item, precast_value **longer);
 
 /* Hands a reference to the arena. This and the next raise. */
 precast_value *pc_hold_value(pc_arena *arena, precast_value *value);

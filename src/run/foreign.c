@@ -16,21 +16,41 @@ static pc_status notice_cancel(void *user, const pc_node *node, const char *name
     return pc_check_cancelled(user);
 }
 
+/* Leaves the outputs after the inputs in `operand_values`. `copied` is the bytes of the inputs' copies. */
+static pc_status evaluate(precast_context *context, const pc_stage *stage, size_t copied) {
+    precast_value **inputs = context->operand_values, **outputs = inputs + stage->tasks->step->inputs.count;
+    pc_eval_setup setup = context->runner->eval;
+    setup.seed = (int64_t)((uint64_t)context->seed + context->late_calls * (PC_RUN_NUMBER_MASK + 1));
+    PC_TRY(pc_memory_late_budget(context->memory, &setup.budget));
+    if (!pc_budget_take(setup.budget, copied))
+        return pc_out_of_memory();
+    pc_status status = pc_eval_model(stage->tasks->model, &setup, inputs, outputs, notice_cancel, context);
+    pc_budget_give(setup.budget, copied);
+    return status;
+}
+
 pc_status pc_run_late(precast_context *context, const pc_stage *stage) {
     const pc_step *step = stage->tasks->step;
     pc_datum *datums = &context->frame->datums[stage->first_datum];
-    precast_value **inputs = context->operand_values, **outputs = inputs + step->inputs.count;
+    size_t copied = 0;
     for (int i = 0; i < step->inputs.count; i++) {
         datums[i] = pc_datum_read(context, step->inputs.items[i]);
+        /* The limit leaves out the weights. */
+        copied += datums[i].value || step->inputs.items[i]->storage == PC_CONSTANT ? 0 : pc_datum_bytes(&datums[i]);
         PC_TRY(pc_datum_box(context, &datums[i]));
-        inputs[i] = datums[i].value;
+        context->operand_values[i] = datums[i].value;
     }
-    pc_eval_setup setup = context->runner->eval;
-    setup.memory_limit = (size_t)context->runner->options->memory_limit;
-    setup.seed = (int64_t)((uint64_t)context->seed + ++context->late_calls * (PC_RUN_NUMBER_MASK + 1));
-    PC_TRY(pc_eval_model(stage->tasks->model, &setup, inputs, outputs, notice_cancel, context));
-    for (int i = 0; i < step->outputs.count; i++)
-        datums[step->inputs.count + i] = pc_datum_of_value(outputs[i]);
+    context->late_calls++;
+    pc_status status = evaluate(context, stage, copied);
+    bool shares_limit = !context->device && context->runner->options->memory_limit;
+    if (precast_status_code(status) == PRECAST_OUT_OF_MEMORY && shares_limit) {
+        precast_status_free(status);
+        pc_memory_trim(context->memory);
+        status = evaluate(context, stage, copied);
+    }
+    PC_TRY(pc_memory_explain_late(context->memory, status));
+    for (int i = step->inputs.count; i < step->inputs.count + step->outputs.count; i++)
+        datums[i] = pc_datum_of_value(context->operand_values[i]);
     return write_outputs(context, step, datums);
 }
 

@@ -25,6 +25,7 @@ struct pc_memory {
     pc_device *device;
     pc_stats *stats;
     size_t limit, used;
+    pc_budget *late; /* what this run's late steps hold; NULL before the first, and with no limit */
     uint64_t serial;
     idle_list idle[PC_HEAPS][SIZE_CLASSES];
     pc_buffer *pinned;
@@ -50,8 +51,13 @@ static void account(pc_memory *memory, pc_heap heap, int64_t change) {
     }
 }
 
+/* Late steps work on the host, so on the CPU they share the limit with the rest. */
+static size_t in_use(const pc_memory *memory) {
+    return memory->used + (memory->device ? 0 : pc_budget_held(memory->late));
+}
+
 static bool fits(const pc_memory *memory, pc_heap heap, size_t size) {
-    return !memory->limit || !counts(memory, heap) || memory->used + size <= memory->limit;
+    return !memory->limit || !counts(memory, heap) || in_use(memory) + size <= memory->limit;
 }
 
 static pc_status check_limit(const pc_memory *memory, pc_heap heap, size_t size) {
@@ -59,7 +65,25 @@ static pc_status check_limit(const pc_memory *memory, pc_heap heap, size_t size)
         return NULL;
     return pc_error(PRECAST_OUT_OF_MEMORY,
                     "the request needs at least %zu bytes of working memory, and memory_limit is %zu",
-                    memory->used + size, memory->limit);
+                    in_use(memory) + size, memory->limit);
+}
+
+pc_status pc_memory_late_budget(pc_memory *memory, pc_budget **budget) {
+    if (memory->limit && !memory->late)
+        PC_TRY(pc_budget_open(0, &memory->late));
+    if (memory->late)
+        pc_budget_set_limit(memory->late, memory->limit - (memory->device ? 0 : PC_MIN(memory->used, memory->limit)));
+    *budget = memory->late;
+    return NULL;
+}
+
+pc_status pc_memory_explain_late(const pc_memory *memory, pc_status failure) {
+    size_t wanted = pc_budget_wanted(memory->late);
+    if (!wanted || precast_status_code(failure) != PRECAST_OUT_OF_MEMORY)
+        return failure;
+    precast_status_free(failure);
+    return pc_error(PRECAST_OUT_OF_MEMORY, "late nodes need at least %zu bytes on the host, and memory_limit is %zu",
+                    wanted + (memory->device ? 0 : memory->used), memory->limit);
 }
 
 static pc_memory_kind kind_of(pc_heap heap) {
@@ -192,9 +216,15 @@ static void take_back(pc_memory *memory, pc_buffer *buffer) {
     }
 }
 
-void pc_memory_collect(pc_memory *memory) {
+static void collect_returned(pc_memory *memory) {
     if (atomic_load_explicit(&memory->returned, memory_order_relaxed))
         take_back(memory, atomic_exchange(&memory->returned, NULL));
+}
+
+void pc_memory_collect(pc_memory *memory) {
+    collect_returned(memory);
+    pc_budget_close(memory->late);
+    memory->late = NULL;
 }
 
 /* ---- Arenas ---- */
@@ -293,7 +323,7 @@ static void free_idle(pc_memory *memory) {
 }
 
 void pc_memory_trim(pc_memory *memory) {
-    pc_memory_collect(memory);
+    collect_returned(memory);
     free_idle(memory);
     empty_arena(memory, PC_ON_HOST);
     if (!memory->arenas[PC_ON_DEVICE].pinned)
@@ -306,6 +336,7 @@ void pc_memory_free(pc_memory *memory) {
     take_back(memory, atomic_exchange(&memory->returned, &closed));
     free_idle(memory);
     free_buffers(memory->pinned);
+    pc_budget_close(memory->late);
     empty_arena(memory, PC_ON_HOST);
     empty_arena(memory, PC_ON_DEVICE);
     const region *arena = &memory->arenas[PC_ON_DEVICE];

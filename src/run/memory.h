@@ -39,8 +39,12 @@ static inline void pc_buffer_release(pc_buffer *buffer) {
 /* Turns the only reference to a buffer into a value, which any thread may release at any time. On
  * failure the buffer is released. */
 PC_MUST_USE pc_status pc_buffer_lend(pc_buffer *buffer, const precast_tensor *tensor, precast_value **value);
-/* Takes back the buffers whose values have been released. */
+/* At the start of a run: takes back the buffers whose loans have ended, and stops counting earlier late results. */
 void pc_memory_collect(pc_memory *memory);
+/* What is left of the limit for the run's next late step; NULL if there is no limit. */
+PC_MUST_USE pc_status pc_memory_late_budget(pc_memory *memory, pc_budget **budget);
+/* Consumes a late step's failure, and names the limit if that was the cause. */
+PC_MUST_USE pc_status pc_memory_explain_late(const pc_memory *memory, pc_status failure);
 
 /* Makes a place's arena at least `size` bytes long, and loses its contents. On a device that maps pages
  * its address never changes. */

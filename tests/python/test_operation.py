@@ -90,7 +90,8 @@ def test_a_model_from_memory_is_private_in_the_default_cache(model, tmp_path, mo
 def test_a_capture_without_weights_keeps_only_what_a_build_needs(tmp_path):
     secrets = {"gain": np.float32(1.2345678), "salt": np.array([987654321987, 123456789123])}
     text = """g (float[N,2] x, int64[2] n, string[1] s) => (float[2,N] y, int64[2] m, bool[2] e) {
-        scaled = Mul(x, gain) y = Reshape(scaled, shape) salted = Add(n, salt) m = Div(salted, two) e = Equal(s, words) }"""
+        scaled = Mul(x, gain) y = Reshape(scaled, shape) salted = Add(n, salt)
+        m = Div(salted, two) e = Equal(s, words) }"""
     words, shape = np.array(["swordfish", "hunter2"], object), np.array([2, -1])
     model = make_model(text, **secrets, words=words, shape=shape, two=np.int64(2))
     model.doc_string = "a secret recipe"
