@@ -27,10 +27,15 @@ static lines weights_of(const pc_pass *pass, const pc_step *step) {
     return (lines){element, PC_VAR_COLUMN, matrix.dims[0], matrix.dims[1]};
 }
 
-static lines one_line(const pc_pass *pass, const pc_tensor *tensor) {
-    pc_expr count = pc_shape_elements(pass->pool, &tensor->shape), index[PRECAST_MAX_RANK];
-    pc_unravel(&tensor->shape, pc_var(PC_VAR_DEPTH, count), index);
-    return (lines){pc_element(pass, tensor, index), PC_VAR_ROW, pc_like(count, 1), count};
+/* Along the tensor's last axis. */
+static lines rows_of(const pc_pass *pass, const pc_tensor *tensor) {
+    const pc_shape *shape = &tensor->shape;
+    int last = PC_MAX(shape->rank - 1, 0);
+    pc_shape matrix =
+        PC_SHAPE(pc_shape_product(pass->pool, shape, 0, last), pc_shape_product(pass->pool, shape, last, shape->rank));
+    pc_expr at[] = {pc_var(PC_VAR_ROW, matrix.dims[0]), pc_var(PC_VAR_DEPTH, matrix.dims[1])};
+    pc_expr element = pc_element(pass, tensor, pc_reshape_index(pass->pool, &matrix, at, shape).at);
+    return (lines){element, PC_VAR_ROW, matrix.dims[0], matrix.dims[1]};
 }
 
 static bool is_static(const lines *w) {
@@ -60,26 +65,29 @@ static pc_expr is_between(pc_expr x, double least, double most) {
 
 /* ---- Fitting float16 ---- */
 
-static bool fit_float16(pc_pass *pass, const lines *w) {
-    pc_expr peak = peak_of(w);
-    pc_expr fits = pc_or(pc_le(peak, pc_like(peak, 0)), is_between(peak, LEAST_PEAK, HALF_MAX));
-    return pc_conclude(pass, over_lines(w, PC_AND, fits), "the magnitudes fit float16");
+static const char FIT_CLAIM[] = "the magnitudes fit float16";
+
+static pc_expr fits_float16(pc_expr peak) {
+    return pc_or(pc_le(peak, pc_like(peak, 0)), is_between(peak, LEAST_PEAK, HALF_MAX));
 }
 
 bool pc_fits_float16(pc_pass *pass, const pc_tensor *tensor) {
-    lines all = one_line(pass, tensor);
-    return is_static(&all) && fit_float16(pass, &all);
+    lines rows = rows_of(pass, tensor);
+    return is_static(&rows) &&
+           pc_conclude(pass, fits_float16(over_lines(&rows, PC_MAXIMUM, peak_of(&rows))), FIT_CLAIM);
 }
 
 bool pc_operand_fits_float16(pc_pass *pass, pc_step *step, int position) {
     pc_tensor *tensors[3];
     pc_operand_tensors(pass, step, tensors);
-    lines w = one_line(pass, tensors[position]);
+    lines w = rows_of(pass, tensors[position]);
     if (position == 1 && step->kind != PC_STEP_ATTENTION)
         w = weights_of(pass, step);
     else if (step->kind == PC_STEP_MATMUL)
         w = (lines){step->matmul.a, PC_VAR_ROW, step->domain.dims[PC_VAR_ROW], step->matmul.depth};
-    return is_static(&w) ? fit_float16(pass, &w) : pc_fits_float16(pass, tensors[position]);
+    if (!is_static(&w))
+        return pc_fits_float16(pass, tensors[position]);
+    return pc_conclude(pass, over_lines(&w, PC_AND, fits_float16(peak_of(&w))), FIT_CLAIM);
 }
 
 bool pc_has_tiny_weights(pc_pass *pass, const pc_step *step) {

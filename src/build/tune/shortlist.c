@@ -30,7 +30,7 @@ static bool is_close(const pc_contest *contest, const pc_candidate *candidate, d
 
 static double slack_for(const pc_tuner *t, const pc_contest *contest) {
     if (!t->hot)
-        return 2.5;
+        return t->plan->wide ? 4 : 2.5; /* few engines ever run their wide plan */
     return contest->point->hinted ? 1 : contest->point->weight > 0 ? 1.15 : 1.6;
 }
 
