@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from graphs import Graph
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 MAX_ELEMENTS = 20_000
 
@@ -340,3 +341,58 @@ class AwkwardGraph(RandomGraph):
         )
         self.values.append(Value(first, x.shape))
         return Value(second, x.shape)
+
+
+class ExtremeGraph(RandomGraph):
+    """Adds layers that take an offset out exactly, and is fed values that are hard on rounding."""
+
+    OFFSET = 1e5
+    KINDS = ("huge", "tiny", "far from zero", "of all sizes", "infinite", "NaN")
+
+    def feed(self, kind):
+        feed = self.g.feed(n=self.pick([2, 3]), m=self.pick([4, 7]))
+        for x in feed.values():
+            if kind in ("huge", "tiny"):
+                x *= 1e15 if kind == "huge" else 1e-15
+            elif kind == "far from zero":
+                x += self.OFFSET
+            elif kind == "of all sizes":
+                x *= 10.0 ** self.random.integers(-8, 9, x.shape)
+            else:
+                x.flat[self.random.integers(x.size)] = np.nan if kind == "NaN" else self.pick([np.inf, -np.inf])
+        return feed
+
+    def op_centring(self, _):
+        x = self.pick(self.values[:2])
+        if isinstance(size := x.shape[-1], int):
+            if self.chance(0.5):
+                y = self.g.Sub(self.g.MatMul(x.name, np.eye(size)), np.full(size, self.OFFSET))
+            else:
+                y = self.g.MatMul(x.name, np.eye(size) - np.roll(np.eye(size), 1, 0))
+            return self.pick([self.op_linear, self.op_linear_of_concat, self.op_constant])(Value(y, x.shape))
+
+    def op_two_layers(self, x):
+        if isinstance(size := x.shape[-1], int):
+            return Value(self.g.linear(self.g.linear(x.name, size, 32), 32, size), x.shape)
+
+    def op_layer_norm(self, x):
+        if isinstance(size := x.shape[-1], int):
+            y = self.g.LayerNormalization(x.name, self.g.weights(size), self.g.weights(size))
+            return self.op_linear(Value(y, x.shape))
+
+    def in_float64(self):
+        """The model with the same constants, and float64 wherever it has float32."""
+        model = onnx.load_from_string(self.model)
+        graphs = [model.graph]
+        for graph in graphs:
+            for tensor in graph.initializer:
+                if tensor.data_type == TensorProto.FLOAT:
+                    tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(float), tensor.name))
+            for declared in graph.input:
+                if declared.type.tensor_type.elem_type == TensorProto.FLOAT:
+                    declared.type.tensor_type.elem_type = TensorProto.DOUBLE
+            for attribute in (attribute for node in graph.node for attribute in node.attribute):
+                graphs += [attribute.g] if attribute.HasField("g") else []
+                if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
+                    attribute.i = TensorProto.DOUBLE
+        return model

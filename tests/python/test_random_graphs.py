@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pytest
 from graphs import assert_near
-from random_graphs import AwkwardGraph, RandomGraph
+from random_graphs import AwkwardGraph, ExtremeGraph, RandomGraph
 from support import open_session, reference
 
 import precast
@@ -63,12 +63,31 @@ def test_awkward_graphs_are_answered_or_refused_alike(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nans_and_infinities_go_where_they_do_unfused(seed):
-    """Without the passes that docs/passes.md allows to move them."""
     graph = AwkwardGraph(seed + 2_000_000, length=2 + seed % 6)
-    optimised, unfused = (
-        open_session(graph.model, "mirror", disable_passes=passes) for passes in ("scales,compose,convs,norms", "*")
-    )
+    optimised, unfused = (open_session(graph.model, "mirror", disable_passes=passes) for passes in ("", "*"))
     for name, value in itertools.product("xy", (np.nan, np.inf, -np.inf)):
         feed = graph.g.feed(n=2, m=4)
         feed[name].flat[graph.random.integers(feed[name].size)] = value
         assert_alike(optimised, unfused, feed)
+
+
+def assert_as_accurate(found, unfused, exact):
+    """Where the unfused plan has float64's NaN or infinity so must this, and elsewhere no more than a few times its
+    error. Where float32 itself has overflowed, nothing is asked."""
+    special = ~np.isfinite(exact) & ((unfused == exact) | (np.isnan(unfused) & np.isnan(exact)))
+    np.testing.assert_array_equal(found[special], unfused[special])
+    finite = np.isfinite(exact) & np.isfinite(unfused)
+    ours, theirs = (np.linalg.norm(y[finite] - exact[finite]) for y in (found, unfused))
+    assert ours <= 8 * theirs + 2e-6 * np.linalg.norm(exact[finite]) + 1e-30
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_extreme_values_lose_no_more_than_they_do_unfused(device, seed):
+    graph = ExtremeGraph(seed + 3_000_000, length=2 + seed % 6)
+    optimised, unfused = (open_session(graph.model, device, disable_passes=passes) for passes in ("", "*"))
+    exact = open_session(graph.in_float64(), disable_passes="*")
+    for kind in graph.KINDS:
+        feed = graph.feed(kind)
+        expected = exact.run(None, {name: x.astype(np.float64) for name, x in feed.items()})
+        for outputs in zip(optimised.run(None, feed), unfused.run(None, feed), expected, strict=True):
+            assert_as_accurate(*outputs)
