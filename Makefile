@@ -68,6 +68,7 @@ test-serve: build
 
 test-models: build
 	$(PYTHON) -m pip install -q -r tests/models/requirements.txt
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/optimum -r tests/models/optimum-requirements.txt
 	$(PYTEST) tests/models
 	PRECAST_TEST_HUGE=1 $(PYTEST) -k 'huge_table or huge_output'
 

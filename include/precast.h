@@ -452,7 +452,8 @@ PRECAST_CHECKED precast_status *precast_run(precast_context *context);
 /* Returns once the work is in the stream and the outputs' shapes are known. It may be called inside
  * the caller's own stream capture if the model never needs the host. */
 PRECAST_CHECKED precast_status *precast_enqueue(precast_context *context);
-/* Waits for enqueued runs and reports an index that was out of range in them. */
+/* Waits for enqueued runs and reports an index that was out of range in them. If one has overflowed under
+ * precision=fp16, this repeats it in float32 where that is safe, and otherwise fails: docs/precision.md. */
 PRECAST_CHECKED precast_status *precast_wait(precast_context *context);
 /* The same if a run has failed by now. Otherwise it returns at once, and the runs may go on. */
 PRECAST_CHECKED precast_status *precast_poll(precast_context *context);

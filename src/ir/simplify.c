@@ -216,6 +216,14 @@ pc_expr pc_make_access(pc_op op, pc_class type, int tensor, const pc_expr *args,
     return pc_intern_bounded(args[0]->pool, op, type, (pc_scalar){.i = tensor}, args, count, lo, hi);
 }
 
+/* To the other constructors a constant 0 is no term at all. But adding it turns -0 into +0, whose reciprocal has the
+ * other sign. A sum of products is not -0 to begin with. */
+static pc_expr sum_as_written(pc_expr a, pc_expr b) {
+    pc_expr zero = is_number(a, 0) ? a : b, other = zero == a ? b : a;
+    bool counts = is_number(zero, 0) && !signbit(zero->value.f) && other->op != PC_ACC && other->type == zero->type;
+    return counts ? fold(PC_ADD, zero->type, (pc_scalar){0}, (pc_expr[]){other, zero}, 2) : pc_add(a, b);
+}
+
 pc_expr pc_make(pc_pool *pool, pc_op op, pc_class type, pc_scalar value, const pc_expr *args, int count) {
     switch (op) {
     case PC_CONST:
@@ -242,6 +250,8 @@ pc_expr pc_make(pc_pool *pool, pc_op op, pc_class type, pc_scalar value, const p
         return pc_bits((precast_dtype)value.i, args[0]);
     case PC_UNBITS:
         return pc_unbits((precast_dtype)value.i, args[0]);
+    case PC_ADD:
+        return sum_as_written(args[0], args[1]);
     default:
         return count == 1 ? pc_unary(op, args[0]) : pc_binary(op, args[0], args[1]);
     }

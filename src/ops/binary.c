@@ -73,7 +73,7 @@ static void lower_arithmetic(pc_lower *l) {
     if (op == PC_DIV)
         give_division(l, &x, quotient(&x));
     else
-        give(l, &x, op == PC_SUB ? pc_sub(x.a, x.b) : pc_binary(op, x.a, x.b));
+        give(l, &x, pc_make(l->pool, op, x.a->type, (pc_scalar){0}, (pc_expr[]){x.a, x.b}, 2));
 }
 
 /* The remainder with the divisor's sign, from fmod's. */

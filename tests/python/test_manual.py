@@ -31,7 +31,7 @@ NOT_RUN = {
     "LD_LIBRARY_PATH=build/tests/emulator ": "make test-emulator",
 }
 # The model of that page overflows in fp16.
-MUST_FAIL = "precast run model.onnx --input input.npz --precision fp16 --check"
+MUST_FAIL = "precast run model.onnx --input input.npz --precision fp16 --overflow-check=off --check"
 
 # What the pages take for granted.
 

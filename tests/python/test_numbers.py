@@ -5,6 +5,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import onnx
 import pytest
 from graphs import Graph, labels_of
 from support import check, make_model, open_session, random, reference, relative_error
@@ -189,6 +190,19 @@ def test_a_constant_or_a_size_of_zero_is_no_divisor(device):
         session.run(None, {"x": random(0), "a": np.int64([4])})
     assert session.run(None, {"x": random(0), "a": np.int64([])})[0].size == 0
     assert session.run(None, {"x": random(2), "a": np.int64([4])})[0].tolist() == [2]
+
+
+def test_adding_zero_gives_zero_its_sign(device):
+    text = "g (float[N] x) => (float[N] y) <float zero = {0}> { sum = Add(x, zero) y = Reciprocal(sum) }"
+    assert open_session(text, device).run(None, {"x": np.float32([-0.0, 0])})[0].tolist() == [np.inf, np.inf]
+
+
+def test_bfloat16_divides_at_both_ends_of_its_range(device):
+    text = "g (bfloat16[N] a, bfloat16[N] b) => (bfloat16[N] y) { y = Div(a, b) }"
+    bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+    b = np.float32([2.0**127, 2.0**-128]).astype(bfloat16)
+    (y,) = open_session(text, device, precision="tf32").run(None, {"a": b, "b": b})
+    assert y.astype(np.float32).tolist() == [1, 1]
 
 
 # ---- Where NaNs and infinities land ----

@@ -135,6 +135,9 @@ static const char *check_formula(const formula *f) {
 
 static const char *approximate_division(const formula *f) {
     pc_expr divisor = f->x->args[1];
+    /* The hardware's reciprocal flushes at both ends of the range, which bfloat16 reaches. */
+    if (divisor->op == PC_LOAD && pc_writer_tensor(f->w, divisor)->dtype == PRECAST_BFLOAT16)
+        return NULL;
     const char *dividend = arg(f, 0);
     if (pc_is_const(divisor) && isnormal((float)(1 / divisor->value.f)))
         return pc_format(f->w->arena, "%s * %s", dividend,
