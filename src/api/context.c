@@ -66,10 +66,11 @@ precast_status *precast_set_output(precast_context *context, size_t index, void 
 
 static pc_status run(precast_context *context, bool wait) {
     PC_TRY(check_idle(context));
+    pc_enter_gate(context);
     pc_watched_run watched = pc_capture_before_run(context->engine->capture, context);
     pc_status status = pc_run_request(context, wait);
     pc_capture_after_run(&watched, status);
-    return status;
+    return pc_leave_gate(context, status);
 }
 
 precast_status *precast_run(precast_context *context) {
@@ -83,12 +84,15 @@ precast_status *precast_enqueue(precast_context *context) {
 precast_status *precast_profile(precast_context *context, char **json) {
     *json = NULL;
     PC_TRY(check_idle(context));
-    return pc_profile_request(context, json);
+    pc_enter_gate(context);
+    return pc_leave_gate(context, pc_profile_request(context, json));
 }
 
 precast_status *precast_wait(precast_context *context) {
     PC_TRY(check_idle(context));
-    return pc_wait_for_requests(context);
+    /* It may repeat a run. */
+    pc_enter_gate(context);
+    return pc_leave_gate(context, pc_wait_for_requests(context));
 }
 
 precast_status *precast_poll(precast_context *context) {
@@ -133,7 +137,8 @@ precast_status *precast_prepare(precast_context *context, const precast_tensor *
     PC_TRY(check_idle(context));
     if (!inputs && context->input_count)
         return pc_error(PRECAST_INVALID_ARGUMENT, "the list of inputs is NULL");
-    return pc_prepare_request(context, inputs);
+    pc_enter_gate(context);
+    return pc_leave_gate(context, pc_prepare_request(context, inputs));
 }
 
 precast_status *precast_trim(precast_context *context) {

@@ -19,7 +19,11 @@ struct pc_capture {
     char *path;
     struct stat file;
 
+    pc_capture_source (*present)(pc_arena *arena, void *user);
+    void *present_user;
+
     pthread_mutex_t lock;
+    int64_t version; /* of the weights that the last run saw */
     pc_recorder *current[ROLES];
     pc_recorder *newest; /* of all; other threads may still be in a run with one that was replaced */
 
@@ -148,9 +152,14 @@ static void write_start(pc_arena *scratch, void *user) {
     const pc_capture *capture = job->capture;
     claim_folder(scratch, job->recorder);
     pc_capture_source source = job->source ? *job->source : late_source(capture);
+    pc_capture_result result = capture->result;
+    if (capture->version && !job->recorder->omit_weights) {
+        source = capture->present(scratch, capture->present_user);
+        result.file = (pc_bytes){0};
+    }
     pc_record_source(scratch, job->recorder, capture->options, &source);
     if (!job->source)
-        pc_record_result(scratch, job->recorder, &capture->result, NULL);
+        pc_record_result(scratch, job->recorder, &result, NULL);
 }
 
 static void start_in_arena(void *user) {
@@ -166,6 +175,7 @@ static pc_recorder *start_recorder(pc_capture *capture, int role, const pc_captu
     recorder->kept_blobs.arena = &recorder->arena;
     recorder->log_level = capture->options->log_level;
     recorder->process = getpid();
+    recorder->version = capture->version;
     recorder->older = capture->newest;
     capture->newest = recorder;
 
@@ -185,14 +195,17 @@ static pc_recorder *start_recorder(pc_capture *capture, int role, const pc_captu
 }
 
 /* The child of a fork records under a number of its own. */
-static void update_recorders(pc_capture *capture, const pc_capture_source *source, pc_recorder *recorders[ROLES]) {
+static void update_recorders(pc_capture *capture, const pc_capture_source *source, int64_t version,
+                             pc_recorder *recorders[ROLES]) {
     pthread_mutex_lock(&capture->lock);
+    capture->version = version;
     for (int role = OWN; role < ROLES; role++) {
         int number = role == OWN ? 0 : atomic_load(&session.number);
         pc_recorder *recorder = capture->current[role];
         if (role == OWN ? !capture->options->capture : !number)
             recorder = NULL;
-        else if (!recorder || recorder->session != number || recorder->process != getpid())
+        else if (!recorder || recorder->session != number || recorder->process != getpid() ||
+                 (recorder->version != version && !recorder->omit_weights))
             recorder = start_recorder(capture, role, source);
         recorders[role] = capture->current[role] = recorder;
     }
@@ -212,7 +225,7 @@ pc_capture *pc_capture_begin(const precast_options *options, const pc_capture_so
     if (source->path && realpath(source->path, resolved) && !stat(resolved, &capture->file))
         capture->path = pc_strdup(*source->path == '/' ? source->path : resolved);
     pc_recorder *recorders[ROLES];
-    update_recorders(capture, source, recorders);
+    update_recorders(capture, source, 0, recorders);
     return capture;
 }
 
@@ -238,6 +251,14 @@ void pc_capture_end(pc_capture *capture, const pc_capture_result *result, const 
     for (int role = OWN; role < ROLES; role++)
         if (capture->current[role])
             pc_recorder_try(capture->current[role], end_in_arena, &(ending){capture->current[role], result, status});
+}
+
+void pc_capture_follow_weights(pc_capture *capture, pc_capture_source (*present)(pc_arena *arena, void *user),
+                               void *user) {
+    if (capture) {
+        capture->present = present;
+        capture->present_user = user;
+    }
 }
 
 void pc_capture_free(pc_capture *capture) {
@@ -271,7 +292,7 @@ pc_watched_run pc_capture_before_run(pc_capture *capture, precast_context *conte
         is_in_callers_graph(context))
         return run;
     pc_recorder *recorders[ROLES];
-    update_recorders(capture, NULL, recorders);
+    update_recorders(capture, NULL, context->seat.version, recorders);
     for (int role = OWN; role < ROLES; role++)
         run.records[role] = recorders[role] ? pc_request_begin(recorders[role], context) : NULL;
     return run;

@@ -30,6 +30,10 @@ typedef struct pc_capture_result {
 pc_capture *pc_capture_begin(const precast_options *options, const pc_capture_source *source);
 /* After the build or load, with its status. */
 void pc_capture_end(pc_capture *capture, const pc_capture_result *result, const precast_status *status);
+/* Once an engine's weights have been swapped, its requests go to a new record, whose source `present` gives. That
+ * function may raise, and is called inside a run. */
+void pc_capture_follow_weights(pc_capture *capture, pc_capture_source (*present)(pc_arena *arena, void *user),
+                               void *user);
 void pc_capture_free(pc_capture *capture);
 
 /* An engine's own capture, and the process's. */

@@ -17,6 +17,7 @@ typedef struct pc_recorder {
     int64_t limit;
     int session; /* the number of the process's capture that it serves; 0 for the engine's own */
     pid_t process;
+    int64_t version; /* of the weights; 0 for those that the engine was opened with */
     struct pc_recorder *older;
     atomic_bool stopped;
 

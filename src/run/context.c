@@ -8,7 +8,11 @@ static void make_frame(precast_context *context, pc_frame *frame, const pc_routi
     size_t tensors = (size_t)routine->plan->tensors.count;
     frame->symbols = PC_ARRAY(arena, pc_scalar, routine->plan->symbols.count);
     frame->registers = pc_copy(arena, routine->registers.items, (size_t)routine->registers.count * sizeof(pc_scalar));
-    frame->addresses = pc_copy(arena, routine->constants, tensors * sizeof(void *));
+    /* A swap may be under way, so the addresses of named weights wait for the gate. */
+    frame->addresses = PC_ARRAY(arena, void *, tensors);
+    for (size_t id = 0; id < tensors; id++)
+        if (routine->plan->tensors.items[id] && !routine->plan->tensors.items[id]->weight)
+            frame->addresses[id] = routine->constants[id];
     if (context->device && context->device->host_view)
         frame->views = PC_ARRAY(arena, void *, tensors);
     frame->buffers = PC_ARRAY(arena, pc_buffer *, tensors);
@@ -57,6 +61,7 @@ static pc_status set_up_device(precast_context *context) {
 
 static pc_status set_up(precast_context *context) {
     const pc_runner *runner = context->runner;
+    pc_seat_add(runner->gate, &context->seat);
     PC_TRY(pc_catch(make_arrays, context));
     PC_TRY(pc_memory_create(runner->device, (size_t)runner->options->memory_limit, runner->stats, &context->memory));
     return context->device ? set_up_device(context) : NULL;
@@ -91,6 +96,7 @@ static pc_status drain(precast_context *context) {
 
 void pc_context_free(precast_context *context) {
     precast_status_free(drain(context));
+    pc_seat_remove(&context->seat, context->device);
     pc_release_results(context);
     pc_release_staged_inputs(context);
     for (int i = 0; i < context->input_count; i++)

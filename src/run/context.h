@@ -114,6 +114,7 @@ struct precast_context {
     pc_device *device;
     pc_arena arena;
     pc_memory *memory;
+    pc_seat seat;
 
     /* Bindings. */
     int input_count, output_count;

@@ -12,13 +12,13 @@ typedef struct pc_seat {
     pc_latch inside;
     pc_event *enqueued;    /* follows the last work that the context did not wait for; NULL before any */
     struct pc_seat *outer; /* that of the run whose hook or operator started this one */
-    unsigned version;      /* of the weights whose addresses its frames hold */
+    int64_t version;       /* of the weights whose addresses its frames hold; -1 for none */
 } pc_seat;
 
 typedef struct pc_gate {
     pc_latch closed;
     pc_seat *seats;
-    unsigned version; /* of the weights; it changes only while the gate is closed */
+    int64_t version; /* of the weights; it changes only while the gate is closed */
 } pc_gate;
 
 void pc_seat_add(pc_gate *gate, pc_seat *seat);
