@@ -28,7 +28,8 @@ find_package(ZLIB REQUIRED)
 find_library(JANSSON jansson REQUIRED)
 find_library(XXHASH xxhash REQUIRED)
 find_library(ZIP zip REQUIRED)
-set(dependencies ${JANSSON} ${XXHASH} ${ZIP} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
+find_library(PCRE2 pcre2-8 REQUIRED)
+set(dependencies ${JANSSON} ${XXHASH} ${ZIP} ${PCRE2} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS} m)
 
 # Only NVIDIA's headers are needed to build: its libraries are opened at run time.
 include(cmake/wheel_headers.cmake)

@@ -143,7 +143,7 @@ REFUSED: dict[str, tuple[Maker, str]] = {
         lambda: parse("g (float[1000000000] x) => (seq(float[1]) y) { y = SplitToSequence(x) }"),
         "limit of 500000",
     ),
-    "pattern steps": (lambda: pattern("((a{1000}){1000}){1000}"), "limit of 20000"),
+    "pattern steps": (lambda: pattern("((a{1000}){1000}){1000}"), "limit of 64 KiB"),
     "pattern repeats": (lambda: pattern("a{1001}"), "limit of 1000"),
     "pattern groups": (lambda: pattern("(" * 100_000), "limit of 64"),
 }

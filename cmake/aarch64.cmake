@@ -1,5 +1,5 @@
 # Cross-compiles for 64-bit Arm, such as Jetson: cmake -S . -B build/aarch64 --toolchain cmake/aarch64.cmake
-# The arm64 builds of Jansson, xxHash and zlib come from Debian's multiarch folders or CMAKE_PREFIX_PATH.
+# The arm64 builds of the libraries that Precast uses come from Debian's multiarch folders or CMAKE_PREFIX_PATH.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

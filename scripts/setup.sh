@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(build-essential clang clang-format clang-tidy cmake ninja-build pkg-config python3-dev python3-venv
-          libcmocka-dev libdlpack-dev libdnnl-dev libjansson-dev libxxhash-dev libzip-dev zlib1g-dev)
+          libcmocka-dev libdlpack-dev libdnnl-dev libjansson-dev libpcre2-dev libxxhash-dev libzip-dev zlib1g-dev)
 missing=()
 for package in "${packages[@]}"; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")

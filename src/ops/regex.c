@@ -1,345 +1,199 @@
-/* Regular expressions for RegexFullMatch, as a Thompson automaton. The C library's regcomp has another
- * syntax, and a hostile pattern can make it take exponential time and memory. */
+/* Regular expressions for RegexFullMatch. ONNX gives them RE2's syntax. PCRE2 parses and matches them, with its
+ * automaton, which never backtracks. This file only respells what the two read differently, and refuses what RE2 lacks,
+ * such as lookaheads, since the automaton would take more than linear time for those. */
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <ctype.h>
+#include <pcre2.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/utf8.h"
 #include "ops/strings.h"
 
-#define MAX_INSTRUCTIONS 20000
-#define MAX_REPEATS 1000
-#define MAX_GROUP_NESTING 64
-#define NONE UINT32_MAX /* before and after the text */
-
-typedef struct range {
-    uint32_t first, last;
-} range;
-
-typedef PC_VEC(range) ranges;
-
-/* Targets are relative, so that a piece of code can be moved and repeated. */
-typedef struct instruction {
-    enum { TAKE, FORK, JUMP, AT_START, AT_END, AT_BOUNDARY } kind;
-    int target;   /* of FORK, which also goes on to the next instruction, and of JUMP */
-    bool negated; /* for TAKE and AT_BOUNDARY */
-    ranges set;
-} instruction;
-
-typedef PC_VEC(instruction) code;
+enum { MAX_REPEATS = 1000, MAX_GROUP_NESTING = 64, FIRST_WORKSPACE = 1024, MAX_WORKSPACE = 1 << 20 };
 
 struct pc_regex {
-    code code;
-    int *states, *pending;
-    int64_t *seen_at; /* the step at which each instruction was last reached */
-    int64_t step;
+    pc_lower *l;
+    pcre2_code *code;
+    pcre2_match_data *found;
+    int *workspace; /* for the automaton's states */
+    size_t room;
 };
 
-typedef struct parser {
-    pc_lower *l;
-    precast_string rest;
-    bool any_case, dot_takes_newline;
-    int depth;
-} parser;
+/* ---- From RE2's spelling to PCRE2's ---- */
 
-static const range digits[] = {{'0', '9'}}, spaces[] = {{'\t', '\n'}, {'\f', '\r'}, {' ', ' '}};
-static const range word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-
-static bool holds(const range *set, int count, uint32_t c) {
-    for (int i = 0; i < count; i++)
-        if (c >= set[i].first && c <= set[i].last)
-            return true;
-    return false;
+/* The length of the escape at `at`. */
+static size_t escape_length(pc_lower *l, const char *at) {
+    if (!at[1])
+        pc_invalid(l, "the pattern ends inside an escape");
+    if (at[1] == 'Q')
+        return strstr(at, "\\E") ? (size_t)(strstr(at, "\\E") - at) + 2 : strlen(at);
+    if (strchr("xpP", at[1]) && at[2] == '{')
+        return strcspn(at, "}") + (strchr(at, '}') != NULL);
+    if (at[1] == 'x' && !(isxdigit((unsigned char)at[2]) && isxdigit((unsigned char)at[3])))
+        pc_invalid(l, "the pattern has a malformed \\x escape");
+    if (isalnum((unsigned char)at[1]) && !strchr("0afnrtvxpPdDsSwWbBAz", at[1]))
+        pc_unsupported(l, "the escape \\%c is not supported in a pattern", at[1]);
+    return at[1] == 'x' ? 4 : at[1] == '0' ? 1 + strspn(at + 1, "01234567") : strnlen(at, strchr("pP", at[1]) ? 3 : 2);
 }
 
-static bool peek(const parser *p, const char *text) {
-    return p->rest.size >= strlen(text) && !memcmp(p->rest.data, text, strlen(text));
+/* In RE2 \v is the vertical tab alone, and that is no space. */
+static const char *copy_escape(pc_lower *l, pc_text *out, const char *at, bool in_class) {
+    size_t length = escape_length(l, at);
+    const char *members = at[1] == 'v'   ? "\\x0b-\\x0b"
+                          : at[1] == 's' ? "\\t\\n\\f\\r - "
+                          : at[1] == 'S' ? "\\x00-\\x08\\x0b\\x0e-\\x1f!-\\x{10ffff}"
+                                         : NULL;
+    if (members)
+        pc_print(out, in_class ? "%s" : "[%s]", in_class && at[1] == 'v' ? "\\x0b" : members);
+    else
+        pc_append(out, at, length);
+    return at + length;
 }
 
-static bool consume(parser *p, const char *text) {
-    if (!peek(p, text))
-        return false;
-    p->rest.data += strlen(text);
-    p->rest.size -= strlen(text);
-    return true;
-}
-
-static uint32_t next(parser *p) {
-    if (!p->rest.size)
-        pc_invalid(p->l, "the pattern ends inside a group, a class or an escape");
-    return pc_next_code_point(&p->rest);
-}
-
-static void emit(parser *p, code *out, instruction added) {
-    if (out->count == MAX_INSTRUCTIONS)
-        pc_fail(PRECAST_LIMIT, "the pattern expands past the limit of %d steps", MAX_INSTRUCTIONS);
-    PC_PUSH(p->l->arena, *out, added);
-}
-
-static void append(parser *p, code *out, code piece) {
-    for (int i = 0; i < piece.count; i++)
-        emit(p, out, piece.items[i]);
-}
-
-/* ---- Characters and classes ---- */
-
-static void add_range(parser *p, ranges *set, uint32_t first, uint32_t last) {
-    PC_PUSH(p->l->arena, *set, (range){first, last});
-    for (uint32_t c = PC_MAX(first, 'A'); p->any_case && c <= PC_MIN(last, 'z'); c++)
-        if (c <= 'Z' || c >= 'a')
-            PC_PUSH(p->l->arena, *set, (range){c ^ 0x20, c ^ 0x20});
-}
-
-/* \d, \s, \w and their opposites. */
-static bool parse_named_class(parser *p, ranges *set) {
-    static const struct {
-        const char *name, *opposite;
-        const range *set;
-        int count;
-    } classes[] = {{"\\d", "\\D", digits, PC_COUNT(digits)},
-                   {"\\s", "\\S", spaces, PC_COUNT(spaces)},
-                   {"\\w", "\\W", word, PC_COUNT(word)}};
-    if (peek(p, "[:"))
-        pc_unsupported(p->l, "classes such as [:alpha:] are not supported in a pattern");
-    for (int i = 0; i < PC_COUNT(classes); i++) {
-        const range *own = classes[i].set;
-        int count = classes[i].count;
-        if (consume(p, classes[i].name)) {
-            for (int j = 0; j < count; j++)
-                PC_PUSH(p->l->arena, *set, own[j]);
-            return true;
-        }
-        if (consume(p, classes[i].opposite)) {
-            for (int j = 0; j <= count; j++)
-                PC_PUSH(p->l->arena, *set,
-                        (range){j ? own[j - 1].last + 1 : 0, j < count ? own[j].first - 1 : PC_LAST_CODE_POINT});
-            return true;
-        }
+static const char *copy_class(pc_lower *l, pc_text *out, const char *at) {
+    const char *first = at + 1 + (at[1] == '^');
+    pc_append(out, at, (size_t)(first - at));
+    for (at = first; *at && (*at != ']' || at == first);) {
+        const char *named = strncmp(at, "[:", 2) ? NULL : strstr(at, ":]");
+        size_t length = named ? (size_t)(named - at) + 2 : 1;
+        if (*at != '\\')
+            pc_append(out, at, length);
+        at = *at == '\\' ? copy_escape(l, out, at, true) : at + length;
     }
-    return false;
+    pc_append(out, at, *at != 0);
+    return at + (*at != 0);
 }
 
-static uint32_t parse_hexadecimal(parser *p) {
-    bool braced = consume(p, "{");
-    uint32_t value = 0;
-    for (int i = 0; braced ? !consume(p, "}") : i < 2; i++) {
-        uint32_t c = next(p), letter = (c | 0x20) - 'a';
-        if ((letter > 5 && !holds(digits, 1, c)) || i == 6)
-            pc_invalid(p->l, "the pattern has a malformed \\x escape");
-        value = value * 16 + (letter > 5 ? c - '0' : letter + 10);
+static const char *copy_group_start(pc_lower *l, pc_text *out, const char *at) {
+    size_t length = 1;
+    if (!strncmp(at, "(?P<", 4) || (!strncmp(at, "(?<", 3) && !strchr("=!*", at[3])))
+        length = strcspn(at, ">");
+    else if (at[1] == '?' && strchr(":)", at[2 + strspn(at + 2, "imsU-")]))
+        length = 2;
+    else if (at[1] == '?' || at[1] == '*')
+        pc_unsupported(l, "a pattern's groups may only have a name, or set the flags i, m, s and U");
+    pc_append(out, at, length);
+    return at + length;
+}
+
+/* The length of the repeat at `at`; 0 if there is none. Braces that hold no count are ordinary characters. */
+static size_t repeat_length(const char *at) {
+    static const char digits[] = "0123456789";
+    if (*at != '{')
+        return *at && strchr("*+?", *at);
+    const char *most = at + 1 + strspn(at + 1, digits), *end = most + (*most == ',');
+    end += strspn(end, digits);
+    if (most == at + 1 || *end != '}')
+        return 0;
+    if (strtoul(at + 1, NULL, 10) > MAX_REPEATS || (*most == ',' && strtoul(most + 1, NULL, 10) > MAX_REPEATS))
+        pc_fail(PRECAST_LIMIT, "the pattern repeats more often than the limit of %d", MAX_REPEATS);
+    return (size_t)(end - at) + 1;
+}
+
+static const char *copy_item(pc_lower *l, pc_text *out, const char *at) {
+    uint32_t code;
+    if (*at == '\\')
+        return copy_escape(l, out, at, false);
+    if (*at == '[' || *at == '(')
+        return (*at == '[' ? copy_class : copy_group_start)(l, out, at);
+    if (*at == '$') { /* PCRE2's own also matches before a last line break; under PCRE2_NOTEOL, only with the flag m */
+        pc_print(out, "(?:$|\\z)");
+        return at + 1;
     }
-    return value;
+    size_t length = pc_read_code_point(at, strnlen(at, 4), &code);
+    pc_print(out, "%s%.*s", *at == '{' && !repeat_length(at) ? "\\" : "", (int)length, at);
+    return at + length;
 }
 
-static uint32_t parse_character(parser *p) {
-    static const char letters[] = "afnrtv", controls[] = "\a\f\n\r\t\v";
-    if (!consume(p, "\\"))
-        return next(p);
-    if (consume(p, "x"))
-        return parse_hexadecimal(p);
-    uint32_t c = next(p);
-    if (c == '_' || !holds(word, PC_COUNT(word), c))
-        return c;
-    const char *letter = strchr(letters, (int)c);
-    if (!letter)
-        pc_unsupported(p->l, "the escape \\%c is not supported in a pattern", (int)c);
-    return (uint32_t)controls[letter - letters];
-}
-
-static instruction parse_class(parser *p) {
-    instruction take = {TAKE, .negated = consume(p, "^")};
-    do {
-        if (parse_named_class(p, &take.set))
-            continue;
-        uint32_t first = parse_character(p), last = !peek(p, "-]") && consume(p, "-") ? parse_character(p) : first;
-        if (last < first)
-            pc_invalid(p->l, "the pattern has a range that runs backwards");
-        add_range(p, &take.set, first, last);
-    } while (!consume(p, "]"));
-    return take;
-}
-
-static instruction parse_single(parser *p) {
-    instruction take = {TAKE};
-    if (consume(p, "^") || consume(p, "\\A"))
-        return (instruction){AT_START};
-    if (consume(p, "$") || consume(p, "\\z"))
-        return (instruction){AT_END};
-    if (consume(p, "\\b"))
-        return (instruction){AT_BOUNDARY};
-    if (consume(p, "\\B"))
-        return (instruction){AT_BOUNDARY, .negated = true};
-    if (consume(p, "["))
-        return parse_class(p);
-    if (peek(p, "*") || peek(p, "+") || peek(p, "?"))
-        pc_invalid(p->l, "the pattern repeats nothing");
-    if (consume(p, ".")) {
-        take.negated = true;
-        if (!p->dot_takes_newline)
-            add_range(p, &take.set, '\n', '\n');
-    } else if (!parse_named_class(p, &take.set)) {
-        uint32_t c = parse_character(p);
-        add_range(p, &take.set, c, c);
+static const char *respell(pc_lower *l, const char *at) {
+    pc_text out = {.arena = l->arena}, item = {.arena = l->arena};
+    while (*at) {
+        bool is_character = !strchr("()|*+?", *at) && strncmp(at, "\\Q", 2) != 0;
+        item.length = 0;
+        at = copy_item(l, &item, at);
+        size_t repeat = repeat_length(at);
+        if (repeat && at[repeat] == '+')
+            pc_invalid(l, "the pattern repeats a repeat");
+        /* For a character that repeats without end, the automaton keeps a state for each count so far, and so takes
+         * quadratic time. For a group it keeps one. */
+        bool is_endless = *at == '+' || (repeat > 2 && at[repeat - 2] == ',');
+        pc_print(&out, is_endless && is_character ? "(?:%s)%.*s" : "%s%.*s", item.data, (int)repeat, at);
+        at += repeat;
     }
-    return take;
+    return pc_text_string(&out);
 }
 
-/* ---- Structure ---- */
+/* ---- Compiling and matching ---- */
 
-static code parse_alternatives(parser *p);
-
-static code parse_group(parser *p) {
-    parser outer = *p;
-    if (++p->depth > MAX_GROUP_NESTING)
+_Noreturn static void refuse(pc_lower *l, int error) {
+    PCRE2_UCHAR cause[256];
+    pcre2_get_error_message(error, cause, sizeof cause);
+    if (error == PCRE2_ERROR_HEAP_FAILED || error == PCRE2_ERROR_NOMEMORY)
+        pc_raise(pc_out_of_memory());
+    if (error == PCRE2_ERROR_PARENTHESES_NEST_TOO_DEEP)
         pc_fail(PRECAST_LIMIT, "the pattern nests deeper than the limit of %d", MAX_GROUP_NESTING);
-    if (consume(p, "?P<")) {
-        while (next(p) != '>')
-            continue;
-    } else if (consume(p, "?")) {
-        for (uint32_t flag = next(p); flag != ':'; flag = next(p)) {
-            if (flag == ')') { /* the flags last to the end of the group around */
-                p->depth--;
-                return (code){0};
-            }
-            if (flag != 'i' && flag != 's')
-                pc_unsupported(p->l, "a pattern's groups may set only the flags i and s");
-            *(flag == 'i' ? &p->any_case : &p->dot_takes_newline) = true;
-        }
-    }
-    code inside = parse_alternatives(p);
-    next(p);
-    outer.rest = p->rest;
-    *p = outer;
-    return inside;
+    if (error == PCRE2_ERROR_PATTERN_TOO_LARGE || error == PCRE2_ERROR_DFA_WSSIZE)
+        pc_fail(PRECAST_LIMIT, "the pattern expands past the limit of 64 KiB");
+    pc_invalid(l, "the pattern is malformed: %s", (const char *)cause);
 }
 
-/* -1 if there are no digits. */
-static int parse_count(parser *p) {
-    int count = -1;
-    while (p->rest.size && holds(digits, 1, (unsigned char)*p->rest.data)) {
-        count = PC_MAX(count, 0) * 10 + (int)(next(p) - '0');
-        if (count > MAX_REPEATS)
-            pc_fail(PRECAST_LIMIT, "the pattern repeats more often than the limit of %d", MAX_REPEATS);
-    }
-    return count;
+static void free_regex(void *resource) {
+    pc_regex *regex = resource;
+    pcre2_match_data_free(regex->found);
+    pcre2_code_free(regex->code);
 }
 
-/* `most` is -1 for no limit. Braces that hold no count are ordinary characters. */
-static bool parse_repeat(parser *p, int *least, int *most) {
-    precast_string start = p->rest;
-    *least = peek(p, "+");
-    *most = peek(p, "?") ? 1 : -1;
-    if (consume(p, "*") || consume(p, "+") || consume(p, "?"))
-        return true;
-    if (!consume(p, "{"))
-        return false;
-    *least = parse_count(p);
-    *most = consume(p, ",") ? parse_count(p) : *least;
-    if (*least >= 0 && consume(p, "}"))
-        return true;
-    p->rest = start;
-    return false;
-}
-
-static void parse_term(parser *p, code *out) {
-    code atom = {0};
-    if (consume(p, "("))
-        atom = parse_group(p);
-    else
-        emit(p, &atom, parse_single(p));
-    int least, most;
-    if (parse_repeat(p, &least, &most))
-        consume(p, "?"); /* a full match does not depend on greed */
-    else
-        least = most = 1;
-    if (most >= 0 && most < least)
-        pc_invalid(p->l, "the pattern has a count that runs backwards");
-    for (int i = 0; i < least; i++)
-        append(p, out, atom);
-    for (int i = least; i < (most < 0 ? least + 1 : most); i++) {
-        emit(p, out, (instruction){FORK, atom.count + 1 + (most < 0)});
-        append(p, out, atom);
+/* Text that is not UTF-8 would be an error to PCRE2. Here a stray byte is the replacement character. */
+static pc_text as_unicode(pc_arena *arena, precast_string string, const char *for_zero) {
+    pc_text text = {.arena = arena};
+    while (string.size) {
+        uint32_t code = pc_next_code_point(&string);
+        if (code || !for_zero)
+            pc_append_code_point(&text, code);
+        else
+            pc_print(&text, "%s", for_zero);
     }
-    if (most < 0)
-        emit(p, out, (instruction){JUMP, -atom.count - 1});
-}
-
-static code parse_alternatives(parser *p) {
-    code out = {0};
-    pc_ints exits = {0};
-    for (bool more = true; more;) {
-        code choice = {0};
-        while (p->rest.size && !peek(p, "|") && !peek(p, ")"))
-            parse_term(p, &choice);
-        more = consume(p, "|");
-        if (more)
-            emit(p, &out, (instruction){FORK, choice.count + 2});
-        append(p, &out, choice);
-        if (more) {
-            PC_PUSH(p->l->arena, exits, out.count);
-            emit(p, &out, (instruction){JUMP});
-        }
-    }
-    for (int i = 0; i < exits.count; i++)
-        out.items[exits.items[i]].target = out.count - exits.items[i];
-    return out;
+    return text;
 }
 
 pc_regex *pc_regex_compile(pc_lower *l, precast_string pattern) {
-    parser p = {.l = l, .rest = pattern};
+    pc_text given = as_unicode(l->arena, pattern, "\\x00");
+    const char *spelled = respell(l, pc_text_string(&given));
     pc_regex *regex = PC_NEW(l->arena, pc_regex);
-    regex->code = parse_alternatives(&p);
-    if (p.rest.size)
-        pc_invalid(l, "the pattern has a ')' that closes nothing");
-    int count = regex->code.count + 1;
-    regex->states = PC_ARRAY(l->arena, int, count);
-    regex->pending = PC_ARRAY(l->arena, int, count);
-    regex->seen_at = PC_ARRAY(l->arena, int64_t, count);
+    *regex = (pc_regex){l, .workspace = PC_ARRAY(l->arena, int, FIRST_WORKSPACE), .room = FIRST_WORKSPACE};
+    pc_defer(l->arena, free_regex, regex);
+    pcre2_compile_context *context = pcre2_compile_context_create(NULL);
+    if (!context)
+        pc_raise(pc_out_of_memory());
+    pcre2_set_newline(context, PCRE2_NEWLINE_LF);
+    pcre2_set_parens_nest_limit(context, MAX_GROUP_NESTING + 2); /* respelling adds some */
+    int error = PCRE2_ERROR_NOMEMORY;
+    PCRE2_SIZE offset;
+    uint32_t options = PCRE2_UTF | PCRE2_ANCHORED | PCRE2_ALT_CIRCUMFLEX | PCRE2_DUPNAMES | PCRE2_NO_AUTO_POSSESS |
+                       PCRE2_NO_START_OPTIMIZE;
+    regex->code = pcre2_compile((PCRE2_SPTR)spelled, PCRE2_ZERO_TERMINATED, options, &error, &offset, context);
+    pcre2_compile_context_free(context);
+    if (!regex->code)
+        refuse(l, error);
+    regex->found = pcre2_match_data_create(1, NULL);
+    if (!regex->found)
+        pc_raise(pc_out_of_memory());
     return regex;
 }
 
-/* ---- Matching ---- */
-
-static bool passes(const instruction *test, uint32_t before, uint32_t after) {
-    if (test->kind == AT_BOUNDARY)
-        return (holds(word, PC_COUNT(word), before) != holds(word, PC_COUNT(word), after)) != test->negated;
-    return test->kind == FORK || (test->kind == AT_START && before == NONE) || (test->kind == AT_END && after == NONE);
-}
-
-static void reach(pc_regex *regex, int state, int *pending_count) {
-    if (regex->seen_at[state] != regex->step)
-        regex->pending[(*pending_count)++] = state;
-    regex->seen_at[state] = regex->step;
-}
-
-/* Replaces `count` states by those that they lead to by taking `after`, and returns how many. */
-static int advance(pc_regex *regex, int count, uint32_t before, uint32_t after) {
-    int pending = 0, taken = 0;
-    regex->step++;
-    for (int i = 0; i < count; i++)
-        reach(regex, regex->states[i], &pending);
-    while (pending) {
-        int state = regex->pending[--pending];
-        if (state == regex->code.count)
-            continue;
-        const instruction *at = &regex->code.items[state];
-        if (at->kind == TAKE && holds(at->set.items, at->set.count, after) != at->negated)
-            regex->states[taken++] = state + 1;
-        if (at->kind == FORK || at->kind == JUMP)
-            reach(regex, state + at->target, &pending);
-        if (passes(at, before, after))
-            reach(regex, state + 1, &pending);
+bool pc_regex_matches(pc_regex *regex, precast_string string) {
+    pc_text text = as_unicode(regex->l->arena, string, NULL);
+    for (;;) {
+        /* The first match that it gives is the longest. */
+        int result =
+            pcre2_dfa_match(regex->code, (PCRE2_SPTR)pc_text_string(&text), text.length, 0,
+                            PCRE2_NO_UTF_CHECK | PCRE2_NOTEOL, regex->found, NULL, regex->workspace, regex->room);
+        if (result >= 0 || result == PCRE2_ERROR_NOMATCH)
+            return result >= 0 && pcre2_get_ovector_pointer(regex->found)[1] == text.length;
+        if (result != PCRE2_ERROR_DFA_WSSIZE || regex->room >= MAX_WORKSPACE)
+            refuse(regex->l, result);
+        regex->room *= 4;
+        regex->workspace = PC_ARRAY(regex->l->arena, int, regex->room);
     }
-    return taken;
-}
-
-bool pc_regex_matches(pc_regex *regex, precast_string text) {
-    int count = 1;
-    regex->states[0] = 0;
-    uint32_t before = NONE;
-    while (text.size) {
-        uint32_t after = pc_next_code_point(&text);
-        count = advance(regex, count, before, after);
-        before = after;
-    }
-    advance(regex, count, before, NONE);
-    return regex->seen_at[regex->code.count] == regex->step;
 }

@@ -16,7 +16,7 @@ uint32_t pc_next_code_point(precast_string *text);
 /* A locale for the arena's life, or 0 if the system has none of that name. */
 locale_t pc_open_locale(pc_lower *l, const char *name);
 
-/* RE2's syntax, without Unicode classes. Matching takes time in proportion to the text. */
+/* RE2's syntax. Matching takes time in proportion to the text. */
 typedef struct pc_regex pc_regex;
 pc_regex *pc_regex_compile(pc_lower *l, precast_string pattern);
 bool pc_regex_matches(pc_regex *regex, precast_string text);

@@ -115,11 +115,50 @@ def test_patterns_match_as_in_python(pattern, strings):
     assert matcher(pattern).run(None, {"x": text(*strings)})[0].tolist() == expected
 
 
-def test_a_pattern_that_makes_others_backtrack_ends():
-    assert matcher("(a*)*b").run(None, {"x": text("a" * 100_000, "aab")})[0].tolist() == [False, True]
+@pytest.mark.parametrize("pattern", ["(a*)*b", "(a+)+b", ".*a+b", ".*[a-c]{2,}b", r"(\w+\s?)*b", "(a|aa)+b"])
+def test_a_pattern_that_makes_others_backtrack_ends(pattern):
+    assert matcher(pattern).run(None, {"x": text("a" * 100_000, "aab")})[0].tolist() == [False, True]
 
 
-@pytest.mark.parametrize("pattern", ["(a", "a)", "[a", "*a", "a{3,2}", "[z-a]", "a\\", r"\xZZ"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"\s+",
+        r"[\S]",
+        r"[\s-a]",
+        r"\v",
+        r"a$\n?",
+        r"(?m)a$\n^",
+        r"\pL+",
+        r"\p{Greek}",
+        "[[:alpha:]]+",
+        "[]a]+",
+        "a{,2}",
+        "(?i)É",
+        r"\Qa+\E+",
+        "(?P<n>a)+?",
+        "(?s).",
+        r"\x{3b1}{1,2}",
+        r"\012",
+        "a|",
+        "(?i)a(?-i)a",
+        "(a?){30}a{30}",
+    ],
+)
+def test_patterns_match_as_in_re2(pattern):
+    model = make_model("g (string[N] x) => (bool[N] y) { y = RegexFullMatch(x) }")
+    model.graph.node[0].attribute.append(helper.make_attribute("pattern", pattern))
+    strings = ["", "a", "Aa", "AA", "a\n", "\n", "\v", " \t", "é", "α", "]a", "a{,2}", "a++", "-", "0", "a" * 40]
+    check(model, "cpu", {"x": text(*strings)})
+
+
+@pytest.mark.parametrize("pattern", ["(?=a)a", "(?<!a)b", r"(a)\1", "(?>a)", "(?R)", "(*ANY)a", r"\X", "(?x)a"])
+def test_what_re2_lacks_is_refused(pattern):
+    with pytest.raises(precast.Unsupported, match="pattern"):
+        matcher(pattern)
+
+
+@pytest.mark.parametrize("pattern", ["(a", "a)", "a++", "[a", "*a", "a{3,2}", "[z-a]", "a\\", r"\xZZ"])
 def test_a_malformed_pattern_is_refused_in_the_build(pattern):
     with pytest.raises(precast.InvalidModel, match="pattern"):
         matcher(pattern)
