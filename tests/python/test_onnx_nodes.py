@@ -34,15 +34,18 @@ KNOWN_FAILURES = {
     "test_training_dropout": "expects NumPy's random numbers",
     "test_training_dropout_mask": "expects NumPy's random numbers",
     "test_training_dropout_default*": "expects NumPy's random numbers",
-    "test_averagepool_3d_*_is_1_ceil_mode_is_True": "counts taps past the padding, unlike PyTorch and ONNX Runtime",
     "test_dft_inverse*": "expects the rounding errors of a float32 FFT where the result is 0",
-    "test_logsoftmax_small_*_float[36]*_expanded": "expects digits that the expanded formula rounds away",
-    "test_logsoftmax_small_*_float[36]*_expanded_ver18": "expects digits that the expanded formula rounds away",
 }
 if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):  # which corrected these cases
     KNOWN_FAILURES |= {
         "test_maxunpool_export_with_output_shape": "counts the indices in another shape than the output's",
         "test_resize_downsample_scales_*_align_corners": "aligns with the corner of a size that is not rounded down",
+    }
+else:
+    KNOWN_FAILURES |= {
+        "test_averagepool_3d_*_is_1_ceil_mode_is_True": "counts taps past the padding, unlike PyTorch and ONNX Runtime",
+        "test_logsoftmax_small_*_float[36]*_expanded": "expects digits that the expanded formula rounds away",
+        "test_logsoftmax_small_*_float[36]*_expanded_ver18": "expects digits that the expanded formula rounds away",
     }
 
 
