@@ -7,11 +7,12 @@ import sys
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support import assert_close, command, make_model, open_session, random
 
 import precast
 from precast.serve import __main__ as serve
-from precast.serve import protocol
+from precast.serve import metrics, openai, protocol
 from precast.serve.batching import Batcher
 
 ECHO = """g (string[N] words, bool[2] flags, uint8[N] bytes) => (string[N] same, bool[2] flipped) {
@@ -152,3 +153,38 @@ def test_a_type_that_the_protocol_lacks_is_named_before_ray_starts(tmp_path):
     with pytest.raises(ValueError, match=r"'y' is a seq\(tensor\(float\)\), which"):
         serve._engine_file(path, {"device": "cpu"}, tmp_path)
     assert protocol.datatype_of("x", "optional(tensor(double))") == "FP64"
+    assert protocol.datatype_of("y", "seq(map(int64,tensor(float)))") == "FP32"
+
+
+def test_metrics_are_prometheuss_text_and_statistics_outlive_a_replica(monkeypatch):
+    board, meter = metrics.Board('a "model"'), metrics.Meter()
+    meter.observe(200, 0.002)
+    meter.statistics.add_run(4, 0.001, [0.0])
+    board.post("dead", meter.report({"runs": 1}))
+    monkeypatch.setattr(metrics.time, "monotonic", lambda now=metrics.time.monotonic: now() + 60)
+    board.post("live", meter.report({"runs": 1, "weight_bytes": 8}))
+    families = {family.name: family for family in text_string_to_metric_families(board.text().decode())}
+    assert [families[f"precast_{name}"].type for name in ("runs", "weight_bytes", "request_seconds")] == [
+        "counter",
+        "gauge",
+        "histogram",
+    ]
+    (sample,) = families["precast_requests"].samples
+    assert (sample.labels, sample.value) == ({"model": 'a "model"', "replica": "live", "code": "200"}, 1)
+    assert board.statistics().describe("m")["model_stats"][0]["inference_count"] == 8
+
+
+@pytest.mark.parametrize("header", ["", "secret", "Bearer", "Bearer secre", "Basic secret", "Bearer s\xe9cret"])
+def test_only_the_right_key_passes(header):
+    digest = openai.digest_of_key("secret\n")
+    openai.check_key("bearer secret", digest)
+    openai.check_key(header, None)
+    with pytest.raises(protocol.Refusal) as caught:
+        openai.check_key(header, digest)
+    assert json.loads(openai.error_body(caught.value))["error"]["type"] == "authentication_error"
+
+
+def test_an_empty_key_never_means_an_open_server(monkeypatch):
+    monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
+    monkeypatch.setenv("PRECAST_API_KEY", "")
+    assert "not empty" in command("serve", "m.onnx", status=2).stderr

@@ -119,7 +119,7 @@ def framework_names():
     meter = Meter()
     meter.observe(200, 0)
     counters = open_session("g (float x) => (float y) { y = Neg(x) }").stats()
-    yield from (f"metric {name}" for name, _, _ in meter.samples(counters))
+    yield from (f"metric {sample.name}" for family in meter.report(counters).families for sample in family.samples)
 
 
 def surface():

@@ -1,12 +1,10 @@
 """`precast serve` with a real Ray on loopback and the stock Triton client: `make test-serve`."""
 
-import http.client
 import ipaddress
 import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -15,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
-import onnx
 import psutil
 import pytest
 import tritonclient.http as triton
+from servers import Server, first_json, free_port, serving
 from support import BUILD, ROOT, assert_close, make_model, random
 
 TABLE, W = random(50, 16), random(16, 8)
@@ -26,67 +24,6 @@ EMBED = make_model(
     "g (int64[B,T] ids) => (float[B,T,8] y) { e = Gather(table, ids)\n y = MatMul(e, w) }", table=TABLE, w=W
 )
 LIMIT = 100_000
-
-
-class Server:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
-
-    def client(self):
-        return triton.InferenceServerClient(f"127.0.0.1:{self.port}", network_timeout=120)
-
-    def request(self, method, path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
-        try:
-            connection.request(method, path, body)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-        finally:
-            connection.close()
-
-    def metric(self, name):
-        """By the process id of each replica."""
-        rows = re.findall(
-            rf'^{name}{{[^}}]*replica="[^"]*:(\d+)"[^}}]*}} (\S+)', self.request("GET", "/metrics")[1], re.MULTILINE
-        )
-        return {int(pid): float(value) for pid, value in rows}
-
-    def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def first_json(process):
-    return json.loads(next(text for text in process.stdout if text.startswith("{")))
-
-
-@contextmanager
-def serving(folder, model, *flags, port_of_cluster=None):
-    onnx.save(model, folder / "my model.onnx")
-    port = free_port()
-    line = [sys.executable, "-m", "precast", "serve", "my model.onnx", "--device=cpu", f"--port={port}", "--json"]
-    with open(folder / "log", "w") as log:
-        streams = {"stdout": subprocess.PIPE, "stderr": log, "text": True}
-        process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, start_new_session=True, **streams)
-    try:
-        ready, port = first_json(process), port_of_cluster or port
-        assert ready["url"] == f"http://127.0.0.1:{port}/v2/models/my_model"
-        (folder / "my model.onnx").unlink()
-        server = Server(process, port)
-        family = server.family()
-        yield server
-        family += server.family() if process.poll() is None else []
-    finally:
-        process.terminate()
-        process.communicate(timeout=120)
-        print((folder / "log").read_text(), file=sys.stderr)
-    assert process.returncode == 0
-    _, left = psutil.wait_procs(family, 30)
-    assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.fixture(scope="module")
@@ -215,10 +152,41 @@ def test_health_and_metadata(server):
     client = server.client()
     assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("my_model", "1")
     assert not client.is_model_ready("another")
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration", "statistics"]
     metadata = client.get_model_metadata("my_model")
     assert metadata["inputs"] == [{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}]
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1, -1, 8]}]
+
+
+def test_the_configuration_is_tritons(server):
+    config = server.client().get_model_config("my_model", "1")
+    assert (config["name"], config["max_batch_size"], "dynamic_batching" in config) == ("my_model", 32, True)
+    assert [(each["data_type"], each["dims"]) for each in config["input"] + config["output"]] == [
+        ("TYPE_INT64", [-1]),
+        ("TYPE_FP32", [-1, 8]),
+    ]
+
+
+def test_statistics_count_the_requests_of_every_replica(server):
+    client = server.client()
+    (before,) = client.get_inference_statistics()["model_stats"]
+    for _ in range(10):
+        infer(client, np.zeros((3, 4), np.int64))
+    with pytest.raises(triton.InferenceServerException):
+        infer(client, np.array([[50]]))
+
+    def settled():
+        (now,) = client.get_inference_statistics("my_model")["model_stats"]
+        gains = {
+            name: each["count"] - before["inference_stats"][name]["count"]
+            for name, each in now["inference_stats"].items()
+        }
+        return (gains["success"], gains["fail"], gains["queue"]) == (10, 1, 10) and now
+
+    after = wait_until(settled)
+    assert [after[key] - before[key] for key in ("inference_count", "execution_count")] == [30, 10]
+    assert 0 < after["inference_stats"]["compute_infer"]["ns"] < after["inference_stats"]["success"]["ns"]
+    assert 3 in [batch["batch_size"] for batch in after["batch_stats"]]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"binary": False}, {"request_compression_algorithm": "gzip"}])

@@ -17,7 +17,10 @@ from typing import Any, NoReturn
 from .. import _native
 from ..errors import Error
 from ..options import create_options
+from . import openai
+from .embeddings import check_ports
 from .protocol import datatype_of
+from .sentence_folder import Recipe, encoder_of, is_sentence_folder, read_recipe
 
 _RUN_OPTION = 2
 _FAILED, _WRONG_USAGE = 1, 2
@@ -64,10 +67,12 @@ def _flag(name: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False)
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file or an engine file")
+    add("model", type=Path, metavar="MODEL", help="an ONNX file, an engine file, or a sentence-transformers folder")
+    add("--model-file", type=Path, metavar="FILE", help="an ONNX file or an engine file, in place of the folder's own")
     add("--name", help="the model's name in URLs; by default the file's")
     add("--host", default="127.0.0.1", help="where to listen; default %(default)s")
     add("--port", type=_positive, default=8000, help="default %(default)s")
+    add("--api-key", metavar="KEY", help=f"which requests must bear; {openai.KEY_VARIABLE} keeps it out of `ps`")
     add("--route-prefix", default="/", help="the path before /v2, for several models on one cluster")
     add("--address", help="a Ray cluster to join; by default a local Ray is started")
     add("--replicas", type=_positive, help="by default one for each GPU, or one on the CPU")
@@ -99,8 +104,8 @@ def _precast(*words: str) -> str:
     return done.stdout
 
 
-def _engine_file(model: Path, options: dict[str, str], folder: Path) -> tuple[Path, str]:
-    """The file and its target. Refuses a model whose types the protocol cannot carry."""
+def _engine_file(model: Path, options: dict[str, str], folder: Path, embeds: bool = False) -> tuple[Path, str]:
+    """The file and its target. Refuses a model whose inputs and outputs do not suit its routes."""
     flags = [f"{_flag(name)}={value}" for name, value in options.items()]
     with open(model, "rb") as file:
         is_engine = file.read(8) == b"\x89PRECAST"
@@ -110,7 +115,31 @@ def _engine_file(model: Path, options: dict[str, str], folder: Path) -> tuple[Pa
     report = json.loads(_precast("explain", str(model.absolute()), *flags))
     for port in report["inputs"] + report["outputs"]:
         datatype_of(port["name"], port["type"])
+    if embeds:
+        check_ports(*([port["name"] for port in report[side]] for side in ("inputs", "outputs")))
     return model, report["target"]
+
+
+def _find_model(arguments: argparse.Namespace) -> tuple[Path, Recipe | None]:
+    """The file to run, and for a sentence-transformers folder what else it holds."""
+    if is_sentence_folder(arguments.model):
+        return arguments.model_file or encoder_of(arguments.model), read_recipe(arguments.model)
+    if arguments.model.is_dir():
+        raise ValueError(
+            f"{arguments.model} has no modules.json, so it is no sentence-transformers folder; name a file"
+        )
+    if arguments.model_file:
+        _fail("--model-file goes with a folder", _WRONG_USAGE)
+    return arguments.model, None
+
+
+def _key_digest(given: str | None) -> bytes | None:
+    """The key leaves the environment, which Ray's processes inherit."""
+    inherited = os.environ.pop(openai.KEY_VARIABLE, None)
+    key = inherited if given is None else given
+    if key is not None and not (key.strip() and key.isascii()):
+        _fail("the API key must be ASCII, and not empty", _WRONG_USAGE)
+    return None if key is None else openai.digest_of_key(key)
 
 
 def _options_of_replicas(options: dict[str, str]) -> dict[str, str]:
@@ -138,11 +167,12 @@ def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_optio
     if not arguments.address:
         _check_port(arguments.host, arguments.port)
         os.environ.update(_LOCAL_RAY)
+    model, recipe = _find_model(arguments)
     with tempfile.TemporaryDirectory() as folder:
-        engine, target = _engine_file(arguments.model, options, Path(folder))
+        engine, target = _engine_file(model, options, Path(folder), recipe is not None)
         from .cluster import serving
 
-        with serving(arguments, engine, target.startswith("sm_"), replica_options) as (url, replicas):
+        with serving(arguments, engine, target.startswith("sm_"), replica_options, recipe) as (url, replicas):
             stop = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
@@ -154,7 +184,9 @@ def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_optio
 def main() -> None:
     parser = _parser()
     arguments = parser.parse_args()
-    arguments.name = arguments.name or re.sub(r"[^\w.-]", "_", arguments.model.stem, flags=re.ASCII)
+    arguments.key_digest = _key_digest(arguments.api_key)
+    stem = Path(os.path.abspath(arguments.model)).name if arguments.model.is_dir() else arguments.model.stem
+    arguments.name = arguments.name or re.sub(r"[^\w.-]", "_", stem, flags=re.ASCII)
     if not re.fullmatch(r"[\w.-]+", arguments.name, flags=re.ASCII):
         parser.error("a name may hold only letters, digits, and _ . -")
     arguments.route_prefix = "/" + arguments.route_prefix.strip("/")
@@ -163,10 +195,12 @@ def main() -> None:
         replica_options = _options_of_replicas(options)
     except Error as error:
         parser.error(str(error))
-    if not importlib.util.find_spec("ray") or not importlib.util.find_spec("starlette"):
+    if not all(map(importlib.util.find_spec, ("ray", "starlette", "prometheus_client"))):
         _fail("serving needs Ray Serve: pip install 'precast[serve]'", _FAILED)
     try:
         _serve(arguments, options, replica_options)
+    except ModuleNotFoundError as error:
+        _fail(f"serving this model needs {error.name}: pip install 'precast[serve]'", _FAILED)
     except (OSError, RuntimeError, ValueError) as error:
         _fail(str(error), _FAILED)
 

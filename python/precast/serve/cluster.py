@@ -15,6 +15,7 @@ from ray.serve.context import _get_global_client
 
 from .metrics import Board
 from .replica import Replica, Setup
+from .sentence_folder import Recipe
 from .watch import reporting_deaths
 
 
@@ -50,7 +51,9 @@ def _url(arguments: Namespace) -> str:
 
 
 @contextmanager
-def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str]) -> Iterator[tuple[str, int]]:
+def serving(
+    arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str], recipe: Recipe | None
+) -> Iterator[tuple[str, int]]:
     """Gives the model's URL and the number of replicas once they are all ready, and takes them down at the end."""
     if arguments.address:
         ray.init(arguments.address)
@@ -62,7 +65,7 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             options = options | {"device": "cuda"}  # a replica sees one GPU, whichever its environment names
         elif not arguments.address and "threads" not in options:
             options = options | {"threads": str(max(len(os.sched_getaffinity(0)) // replicas, 1))}
-        board: Any = ray.remote(Board).options(num_cpus=0, max_restarts=-1).remote()
+        board: Any = ray.remote(Board).options(num_cpus=0, max_restarts=-1).remote(arguments.name)
         setup = Setup(
             arguments.name,
             ray.put(engine.read_bytes()),
@@ -70,6 +73,8 @@ def serving(arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str,
             arguments.max_batch,
             arguments.max_request_bytes,
             board,
+            arguments.key_digest,
+            recipe,
         )
         deployment: Any = serve.deployment(Replica).options(
             num_replicas=replicas,

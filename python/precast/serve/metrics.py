@@ -1,63 +1,71 @@
-"""Metrics in Prometheus's text format. Any replica may get the request for them, so each tells a shared board."""
+"""Counts of requests and runs. Any replica may get the request for them, so each tells a shared board."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-Sample = tuple[str, str, float]  # a name, labels, a value
+from prometheus_client import Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from .triton import Statistics
 
 _BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-_GAUGES = ("weight_bytes", "working_bytes", "live_graphs")
-_LATENCY = "precast_request_seconds"
 _STALE_SECONDS = 15
 
 
-class Meter:
-    """One replica's counts."""
+@dataclass(frozen=True)
+class Report:
+    """One replica's counts since it started."""
 
+    families: list[Metric]
+    statistics: Statistics
+
+
+def _engine_family(name: str, value: int) -> Metric:
+    kind = GaugeMetricFamily if name.endswith("_bytes") or name == "live_graphs" else CounterMetricFamily
+    return kind(f"precast_{name}", f"The engine's counter {name}.", value)
+
+
+class Meter:
     def __init__(self) -> None:
-        self._statuses = Counter[int]()
-        self._within = Counter[float]()
-        self._seconds = 0.0
+        self._requests = Counter("precast_requests", "Requests for a run, by status.", ["code"], registry=None)
+        self._seconds = Histogram("precast_request_seconds", "Their time in a replica.", buckets=_BOUNDS, registry=None)
+        self.statistics = Statistics()
 
     def observe(self, status: int, seconds: float) -> None:
-        self._statuses[status] += 1
-        self._within.update(bound for bound in _BOUNDS if seconds <= bound)
-        self._seconds += seconds
+        self._requests.labels(status).inc()
+        self._seconds.observe(seconds)
+        self.statistics.add_request(status == 200, seconds)
 
-    def samples(self, engine_counters: Mapping[str, int]) -> list[Sample]:
-        total = self._statuses.total()
-        return [
-            *(("precast_requests_total", f'code="{status}"', count) for status, count in self._statuses.items()),
-            *((f"{_LATENCY}_bucket", f'le="{bound}"', self._within[bound]) for bound in _BOUNDS),
-            (f"{_LATENCY}_bucket", 'le="+Inf"', total),
-            (f"{_LATENCY}_sum", "", self._seconds),
-            (f"{_LATENCY}_count", "", total),
-            *((f"precast_{name}{'' if name in _GAUGES else '_total'}", "", n) for name, n in engine_counters.items()),
-        ]
+    def report(self, engine_counters: Mapping[str, int]) -> Report:
+        families = [*self._requests.collect(), *self._seconds.collect()]
+        for family in families:
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+        return Report(families + [_engine_family(*counter) for counter in engine_counters.items()], self.statistics)
 
 
 class Board:
-    """The latest samples of every live replica."""
+    """The latest report of every replica. A dead one leaves the metrics, but stays in the statistics, which are sums
+    that clients subtract."""
 
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[float, list[Sample]]] = {}
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._latest: dict[str, tuple[float, Report]] = {}
 
-    def post(self, labels: str, samples: list[Sample]) -> None:
-        now = time.monotonic()
-        self._latest = {key: entry for key, entry in self._latest.items() if now - entry[0] < _STALE_SECONDS}
-        self._latest[labels] = (now, samples)
+    def post(self, replica: str, report: Report) -> None:
+        self._latest[replica] = (time.monotonic(), report)
 
-    def text(self) -> str:
-        families: dict[str, list[str]] = {}
-        for replica, (_, samples) in sorted(self._latest.items()):
-            for name, labels, value in samples:
-                family = _LATENCY if name.startswith(_LATENCY) else name
-                families.setdefault(family, []).append(
-                    f"{name}{{{','.join(filter(None, [replica, labels]))}}} {value}\n"
-                )
-        parts = []
-        for family, lines in families.items():
-            kind = "histogram" if family == _LATENCY else "counter" if family.endswith("_total") else "gauge"
-            parts += [f"# TYPE {family} {kind}\n", *lines]
-        return "".join(parts)
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, (posted, report) in sorted(self._latest.items()):
+            labels = {"model": self._model, "replica": replica}
+            for family in report.families if time.monotonic() - posted < _STALE_SECONDS else ():
+                own = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                own.samples += [sample._replace(labels=labels | sample.labels) for sample in family.samples]
+        yield from merged.values()
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def statistics(self) -> Statistics:
+        return Statistics.total(report.statistics for _, report in self._latest.values())

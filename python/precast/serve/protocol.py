@@ -52,7 +52,8 @@ class Inference:
 
 
 def datatype_of(name: str, onnx_type: str) -> str:
-    tensor = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", onnx_type)
+    """Maps pass as the tensor of their values."""
+    tensor = re.fullmatch(r"(?:optional\(|(?:seq\()?map\(\w+,)?tensor\((\w+)\)+", onnx_type)
     if not tensor or tensor[1] not in _DATATYPES:
         raise ValueError(f"'{name}' is a {onnx_type}, which the Open Inference protocol cannot carry")
     return _DATATYPES[tensor[1]]

@@ -1,4 +1,4 @@
-"""One replica: an engine behind the protocol's routes."""
+"""One replica: an engine behind the routes of both protocols."""
 
 import asyncio
 import importlib
@@ -7,24 +7,29 @@ import re
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, Response
 
 from .. import __version__, errors
 from ..session import InferenceSession
-from . import protocol
+from . import openai, protocol, triton
 from .batching import Batcher
+from .embeddings import Embedder
 from .metrics import Meter
 from .protocol import Refusal
+from .sentence_folder import Recipe
 
 _MODEL_ROUTE = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<action>/\w+)?")
 _REQUESTS_FAULT = (errors.InvalidArgument, errors.OutOfRange, errors.LimitExceeded)
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "statistics"]
+_PROBES = ("/v2/health/live", "/v2/health/ready")  # which need no key
 _STARTUP_SECONDS = 60
 
 
@@ -38,6 +43,8 @@ class Setup:
     max_batch: int
     max_request_bytes: int
     board: Any  # the actor of a metrics.Board
+    key_digest: bytes | None
+    recipe: Recipe | None  # of a sentence-transformers folder
 
 
 def _open(setup: Setup) -> InferenceSession:
@@ -72,13 +79,21 @@ class Replica:
             "inputs": [protocol.describe(port) for port in self._inputs.values()],
             "outputs": [protocol.describe(port) for port in self._outputs.values()],
         }
-        self._batcher = Batcher(self._session, setup.max_batch)
+        joins = setup.max_batch > 1 and self._session.manifest().get("independent_rows")
+        pool = self._session._pool
+        self._config = triton.configuration(
+            setup.name, pool.inputs, pool.outputs, setup.max_batch if joins else 0, bool(pool.device)
+        )
+        self._listing = openai.describe_model(setup.name, int(time.time()))
         self._meter = Meter()
-        self._labels = f'model="{setup.name}",replica="{socket.gethostname()}:{os.getpid()}"'
+        observe = self._meter.statistics.add_run
+        self._batcher = Batcher(self._session, setup.max_batch, observe)
+        self._embedder = Embedder(self._session, setup.recipe, setup.max_batch, observe) if setup.recipe else None
+        self._identity = f"{socket.gethostname()}:{os.getpid()}"
         self._fault: str | None = None
 
     def _post_metrics(self) -> Any:
-        return self._setup.board.post.remote(self._labels, self._meter.samples(self._session.stats()))
+        return self._setup.board.post.remote(self._identity, self._meter.report(self._session.stats()))
 
     async def check_health(self) -> None:
         """Ray Serve calls this every second, and replaces a replica that raises. Only a new process mends a GPU."""
@@ -101,47 +116,69 @@ class Replica:
                 raise protocol.too_large(limit)
         return protocol.decompress(bytes(body), request.headers.get("content-encoding", "").lower(), limit)
 
-    async def _infer(self, request: Request) -> Response:
-        self._check_ready()
-        body = await self._read_body(request)
+    async def _infer(self, request: Request, body: bytes) -> Response:
         inference = protocol.read_request(body, request.headers.get(protocol.JSON_LENGTH), self._inputs, self._outputs)
-        try:
-            results = await self._batcher.run(inference.inputs, tuple(inference.outputs))
-        except errors.DeviceFault as error:
-            self._fault = str(error)
-            raise Refusal(503, str(error)) from None
-        except errors.Error as error:
-            raise Refusal(400 if isinstance(error, _REQUESTS_FAULT) else 500, str(error)) from None
+        results = await self._batcher.run(inference.inputs, tuple(inference.outputs))
         reply, length = protocol.write_reply(self._setup.name, inference, results, self._outputs)
         if length is None:
             return Response(reply, media_type="application/json")
         return Response(reply, headers={protocol.JSON_LENGTH: str(length)}, media_type="application/octet-stream")
 
-    async def _metered_infer(self, request: Request) -> Response:
+    async def _embed(self, request: Request, body: bytes) -> Response:
+        if not self._embedder:
+            raise Refusal(404, "this server has no embeddings; they need a sentence-transformers folder")
+        return Response(await self._embedder.answer(body, self._setup.name), media_type="application/json")
+
+    async def _run(self, request: Request, handle: Callable[[Request, bytes], Awaitable[Response]]) -> Response:
+        """For each route that runs the model: reads the body, gives errors their status, and counts."""
         start, status = time.perf_counter(), 500
         try:
-            response = await self._infer(request)
+            self._check_ready()
+            response = await handle(request, await self._read_body(request))
             status = response.status_code
             return response
         except Refusal as refusal:
             status = refusal.status
             raise
+        except errors.Error as error:
+            if isinstance(error, errors.DeviceFault):
+                self._fault, status = str(error), 503
+            elif isinstance(error, _REQUESTS_FAULT):
+                status = 400
+            raise Refusal(status, str(error)) from None
         finally:
             self._meter.observe(status, time.perf_counter() - start)
 
-    async def _route(self, request: Request) -> Response:
-        path = request.url.path.removeprefix(request.scope.get("root_path", "")).rstrip("/")
-        if model := _MODEL_ROUTE.fullmatch(path):
+    async def _route_openai(self, request: Request, path: str) -> Response | None:
+        match request.method, path.split("/", 3)[2:]:
+            case "POST", ["embeddings"]:
+                return await self._run(request, self._embed)
+            case "GET", ["models"]:
+                return JSONResponse({"object": "list", "data": [self._listing]})
+            case "GET", ["models", name]:
+                openai.check_model(name, self._setup.name)
+                return JSONResponse(self._listing)
+        return None
+
+    async def _route(self, request: Request, path: str) -> Response | None:
+        if path == "/v2/models/stats" and self._setup.name != "stats":
+            path = "model/stats"
+        elif model := _MODEL_ROUTE.fullmatch(path):
             if model["name"] != self._setup.name or model["version"] not in (None, "1"):
                 raise Refusal(404, f"this server has only version 1 of the model '{self._setup.name}'")
             path = f"model{model['action'] or ''}"
         match request.method, path:
             case "POST", "model/infer":
-                return await self._metered_infer(request)
+                return await self._run(request, self._infer)
             case "GET", "model":
                 return JSONResponse(self._metadata)
+            case "GET", "model/config":
+                return JSONResponse(self._config)
+            case "GET", "model/stats":
+                await self._post_metrics()
+                return JSONResponse((await self._setup.board.statistics.remote()).describe(self._setup.name))
             case "GET", "/v2":
-                return JSONResponse({"name": "precast", "version": __version__, "extensions": ["binary_tensor_data"]})
+                return JSONResponse({"name": "precast", "version": __version__, "extensions": _EXTENSIONS})
             case "GET", "/v2/health/live":
                 return JSONResponse({"live": True})
             case "GET", "/v2/health/ready" | "model/ready":
@@ -149,12 +186,20 @@ class Replica:
                 return JSONResponse({"name": self._setup.name, "ready": True})
             case "GET", "/metrics":
                 await self._post_metrics()
-                return PlainTextResponse(await self._setup.board.text.remote(), media_type="text/plain; version=0.0.4")
-        raise Refusal(404, f"there is no {request.method} {request.url.path}")
+                return Response(await self._setup.board.text.remote(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return None
 
     async def __call__(self, request: Request) -> Response:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")).rstrip("/")
+        is_openai = path.startswith("/v1/")
         try:
-            return await self._route(request)
+            if path not in _PROBES:
+                openai.check_key(request.headers.get("authorization", ""), self._setup.key_digest)
+            response = await (self._route_openai if is_openai else self._route)(request, path)
+            if response is None:
+                raise Refusal(404, f"there is no {request.method} {request.url.path}")
+            return response
         except Refusal as refusal:
-            headers = {"retry-after": "1"} if refusal.status == 503 else None
-            return Response(refusal.body(), refusal.status, headers, "application/json")
+            headers = {503: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
+            body = openai.error_body(refusal) if is_openai else refusal.body()
+            return Response(body, refusal.status, headers, "application/json")
