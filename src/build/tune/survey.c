@@ -128,46 +128,48 @@ static double estimate_at(const pc_tactic *tactic, const pc_scalar *symbols) {
     return estimate > 0.01 ? estimate : 0.01;
 }
 
-/* The least time that a member's family was measured to take by itself at these sizes, or 0. */
-static double measured_time(const pc_member *member, const pc_scalar *symbols) {
-    const pc_family *family = member->family;
+/* What it costs to run the steps before a member is worked out over so many of them. A tactic absorbs up to three, and
+ * what it leaves may be absorbed by, or absorb, others. */
+enum { LOOKBACK = 5 };
+
+static const pc_contest *timed_contest(const pc_family *family, const pc_scalar *symbols) {
     const int64_t length = pc_evaluate(family->size.length, symbols).i,
                   work = pc_evaluate(family->size.work, symbols).i;
-    double least = INFINITY;
-    for (int c = 0; c < family->contests.count; c++) {
-        const pc_contest *contest = &family->contests.items[c];
-        if (contest->length != length || contest->work != work)
-            continue;
-        for (int i = 0; i < contest->candidates.count; i++) {
-            const pc_candidate *candidate = &contest->candidates.items[i];
-            if (candidate->time > 0 && !pc_family_tactics(family)->items[candidate->tactic]->absorbs)
-                least = fmin(least, candidate->time);
-        }
-        for (int i = 0; i < contest->library_calls.count; i++)
-            if (contest->library_calls.items[i].time > 0)
-                least = fmin(least, contest->library_calls.items[i].time);
+    for (int i = 0; i < family->contests.count; i++) {
+        const pc_contest *contest = &family->contests.items[i];
+        if (contest->length == length && contest->work == work)
+            return pc_was_timed(contest) ? contest : NULL;
     }
-    return least < INFINITY ? least : 0;
+    return NULL;
 }
 
-static double estimated_time(const pc_member *member, const pc_scalar *symbols) {
+/* The least cost of a member and the `reach` steps before it, where before[i] is that of all but the nearest i. */
+static double least_cost(const pc_member *member, const pc_scalar *symbols, const double *before, int reach) {
+    const pc_tactics *tactics = &member->offer.tactics;
+    const pc_contest *contest = timed_contest(member->family, symbols);
     double least = INFINITY;
-    for (int i = 0; i < member->offer.tactics.count; i++) {
-        const pc_tactic *tactic = member->offer.tactics.items[i];
-        if (pc_evaluate(tactic->guard, symbols).i)
-            least = fmin(least, estimate_at(tactic, symbols));
+    for (int i = 0; i < (contest ? contest->candidates.count : 0); i++) {
+        const pc_candidate *candidate = &contest->candidates.items[i];
+        if (candidate->time > 0 && tactics->items[candidate->tactic]->absorbs <= reach)
+            least = fmin(least, candidate->time + before[tactics->items[candidate->tactic]->absorbs]);
     }
+    for (int i = 0; i < (contest ? contest->library_calls.count : 0); i++)
+        if (contest->library_calls.items[i].time > 0)
+            least = fmin(least, contest->library_calls.items[i].time + before[0]);
+    if (least < INFINITY)
+        return least;
+    for (int i = 0; i < tactics->count; i++)
+        if (tactics->items[i]->absorbs <= reach && pc_evaluate(tactics->items[i]->guard, symbols).i)
+            least = fmin(least, estimate_at(tactics->items[i], symbols) + before[tactics->items[i]->absorbs]);
     return least;
 }
 
-/* What the `count` steps before a member cost when they run by themselves. */
-static double cost_before(const pc_member *member, int count, const pc_scalar *symbols) {
-    double sum = 0;
-    for (member = member->previous; member && count; member = member->previous, count--) {
-        const double measured = measured_time(member, symbols);
-        sum += measured > 0 ? measured : estimated_time(member, symbols);
-    }
-    return sum;
+/* Sets costs[i] to the least cost of the `count` steps before a member, but for the nearest i. */
+static void cost_before(const pc_member *member, int count, const pc_scalar *symbols, double *costs) {
+    if (!count || !member->previous)
+        return;
+    cost_before(member->previous, count - 1, symbols, costs + 1);
+    costs[0] = least_cost(member->previous, symbols, costs + 1, count - 1);
 }
 
 void pc_set_charges(const pc_member *member, pc_contest *contest) {
@@ -175,10 +177,14 @@ void pc_set_charges(const pc_member *member, pc_contest *contest) {
     int most_absorbed = 0;
     for (int i = 0; i < contest->candidates.count; i++)
         most_absorbed = PC_MAX(most_absorbed, tactics[contest->candidates.items[i].tactic]->absorbs);
-    const double all = cost_before(member, most_absorbed, contest->point->symbols);
+    if (!most_absorbed)
+        return;
+    double costs[LOOKBACK + 1] = {0};
+    cost_before(member, PC_MIN(most_absorbed + 2, LOOKBACK), contest->point->symbols, costs);
     for (int i = 0; i < contest->candidates.count; i++) {
         pc_candidate *candidate = &contest->candidates.items[i];
-        candidate->charge = all - cost_before(member, tactics[candidate->tactic]->absorbs, contest->point->symbols);
+        const int absorbs = PC_MIN(tactics[candidate->tactic]->absorbs, LOOKBACK);
+        candidate->charge = fmax(costs[absorbs] - costs[PC_MIN(most_absorbed, LOOKBACK)], 0);
     }
 }
 

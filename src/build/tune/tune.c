@@ -18,15 +18,8 @@ typedef struct rule {
 
 typedef PC_VEC(rule) rules;
 
-static bool was_timed(const pc_contest *contest) {
-    for (int i = 0; i < contest->candidates.count; i++)
-        if (contest->candidates.items[i].time > 0)
-            return true;
-    return false;
-}
-
 static int winner_of(const pc_family *family, const pc_contest *contest, int incumbent) {
-    bool timed = was_timed(contest);
+    bool timed = pc_was_timed(contest);
     int winner = contest->candidates.items[0].tactic;
     double least = 0;
     for (int i = 0; i < contest->candidates.count; i++) {
@@ -102,7 +95,7 @@ static rules make_rules(const pc_tuner *t, const pc_family *family) {
         const pc_contest *contest = &family->contests.items[i];
         winner = winner_of(family, contest, winner);
         any_preferred |= pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[winner]->name);
-        rule next = {winner, limit_of(family, i), was_timed(contest)};
+        rule next = {winner, limit_of(family, i), pc_was_timed(contest)};
         int understudy = tactics->items[winner]->guard->is_exact ? understudy_of(family, contest) : -1;
         if (understudy >= 0)
             add_pair(arena, &list, next, (rule){understudy, next.limit, false}, one_row);
@@ -204,7 +197,7 @@ void pc_finish_tuning(pc_tuner *tuner) {
     for (int i = 0; i < tuner->families.count && tuner->hot; i++) {
         const pc_family *family = tuner->families.items[i];
         for (int j = 0; j < family->contests.count; j++)
-            if (was_timed(&family->contests.items[j]))
+            if (pc_was_timed(&family->contests.items[j]))
                 pc_set_charges(family->members.items[0], &family->contests.items[j]);
         decide(tuner, family);
     }

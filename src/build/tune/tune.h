@@ -68,6 +68,13 @@ static inline double pc_candidate_estimate(const pc_candidate *candidate) {
     return candidate->estimate + candidate->charge;
 }
 
+static inline bool pc_was_timed(const pc_contest *contest) {
+    for (int i = 0; i < contest->candidates.count; i++)
+        if (contest->candidates.items[i].time > 0)
+            return true;
+    return false;
+}
+
 void pc_survey(pc_tuner *t);
 /* From the times of the steps before the member where they are known by now, and otherwise from their estimates. */
 void pc_set_charges(const pc_member *member, pc_contest *contest);

@@ -63,6 +63,10 @@ inline void copy_async(u32 to, const void *from, bool inside) {
     in_flight().copies.add({to, inside ? (const uint4 *)from : nullptr});
 }
 
+inline void copy_async_along_row(u32 to, const void *from) {
+    copy_async(to, from, true);
+}
+
 inline void copy_commit() {
     in_flight().copies.committed++;
 }

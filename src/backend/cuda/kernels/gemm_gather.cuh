@@ -229,11 +229,11 @@ template <int LINES, int THREADS, typename Source> struct Gather<VECTORS_ACROSS_
 // are rounded to TF32 on the way.
 template <int LINES, int THREADS, bool ROUNDS> struct Widening {
     static constexpr int ACROSS = TILE_K / GROUP, STEP = THREADS / ACROSS, COUNT = ceil_div(LINES, STEP);
-    static constexpr int GROUP_BYTES = GROUP * CODE_BITS / 8, CHUNKS = GROUP / CHUNK;
+    static constexpr int GROUP_BYTES = GROUP * CODE_BITS / 8, CHUNKS = GROUP / CHUNK, LOOKAHEAD = 4 * ACROSS;
 
     struct Group {
         Vector<u8, GROUP_BYTES> codes;
-        Factors<1, Step> factors;
+        Factors<1> factors;
     };
 
     const Step &s;
@@ -254,6 +254,9 @@ template <int LINES, int THREADS, bool ROUNDS> struct Widening {
         const u8 *line = data + (i64)columns[i] * s.b_line_stride * sizeof(*s.b);
         ahead[i].codes = load_vector<GROUP_BYTES>(line + group * GROUP_BYTES);
         ahead[i].factors.fetch(s, columns[i], group);
+        // A step is too short to hide the latency of memory.
+        if (place == 0 && (group + LOOKAHEAD) * GROUP < s.depth)
+            prefetch_l2(line + (group + LOOKAHEAD) * GROUP_BYTES);
     }
 
     INLINE void start(index_t k) {

@@ -87,7 +87,7 @@ INLINE void set_up_barriers(const Work &work) {
 
 #include "gemm_mapped.cuh"
 
-// Fills the ring with the first tile's weights, and asks for the rest of them to come into the L2 cache.
+// Fills the ring with the first tile's weights, and asks for the rest of them to come into the L2 cache if they fit.
 template <typename S> INLINE void load_weights_early(const S &s, const Work &work, int count) {
     const Tile tile = work.tile(s, work.first);
     const MappedB b(s, tile, work.rank);
@@ -95,7 +95,7 @@ template <typename S> INLINE void load_weights_early(const S &s, const Work &wor
         stage.expect(MAPPED_BYTES);
         b.load(s, stage, work.begin + stage.index);
     }
-    if (tile.row == 0 && work.tiling.count <= work.stride) {
+    if (PREFETCHES_OWN && tile.row == 0 && work.tiling.count <= work.stride) {
 #pragma unroll 1
         for (int step = count; step < work.steps; step++)
             b.prefetch(s, work.begin + step);

@@ -15,6 +15,11 @@ INLINE void copy_async(u32 to, const void *from, bool inside) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
 }
 
+// Likewise from a long row, whose next bytes the L2 cache then fetches along with these.
+INLINE void copy_async_along_row(u32 to, const void *from) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 // Closes a group of this thread's copies.
 INLINE void copy_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");

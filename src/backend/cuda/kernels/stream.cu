@@ -20,11 +20,35 @@ constexpr int WARPS_DEEP = WARPS / WARPS_ACROSS, RESULT_COLUMNS = BLOCK_COLUMNS 
 constexpr int UNIT = 4 * CHUNK, WARP_DEPTH = UNITS * UNIT, STAGE_DEPTH = WARPS_DEEP * WARP_DEPTH;
 constexpr int TURNS = ceil_div(DEPTH / SPLIT, STAGE_DEPTH);
 
-// A stage has a row for each column, then for each line. Their padding keeps a unit's rows in different banks.
-constexpr int WEIGHT_BYTES = STAGE_DEPTH * CODE_BITS / 8,
-              WEIGHT_PITCH = WEIGHT_BYTES + ceil_div(CHUNK_CODE_BYTES, 4) * 16;
-constexpr int LINE_BYTES = STAGE_DEPTH * sizeof(Element), LINE_PITCH = LINE_BYTES + 64;
-constexpr int STAGE_BYTES = BLOCK_COLUMNS * WEIGHT_PITCH + (STAGES_LINES ? 0 : LINES * LINE_PITCH);
+// A stage has a row for each column, then for each line.
+constexpr int WEIGHT_BYTES = STAGE_DEPTH * CODE_BITS / 8, LINE_BYTES = STAGE_DEPTH * sizeof(Element);
+constexpr int STAGE_BYTES = BLOCK_COLUMNS * WEIGHT_BYTES + (STAGES_LINES ? 0 : LINES * LINE_BYTES);
+static_assert(WEIGHT_BYTES % 128 == 0, "every row starts in the first bank");
+
+// Where a row's byte lies. Neighbouring rows have the same unit in different banks.
+template <int ROW_BYTES, int UNIT_BYTES> INLINE u32 place(u32 row, u32 byte) {
+    constexpr int GRAIN = UNIT_BYTES < 16 ? 16 : UNIT_BYTES;
+    return row * ROW_BYTES + (byte ^ row % (128 / GRAIN) * GRAIN);
+}
+
+INLINE u32 weight_place(u32 column, u32 byte) {
+    return place<WEIGHT_BYTES, 4 * CHUNK_CODE_BYTES>(column, byte);
+}
+
+INLINE u32 line_place(u32 line, u32 byte) {
+    return BLOCK_COLUMNS * WEIGHT_BYTES + place<LINE_BYTES, 64>(line, byte);
+}
+
+// Shared memory: the ring, whose place the warps' sums take in the end; the cluster's sums and their barrier; the
+// scales and the zeros; and what `stage` needs.
+constexpr int INBOX = RING_BYTES, INBOX_BYTES = SPLIT > 1 ? LINES *BLOCK_COLUMNS * 4 : 0;
+constexpr int SCALES = INBOX + INBOX_BYTES + 16, ZEROS = SCALES + SCALES_BYTES, EXCHANGE = ZEROS + ZEROS_BYTES;
+
+#if STAGES_LINES || NUMBERS
+INLINE Staged *staged() {
+    return (Staged *)(shared_memory() + EXCHANGE + 2 * EXCHANGE_BYTES);
+}
+#endif
 
 // The block's columns and its part of the depth.
 struct Share {
@@ -65,40 +89,59 @@ template <int ROWS, int BYTES, typename F> INLINE void share_out(F copy) {
     }
 }
 
-INLINE const u8 *weights_at(const Step &s, int column, int depth) {
-    return (const u8 *)(s.weights + s.first_weight(column)) + (u32)depth * CODE_BITS / 8;
-}
-
 INLINE void load_weights(const Step &s, const Share &share, int turn) {
     const u32 to = shared_address(stage_of(turn));
     share_out<BLOCK_COLUMNS, WEIGHT_BYTES>([&](int row, int byte) {
+        const u8 *from = (const u8 *)(s.weights + s.first_weight(share.column(row)));
         if (is_inside(share.depth(turn) + byte * 8 / CODE_BITS))
-            copy_async(to + row * WEIGHT_PITCH + byte, weights_at(s, share.column(row), share.depth(turn)) + byte,
-                       true);
+            copy_async_along_row(to + weight_place(row, byte), from + (u32)share.depth(turn) * CODE_BITS / 8 + byte);
     });
 }
 
 // The lines past the last stay as they are, and only reach results that are dropped.
 INLINE void load_lines(const Step &s, const Share &share, int turn) {
 #if !STAGES_LINES
-    const u32 to = shared_address(stage_of(turn)) + BLOCK_COLUMNS * WEIGHT_PITCH;
+    const u32 to = shared_address(stage_of(turn));
     share_out<LINES, LINE_BYTES>([&](int line, int byte) {
         const int depth = share.depth(turn) + byte / sizeof(Element);
         if (line < s.lines && is_inside(depth))
-            copy_async(to + line * LINE_PITCH + byte, s.a + s.line_offset(line) + depth, true);
+            copy_async(to + line_place(line, byte), s.a + s.line_offset(line) + depth, true);
     });
 #endif
 }
 
-// While a block waits for its turn, the next PREFETCHED stages and its scales come as far as the L2 cache.
-INLINE void prefetch_own_weights(const Step &s, const Share &share) {
-    constexpr int DEPTH_AHEAD =
-        STAGES + PREFETCHED < TURNS ? PREFETCHED * STAGE_DEPTH : DEPTH / SPLIT - STAGES * STAGE_DEPTH;
-    if (PREFETCHED && threadIdx.x < BLOCK_COLUMNS)
-        prefetch_l2_range(weights_at(s, share.column(threadIdx.x), share.depth(STAGES)), DEPTH_AHEAD * CODE_BITS / 8);
-    if (threadIdx.x == THREADS - 1 && s.scales_share)
-        prefetch_l2_range(s.scales + blockIdx.x * s.scales_share, s.scales_share);
-}
+// The scales and zeros of the block's columns, for each slab, which is what a warp takes of a stage. They are all
+// loaded at the start: loads return in order, so waiting for one in the main loop would drain the ring.
+struct FactorTable {
+    static constexpr int GROUPS = ceil_div(WARP_DEPTH, GROUP), SLABS = DEPTH / SPLIT / WARP_DEPTH, APART = SLABS | 1;
+
+    template <typename T, int START, int BYTES> static INLINE T &entry(int column, int slab) {
+        static_assert(!BYTES || BLOCK_COLUMNS * APART * sizeof(T) <= BYTES, "it has room");
+        return ((T *)(shared_memory() + START))[column * APART + slab];
+    }
+
+    static INLINE void load(const Step &s, const Share &share) {
+#pragma unroll 8
+        for (int n = threadIdx.x; SCALES_BYTES + ZEROS_BYTES && n < BLOCK_COLUMNS * SLABS; n += THREADS) {
+            const int column = (u32)n / SLABS, slab = (u32)n % SLABS;
+            Factors<GROUPS> factors;
+            factors.fetch(s, share.column(column), (u32)(share.first_depth + slab * WARP_DEPTH) / GROUP);
+            if constexpr (SCALES_BYTES)
+                entry<Step::scale_inputs, SCALES, SCALES_BYTES>(column, slab) = factors.scales;
+            if constexpr (ZEROS_BYTES)
+                entry<Step::zero_inputs, ZEROS, ZEROS_BYTES>(column, slab) = factors.zeros;
+        }
+    }
+
+    static INLINE void get(const Step &s, int column, int slab, float (&scales)[GROUPS], float (&zeros)[GROUPS]) {
+        Factors<GROUPS> factors;
+        if constexpr (SCALES_BYTES)
+            factors.scales = entry<Step::scale_inputs, SCALES, SCALES_BYTES>(column, slab);
+        if constexpr (ZEROS_BYTES)
+            factors.zeros = entry<Step::zero_inputs, ZEROS, ZEROS_BYTES>(column, slab);
+        factors.get(s, scales, zeros);
+    }
+};
 
 // Once its own are under way, a block keeps memory busy with the next product's.
 INLINE void prefetch_next_weights(const Step &s) {
@@ -109,11 +152,9 @@ INLINE void prefetch_next_weights(const Step &s) {
 // ---- Multiplying ----
 
 // A lane has COLUMNS_EACH columns, 8 apart, and meets GROUPS groups of each in a stage.
-constexpr int COLUMNS_EACH = 2 * TILES, GROUPS = ceil_div(WARP_DEPTH, GROUP);
+constexpr int COLUMNS_EACH = 2 * TILES, GROUPS = FactorTable::GROUPS;
 // With few lines it takes fewer instructions to scale a group's sums than its weights.
 constexpr bool SCALES_SUMS = SCALED && WIDENS_IN_PAIRS && GROUP >= UNIT && (LINES <= 16 || !EXACT_SCALES);
-
-typedef Factors<GROUPS, Step> LaneFactors[COLUMNS_EACH];
 
 struct Lane {
     int g, t, column, deep; // `column` is its first, in the block
@@ -121,13 +162,6 @@ struct Lane {
     INLINE Lane()
         : g(threadIdx.x % WARP / 4), t(threadIdx.x % 4), column(threadIdx.x / WARP % WARPS_ACROSS * 16 * TILES + g),
           deep(threadIdx.x / WARP / WARPS_ACROSS) {}
-
-    INLINE void fetch(const Step &s, const Share &share, int turn, LaneFactors &factors) const {
-        const u32 depth = minimum(share.depth(turn) + deep * WARP_DEPTH, DEPTH - WARP_DEPTH);
-#pragma unroll
-        for (int i = 0; i < COLUMNS_EACH; i++)
-            factors[i].fetch(s, share.column(column + 8 * i), depth / GROUP);
-    }
 
     // What belongs to the group of this lane's chunk in a unit.
     INLINE float of_group(const float (&numbers)[GROUPS], int unit) const {
@@ -205,16 +239,22 @@ struct Sums {
 };
 #endif
 
-// Adds the products of the warp's units in one stage. `lines` is where the stage's first line starts.
-template <int LINES_APART, typename S>
-INLINE void multiply(const Step &s, const Lane &lane, const u8 *stage, const u8 *lines, const LaneFactors &factors,
-                     S &sums) {
+INLINE const u8 *line_chunk(const Share &share, int turn, int line, int chunk) {
+#if STAGES_LINES
+    return (const u8 *)(staged() + line * PITCH + share.depth(turn) + chunk * CHUNK);
+#else
+    return stage_of(turn) + line_place(line, chunk * 16);
+#endif
+}
+
+// Adds the products of the warp's units in one stage.
+template <typename S> INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int turn, S &sums) {
     constexpr int UNITS_IN_GROUP = ceil_div(GROUP, UNIT);
     const int first_chunk = lane.deep * UNITS * 4 + lane.t;
     float scales[COLUMNS_EACH][GROUPS], zeros[COLUMNS_EACH][GROUPS];
 #pragma unroll
     for (int i = 0; i < COLUMNS_EACH; i++)
-        factors[i].get(s, scales[i], zeros[i]);
+        FactorTable::get(s, lane.column + 8 * i, turn * WARPS_DEEP + lane.deep, scales[i], zeros[i]);
 
     S part;
 #pragma unroll
@@ -223,12 +263,12 @@ INLINE void multiply(const Step &s, const Lane &lane, const u8 *stage, const u8 
         Chunk held[S::HELD], weights[COLUMNS_EACH];
 #pragma unroll
         for (int i = 0; i < S::HELD; i++) {
-            held[i] = load_vector<4>((const u32 *)(lines + S::line(lane, i) * LINES_APART + chunk * 16));
+            held[i] = load_vector<4>((const u32 *)line_chunk(share, turn, S::line(lane, i), chunk));
             held[i] = INTERLEAVED ? interleave(held[i]) : held[i];
         }
 #pragma unroll
         for (int i = 0; i < COLUMNS_EACH; i++) {
-            const u8 *at = stage + (lane.column + 8 * i) * WEIGHT_PITCH + chunk * CHUNK_CODE_BYTES;
+            const u8 *at = stage_of(turn) + weight_place(lane.column, chunk * CHUNK_CODE_BYTES) + 8 * i * WEIGHT_BYTES;
             const Codes codes = codes_of(load_vector<CHUNK_CODE_BYTES>(at).words, 0);
             if constexpr (SCALES_SUMS)
                 weights[i] = centre(codes, lane.of_group(zeros[i], unit));
@@ -254,18 +294,16 @@ INLINE void run(const Step &s) {
     let_next_start();
     const Share share;
     const Lane lane;
-    LaneFactors factors, next_factors;
-    lane.fetch(s, share, 0, next_factors);
 #pragma unroll
     for (int turn = 0; turn < STAGES; turn++) {
         load_weights(s, share, turn);
         if (STAGES_LINES)
             copy_commit();
     }
-    prefetch_own_weights(s, share);
     if (STAGES == TURNS)
         prefetch_next_weights(s);
     Results results(s, share);
+    FactorTable::load(s, share);
 
     const auto wait_and_load = [&] {
         wait_for_previous();
@@ -283,35 +321,21 @@ INLINE void run(const Step &s) {
     wait_and_load();
 #endif
 
-    // Each turn but the first refills the buffer that the last one has read.
     Sums sums = {};
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn++) {
-#pragma unroll
-        for (int i = 0; i < COLUMNS_EACH; i++)
-            factors[i] = next_factors[i];
-        if (TURNS > 1)
-            lane.fetch(s, share, turn + 1, next_factors);
-        turn ? copy_wait<STAGES - 1 - (STAGES > 1)>() : copy_wait<STAGES - 1>();
+        copy_wait<STAGES - 1>();
         __syncthreads();
-        if (turn) {
-            const int filling = turn - 1 + STAGES;
-            if (STAGES < TURNS && filling < TURNS) {
-                load_weights(s, share, filling);
-                load_lines(s, share, filling);
-                if (filling == TURNS - 1)
-                    prefetch_next_weights(s);
-            }
-            copy_commit();
+        if (is_inside(share.depth(turn) + lane.deep * WARP_DEPTH))
+            multiply(s, share, lane, turn, sums);
+        if (turn + STAGES < TURNS) {
+            __syncthreads();
+            load_weights(s, share, turn + STAGES);
+            load_lines(s, share, turn + STAGES);
+            if (turn + STAGES == TURNS - 1)
+                prefetch_next_weights(s);
         }
-        if (!is_inside(share.depth(turn) + lane.deep * WARP_DEPTH))
-            continue;
-#if STAGES_LINES
-        const u8 *lines = (const u8 *)(staged() + share.depth(turn));
-        multiply<PITCH * sizeof(Element)>(s, lane, stage_of(turn), lines, factors, sums);
-#else
-        multiply<LINE_PITCH>(s, lane, stage_of(turn), stage_of(turn) + BLOCK_COLUMNS * WEIGHT_PITCH, factors, sums);
-#endif
+        copy_commit();
     }
     results.finish(s, share, lane, sums);
 }

@@ -6,18 +6,9 @@
 constexpr int PIECES_ACROSS = RESULT_COLUMNS / WIDTH, PIECES = LINES * PIECES_ACROSS, PIECE_SUMS = PARTS * WIDTH;
 constexpr int OWN_PIECES = ceil_div(PIECES, SPLIT), PIECES_EACH = ceil_div(OWN_PIECES, THREADS);
 
-// Shared memory has the ring, whose place the warps' sums take in the end, as [warp][line][column]. RING_BYTES is room
-// for either. Then come the cluster's sums, as [sender][part][piece], their barrier, and what `stage` needs.
+// The warps' sums lie as [warp][line][column], and the cluster's as [sender][part][piece].
 constexpr int SUMS_PITCH = BLOCK_COLUMNS + 4;
-constexpr int INBOX_BYTES = SPLIT > 1 ? SPLIT *OWN_PIECES *PIECE_SUMS * 4 : 0;
-constexpr int EXCHANGE = RING_BYTES + INBOX_BYTES + 16;
 static_assert(RING_BYTES >= STAGES * STAGE_BYTES && RING_BYTES >= WARPS_DEEP * LINES * SUMS_PITCH * 4, "it has room");
-
-#if STAGES_LINES || NUMBERS
-INLINE Staged *staged() {
-    return (Staged *)(shared_memory() + EXCHANGE + 2 * EXCHANGE_BYTES);
-}
-#endif
 
 // Adds up COUNT vectors, APART floats from one to the next.
 template <int COUNT, int APART> INLINE void add_up(const float *first, float *total) {
@@ -41,11 +32,11 @@ struct Cluster {
     static_assert(WIDTH == 4 && PIECES % SPLIT == 0, "each block gets as many vectors");
 
     static INLINE u32 barrier() {
-        return shared_address(shared_memory()) + RING_BYTES + INBOX_BYTES;
+        return shared_address(shared_memory()) + INBOX + INBOX_BYTES;
     }
 
     static INLINE float *inbox(int sender, int part, int piece) {
-        return (float *)(shared_memory() + RING_BYTES) + ((sender * PARTS + part) * OWN_PIECES + piece / SPLIT) * WIDTH;
+        return (float *)(shared_memory() + INBOX) + ((sender * PARTS + part) * OWN_PIECES + piece / SPLIT) * WIDTH;
     }
 
     static INLINE void set_up() {

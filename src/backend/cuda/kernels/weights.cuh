@@ -105,17 +105,17 @@ template <typename T = Element> INLINE Chunk widen_codes(const Codes &codes, flo
 }
 
 // The scales and zeros of COUNT neighbouring groups of one column, as they were loaded.
-template <int COUNT, typename S> struct Factors {
-    typename S::scale_inputs scales;
-    typename S::zero_inputs zeros;
+template <int COUNT> struct Factors {
+    Step::scale_inputs scales;
+    Step::zero_inputs zeros;
 
-    INLINE void fetch(const S &s, index_t column, index_t group) {
+    INLINE void fetch(const Step &s, index_t column, index_t group) {
         scales = s.scale_fetch(column, group);
         zeros = s.zero_fetch(column, group);
     }
 
     // Neither needs its place once it is fetched.
-    INLINE void get(const S &s, float (&scale)[COUNT], float (&zero)[COUNT]) const {
+    INLINE void get(const Step &s, float (&scale)[COUNT], float (&zero)[COUNT]) const {
         s.scale_finish(0, 0, scales, scale);
         s.zero_finish(0, 0, zeros, zero);
     }

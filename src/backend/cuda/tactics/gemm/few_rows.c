@@ -88,7 +88,7 @@ static void write_epilogue(pc_writer *w, const pc_few_rows *few, const pc_prolog
 /* The weights of the next product are on their way to L2 while this one runs. Each warp asks for a share. */
 static void write_next_weights(pc_writer *w, const pc_few_rows *few, int64_t warps) {
     int64_t bytes;
-    pc_tensor *next = pc_next_weights(few->offer, PREFETCH_REACH, &bytes);
+    pc_tensor *next = pc_weights_to_prefetch(few->product, PREFETCH_REACH, &bytes);
     const pc_expr share = pc_int(few->pool, bytes / warps / 16 * 16);
     pc_write_arg(w, "const char *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
     pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = share});

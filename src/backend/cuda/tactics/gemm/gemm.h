@@ -115,18 +115,24 @@ pc_writer *pc_start_product(const pc_gemm *product, const pc_tiling *tiling, boo
 /* `s.name(batch)`. */
 void pc_write_start(pc_writer *w, const char *name, pc_expr start);
 
-/* ---- weights.c: what kernels/weights.cuh needs ---- */
+/* ---- weights.c ---- */
 
 /* The most neighbours along the depth, a power of two up to `most`, that always share their scale and zero. */
 int pc_weight_group(const pc_gemm *product, int most);
 /* The weights that a thread of the widening loader takes at a time. */
 int pc_widening_group(const pc_gemm *product);
-/* `s.scale` and `s.zero` give the numbers of `width` groups at a time. */
+/* What kernels/weights.cuh needs. `s.scale` and `s.zero` give the numbers of `width` groups at a time. */
 void pc_write_weights(pc_writer *w, const pc_gemm *product, int group, int width);
-/* The tensor of the scales, or NULL. */
-pc_tensor *pc_scales_of(const pc_gemm *product);
+/* The bytes of one scale, and of one zero; 0 where there is none to load. */
+int pc_scale_bytes(const pc_gemm *product);
+int pc_zero_bytes(const pc_gemm *product);
 /* For each weight, with its share of the scales. */
 double pc_weight_bytes(const pc_gemm *product);
+
+/* pc_next_weights, where fetching them ahead pays. */
+pc_tensor *pc_weights_to_prefetch(const pc_gemm *product, int reach, int64_t *bytes);
+/* Whether the weights stay in the L2 cache from when they are prefetched until they are read. */
+bool pc_weights_fit_cache(const pc_gemm *product);
 
 /* ---- statistics.c ---- */
 
@@ -139,6 +145,8 @@ void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *st
 
 /* How many tiles there are, at the true sizes or at their capacities. */
 pc_expr pc_count_tiles(const pc_gemm *product, int rows, int columns, bool at_capacity);
+/* Those that clusters of this many blocks can fill, with a block on each. */
+int pc_usable_multiprocessors(const pc_gemm *product, int cluster);
 /* The microseconds that device memory needs for the product, as PC_F64. */
 pc_expr pc_memory_time(const pc_gemm *product);
 /* x * factor + term, as PC_F64. */

@@ -9,13 +9,14 @@ static const configuration configurations[] = {
     {64, 16, PC_SINGLE, 2, 1}, {64, 32, PC_SINGLE, 2, 1}, {64, 48, PC_SINGLE, 2, 1}, {64, 64, PC_SINGLE, 2, 1},
     {64, 96, PC_SINGLE, 2, 1}, {64, 128, PC_SINGLE, 2, 1}, {64, 128, PC_SINGLE, 3, 1},
     {128, 64, PC_SINGLE, 2, 1}, {128, 96, PC_SINGLE, 2, 1},
-    {32, 32, PC_SINGLE, 2, 2}, {64, 32, PC_SINGLE, 2, 2}, {64, 64, PC_SINGLE, 2, 2}, {64, 96, PC_SINGLE, 2, 3},
+    {32, 32, PC_SINGLE, 2, 2}, {32, 64, PC_SINGLE, 2, 2}, {64, 32, PC_SINGLE, 2, 2}, {64, 64, PC_SINGLE, 2, 2},
+    {64, 96, PC_SINGLE, 2, 3},
     {32, 32, PC_SINGLE, 2, 4}, {32, 64, PC_SINGLE, 2, 4}, {64, 32, PC_SINGLE, 2, 4}, {64, 64, PC_SINGLE, 2, 4},
     {32, 32, PC_SINGLE, 2, 8}, {64, 32, PC_SINGLE, 2, 8},
     {128, 64, PC_TOGETHER, 1, 1}, {128, 96, PC_TOGETHER, 1, 1}, {128, 128, PC_TOGETHER, 1, 1},
     {128, 160, PC_TOGETHER, 1, 1}, {128, 192, PC_TOGETHER, 1, 1}, {128, 256, PC_TOGETHER, 1, 1},
     {256, 128, PC_TOGETHER, 1, 1},
-    {128, 192, PC_TOGETHER, 1, 1, true}, {128, 256, PC_TOGETHER, 1, 1, true},
+    {128, 128, PC_TOGETHER, 1, 1, true}, {128, 256, PC_TOGETHER, 1, 1, true},
     {128, 64, PC_TOGETHER, 1, 2}, {128, 96, PC_TOGETHER, 1, 2}, {128, 128, PC_TOGETHER, 1, 2},
     {128, 96, PC_TOGETHER, 1, 3}, {128, 64, PC_TOGETHER, 1, 4},
     {128, 64, PC_ALTERNATE, 1, 1}, {128, 96, PC_ALTERNATE, 1, 1}, {128, 128, PC_ALTERNATE, 1, 1},
@@ -25,8 +26,9 @@ static const configuration configurations[] = {
 // clang-format on
 
 enum { WARPGROUP = 128, MOST_STAGES = 16 };
-/* fp8 sums keep about 14 bits on the tensor cores, and move to float32 after this many steps: 512 terms. */
-enum { PROMOTED_STEPS = 4 };
+/* fp8 sums keep about 14 bits on the tensor cores. Past MOST_UNPROMOTED_STEPS, which is 1024 terms, they move to
+ * float32 every PROMOTED_STEPS. That takes twice the registers. */
+enum { MOST_UNPROMOTED_STEPS = 8, PROMOTED_STEPS = 2 };
 
 static bool makes_one_tile(const configuration *c) {
     return c->schedule == PC_SINGLE || c->split > 1;
@@ -34,7 +36,7 @@ static bool makes_one_tile(const configuration *c) {
 
 static int promoted_steps(const pc_hopper_product *h, const configuration *c) {
     const bool is_fp8 = h->product.element_bytes == 1 && pc_is_float(h->product.dtype);
-    return is_fp8 && h->steps->hi > (int64_t)PROMOTED_STEPS * c->split ? PROMOTED_STEPS : 0;
+    return is_fp8 && h->steps->hi > (int64_t)MOST_UNPROMOTED_STEPS * c->split ? PROMOTED_STEPS : 0;
 }
 
 /* ---- Registers ---- */
@@ -184,12 +186,13 @@ static int unrolled_steps(const pc_hopper_product *h, const configuration *c, co
                                                                                                               : 1;
 }
 
-static void write_next_weights(pc_writer *w, const pc_offer *offer) {
+static void write_prefetches(pc_writer *w, const pc_gemm *product) {
     enum { REACH = 3 };
     int64_t bytes;
-    pc_tensor *next = pc_next_weights(offer, REACH, &bytes);
+    pc_tensor *next = pc_weights_to_prefetch(product, REACH, &bytes);
+    pc_write_define(w, "PREFETCHES_OWN", pc_weights_fit_cache(product));
     pc_write_arg(w, "const u8 *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
-    pc_write_arg(w, "u32", "next_bytes", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(offer->plan->pool, bytes)});
+    pc_write_arg(w, "u32", "next_bytes", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, bytes)});
 }
 
 static void write_tactic(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
@@ -204,7 +207,7 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(h, c, tiling));
     pc_write_define(w, "EARLY_STEPS", early_steps(h, c, tiling));
     pc_write_define(w, "UNROLLED", unrolled_steps(h, c, tiling));
-    write_next_weights(w, product->offer);
+    write_prefetches(w, product);
     pc_write_dim(w, "steps", h->steps);
     pc_write_tensor_maps(w, h, tiling, box_columns(product, c));
 

@@ -9,7 +9,7 @@
 static const double MAPPED_LINE = 1e-3, GATHERED_LINE = 1.2e-3, SHARED_LINE_FACTOR = 0.67;
 /* The producer's four warps need about 150 instructions for a line of weights that they widen, and cannot begin the
  * next step before its codes have come from the L2 cache. */
-static const double WIDENED_LINE = 1.8e-3, WIDENED_STEP_LATENCY = 0.3;
+static const double WIDENED_LINE = 3.1e-3, WIDENED_STEP_LATENCY = 0.35;
 /* For each result. The tensor cores take 1/32 of a cycle, and the clock falls once all of them are busy for long. */
 static const double PRODUCT_IN_BURSTS = 1.7e-5, PRODUCT_SUSTAINED = 1.93e-5;
 /* Loads and products compete for shared memory, so the shorter is not hidden altogether. */
@@ -47,18 +47,13 @@ static double epilogue_time(const pc_gemm *product, const pc_hopper_configuratio
 
 /* ---- The kernel ---- */
 
-/* A cluster lies within one group of 16 or 18 multiprocessors, so large ones leave some out. */
-static int usable_multiprocessors(const pc_gemm *product, int cluster) {
-    return product->offer->target->multiprocessors - (cluster > 4 ? 20 : cluster > 2 ? 12 : 0);
-}
-
 /* Blocks that share a multiprocessor get in each other's way. Those that must wait for room start with nothing in
  * flight: each further wave costs so many main loops more, and a block's start. */
 static const double CROWDING = 1.04, LATER_WAVE_LOOPS = 1.3, LATER_WAVE_START = 0.05;
 
 static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const pc_gemm *product = &h->product;
-    const int usable = usable_multiprocessors(product, pc_cluster_blocks(c));
+    const int usable = pc_usable_multiprocessors(product, pc_cluster_blocks(c));
     const pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
     const pc_expr blocks = pc_muli(clusters, pc_cluster_blocks(c));
     const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(blocks, usable));
@@ -75,6 +70,16 @@ static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configur
                   pc_mul(later_waves, pc_affine(loop, LATER_WAVE_LOOPS, LATER_WAVE_START)));
 }
 
+/* All multiprocessors together get no more than this from the L2 cache, which is what holds back narrow tiles. */
+static const double CACHE_BYTES = 9.5e6;
+
+static pc_expr cache_time(const pc_hopper_product *h, const pc_hopper_configuration *c) {
+    const pc_gemm *product = &h->product;
+    const double weights = c->columns * pc_weight_bytes(product) / product->element_bytes / (c->paired ? 2 : 1);
+    const pc_expr steps = pc_mul(pc_count_tiles(product, c->rows, c->columns, false), h->steps);
+    return pc_affine(steps, (c->rows + weights) * PC_GEMM_ROW_BYTES / CACHE_BYTES, 0);
+}
+
 /* Of a product's bytes this share misses the L2 cache, or is not loaded before the wait. */
 static const double UNCACHED_SHARE = 0.62;
 /* Of the lesser of the two times, this much shows. */
@@ -83,7 +88,7 @@ static const double UNOVERLAPPED_SHARE = 0.63;
 static const double START = 1.06, LARGE_BLOCK_START = 0.1, PAIR_START = 0.16;
 
 pc_expr pc_hopper_estimate(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
-    const pc_expr compute = compute_time(h, c, tiling);
+    const pc_expr compute = pc_max(compute_time(h, c, tiling), cache_time(h, c));
     const pc_expr memory = pc_affine(pc_memory_time(&h->product), UNCACHED_SHARE, 0);
     const double start = START + (c->schedule == PC_SINGLE ? 0 : LARGE_BLOCK_START) + (c->paired ? PAIR_START : 0);
     return pc_add(pc_max(compute, memory), pc_affine(pc_min(compute, memory), UNOVERLAPPED_SHARE, start));

@@ -4,10 +4,10 @@
 #include "backend/cuda/tactics/gemm/few_rows.h"
 
 enum { WARPS = 8, TILE_COLUMNS = 16, MOST_UNITS = 8, MOST_STAGES = 8, MOST_STAGED_BYTES = 40 << 10 };
-/* A ring leaves room for the next kernel's beside it. Stages are few and long, since each costs a barrier. */
-enum { RING_BYTES = 96 << 10, STAGE_BYTES = 24 << 10, FEWEST_STAGES = 3 };
-/* What all blocks ask of the L2 cache before they wait, beyond their rings. */
-enum { PREFETCHED_BYTES = 8 << 20 };
+enum { SHORTEST_ROW = 128 }; /* bytes of a column in a stage: one for each bank */
+/* A multiprocessor's blocks leave room for the next kernel's beside them. Stages are long, since each costs barriers.
+ */
+enum { RING_BYTES = 96 << 10, STAGE_BYTES = 24 << 10, FEWEST_STAGES = 2 };
 
 /* As in kernels/stream.cu. */
 typedef struct layout {
@@ -25,13 +25,16 @@ static int unit_depth(const pc_few_rows *few) {
     return 64 / few->product->element_bytes;
 }
 
+static int row_bytes(const pc_few_rows *few, const layout *l) {
+    return l->stage_depth * pc_dtype_bits(few->product->code) / 8;
+}
+
 static void set_units(const pc_few_rows *few, const pc_prologue *prologue, layout *l, int units) {
-    const int unit_bytes = unit_depth(few) * pc_dtype_bits(few->product->code) / 8, count = l->warps_deep * units;
     l->units = units;
-    l->stage_depth = count * unit_depth(few);
-    l->stage_bytes = l->columns * (count * unit_bytes + PC_MAX(unit_bytes, 16));
+    l->stage_depth = l->warps_deep * units * unit_depth(few);
+    l->stage_bytes = l->columns * row_bytes(few, l);
     if (!prologue || !prologue->makes_lines)
-        l->stage_bytes += l->lines * (count + 1) * 64;
+        l->stage_bytes += l->lines * l->stage_depth * few->product->element_bytes;
     l->turns = (int)ceil_div(few->depth / l->split, l->stage_depth);
 }
 
@@ -46,55 +49,67 @@ static bool lay_out(const pc_few_rows *few, const pc_prologue *prologue, layout 
     l->warps_deep = WARPS * l->tiles * TILE_COLUMNS / l->columns;
     l->blocks = ceil_div(few->columns * few->product->parts, l->columns) * l->split;
     set_units(few, prologue, l, MOST_UNITS);
-    while (l->units > 1 && (l->stage_bytes > STAGE_BYTES || l->stage_depth > few->depth || !divides_depth(few, l)))
-        set_units(few, prologue, l, l->units / 2);
     const int64_t sharing = PC_MIN(ceil_div(l->blocks, few->offer->target->multiprocessors), 2);
     const int ring = PC_MIN(RING_BYTES, few->offer->target->shared_bytes / 2) / (int)sharing;
+    while (l->units > 1 && row_bytes(few, l) > SHORTEST_ROW &&
+           (l->stage_bytes > STAGE_BYTES || l->stage_depth > few->depth || !divides_depth(few, l)))
+        set_units(few, prologue, l, l->units / 2);
     l->stages = PC_MIN(PC_MAX(ring / l->stage_bytes, FEWEST_STAGES), PC_MIN(l->turns, MOST_STAGES));
-    /* A column's part of a stage is whole vectors. */
-    return divides_depth(few, l) && l->stage_depth * pc_dtype_bits(few->product->code) % 128 == 0;
+    return divides_depth(few, l) && row_bytes(few, l) >= SHORTEST_ROW;
 }
 
 /* ---- Estimates, in microseconds ---- */
 
-/* The latency of the first loads and of the last stores; what a cluster's exchange, and a prologue's line, add. */
-static const double START = 1.3, EXCHANGE = 0.4, STAGED_LINE = 0.3;
+/* The latency of the first loads and of the last stores; a turn's barriers; what a cluster's exchange adds, each sum
+ * that goes through shared memory, and a prologue's line. */
+static const double START = 1.3, TURN = 0.06, EXCHANGE = 0.4, SUM = 8e-5, STAGED_LINE = 0.3;
 /* For each multiprocessor: its share of memory, where loads start before the wait, and of the L2 cache. */
-static const double MEMORY_BYTES = 30e3, CACHE_BYTES = 60e3;
+static const double MEMORY_BYTES = 38e3, CACHE_BYTES = 70e3;
 /* The weights that a multiprocessor widens, and those that it multiplies with eight lines or, in float32, with one. */
 static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 250e3, FLOAT_WEIGHTS = 100e3;
+/* The warps of one block wait for their barriers together, and leave the multiprocessor idle. */
+static const double LONE_BLOCK_FACTOR = 1.4;
 /* Of the times that overlap the longest, this much shows. */
-static const double UNHIDDEN_SHARE = 0.3;
+static const double UNHIDDEN_SHARE = 0.2;
+
+/* Registers allow two on a multiprocessor, up to this many lines. */
+static int resident_blocks(const layout *l) {
+    return l->lines <= 32 ? 2 : 1;
+}
 
 static double estimate(const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
     const pc_gemm *product = few->product;
-    const int multiprocessors = few->offer->target->multiprocessors;
-    const double rounds = (double)ceil_div(l->blocks, multiprocessors), depth = (double)few->depth / l->split;
-    const double weights = rounds * l->columns * depth, line_bytes = rounds * l->lines * depth * product->element_bytes;
-    const double memory =
-        (double)l->blocks * l->columns * depth * pc_weight_bytes(product) / multiprocessors / MEMORY_BYTES;
-    const double cache = (weights * pc_weight_bytes(product) + line_bytes) / CACHE_BYTES;
+    const int all = few->offer->target->multiprocessors;
+    const int usable = resident_blocks(l) > 1 ? all : pc_usable_multiprocessors(product, l->split);
+    const double rounds = (double)ceil_div(l->blocks, usable), depth = (double)few->depth / l->split;
+    const double waves = ceil(rounds / resident_blocks(l)), block_weights = l->columns * depth;
+
+    const double weight_bytes = block_weights * pc_weight_bytes(product);
+    const double memory = (double)l->blocks * weight_bytes / all / MEMORY_BYTES;
+    const double cache = rounds * (weight_bytes + l->lines * depth * product->element_bytes) / CACHE_BYTES;
     const double products =
         pc_is_half(product->dtype) ? (double)ceil_div(l->lines, 8) / MULTIPLIED_WEIGHTS : l->lines / FLOAT_WEIGHTS;
-    const double compute = weights * (products + (pc_widens_weights(product) ? 1 / WIDENED_WEIGHTS : 0));
+    const double each_weight = products + (pc_widens_weights(product) ? 1 / WIDENED_WEIGHTS : 0);
+    const double crowding = rounds > 1 && resident_blocks(l) > 1 ? 1 : LONE_BLOCK_FACTOR;
+    const double each_block = l->turns * TURN + l->warps_deep * l->lines * l->columns * SUM;
+    const double compute = rounds * block_weights * each_weight * crowding + waves * each_block;
+
     const double longest = fmax(memory, fmax(cache, compute));
-    const double latency =
-        START + (l->split > 1 ? EXCHANGE : 0) + (prologue ? STAGED_LINE * l->lines * sqrt(rounds) : 0);
-    return latency + longest + UNHIDDEN_SHARE * (memory + cache + compute - longest);
+    const double latency = (l->split > 1 ? EXCHANGE : 0) + (prologue ? STAGED_LINE * l->lines : 0);
+    return START + sqrt(waves) * latency + longest + UNHIDDEN_SHARE * (memory + cache + compute - longest);
 }
 
 /* ---- Tactics ---- */
 
-static void write_prefetches(pc_writer *w, const pc_few_rows *few, const layout *l) {
-    const int64_t stage = (int64_t)l->columns * l->stage_depth * pc_dtype_bits(few->product->code) / 8;
-    pc_write_define(w, "PREFETCHED", PC_MIN(PREFETCHED_BYTES / (l->blocks * stage), l->turns - l->stages));
-    pc_tensor *scales = pc_scales_of(few->product);
-    int64_t bytes = 0;
-    if (scales && scales->storage == PC_CONSTANT)
-        bytes = pc_shape_elements(few->pool, &scales->shape)->value.i * (int64_t)precast_dtype_size(scales->dtype);
-    const pc_expr share = pc_int(few->pool, bytes / l->blocks / 16 * 16);
-    pc_write_arg(w, "const char *", "scales", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = bytes ? scales : NULL});
-    pc_write_arg(w, "u32", "scales_share", (pc_arg){.kind = PC_ARG_VALUE, .value = share});
+/* Returns the shared memory that the tables of scales and zeros take. */
+static int write_factors(pc_writer *w, const pc_few_rows *few, const layout *l) {
+    const int slab_depth = l->units * unit_depth(few), group = pc_weight_group(few->product, slab_depth);
+    const int entries = l->columns * ((int)(few->depth / l->split / slab_depth) | 1) * (slab_depth / group);
+    const int scales = entries * pc_scale_bytes(few->product), zeros = entries * pc_zero_bytes(few->product);
+    pc_write_weights(w, few->product, group, slab_depth / group);
+    pc_write_define(w, "SCALES_BYTES", scales);
+    pc_write_define(w, "ZEROS_BYTES", zeros);
+    return scales + zeros;
 }
 
 static const char *name_of(pc_arena *arena, const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
@@ -108,7 +123,6 @@ static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, cons
     const pc_few_rows_kernel kernel = {l->lines, prologue, few->columns % 4 ? 1 : 4, WARPS, l->blocks};
     const int sums_bytes = l->warps_deep * l->lines * (l->columns + 4) * 4;
     const int ring_bytes = PC_MAX(l->stages * l->stage_bytes, sums_bytes);
-    const int warp_depth = l->units * unit_depth(few), group = pc_weight_group(product, warp_depth);
     pc_writer *w = pc_start_few_rows(few, &kernel);
     pc_write_define(w, "BLOCK_COLUMNS", l->columns);
     pc_write_define(w, "SPLIT", l->split);
@@ -119,17 +133,16 @@ static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, cons
     pc_write_define(w, "WIDTH", kernel.width);
     pc_write_define(w, "PARTS", product->parts);
     pc_write_define(w, "TENSOR_CORES", pc_is_half(product->dtype));
-    pc_write_weights(w, product, group, warp_depth / group);
-    write_prefetches(w, few, l);
+    const int factor_bytes = write_factors(w, few, l);
     const int cluster_bytes = (l->split > 1 ? l->lines * l->columns * 4 : 0) + 16;
     const int prologue_bytes = prologue ? pc_write_prologue(w, few, prologue, l->lines, WARPS) : 0;
-    const int shared_bytes = ring_bytes + cluster_bytes + prologue_bytes;
+    const int shared_bytes = ring_bytes + cluster_bytes + factor_bytes + prologue_bytes;
     if (shared_bytes > few->offer->target->shared_bytes)
         return;
 
     pc_tactic *tactic = pc_new_few_rows_tactic(few, &kernel, name_of(w->arena, few, prologue, l));
     tactic->estimate = pc_number(few->pool, PC_F64, estimate(few, prologue, l));
-    pc_launch *launch = pc_writer_finish(w, tactic, "stream.cu", WARPS * 32, l->lines <= 32 ? 2 : 1);
+    pc_launch *launch = pc_writer_finish(w, tactic, "stream.cu", WARPS * 32, resident_blocks(l));
     launch->grid[0] = pc_few_rows_grid(few, &kernel);
     launch->cluster[0] = l->split;
     launch->shared_bytes = shared_bytes;

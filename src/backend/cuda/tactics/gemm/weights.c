@@ -1,4 +1,4 @@
-/* Weights that are stored in another type than they are multiplied in: packed, or 16-bit under float32 rows. */
+/* A product's weights: how they are widened where they are stored in another type, and when they are prefetched. */
 #include "backend/cuda/tactics/gemm/gemm.h"
 
 static const pc_matmul *packing_of(const pc_gemm *product) {
@@ -23,15 +23,38 @@ int pc_widening_group(const pc_gemm *product) {
     return pc_divisor(run) % in_a_vector ? in_a_vector / 2 : in_a_vector;
 }
 
-pc_tensor *pc_scales_of(const pc_gemm *product) {
-    const pc_expr scale = packing_of(product)->scale;
-    return scale && scale->op == PC_LOAD ? pc_tensor_of(product->offer->plan, scale) : NULL;
+static precast_dtype loaded_dtype(const pc_gemm *product, pc_expr factor) {
+    return factor && factor->op == PC_LOAD ? pc_tensor_of(product->offer->plan, factor)->dtype : PRECAST_UNDEFINED;
+}
+
+static int loaded_bytes(const pc_gemm *product, pc_expr factor) {
+    const precast_dtype dtype = loaded_dtype(product, factor);
+    return dtype ? (int)precast_dtype_size(dtype) : 0;
+}
+
+int pc_scale_bytes(const pc_gemm *product) {
+    return loaded_bytes(product, packing_of(product)->scale);
+}
+
+int pc_zero_bytes(const pc_gemm *product) {
+    return loaded_bytes(product, packing_of(product)->zero);
 }
 
 double pc_weight_bytes(const pc_gemm *product) {
-    const pc_tensor *scales = pc_scales_of(product);
-    const double scale_bits = scales ? pc_dtype_bits(scales->dtype) / (double)packing_of(product)->block : 0;
-    return (pc_dtype_bits(product->code) + scale_bits) / 8;
+    const int factors = pc_scale_bytes(product) + pc_zero_bytes(product);
+    return pc_dtype_bits(product->code) / 8.0 + (factors ? factors / (double)packing_of(product)->block : 0);
+}
+
+/* Each half of an H100's 50 MB keeps its own copy of what its multiprocessors read. */
+bool pc_weights_fit_cache(const pc_gemm *product) {
+    const double most_bytes = 20 << 20;
+    return (double)product->b.lines->hi * (double)product->depth->hi * pc_weight_bytes(product) <= most_bytes;
+}
+
+/* While large weights stream past few rows, memory has no time to spare, and the next kernel is loading its own. */
+pc_tensor *pc_weights_to_prefetch(const pc_gemm *product, int reach, int64_t *bytes) {
+    *bytes = 0;
+    return pc_weights_fit_cache(product) ? pc_next_weights(product->offer, reach, bytes) : NULL;
 }
 
 /* Whether every code less its zero is an integer that a 16-bit float holds, even beside the bias of the conversion. */
@@ -52,13 +75,12 @@ static void write_factor(pc_writer *w, const pc_gemm *product, const char *name,
 
 void pc_write_weights(pc_writer *w, const pc_gemm *product, int group, int width) {
     const pc_matmul *packing = packing_of(product);
-    const pc_tensor *scales = pc_scales_of(product);
     pc_write_type(w, "Code", product->code);
     pc_write_define(w, "CODE_BITS", pc_dtype_bits(product->code));
     pc_write_define(w, "GROUP", group);
     pc_write_define(w, "WHOLE_ZEROS", has_whole_zeros(product));
     pc_write_define(w, "SCALED", packing->scale != NULL);
-    pc_write_define(w, "EXACT_SCALES", scales && scales->dtype == product->dtype);
+    pc_write_define(w, "EXACT_SCALES", loaded_dtype(product, packing->scale) == product->dtype);
     write_factor(w, product, "scale", packing->scale ? packing->scale : pc_int(product->pool, 1), group, width);
     write_factor(w, product, "zero", packing->zero ? packing->zero : pc_int(product->pool, 0), group, width);
 }
