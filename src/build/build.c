@@ -61,8 +61,12 @@ static void after_pass(void *user, const char *name, const pc_plan *plan) {
 static void lower(void *user) {
     plan_job *job = user;
     const pc_builder *b = job->builder;
-    pc_eval_setup setup = {b->options->custom_ops.items, b->options->custom_ops.count, b->threads,
-                           .visible = &b->options->visible, .preparation = b->preparation};
+    pc_eval_setup setup = {b->options->custom_ops.items,
+                           b->options->custom_ops.count,
+                           b->threads,
+                           .visible = &b->options->visible,
+                           .preparation = b->preparation,
+                           .lacks_clusters = b->compiler && b->target.architecture < 90};
     pc_check_progress(b, "lowering", 0, 1);
     job->stage_start = pc_seconds();
     job->plan = pc_lower_model(b->arena, job->model, &setup, job->optimistic, &job->assumed);

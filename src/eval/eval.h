@@ -14,6 +14,7 @@ typedef struct pc_eval_setup {
     int64_t seed;        /* for pc_eval_model's random operators, which then draw what a run with this seed does */
     const pc_strings *visible;          /* for pc_lower_model: values that get a tensor of their own; may be NULL */
     struct pc_preparation *preparation; /* for pc_lower_model: the model's named weights; may be NULL */
+    bool lacks_clusters;                /* for pc_lower_model: the plan is for a GPU whose blocks cannot join up */
 } pc_eval_setup;
 
 /* The model as unfused, unflattened steps; raises. Unknown operators are reported all at once.

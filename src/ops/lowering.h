@@ -69,8 +69,9 @@ typedef struct pc_lowering_setup {
     const pc_strings *visible;         /* patterns of the values that hooks are to see; may be NULL */
     const pc_preparation *preparation; /* may be NULL */
     bool optimistic;
-    bool evaluating; /* every input is a constant, and every output will be folded */
-    int64_t seed;    /* that of the run, when evaluating */
+    bool lacks_clusters; /* so one block has to hold a recurrent step's weights */
+    bool evaluating;     /* every input is a constant, and every output will be folded */
+    int64_t seed;        /* that of the run, when evaluating */
 } pc_lowering_setup;
 
 typedef struct pc_lowering {

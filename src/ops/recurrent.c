@@ -209,7 +209,7 @@ static void emit_pass(pc_lower *l, pass *p, pc_tensor *x, pc_tensor *const *init
 /* ---- A whole layer as one step ---- */
 
 /* Past these a loop is faster, since its products share the weights out over the whole device. */
-enum { MOST_HIDDEN = 1280, MOST_RECURRENT_WEIGHTS = 4 << 20, DEPTH_ALIGNMENT = 32 };
+enum { MOST_HIDDEN = 1280, MOST_RECURRENT_WEIGHTS = 4 << 20, MOST_HIDDEN_IN_A_BLOCK = 256, DEPTH_ALIGNMENT = 32 };
 
 /* False if the layer is none that a recurrent step computes. */
 static bool find_cell(pc_lower *l, const pass *p, const activation *activations, int directions, pc_cell *cell) {
@@ -224,8 +224,9 @@ static bool find_cell(pc_lower *l, const pass *p, const activation *activations,
     else
         *cell = p->kind == LSTM ? PC_CELL_LSTM : relu ? PC_CELL_RELU : PC_CELL_TANH;
     const int64_t hidden = pc_is_const(p->hidden) ? p->hidden->value.i : 0;
+    const int64_t most = l->state->setup.lacks_clusters ? MOST_HIDDEN_IN_A_BLOCK : MOST_HIDDEN;
     return (dtype == PRECAST_FLOAT32 || pc_is_half(dtype)) && !p->peepholes && !(pc_attr_float(l, "clip", 0) > 0) &&
-           !pc_attr_int(l, "input_forget", 0) && hidden > 0 && hidden <= MOST_HIDDEN &&
+           !pc_attr_int(l, "input_forget", 0) && hidden > 0 && hidden <= most &&
            hidden * hidden * p->kind <= MOST_RECURRENT_WEIGHTS;
 }
 

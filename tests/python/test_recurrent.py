@@ -67,11 +67,13 @@ def test_without_steps_the_states_stay(device):
     assert_near([h, c], [feed["h"], feed["c"]], 0)
 
 
-def test_an_unusual_cell_is_a_loop():
-    g, model = layer("LSTM", 5, clip=0.5)
-    session, feed = open_session(model), request(g, 4, 3)
-    assert "recurrent" not in kinds_of(session)
-    assert_near(session.run(None, feed), reference(model, feed))
+def test_an_unusual_cell_is_a_loop_that_a_device_unrolls(device):
+    g, model = layer("LSTM", 5, "reverse", clip=0.5)
+    session = open_session(model, device)
+    assert kinds_of(session).count("loop") == (1 if device == "cpu" else 2)
+    for steps in (1, 16, 37):
+        feed = request(g, steps, 3)
+        assert_near(session.run(None, feed), reference(model, feed))
 
 
 @pytest.mark.usefixtures("gpu")

@@ -61,6 +61,14 @@ def test_a_narrow_convolution_makes_several_pixels_a_row(accelerator, outputs, s
     check(g, g.Add(y, x) if outputs > 3 else y, accelerator, {"a": 4, "b": 21}, {"a": 1, "b": 1})
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (24, 72)])
+def test_a_pointwise_convolution_of_few_channels_packs_pixels(accelerator, inputs, outputs):
+    g = Graph()
+    x = image(g, inputs, 20, 28)
+    y = g.Relu(conv(g, x, inputs, outputs, (1, 1)))
+    check(g, g.Add(y, x) if inputs == outputs else y, accelerator)
+
+
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 128, 32), (24, 48, 3), (12, 12, 2)])
 def test_small_groups_are_joined(accelerator, inputs, outputs, groups):
     g = Graph()

@@ -1,7 +1,10 @@
 /* A Concat that stays in memory is written in parts, by the steps that make its pieces. */
 #include "build/passes/spatial.h"
 
-enum { MAX_STORES = 4 };
+enum {
+    MAX_STORES = 4,
+    MAX_PIECES = 8, /* each has its own offset, and so makers that were alike need a kernel each */
+};
 
 /* A range of the Concat's axis. */
 typedef struct piece {
@@ -51,7 +54,7 @@ static pieces cut_up(pc_pass *pass, const pc_step *map, int axis) {
     const pc_expr value = map->stores.items[0].value, var = pc_var(axis, map->domain.dims[axis]);
     const pc_exprs comparisons = pc_find_all(pass, value, PC_LT);
     pieces all = {0};
-    for (int64_t start = 0, end; start < map->domain.dims[axis]->value.i && all.count <= PC_MAX_SOURCES; start = end) {
+    for (int64_t start = 0, end; start < map->domain.dims[axis]->value.i && all.count <= MAX_PIECES; start = end) {
         end = next_cut(comparisons, var, start);
         piece p = {start, map->domain};
         p.shape.dims[axis] = pc_int(pass->pool, end - start);
@@ -99,7 +102,7 @@ static void write_in_parts(pc_pass *pass, pc_step *map, pc_steps *before, pc_ste
             return;
         rest = all.items[i].source ? rest : &all.items[i];
     }
-    if (all.count < 2 || all.count > PC_MAX_SOURCES)
+    if (all.count < 2 || all.count > MAX_PIECES)
         return;
     for (int i = 0; i < all.count; i++)
         if (all.items[i].source)

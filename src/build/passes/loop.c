@@ -3,7 +3,7 @@
  * A carried tensor to which each iteration appends becomes a stacked output, so that it is not copied
  * again and again. A loop that then carries nothing, and whose body is maps, is no loop at all: each map
  * gains an axis of iterations, and what the host fetched in each stays on the device. */
-#include "build/passes/maps.h"
+#include "build/passes/loop.h"
 
 enum { MAX_INNER_ELEMENTS = 1 << 12 }; /* of a body's tensors that are not results, since all exist at once */
 
@@ -81,7 +81,7 @@ static pc_exprs varying_symbols(pc_pass *pass, const pc_step *loop) {
     return symbols;
 }
 
-static pc_shape with_first_axis(pc_expr extent, const pc_shape *shape) {
+pc_shape pc_with_first_axis(pc_expr extent, const pc_shape *shape) {
     pc_shape longer = {.rank = shape->rank + 1, .dims = {extent}};
     for (int axis = 0; axis < shape->rank; axis++)
         longer.dims[axis + 1] = shape->dims[axis];
@@ -183,7 +183,7 @@ static void stack_appends(pc_pass *pass, pc_step *loop, int slot, bindings *b, p
     pc_tensor *appended = pc_plan_tensor(pass->plan, result->dtype, &piece);
     pc_step_store(pass->plan, map, appended, pc_index_of_domain(&piece).at, value);
 
-    pc_shape shape = with_first_axis(count, &piece);
+    pc_shape shape = pc_with_first_axis(count, &piece);
     pc_tensor *stacked = pc_plan_tensor(pass->plan, result->dtype, &shape);
     remove_item(&loop->inputs, slot);
     remove_item(&loop->loop.parameters, slot);
@@ -254,7 +254,7 @@ static bool can_widen(pc_pass *pass, const pc_step *loop) {
         if (output->storage == PC_BOXED || result->storage == PC_BOXED ||
             position_in(&loop->symbols, output->shape.dims[0]) < 0)
             return false;
-        pc_shape stacked = with_first_axis(output->shape.dims[0], &result->shape);
+        pc_shape stacked = pc_with_first_axis(output->shape.dims[0], &result->shape);
         if (!pc_shape_equal(&stacked, &output->shape))
             return false;
     }
@@ -339,7 +339,7 @@ static void widen_map(widening *w, const pc_step *step) {
     if (w->checks.count)
         make_checks(w);
     pc_tensor *tensor = step->stores.items[0].tensor;
-    pc_shape shape = with_first_axis(w->count, &step->domain);
+    pc_shape shape = pc_with_first_axis(w->count, &step->domain);
     pc_expr value = widened(w, step->stores.items[0].value, pc_var(0, w->count), &step->domain, 1);
     pc_tensor *wide = pc_plan_tensor(w->pass->plan, tensor->dtype, &shape);
     pc_add_nodes(w->pass, pc_add_map(w->pass, w->steps, wide, value), step);
@@ -413,6 +413,10 @@ static void resolve(pc_pass *pass, bindings *b) {
         b->to.items[i] = bound(b, b->to.items[i]);
     if (b->from.count)
         apply(pass, b);
+}
+
+void pc_define_symbols(pc_pass *pass, pc_exprs symbols, pc_exprs values) {
+    resolve(pass, &(bindings){symbols, values});
 }
 
 void pc_rewrite_loops(pc_pass *pass) {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "build/passes/codes.h"
+#include "build/passes/loop.h"
 #include "build/passes/pass.h"
 #include "build/passes/spatial.h"
 
@@ -72,6 +73,7 @@ static const stage stages[] = {
     {"order", pc_order_maps, true},
     {"merge", pc_merge_maps, true},
     {"dead", pc_remove_dead},
+    {"unroll", pc_unroll_loops, true},
     {"labels", pc_label_steps},
     {"patterns", pc_check_patterns},
     /* The steps are final: these decide where and when they run. */

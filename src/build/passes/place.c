@@ -101,6 +101,9 @@ double pc_operations_of(pc_pass *pass, pc_step *step) {
                PC_MAX(pc_typical(step->domain.dims[PC_VAR_COLUMN]), 1);
     if (step->kind == PC_STEP_ATTENTION)
         return 2 * points * pc_typical(step->attention.keys);
+    if (step->kind == PC_STEP_RECURRENT)
+        return pc_typical_elements(&step->inputs.items[PC_RECURRENT_SUMS]->shape) *
+               pc_typical(step->outputs.items[0]->shape.dims[3]);
     pc_tensors reads = pc_step_reads(pass->arena, pass->plan, step);
     for (int i = 0; i < reads.count; i++)
         if (reads.items[i]->storage != PC_CONSTANT)

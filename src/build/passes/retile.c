@@ -1,7 +1,9 @@
 /* Gives a GPU's convolutions rows and columns that suit its tensor cores, by multiplying other weights.
  *
- * Two of the three rewrites make a *block* of neighbouring output pixels the columns of one row. They come late, since
+ * Two of the rewrites make a *block* of neighbouring output pixels the columns of one row. They come late, since
  * the stores then have guards, for the blocks that hang over the image's edge. */
+#include <string.h>
+
 #include "build/passes/spatial.h"
 
 enum {
@@ -10,6 +12,9 @@ enum {
     NARROW_COLUMNS = 32,
     WIDENED_COLUMNS = 64,
     MAX_WIDENING = 8,
+    STORED_RUN = 32,           /* columns that an epilogue needs for its widest stores */
+    PRODUCTS_AN_ELEMENT = 128, /* that tensor cores make in the time that it takes to move */
+    FEWEST_PACKED_PIXELS = 512,
 };
 
 static int64_t weight_size(const pc_step *step, int axis) {
@@ -221,11 +226,59 @@ static void join_groups(pc_pass *pass, pc_step *step, pc_steps *steps) {
     step->conv.groups /= joined;
 }
 
+/* ---- Pointwise, between few channels ---- */
+
+/* The fewest pixels whose channels fill a tile's lines, and whose outputs come in whole runs; or 1 if their zeros would
+ * take longer to multiply than the pixels take to move. */
+static int64_t pixels_to_pack(int64_t pixels_divisor, int64_t depth, int64_t columns) {
+    int64_t pixels = 1;
+    while (pixels * columns % STORED_RUN || pixels * depth < GROUP_CHANNELS / 2 || pixels * columns < GROUP_CHANNELS)
+        pixels *= 2;
+    const bool pays = pixels * depth * columns <= PRODUCTS_AN_ELEMENT * (depth + columns);
+    return pays && pixels <= MAX_WIDENING && pixels_divisor % pixels == 0 ? pixels : 1;
+}
+
+/* Several pixels of one image become a row, and the weights a diagonal of blocks. */
+static void pack_pixels(pc_pass *pass, pc_step *step, pc_steps *steps) {
+    const pc_tensor *image = pc_tensor_of(pass->plan, step->matmul.a), *weights = pc_weights_of(pass, step);
+    const pc_expr depth = step->matmul.depth, columns = step->domain.dims[PC_VAR_COLUMN];
+    pc_index at = pc_index_of_domain(&step->domain);
+    if (!weights || weights->dtype != image->dtype || !(pc_is_half(image->dtype) || pass->plan->tf32) ||
+        image->shape.rank < 3 || !pc_is_int(step->domain.dims[PC_VAR_BATCH], 1) || !pc_is_const(depth) ||
+        !pc_is_const(columns) || !depth->lo || !columns->lo ||
+        pc_offset_of(pass, step->matmul.a) != pc_add(pc_mul(at.at[PC_VAR_ROW], depth), pc_depth_var(step)))
+        return;
+    const pc_expr in_image = pc_shape_product(pass->pool, &image->shape, 1, image->shape.rank - 1);
+    const int64_t pixels = pixels_to_pack(pc_divisor(in_image), depth->value.i, columns->value.i);
+    if (pixels == 1 || in_image->hi < FEWEST_PACKED_PIXELS || pc_divisor(step->domain.dims[PC_VAR_ROW]) % pixels)
+        return;
+    step->domain.dims[PC_VAR_ROW] = pc_divi(step->domain.dims[PC_VAR_ROW], pixels);
+    step->domain.dims[PC_VAR_COLUMN] = pc_muli(columns, pixels);
+    step->matmul.depth = pc_muli(depth, pixels);
+    const pc_expr row = pc_var(PC_VAR_ROW, step->domain.dims[PC_VAR_ROW]), column = pc_column_var(step);
+    const pc_expr k = pc_depth_var(step), pixel = pc_div(column, columns);
+    pc_substitute_step(
+        step, (pc_expr[]){NULL, pc_add(pc_muli(row, pixels), pixel), pc_mod(column, columns), pc_mod(k, depth)},
+        PC_VAR_DEPTH + 1);
+    pc_unravel(&image->shape, pc_add(pc_mul(row, step->matmul.depth), k), at.at);
+    step->matmul.a = pc_element(pass, image, at.at);
+    step->matmul.b =
+        pc_materialize(pass, steps, weights->dtype, pc_under_guard(step->matmul.b, pc_eq(pc_div(k, depth), pixel)),
+                       &PC_SHAPE(column, k));
+}
+
+/* ---- The pass ---- */
+
 static void retile(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
-    if (step->kind != PC_STEP_CONV || pc_is_fixed(pass, step) ||
+    const bool pointwise = step->kind == PC_STEP_MATMUL && step->label && !strcmp(step->label, "conv");
+    if (!(pointwise || step->kind == PC_STEP_CONV) || pc_is_fixed(pass, step) ||
         pc_step_matches(pass, step, &pass->options->exclude_ops))
         return;
+    if (pointwise) {
+        pack_pixels(pass, step, before);
+        return;
+    }
     const pc_tensor *weights = step->inputs.items[1];
     const bool tensor_cores = pc_is_half(weights->dtype) || (weights->dtype == PRECAST_FLOAT32 && pass->plan->tf32);
     if (!pc_usage_of(pass, weights)->fixed || !(tensor_cores || weights->dtype == PRECAST_FLOAT32) ||

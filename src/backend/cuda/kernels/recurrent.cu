@@ -114,8 +114,10 @@ template <int COUNT> struct Sums {
 #pragma unroll
             for (int i = 0; i < (COUNT + 1) / 2 * 2; i++) {
                 const int gate = i / 2 * 2, word = i % 2 * 2;
-                const Piece upper = weights[gate], lower = gate + 1 < COUNT ? weights[(gate + 1) % COUNT] : Piece{};
-                const u32 a[] = {upper.words[word], lower.words[word], upper.words[word + 1], lower.words[word + 1]};
+                const Piece &upper = weights[gate], &lower = weights[(gate + 1) % COUNT];
+                const u32 kept = gate + 1 < COUNT ? ~0u : 0;
+                const u32 a[] = {upper.words[word], lower.words[word] & kept, upper.words[word + 1],
+                                 lower.words[word + 1] & kept};
                 mma<Element>(halves[tile][i / 2][i % 2], a, h.words[word], h.words[word + 1]);
             }
         }

@@ -42,9 +42,9 @@ static sharing share_out(const pc_offer *offer, int cluster, int tiles) {
 static double step_microseconds(const pc_offer *offer, const sharing *s) {
     const double gates = pc_gates_of(offer->step), octets = s->passes * s->warps;
     const double from_shared = 4 * octets * (gates * s->cached + s->tiles * s->chunks);
-    const double from_memory = 12 * octets * gates * (s->chunks - s->held - s->cached);
+    const double from_memory = 24 * octets * gates * (s->chunks - s->held - s->cached);
     const double products = s->passes * s->chunks * s->tiles * (uses_tensor_cores(offer) ? 32 : 16 * gates * s->warps);
-    const double exchange = s->cluster > 1 ? 600 + 4 * octets * s->tiles * s->cluster : 100;
+    const double exchange = s->cluster > 1 ? 400 + 4 * octets * s->tiles * s->cluster : 100;
     const double cycles = PC_MAX(from_shared + from_memory, products) + 200 * s->passes * s->tiles +
                           exchange * (offer->step->recurrent.cell == PC_CELL_GRU_RESET_FIRST ? 2 : 1);
     return cycles / 1700;
