@@ -1,4 +1,5 @@
 /* One fused node: its engine, and a context for each caller that is in it at once. */
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +53,16 @@ static OrtStatus *number_axes(builder *b, precast_port *port) {
     return NULL;
 }
 
+/* Inside a model, ONNX Runtime's sizes may come from a stale value_info. They become expectations. */
+static OrtStatus *doubt_sizes(builder *b, precast_port *port) {
+    for (int axis = 0; axis < port->rank; axis++) {
+        if (port->shape[axis] >= 0)
+            TRY(pool_format(&b->memory, &port->axis_names[axis], "=%" PRId64, port->shape[axis]));
+        port->shape[axis] = -1;
+    }
+    return NULL;
+}
+
 static OrtStatus *add_input(builder *b, size_t index, const OrtValueInfo *info) {
     precast_port port;
     TRY(read_port(info, &port));
@@ -61,6 +72,7 @@ static OrtStatus *add_input(builder *b, size_t index, const OrtValueInfo *info) 
         is_models |= !strcmp(b->model->names[i], port.name);
     if (!is_models) {
         const char *inner = port.name;
+        TRY(doubt_sizes(b, &port));
         TRY(pool_format(&b->memory, &port.name, "precast/input%zu", index));
         TRY(add_alias(b, port.name, port.name, inner));
     }

@@ -75,7 +75,7 @@ static bool can_enter(const value *v) {
 
 /* ---- Which nodes can be planned ---- */
 
-/* The value as it would come from the framework. */
+/* The value as it would come from the framework, whose sizes bind only the model's inputs. */
 static void bind_as_described(claimer *c, const value *v) {
     pc_lower l = pc_lower_outside(c->state);
     if (!can_enter(v) || v->port->dtype == PRECAST_STRING) {
@@ -84,8 +84,9 @@ static void bind_as_described(claimer *c, const value *v) {
     }
     pc_shape shape = {.rank = v->port->rank};
     for (int axis = 0; axis < shape.rank; axis++)
-        shape.dims[axis] = v->port->shape[axis] >= 0 ? pc_int(l.pool, v->port->shape[axis])
-                                                     : pc_new_symbol(&l, c->state->scope, PC_INT, 0, PC_MAX_DIM);
+        shape.dims[axis] = v->producer < 0 && v->port->shape[axis] >= 0
+                               ? pc_int(l.pool, v->port->shape[axis])
+                               : pc_new_symbol(&l, c->state->scope, PC_INT, 0, PC_MAX_DIM);
     pc_bind(c->state->walk, v->name, pc_tensor_item(c->arena, pc_new_tensor(&l, v->port->dtype, &shape)));
 }
 

@@ -1,4 +1,5 @@
 /* A model's plan: its inputs' dims, and the rounds in which an optimistic plan simplifies them. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "eval/setup.h"
@@ -38,6 +39,12 @@ static pc_table vague_names(pc_arena *arena, const pc_graph *graph) {
     return vague;
 }
 
+/* The size that an axis with a name such as "=128" is expected to have; otherwise NULL. */
+static pc_expr expected_size(pc_pool *pool, const char *name) {
+    size_t digits = name && *name == '=' ? strspn(name + 1, "0123456789") : 0;
+    return digits && digits < 10 && !name[1 + digits] ? pc_int(pool, strtol(name + 1, NULL, 10)) : NULL;
+}
+
 static void declared_shapes(model_lowering *m, pc_lower *l, pc_shape *shapes) {
     pc_table vague = vague_names(m->arena, m->graph), named = {.arena = m->arena};
     for (int i = 0; i < m->graph->inputs.count; i++) {
@@ -47,6 +54,8 @@ static void declared_shapes(model_lowering *m, pc_lower *l, pc_shape *shapes) {
             const char *name = port->axis_names[axis];
             bool is_hint = m->setup.optimistic && name && !pc_table_get_text(&vague, name);
             pc_expr dim = is_hint ? pc_table_get_text(&named, name) : NULL;
+            if (!dim && m->setup.optimistic)
+                dim = expected_size(l->pool, name);
             m->shares_symbols |= dim != NULL;
             if (!dim)
                 dim = port->shape[axis] >= 0 ? pc_int(l->pool, port->shape[axis]) : input_symbol(l, m->graph, i, axis);

@@ -239,3 +239,15 @@ def test_threads_share_a_session_and_an_error_leaves_it_usable(device):
         thread.join()
     for count in (0, 1, 5, 40):
         assert_close(results[count], [weights(0)[:count] @ weights(0)] * 20)
+
+
+def test_stale_shapes_inside_a_model_are_ignored(device, tmp_path):
+    text = "g (float[N,K] x) => (float[N,128] y) { a = Neg(x) b = MatMul(a, w) c = Tanh(b) y = MatMul(c, w) }"
+    model = make_model(text, w=weights(0))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, [1, 128]))
+    session = open_in_ort(model, device, LEVELS.ORT_DISABLE_ALL, profile=tmp_path, exclude_ops="Neg")
+    for rows in 1, 70:
+        x = random(rows, 128)
+        assert_close(session.run(None, {"x": x}), [np.tanh(-x @ weights(0)) @ weights(0)], atol=1e-4)
+    with open(session.end_profiling()) as file:
+        assert precast.provider.NAME in file.read()
