@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
@@ -26,6 +27,8 @@ _OWN_OPTIONS = frozenset(row[0] for row in _native.option_table())
 _ENTRY_PREFIX = "precast."
 # ONNX Runtime's keywords for what Precast does not have.
 _IDLE_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+# The entries that only tune ONNX Runtime's own threads and memory. Any other gets a warning.
+_TUNING_ENTRY = re.compile(r"memory\.|session\.(int(ra|er)_op|.*(spinning|allocator|prepack|block_base|model_bytes))")
 _process_settings: dict[str, Any] = {}
 _ignores_unknown_keywords = False  # as ONNX Runtime does; the package that takes its name sets this
 
@@ -51,7 +54,8 @@ class ExecutionOrder(IntEnum):
 
 class SessionOptions:
     """ONNX Runtime's. `intra_op_num_threads` and `log_severity_level` take effect, as do the entries named
-    "precast.OPTION", and `optimized_model_filepath` gets a copy of the model. The rest are kept and change nothing."""
+    "precast.OPTION", and `optimized_model_filepath` gets a copy of the model. The rest change nothing, and those
+    that would change results or what a session accepts say so once."""
 
     def __init__(self) -> None:
         self.intra_op_num_threads = 0
@@ -72,6 +76,7 @@ class SessionOptions:
         self.use_per_session_threads = True
         self._entries: dict[str, str] = {}
         self._plugins: list[str] = []
+        self._fixes_sizes = False
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -87,12 +92,24 @@ class SessionOptions:
 
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
         """Changes nothing: one engine runs every size."""
+        self._fixes_sizes = True
 
     def add_free_dimension_override_by_denotation(self, denotation: str, value: int) -> None:
         """Changes nothing: one engine runs every size."""
+        self._fixes_sizes = True
+
+    def _idle_settings(self) -> list[str]:
+        asked = {
+            "graph_optimization_level": int(self.graph_optimization_level) <= GraphOptimizationLevel.ORT_ENABLE_BASIC,
+            "use_deterministic_compute": self.use_deterministic_compute,
+            "free_dimension_override": self._fixes_sizes,
+            "enable_profiling": self.enable_profiling,
+        }
+        foreign = (key for key in self._entries if "." in key and not key.startswith(_ENTRY_PREFIX))
+        return [name for name in asked if asked[name]] + [key for key in foreign if not _TUNING_ENTRY.match(key)]
 
     def _settings(self) -> dict[str, Any]:
-        settings: dict[str, Any] = {}
+        settings: dict[str, Any] = dict.fromkeys(self._idle_settings(), "")
         if self.intra_op_num_threads > 0:
             settings["threads"] = self.intra_op_num_threads
         if 0 <= self.log_severity_level < len(LOG_LEVELS):
@@ -110,11 +127,21 @@ class RunOptions:
         self.log_severity_level = -1
         self.log_verbosity_level = 0
         self.logid = ""
-        self.only_execute_path_to_fetches = False
+        self._prunes = False
         self._entries: dict[str, str] = {}
         self._terminate = False
         self._waits = True
         self._running: set[_native.Context] = set()
+
+    @property
+    def only_execute_path_to_fetches(self) -> bool:
+        return self._prunes
+
+    @only_execute_path_to_fetches.setter
+    def only_execute_path_to_fetches(self, value: bool) -> None:
+        self._prunes = value
+        if value:
+            _native.create_options().set("only_execute_path_to_fetches", "")
 
     @property
     def terminate(self) -> bool:
@@ -198,8 +225,9 @@ def _is_option(name: str) -> bool:
 def read_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The options among a session's further keywords."""
     options = {name: value for name, value in keywords.items() if name not in _IDLE_KEYWORDS}
+    options |= {name: "" for name in ("disabled_optimizers", "read_config_from_model") if keywords.get(name)}
     for name in list(options) if _ignores_unknown_keywords else ():
-        if not _is_option(name):
+        if name not in _IDLE_KEYWORDS and not _is_option(name):
             warnings.warn(f"InferenceSession ignores the keyword '{name}'", stacklevel=3)
             del options[name]
     return options
@@ -229,8 +257,8 @@ def create_options(
 ) -> _native.Options:
     options = _native.create_options()
     settings = {**_process_settings, **settings}
-    # A device's name resets its number, so it goes first.
-    for name in sorted(settings, key=lambda name: name != "device"):
+    # A device's name resets its number, and the log's level holds for what other options say.
+    for name in sorted(settings, key=lambda name: name not in ("device", "log_level")):
         if settings[name] is not None:
             options.set(name, as_text(settings[name]))
     for op in custom_ops:

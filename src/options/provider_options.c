@@ -1,13 +1,14 @@
-/* The options of ONNX Runtime's TensorRT and CUDA providers, in terms of Precast's. */
+/* The options of ONNX Runtime's sessions and of its TensorRT and CUDA providers, in terms of Precast's. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "options/options.h"
 
 typedef enum treatment {
-    IDLE,     /* no meaning here: a notice */
+    IDLE,     /* no meaning here: a notice, with `value` as its advice */
     SILENT,   /* asks for what is done anyway, or is the caller's to handle */
     RENAME,   /* its value is that of `option` */
     WHEN_ON,  /* sets `option` to `value` if it is true */
@@ -95,6 +96,16 @@ static const foreign_option foreign[] = {
     {"tunable_op_max_tuning_duration_ms"},
     {"tunable_op_tuning_enable"},
     {"use_ep_level_unified_stream"},
+
+    /* Those of a session that change its results, or what it accepts. */
+    {"graph_optimization_level", .value = "disable_passes=* leaves a model unfused"},
+    {"disabled_optimizers", .value = "disable_passes switches off its own passes"},
+    {"use_deterministic_compute",
+     .value = "an engine always repeats its bits, but another build may choose other kernels"},
+    {"free_dimension_override", .value = "an engine takes every size, unless it has ranges and out_of_range=refuse"},
+    {"read_config_from_model", .value = "options in a model's metadata are not read"},
+    {"enable_profiling", .value = "session.profile gives each step's time"},
+    {"only_execute_path_to_fetches", .value = "every run computes all outputs"},
 };
 
 static pc_status set_ordinal(precast_options *options, const char *value) {
@@ -117,13 +128,28 @@ static pc_status set_if(precast_options *options, const foreign_option *entry, c
     return precast_options_set(options, entry->option, entry->value);
 }
 
+/* Once for each name in a process. */
+static void notice(const precast_options *options, const char *name, const char *advice) {
+    static atomic_uint_least64_t noticed[2 * PC_COUNT(foreign)];
+    if (!pc_log_enabled(options->log_level, PRECAST_LOG_WARNING))
+        return;
+    uint_least64_t hash = pc_hash_bytes(name, strlen(name)).low | 1;
+    for (int i = 0; i < PC_COUNT(noticed); i++) {
+        uint_least64_t seen = 0;
+        if (atomic_compare_exchange_strong(&noticed[i], &seen, hash))
+            break;
+        if (seen == hash)
+            return;
+    }
+    pc_log(options->log_level, PRECAST_LOG_WARNING, "option %s has no effect in Precast%s%s", name, advice ? ": " : "",
+           advice ? advice : "");
+}
+
 static pc_status apply(precast_options *options, int index, const char *value) {
-    static atomic_bool noticed[PC_COUNT(foreign)];
     const foreign_option *entry = &foreign[index];
     switch (entry->treatment) {
     case IDLE:
-        if (pc_log_enabled(options->log_level, PRECAST_LOG_WARNING) && !atomic_exchange(&noticed[index], true))
-            pc_log(options->log_level, PRECAST_LOG_WARNING, "option %s has no effect in Precast", entry->name);
+        notice(options, entry->name, entry->value);
         return NULL;
     case SILENT:
         return NULL;
@@ -148,6 +174,11 @@ precast_status *precast_options_set_provider(precast_options *options, const cha
     for (size_t i = 0; precast_option(i); i++)
         if (strcmp(precast_option(i)->name, name) == 0)
             return precast_options_set(options, name, value);
+    /* A session's entries have names such as session.disable_quant_qdq, and each release adds some. */
+    if (strchr(name, '.')) {
+        notice(options, name, NULL);
+        return NULL;
+    }
     const char *guess = pc_suggest(name, names, PC_COUNT(foreign));
     if (guess)
         return pc_error(PRECAST_INVALID_ARGUMENT, "unknown provider option '%s'; did you mean '%s'?", name, guess);

@@ -180,3 +180,39 @@ def test_the_manual_has_every_option_as_the_table_defines_it():
             help_text.replace("*", "`*`"),
         ]
         assert "| " + " | ".join(cells) + " |" in manual
+
+
+def test_options_that_matter_elsewhere_say_once_that_they_do_not_here():
+    code = """
+        import precast, support
+
+        precast.set_log_callback(lambda severity, message: print(message))
+        model = support.make_model("g (float[N] x) => (float[N] y) { y = Neg(x) }").SerializeToString()
+        options = precast.SessionOptions()
+        options.inter_op_num_threads, options.enable_mem_pattern = 2, False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        precast.InferenceSession(model, options, device="cpu", disabled_optimizers=None)
+        options.graph_optimization_level = precast.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.use_deterministic_compute = True
+        options.add_free_dimension_override_by_name("N", 2)
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
+        precast.InferenceSession(model, options, device="cpu", log_level="error")
+        print("so far silent")
+        cuda = dict.fromkeys(["enable_cudnn", "gpu_device_mem_limit", "external_data_loader_reading_threads"], "1")
+        for _ in range(2):
+            precast.InferenceSession(model, options, device="cpu", disabled_optimizers=["GeluFusion"], **cuda)
+            precast.RunOptions().only_execute_path_to_fetches = True
+    """
+    first, *lines = python(code, cwd=ROOT / "tests/python").splitlines()
+    assert first == "so far silent"
+    assert sorted(line.partition(" has no effect")[0].removeprefix("option ") for line in lines) == [
+        "disabled_optimizers",
+        "enable_cudnn",
+        "external_data_loader_reading_threads",
+        "free_dimension_override",
+        "gpu_device_mem_limit",
+        "graph_optimization_level",
+        "only_execute_path_to_fetches",
+        "session.set_denormal_as_zero",
+        "use_deterministic_compute",
+    ]
