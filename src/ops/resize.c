@@ -283,6 +283,8 @@ static void apply_sizes(resize *r, const pc_expr *sizes) {
         a->ratio = whole ? (fraction){whole, pc_like(whole, 1)} : (fraction){a->to, a->from};
         common = i && policy != STRETCH ? extreme_ratio(common, a->ratio, policy == NOT_SMALLER) : a->ratio;
     }
+    if (policy != STRETCH && r->count)
+        pc_require_that(l, pc_lt(pc_int(l->pool, 0), common.denominator), "an empty axis has no aspect ratio to keep");
     for (int i = 0; i < r->count; i++) {
         resized_axis *a = &r->axes[i];
         if (policy != STRETCH) {

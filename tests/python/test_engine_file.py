@@ -252,9 +252,10 @@ def test_an_engine_for_another_architecture_says_so(gpu, tmp_path):
 # A file of each version of each format. These files never change.
 
 
-def test_the_kept_engine_file_of_format_1():
+def test_the_kept_engine_file_of_format_1(log):
     session = precast.InferenceSession(KEPT / "engine-1.precast", out_of_range="refuse")
     assert_varied_is_right(session)
+    assert ["a new build is due" in message for message in log] == [True]
     with pytest.raises(precast.OutOfRange):
         session.run(None, next(varied_requests()) | {"image": random(9, 2, 6, 6)})
 

@@ -8,13 +8,19 @@ import precast
 
 
 def test_an_empty_output_with_a_huge_axis_is_refused(device):
+    session = open_session("g (float[W] x, int64[3] sizes) => (float[?,?,?] y) { y = Expand(x, sizes) }", device)
+    with pytest.raises(precast.Error, match=r"output 'y'.*too large"):
+        session.run(None, {"x": random(0), "sizes": np.array([1 << 31, 1 << 31, 1])})
+
+
+def test_an_empty_axis_has_no_aspect_ratio(device):
     model = make_model(
         """g (float[4,2,W] x) => (float[?,?,?] y) {
             y = Resize <axes = [1, 2], keep_aspect_ratio_policy = "not_smaller"> (x, , , sizes) }""",
         sizes=np.array([1, 3]),
     )
     session = open_session(model, device)
-    with pytest.raises(precast.Error, match=r"output 'y'.*too large"):
+    with pytest.raises(precast.Error, match=r"'y_node'.*aspect ratio"):
         session.run(None, {"x": random(4, 2, 0)})
     assert session.run(None, {"x": random(4, 2, 6)})[0].shape == (4, 1, 3)
 

@@ -121,6 +121,8 @@ def test_check_passes_a_sound_model(device, tmp_path, precision):
 
 def test_check_names_the_step_that_overflows(device, tmp_path):
     words = ["run", *save(tmp_path, bert(overflow=True), TOKENS), "--check", "--device", device, "--precision", "fp16"]
+    assert report(*words)["check"]["agrees"]
+    words.append("--overflow-check=off")
     step = report(*words, status=1)["check"]["step"]
     assert "NaN or infinite" in step["problem"]
     assert "MatMul" in op_types(step)
@@ -149,7 +151,7 @@ def test_check_widens_a_half_model_and_names_the_models_own_nan(tmp_path):
 
 
 def test_an_overflow_in_the_seventh_layer_is_found_and_cured(device, tmp_path):
-    options = ["--device", device, "--precision", "fp16"]
+    options = ["--device", device, "--precision", "fp16", "--overflow-check=off"]
     case = save(tmp_path, bert(overflow=True), TOKENS)
     found = reduce(tmp_path, *case, *options)
     assert found["failure"] == "not finite"

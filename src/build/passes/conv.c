@@ -125,45 +125,48 @@ static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
 
 /* ---- With aligned channels ---- */
 
-/* How pixels move into the channels. Along a spatial axis a new pixel holds `pixels` old ones, and the next starts
- * `step` further on. No tap may be padded with zero weights, which would turn a neighbouring infinity into NaN. */
+/* How the rows of the first spatial axis move into the channels: a new row holds `rows` old ones, and the next starts
+ * `step` further on. The kernel then has `taps` rows. None may be padded with zero weights, which would turn an
+ * infinity beside the window into NaN, so two taps overlap instead. */
 typedef struct packing {
-    int64_t pixels[PC_MAX_SPATIAL_AXES], step[PC_MAX_SPATIAL_AXES];
+    int64_t rows, step, taps;
 } packing;
 
-/* The tensor with its pixels packed, and its channels then padded. `shifts` is where its first pixel lies before the
- * tensor's own; it may be NULL. */
-static pc_tensor *pack_pixels(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, const packing *p,
-                              const pc_expr *shifts, pc_steps *steps) {
-    int last = shape->rank - 1;
-    pc_shape packed = {.rank = last};
-    for (int axis = 0; axis + 1 < last; axis++)
-        packed.dims[axis] = pc_int(pass->pool, p->pixels[axis]);
-    packed.dims[last - 1] = tensor->shape.dims[last];
-    pc_index at = pc_index_of_domain(shape), parts = {0};
-    pc_unravel(&packed, at.at[last], parts.at);
-    pc_expr inside = pc_lt(at.at[last], pc_shape_elements(pass->pool, &packed));
-    for (int axis = 1; axis < last; axis++) {
-        at.at[axis] = pc_add(pc_muli(at.at[axis], p->step[axis - 1]), parts.at[axis - 1]);
-        at.at[axis] = shifts ? pc_sub(at.at[axis], shifts[axis - 1]) : at.at[axis];
-    }
-    at.at[last] = parts.at[last - 1];
-    return pc_new_map(pass, steps, tensor->dtype, shape, read_padded(pass, tensor, &at, inside));
+/* Few channels would be mostly padding, so a strided axis moves into them. In two taps it repeats each pixel less:
+ * 7x7/2 over 3 channels becomes 2x7 over 15, and not 1x7 over 21. */
+static packing packing_for(const pc_step *step) {
+    int64_t stride = step->conv.strides[0], size = kernel_size(step, 0), channels = channels_of(step);
+    if (channels >= FEW_CHANNELS || stride == 1 || step->conv.dilations[0] != 1 || size > MOST_REPEATS * stride)
+        return (packing){1, 1, size};
+    int64_t in_one = round_up(size * channels, alignment_of(step));
+    int64_t in_two = round_up((size - stride) * channels, alignment_of(step));
+    bool halves = !pc_is_byte_code(step->inputs.items[1]->dtype) && size >= 2 * stride && 3 * in_two <= 2 * in_one;
+    return halves ? (packing){size - stride, stride, 2} : (packing){size, stride, 1};
 }
 
-/* Few channels would be mostly padding. So a strided first axis moves into them whole, and a 7x7/2 over 3 channels
- * becomes a 1x7 over 21. */
-static packing packing_for(const pc_step *step) {
-    packing p;
-    for (int axis = 0; axis < PC_MAX_SPATIAL_AXES; axis++)
-        p.pixels[axis] = p.step[axis] = 1;
-    int64_t stride = step->conv.strides[0], taps = kernel_size(step, 0);
-    if (channels_of(step) < FEW_CHANNELS && stride > 1 && step->conv.dilations[0] == 1 &&
-        taps <= MOST_REPEATS * stride) {
-        p.pixels[0] = taps;
-        p.step[0] = stride;
+/* The element of the tensor, packed to `shape`, with its channels padded. `shifts` is where the first pixel lies before
+ * the tensor's own, and `*row` becomes the old row. */
+static pc_expr packed_element(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, packing p,
+                              const pc_expr *shifts, pc_expr *row) {
+    int last = shape->rank - 1;
+    pc_index at = pc_index_of_domain(shape);
+    pc_expr channels = tensor->shape.dims[last], inside = pc_lt(at.at[last], pc_muli(channels, p.rows)), parts[2];
+    pc_unravel(&PC_SHAPE(pc_int(pass->pool, p.rows), channels), at.at[last], parts);
+    *row = at.at[1] = pc_add(pc_muli(at.at[1], p.step), parts[0]);
+    at.at[last] = parts[1];
+    for (int axis = 1; shifts && axis < last; axis++)
+        at.at[axis] = pc_sub(at.at[axis], shifts[axis - 1]);
+    return read_padded(pass, tensor, &at, inside);
+}
+
+/* A row that two taps hold has half of its weight in each. */
+static pc_tensor *pack_weights(pc_pass *pass, const pc_tensor *w, const pc_shape *shape, packing p, pc_steps *steps) {
+    pc_expr row, weight = packed_element(pass, w, shape, p, NULL, &row);
+    if (p.rows > p.step && p.taps == 2) {
+        pc_expr shared = pc_within(pc_addi(row, -p.step), pc_like(row, (double)(p.rows - p.step)));
+        weight = pc_select(shared, pc_mul(weight, pc_like(weight, 0.5)), weight);
     }
-    return p;
+    return pc_new_map(pass, steps, w->dtype, shape, weight);
 }
 
 /* The map also writes the zero border, so that each row of a window is one run of memory. */
@@ -171,21 +174,20 @@ static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
     pc_conv *conv = &step->conv;
     const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
     const packing p = packing_for(step);
-    int64_t channels = channels_of(step);
     pc_shape x_shape = x->shape, w_shape = w->shape;
+    conv->strides[0] /= p.step;
     for (int axis = 0; axis < conv->rank; axis++) {
-        int64_t taps = kernel_size(step, axis) / p.pixels[axis];
-        conv->strides[axis] /= p.step[axis];
-        channels *= p.pixels[axis];
+        int64_t taps = axis ? kernel_size(step, axis) : p.taps;
         w_shape.dims[axis + 1] = pc_int(pass->pool, taps);
         pc_expr span = pc_muli(pc_addi(conv->output[axis], -1), conv->strides[axis]);
         span = pc_addi(span, (taps - 1) * conv->dilations[axis] + 1);
         x_shape.dims[axis + 1] = pc_max(span, pc_int(pass->pool, 0));
     }
     x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] =
-        pc_int(pass->pool, round_up(channels, alignment_of(step)));
-    step->inputs.items[1] = pack_pixels(pass, w, &w_shape, &p, NULL, steps);
-    step->inputs.items[0] = pack_pixels(pass, x, &x_shape, &p, conv->pads, steps);
+        pc_int(pass->pool, round_up(p.rows * channels_of(step), alignment_of(step)));
+    pc_expr row, pixel = packed_element(pass, x, &x_shape, p, conv->pads, &row);
+    step->inputs.items[1] = pack_weights(pass, w, &w_shape, p, steps);
+    step->inputs.items[0] = pc_new_map(pass, steps, x->dtype, &x_shape, pixel);
     for (int axis = 0; axis < conv->rank; axis++)
         conv->pads[axis] = pc_int(pass->pool, 0);
 }
