@@ -32,6 +32,9 @@ typedef struct pc_element_loops {
     pc_unary_loop *splat[PC_CLASS_COUNT];
     pc_unary_loop *decode[PC_DTYPE_COUNT], *encode[PC_DTYPE_COUNT];
     pc_unary_loop *widen[PC_DTYPE_COUNT]; /* to float, for the types that products take */
+    /* Shorter ways for quantised tensors: a float clamped to the type's range and truncated, and an integer's low 32
+     * bits as a float. */
+    pc_unary_loop *saturate[PC_DTYPE_COUNT], *wrapped_to_float;
 } pc_element_loops;
 
 /* A product is summed in *patches* of PC_PATCH_ROWS rows by one panel of columns. */

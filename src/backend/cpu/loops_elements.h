@@ -165,6 +165,9 @@ UNARY(widen_u8, uint8_t, float, x)
 UNARY(widen_i8, int8_t, float, x)
 UNARY(widen_i16, stored_i16, float, x)
 UNARY(widen_i32, stored_i32, float, x)
+UNARY(saturate_u8, float, uint8_t, (int32_t)clamp(__builtin_isnan(x) ? 0 : x, 0, UINT8_MAX))
+UNARY(saturate_i8, float, int8_t, (int32_t)clamp(__builtin_isnan(x) ? 0 : x, INT8_MIN, INT8_MAX))
+UNARY(wrapped_to_float, int64_t, float, (int32_t)x)
 UNARY(encode_8, int64_t, uint8_t, x)
 UNARY(encode_16, int64_t, stored_u16, x)
 UNARY(encode_32, int64_t, stored_u32, x)
@@ -304,6 +307,8 @@ static const pc_element_loops element_loops = {
     .widen = {[PRECAST_FLOAT16] = decode_f16, [PRECAST_BFLOAT16] = decode_bf16, [PRECAST_UINT8] = widen_u8,
               [PRECAST_INT8] = widen_i8, [PRECAST_INT16] = widen_i16, [PRECAST_INT32] = widen_i32,
               [PRECAST_FLOAT8_E4M3FN] = decode_e4m3, [PRECAST_FLOAT8_E5M2] = decode_e5m2},
+    .saturate = {[PRECAST_UINT8] = saturate_u8, [PRECAST_INT8] = saturate_i8},
+    .wrapped_to_float = wrapped_to_float,
 };
 // clang-format on
 

@@ -212,6 +212,22 @@ static bool is_move(const compiler *c, const pc_store *store) {
            dtype != PRECAST_FLOAT8_E8M0 && dtype != PRECAST_BOOL && form_of(c->innermost, x->vars) == c->tile_form;
 }
 
+static int emit_unary(compiler *c, scope *at, size_t size, pc_unary_loop *loop, int in) {
+    return emit(c, at, size, (pc_instruction){PC_DO_UNARY, form_of_register(c, in), .in = {in}, .unary = loop});
+}
+
+/* The float that a store only clamps to its type's range and converts, or NULL. */
+static pc_expr saturated(const compiler *c, const pc_store *store) {
+    precast_dtype dtype = store->tensor->dtype;
+    pc_expr x = store->value->op == PC_NARROW && store->value->value.i == dtype ? store->value->args[0] : store->value;
+    if (!c->loops->saturate[dtype] || x->op != PC_CAST || x->args[0]->op != PC_MINIMUM || x->args[0]->type != PC_F32)
+        return NULL;
+    pc_expr low = x->args[0]->args[0];
+    bool whole_range = x->args[0]->args[1] == pc_like(low, (double)pc_dtype_highest(dtype).i) &&
+                       low->op == PC_MAXIMUM && low->args[1] == pc_like(low, (double)pc_dtype_lowest(dtype).i);
+    return whole_range ? low->args[0] : NULL;
+}
+
 static void compile_store(compiler *c, const pc_store *store) {
     scope *at = c->innermost;
     precast_dtype dtype = store->tensor->dtype;
@@ -223,6 +239,9 @@ static void compile_store(compiler *c, const pc_store *store) {
         write.in[PC_IN_VALUE] = compile_as(c, at, store->value, write.form);
     } else if (is_move(c, store)) {
         write.in[PC_IN_VALUE] = compile_stored(c, at, store->value);
+    } else if (saturated(c, store)) {
+        int values = compile_as(c, at, saturated(c, store), write.form);
+        write.in[PC_IN_VALUE] = emit_unary(c, at, 1, c->loops->saturate[dtype], values);
     } else {
         /* Encoding rounds anyway. */
         bool narrowed = store->value->op == PC_NARROW && store->value->value.i == dtype;
@@ -296,6 +315,18 @@ static int compile_operation(compiler *c, scope *at, pc_expr x, pc_form form) {
     return emit(c, at, pc_class_size(x->type), instruction);
 }
 
+/* Codes and their sums become floats without passing through 64 bits. */
+static int compile_cast(compiler *c, scope *at, pc_expr x, pc_form form) {
+    pc_expr from = x->args[0];
+    if (x->type != PC_F32 || from->type != PC_INT)
+        return compile_operation(c, at, x, form);
+    if (from->op == PC_NARROW && from->value.i == PRECAST_INT32)
+        return emit_unary(c, at, sizeof(float), c->loops->wrapped_to_float, compile(c, at, from->args[0]));
+    pc_unary_loop *widen = from->op == PC_LOAD ? c->loops->widen[pc_tensor_of(c->plan, from)->dtype] : NULL;
+    return widen ? emit_unary(c, at, sizeof(float), widen, compile_stored(c, at, from))
+                 : compile_operation(c, at, x, form);
+}
+
 static int compile_node(compiler *c, scope *at, pc_expr x) {
     size_t size = pc_class_size(x->type);
     pc_form form = form_of(at, vars_of(c, x));
@@ -314,6 +345,8 @@ static int compile_node(compiler *c, scope *at, pc_expr x) {
         return compile_load(c, at, x);
     case PC_REDUCE:
         return compile_reduce(c, at, x, form);
+    case PC_CAST:
+        return compile_cast(c, at, x, form);
     case PC_NARROW: {
         precast_dtype dtype = (precast_dtype)x->value.i;
         return decode(c, at, dtype, encode(c, at, dtype, compile(c, at, x->args[0])));
