@@ -48,6 +48,9 @@ def by_onnx_runtime(source: Path, result: Path, form: str, sample: Feed) -> None
             return next(self.samples, None)
 
     logging.disable(logging.WARNING)
+    source, original = result.with_suffix(".source.onnx"), source  # it writes a scratch file beside its input
+    source.unlink(missing_ok=True)
+    source.hardlink_to(original)
     if form == "dynamic":
         quantization.quantize_dynamic(source, result, op_types_to_quantize=["MatMul"])
         return

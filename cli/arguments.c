@@ -78,6 +78,8 @@ static bool parse_own_flag(parser *p) {
     if (!flag->value && p->attached)
         cli_fail(CLI_USAGE, "--%s takes no value", flag->name);
     out->given[out->given_count++] = (cli_given){flag->name, flag->value ? take_value(p, flag->value) : ""};
+    while (flag->value && cli_ends_with(flag->value, "...") && p->words < p->end && **p->words != '-')
+        out->given[out->given_count++] = (cli_given){flag->name, *p->words++};
     return true;
 }
 

@@ -15,7 +15,7 @@ enum { CLI_DONE = 0, CLI_FAILED = 1, CLI_USAGE = 2, CLI_NOT_CACHED = 3 };
 
 typedef struct cli_flag {
     const char *name;  /* without the dashes; NULL ends a list */
-    const char *value; /* a word for the usage text, or NULL if the flag takes no value */
+    const char *value; /* a word for the usage text, or NULL if the flag takes no value; "..." ends that of a list */
     const char *help;
     char letter;  /* its short form, or 0 */
     bool repeats; /* it may be given several times */
@@ -49,7 +49,7 @@ struct cli_arguments {
 };
 
 extern const cli_command cli_run, cli_build, cli_bench, cli_explain, cli_ranges, cli_cache, cli_replay, cli_reduce,
-    cli_serve, cli_doctor;
+    cli_quantize, cli_serve, cli_doctor;
 
 /* `words` follows the command's name. */
 cli_arguments cli_parse(const cli_command *command, int count, char **words);

@@ -6,7 +6,7 @@
 #include "cli.h"
 
 static const cli_command *const commands[] = {
-    &cli_run,   &cli_build,  &cli_bench,  &cli_explain, &cli_ranges,
+    &cli_run,   &cli_build,  &cli_bench,  &cli_explain, &cli_quantize, &cli_ranges,
     &cli_cache, &cli_replay, &cli_reduce, &cli_serve,   &cli_doctor,
 };
 

@@ -636,6 +636,26 @@ typedef struct precast_reduce_setup {
 PRECAST_CHECKED precast_status *precast_reduce(const char *path, const precast_options *options,
                                                const precast_reduce_setup *setup, char **json);
 
+/* ---- Quantising ------------------------------------------------------------------------------ */
+
+typedef struct precast_quantize_setup {
+    size_t size;
+    precast_dtype to; /* PRECAST_FLOAT16, PRECAST_INT8, PRECAST_FLOAT8_E4M3FN or PRECAST_INT4 */
+    const char *output;
+    /* Each is one request. Unnamed inputs go by position, and other numeric types are converted. */
+    size_t sample_count;
+    const precast_tensors *const *samples;
+    const char *const *sample_names; /* for messages; may be NULL */
+    const char *table;               /* the path of TensorRT's or ONNX Runtime's calibration table; may be NULL */
+    double max_error;                /* the greatest relative error of an output on a sample; 0 for no budget */
+} precast_quantize_setup;
+
+/* Writes the ONNX model at `path` in a narrower type; a failure leaves the output as it was. The 8-bit types need
+ * samples or a table. The options' progress function is called, and `device` says where the samples run: on the CPU
+ * unless it names a GPU. docs/quantization.md describes the report, `*json`, which is for precast_free. */
+PRECAST_CHECKED precast_status *precast_quantize(const char *path, const precast_options *options,
+                                                 const precast_quantize_setup *setup, char **json);
+
 /* ---- The cache and the machine --------------------------------------------------------------- */
 
 /* Each of these works on the cache that `options` names, which may be NULL, and gives a JSON object

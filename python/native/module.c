@@ -225,6 +225,7 @@ static PyMethodDef functions[] = {
     {"create_options", options_create, METH_NOARGS},
     {"open_engine", engine_open, METH_VARARGS},
     {"build", engine_build, METH_VARARGS},
+    {"quantize", quantize_model, METH_VARARGS},
     {"open_device", device_open, METH_VARARGS},
     {"from_array", value_from_array, METH_VARARGS},
     {"from_pointer", value_from_pointer, METH_VARARGS},

@@ -96,6 +96,7 @@ PyObject *value_to_dlpack(PyObject *self, PyObject *unused);
 PyObject *options_create(PyObject *module, PyObject *unused);
 PyObject *engine_open(PyObject *module, PyObject *args);
 PyObject *engine_build(PyObject *module, PyObject *args);
+PyObject *quantize_model(PyObject *module, PyObject *args);
 PyObject *context_create(PyObject *engine, PyObject *unused);
 PyObject *device_open(PyObject *module, PyObject *args);
 /* None for NULL. */

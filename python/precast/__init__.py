@@ -3,6 +3,7 @@ written for ONNX Runtime."""
 
 from . import _native
 from ._capture import capture
+from ._quantize import quantize
 from .binding import IOBinding
 from .custom import CustomOp, TensorType
 from .errors import (
@@ -76,6 +77,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "preload_dlls",
+    "quantize",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_log_callback",

@@ -16,6 +16,7 @@ typedef struct exporter {
     pc_text out;
     const pc_tensor_store *store; /* may be NULL */
     PC_VEC(opset) opsets;         /* ONNX's own is the first */
+    size_t offset;                /* of the next tensor in a store that is one file */
 } exporter;
 
 /* A numeric tensor's elements as a file holds them. */
@@ -30,6 +31,13 @@ static pc_bytes stored_bytes(pc_arena *arena, const precast_tensor *tensor) {
     return (pc_bytes){packed, size};
 }
 
+static void write_entry(pc_text *out, uint32_t number, const char *key, const char *value) {
+    size_t entry = pc_begin_message(out, number);
+    pc_write_text(out, ENTRY_KEY, key);
+    pc_write_text(out, ENTRY_VALUE, value);
+    pc_end_message(out, entry);
+}
+
 static void write_numbers(exporter *ex, const precast_tensor *tensor) {
     pc_text *out = &ex->out;
     pc_bytes stored = stored_bytes(out->arena, tensor);
@@ -38,10 +46,12 @@ static void write_numbers(exporter *ex, const precast_tensor *tensor) {
         pc_write_bytes(out, TENSOR_RAW, stored.data, stored.size);
         return;
     }
-    size_t entry = pc_begin_message(out, TENSOR_EXTERNAL);
-    pc_write_text(out, ENTRY_KEY, "location");
-    pc_write_text(out, ENTRY_VALUE, location);
-    pc_end_message(out, entry);
+    write_entry(out, TENSOR_EXTERNAL, "location", location);
+    if (ex->store->in_one_file) {
+        write_entry(out, TENSOR_EXTERNAL, "offset", pc_format(out->arena, "%zu", ex->offset));
+        write_entry(out, TENSOR_EXTERNAL, "length", pc_format(out->arena, "%zu", stored.size));
+        ex->offset += stored.size;
+    }
     pc_write_int(out, TENSOR_LOCATION, 1);
 }
 
@@ -225,12 +235,8 @@ pc_bytes pc_onnx_export_to(pc_arena *arena, const pc_model *model, const pc_tens
         pc_write_int(out, OPSET_VERSION, ex.opsets.items[i].version);
         pc_end_message(out, start);
     }
-    for (int i = 0; i < metadata->properties.count; i++) {
-        size_t start = pc_begin_message(out, MODEL_PROPERTY);
-        pc_write_text(out, ENTRY_KEY, metadata->properties.items[i].key);
-        pc_write_text(out, ENTRY_VALUE, metadata->properties.items[i].value);
-        pc_end_message(out, start);
-    }
+    for (int i = 0; i < metadata->properties.count; i++)
+        write_entry(out, MODEL_PROPERTY, metadata->properties.items[i].key, metadata->properties.items[i].value);
     out->data[version_at] = (char)ir_version(ex.opsets.items[0].version);
     return (pc_bytes){(const uint8_t *)out->data, out->length};
 }

@@ -20,6 +20,7 @@ typedef struct pc_tensor_store {
     /* `tensor` has its type and shape, and `size` is what they need. */
     pc_bytes (*get)(void *user, const char *location, const precast_tensor *tensor, size_t size);
     void *user;
+    bool in_one_file; /* what `put` takes lies end to end, so the model gives each tensor's offset and length */
 } pc_tensor_store;
 
 pc_model *pc_onnx_import_from(pc_arena *arena, pc_bytes bytes, const pc_tensor_store *store);
