@@ -43,6 +43,14 @@ static bool recurrent_is_consistent(const pc_step *step) {
            pc_shape_is_static(weights);
 }
 
+static bool nms_is_consistent(const pc_step *step) {
+    return (step->inputs.count == 4 || step->inputs.count == 5) && step->inputs.items[0]->shape.rank == 3;
+}
+
+static bool trees_are_consistent(const pc_step *step) {
+    return step->outputs.items[0]->shape.rank == 2;
+}
+
 static bool fetch_is_consistent(const pc_step *step) {
     return step->inputs.count == step->symbols.count && step->inputs.count == step->fetch.offsets.count;
 }
@@ -97,7 +105,8 @@ static const pc_kind kinds[] = {
         TAKES(1, 1, PC_ANY, 2), sort_is_consistent,
         .keeps_rows = true, .gives_positions = true, .needs_exact_input = true},
     [PC_STEP_COMPACT] = {"compact", TAKES(1, 2, PC_ANY, 1), .gives_positions = true},
-    [PC_STEP_NMS] = {"nms", TAKES(4, 1, PC_ANY, 3), .needs_exact_input = true},
+    [PC_STEP_NMS] = {"nms", TAKES(PC_ANY, 1, PC_ANY, PC_ANY), nms_is_consistent, .needs_exact_input = true},
+    [PC_STEP_TREES] = {"trees", TAKES(3, 1, PC_ANY, 2), trees_are_consistent, .keeps_rows = true},
     [PC_STEP_RECURRENT] = {
         "recurrent", {FIELD(NUMBER, recurrent, cell), FIELD(FLAG, recurrent, reverse)},
         TAKES(PC_ANY, 2, PC_ANY, PC_ANY), recurrent_is_consistent},

@@ -81,6 +81,7 @@ typedef enum pc_step_kind {
     PC_STEP_COMPACT = 7,
     PC_STEP_NMS = 8,
     PC_STEP_RECURRENT = 9,
+    PC_STEP_TREES = 10,
     /* Steps that the host directs. */
     PC_STEP_FETCH = 16,
     PC_STEP_REQUIRE = 17,
@@ -202,6 +203,11 @@ typedef struct pc_sort {
  * PC_STEP_NMS: inputs are the boxes, float32 [groups, n, 4] as (low y, low x, high y, high x), best
  * first; int64 [groups], how many of each group take part; int64 [1], the most to keep in a group; and
  * float32 [1], the overlap above which a box is suppressed. outputs[0] is bool [groups, n]: kept.
+ * With a fifth input, int32 [groups, n], a box suppresses only those that have its label.
+ *
+ * PC_STEP_TREES: inputs, all int32 or all int64, are keys [rows, columns], nodes [n, 4] and roots [trees]. A node is
+ * (column, bound, next if the row's key there is at most the bound, next otherwise). A root or a next is a node, always
+ * an earlier one, or else ~leaf. outputs[0] is int32 [rows, trees]: the leaf that each row reaches in each tree.
  *
  * PC_STEP_COPY: outputs[0] is inputs[0] in the other place. */
 

@@ -314,12 +314,15 @@ pc_tensor *pc_emit_compact(pc_lower *l, pc_tensor *mask) {
     return pc_emit_map(l, PRECAST_INT64, &PC_SHAPE(count), pc_read(l->plan, step->outputs.items[0], &index));
 }
 
-pc_tensor *pc_emit_nms(pc_lower *l, pc_tensor *boxes, pc_tensor *counts, pc_tensor *most, pc_tensor *overlap) {
+pc_tensor *pc_emit_nms(pc_lower *l, pc_tensor *boxes, pc_tensor *counts, pc_tensor *most, pc_tensor *overlap,
+                       pc_tensor *labels) {
     pc_shape shape = sub_shape(&boxes->shape, 0, 2);
     pc_step *step = positional_step(l, PC_STEP_NMS, boxes, PRECAST_BOOL, &shape);
     PC_PUSH(l->arena, step->inputs, counts);
     PC_PUSH(l->arena, step->inputs, most);
     PC_PUSH(l->arena, step->inputs, overlap);
+    if (labels)
+        PC_PUSH(l->arena, step->inputs, labels);
     pc_add_step(l, step);
     return step->outputs.items[0];
 }

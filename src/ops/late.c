@@ -1,7 +1,7 @@
 /* Late nodes: each becomes a model of one node, which a run evaluates on the host. */
 #include <string.h>
 
-#include "ops/lowering.h"
+#include "ops/ml.h"
 
 #define BOXING_OPSET 18
 
@@ -20,6 +20,8 @@ typedef enum rank_rule {
     GATHERED,
     SPLIT,
     JOINED,
+    NO_VECTOR, /* a vector becomes one row */
+    MATRIX,
     ANY_RANK
 } rank_rule;
 
@@ -56,6 +58,9 @@ static const output_rule rules[] = {
     {" SequenceErase ", 0, SAME_RANK, PRECAST_UNDEFINED, true},
     {" SequenceInsert SequenceConstruct ", 0, ANY_RANK, PRECAST_UNDEFINED, true},
     {" ConcatFromSequence ", 0, JOINED},
+    {" Flatten ", 0, MATRIX},
+    {" ArrayFeatureExtractor ", 0, NO_VECTOR},
+    {" OneHotEncoder ", 0, ONE_MORE, PRECAST_FLOAT32},
 };
 
 static const pc_item *second_input(const pc_lower *l) {
@@ -86,6 +91,8 @@ static int output_rank(pc_lower *l, rank_rule rule) {
     int rank = l->inputs[0]->rank;
     if (rule == SCALAR || rule == VECTOR)
         return rule == VECTOR;
+    if (rule == MATRIX)
+        return 2;
     if (rule == RESHAPED)
         return listed_count(l);
     if (rank < 0 || rule == ANY_RANK)
@@ -105,6 +112,8 @@ static int output_rank(pc_lower *l, rank_rule rule) {
         return second_input(l) && second_input(l)->rank >= 0 ? rank + second_input(l)->rank - 1 : -1;
     case SPLIT:
         return second_input(l) || pc_attr_int(l, "keepdims", 1) ? rank : rank - 1;
+    case NO_VECTOR:
+        return PC_MAX(rank, 2);
     case JOINED:
         return rank + (pc_attr_int(l, "new_axis", 0) != 0);
     default:
@@ -115,11 +124,14 @@ static int output_rank(pc_lower *l, rank_rule rule) {
 static pc_item known_output(pc_lower *l, int output) {
     const pc_node *node = l->node;
     pc_item known = {.rank = -1};
-    if (*node->domain || !pc_input_count(l) || !l->inputs[0] || pc_find_custom(&l->state->setup, node))
+    bool is_ml = !strcmp(node->domain, PC_ML);
+    if ((*node->domain && !is_ml) || !pc_input_count(l) || !l->inputs[0] || pc_find_custom(&l->state->setup, node))
         return known;
     if (!strcmp(node->op_type, "Cast"))
         return (pc_item){.dtype = pc_dtype_numbered(pc_attr_int(l, "to", 0)), .rank = l->inputs[0]->rank};
     const char *word = pc_format(l->arena, " %s ", node->op_type);
+    if (is_ml && strstr(" CategoryMapper LabelEncoder ", word))
+        return (pc_item){.dtype = pc_encoded_dtype(l, l->inputs[0]->dtype), .rank = l->inputs[0]->rank};
     for (const output_rule *rule = rules; rule < rules + PC_COUNT(rules); rule++) {
         if (!strstr(rule->operators, word) || (rule->output >= 0 && rule->output != output))
             continue;
@@ -197,6 +209,22 @@ void pc_emit_late(pc_lower *l, const char *reason) {
         add_output(l, &late, l->node->outputs.items[i], l->outputs[i]);
     }
     finish(l, &late, l->node, reason);
+}
+
+const pc_item *pc_emit_late_take(pc_lower *l, const pc_tensor *strings, pc_tensor *offsets) {
+    late_node late = {.step = pc_new_step(l, PC_STEP_LATE)};
+    pc_node node = {.name = "take", .op_type = "Gather", .domain = "", .opset = BOXING_OPSET};
+    pc_tensor flat = *strings;
+    flat.shape = PC_SHAPE(pc_shape_elements(l->pool, &strings->shape));
+    PC_PUSH(l->arena, node.inputs, "strings");
+    PC_PUSH(l->arena, node.inputs, "offsets");
+    PC_PUSH(l->arena, node.outputs, "taken");
+    add_input(l, &late, "strings", pc_tensor_item(l->arena, &flat));
+    add_input(l, &late, "offsets", pc_tensor_item(l->arena, offsets));
+    const pc_item *taken = pc_boxed_item(l, (pc_item){.dtype = PRECAST_STRING, .rank = offsets->shape.rank});
+    add_output(l, &late, "taken", taken);
+    finish(l, &late, &node, "it gives text");
+    return taken;
 }
 
 pc_tensor *pc_box(pc_lower *l, const pc_item *item) {

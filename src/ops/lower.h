@@ -109,8 +109,9 @@ pc_tensor *pc_emit_scan(pc_lower *l, pc_tensor *x, int axis, pc_op combine);
 pc_tensor *pc_emit_sort(pc_lower *l, pc_tensor *x, int axis, pc_expr k, bool descending);
 /* The int64 row-major offsets of a bool tensor's true elements: [count], a new symbol. */
 pc_tensor *pc_emit_compact(pc_lower *l, pc_tensor *mask);
-/* As ir/plan.h describes an nms step. */
-pc_tensor *pc_emit_nms(pc_lower *l, pc_tensor *boxes, pc_tensor *counts, pc_tensor *most, pc_tensor *overlap);
+/* As ir/plan.h describes an nms step. `labels` may be NULL. */
+pc_tensor *pc_emit_nms(pc_lower *l, pc_tensor *boxes, pc_tensor *counts, pc_tensor *most, pc_tensor *overlap,
+                       pc_tensor *labels);
 
 /* Emits one iteration: replaces each of `state` by a tensor of the same type and shape, and fills
  * `stacked`. It may be called more than once. */

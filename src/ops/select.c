@@ -172,7 +172,7 @@ static void lower_nms(pc_lower *l) {
     pc_tensor *counts = pc_emit_map(l, PRECAST_INT64, &PC_SHAPE(grouped.dims[0]), taking_part);
     pc_tensor *order = pc_emit_sort(l, scores, 1, count, true);
     pc_tensor *kept =
-        pc_emit_compact(l, pc_emit_nms(l, emit_ranked_boxes(l, boxes, order, classes), counts, most, overlap));
+        pc_emit_compact(l, pc_emit_nms(l, emit_ranked_boxes(l, boxes, order, classes), counts, most, overlap, NULL));
 
     pc_shape shape = PC_SHAPE(kept->shape.dims[0], pc_int(l->pool, 3));
     pc_index to = pc_vars(&shape), place = {0};

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/utf8.h"
+#include "ops/ml.h"
 #include "ops/strings.h"
 
 int64_t pc_static_size(pc_lower *l, const pc_tensor *tensor) {
@@ -193,7 +194,7 @@ bool pc_lower_with_strings(pc_lower *l, const pc_operator *op) {
     bool has_strings = to == PRECAST_STRING;
     for (int i = 0; i < pc_input_count(l); i++)
         has_strings |= string_tensors(l, l->inputs[i]).count > 0;
-    if (!has_strings ||
+    if (!has_strings || !strcmp(l->node->domain, PC_ML) ||
         is_listed(l, " Identity If Loop Scan Optional OptionalGetElement OptionalHasElement SequenceAt "
                      "SequenceConstruct SequenceErase SequenceInsert SequenceLength SequenceMap RegexFullMatch "
                      "StringConcat StringNormalizer StringSplit TfIdfVectorizer "))

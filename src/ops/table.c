@@ -6,7 +6,8 @@ static const pc_operator *const families[] = {
     pc_attention_operators, pc_cached_attention_operators,
     pc_binary_operators,    pc_control_operators,
     pc_conv_operators,      pc_dequantized_operators,
-    pc_einsum_operators,    pc_gather_operators,
+    pc_einsum_operators,    pc_feature_operators,
+    pc_gather_operators,    pc_linear_operators,
     pc_loss_operators,      pc_matmul_operators,
     pc_movement_operators,  pc_norm_operators,
     pc_packed_operators,    pc_pool_operators,
@@ -15,7 +16,8 @@ static const pc_operator *const families[] = {
     pc_resize_operators,    pc_sample_operators,
     pc_select_operators,    pc_sequence_operators,
     pc_shape_operators,     pc_signal_operators,
-    pc_text_operators,      pc_unary_operators,
+    pc_tensorrt_operators,  pc_text_operators,
+    pc_tree_operators,      pc_unary_operators,
 };
 
 enum { FAMILY_COUNT = sizeof families / sizeof families[0] };

@@ -22,7 +22,9 @@ extern const pc_operator pc_control_operators[];
 extern const pc_operator pc_conv_operators[];
 extern const pc_operator pc_dequantized_operators[];
 extern const pc_operator pc_einsum_operators[];
+extern const pc_operator pc_feature_operators[];
 extern const pc_operator pc_gather_operators[];
+extern const pc_operator pc_linear_operators[];
 extern const pc_operator pc_loss_operators[];
 extern const pc_operator pc_matmul_operators[];
 extern const pc_operator pc_movement_operators[];
@@ -39,7 +41,9 @@ extern const pc_operator pc_select_operators[];
 extern const pc_operator pc_sequence_operators[];
 extern const pc_operator pc_shape_operators[];
 extern const pc_operator pc_signal_operators[];
+extern const pc_operator pc_tensorrt_operators[];
 extern const pc_operator pc_text_operators[];
+extern const pc_operator pc_tree_operators[];
 extern const pc_operator pc_unary_operators[];
 
 #endif

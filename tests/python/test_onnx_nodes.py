@@ -25,7 +25,6 @@ import precast.backend
 SHARDS = 32
 
 KNOWN_FAILURES = {
-    "test_ai_onnx_ml_*": "outside the default domain",
     "test_adagrad*": "outside the default domain",
     "test_adam*": "outside the default domain",
     "test_*momentum*": "outside the default domain",

@@ -39,6 +39,8 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, cons
         return plain_kernel(isa, plan, step, pc_run_compact);
     case PC_STEP_NMS:
         return plain_kernel(isa, plan, step, pc_run_nms);
+    case PC_STEP_TREES:
+        return plain_kernel(isa, plan, step, pc_run_trees);
     default:
         pc_fail(PRECAST_INTERNAL, "a %s step is not a kernel", pc_step_kind_name(step->kind));
     }

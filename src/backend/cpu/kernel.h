@@ -32,6 +32,7 @@ PC_MUST_USE pc_status pc_run_scan(const pc_cpu_kernel *kernel, const pc_cpu_call
 PC_MUST_USE pc_status pc_run_sort(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_compact(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_nms(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
+PC_MUST_USE pc_status pc_run_trees(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 
 static inline int64_t pc_cpu_dim(const pc_cpu_call *call, pc_expr dim) {
     return pc_evaluate(dim, call->symbols).i;

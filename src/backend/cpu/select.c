@@ -36,7 +36,13 @@ typedef struct nms_run {
     uint8_t *kept;
     int64_t length, most;
     float threshold;
+    const void *labels; /* may be NULL */
 } nms_run;
+
+typedef struct candidate {
+    box box;
+    int64_t label;
+} candidate;
 
 static float area_of(box b) {
     return (b.high_y - b.low_y) * (b.high_x - b.low_x);
@@ -53,17 +59,19 @@ static bool suppresses(box a, box b, float threshold) {
 
 static void suppress_groups(const void *user, void *memory, int64_t from, int64_t to) {
     const nms_run *run = user;
-    box *winners = memory;
+    candidate *winners = memory;
     for (int64_t group = from; group < to; group++) {
         uint8_t *kept = run->kept + group * run->length;
         memset(kept, 0, (size_t)run->length);
         int64_t asked = pc_load_scalar(PRECAST_INT64, run->counts, group).i;
         int64_t candidates = PC_MIN(asked, run->length), count = 0;
         for (int64_t i = 0; i < candidates && count < run->most; i++) {
-            box next;
-            memcpy(&next, run->boxes + (size_t)(group * run->length + i) * sizeof next, sizeof next);
+            int64_t at = group * run->length + i;
+            candidate next = {.label = run->labels ? pc_load_scalar(PRECAST_INT32, run->labels, at).i : 0};
+            memcpy(&next.box, run->boxes + (size_t)at * sizeof(box), sizeof(box));
             int64_t rival = 0;
-            while (rival < count && !suppresses(winners[rival], next, run->threshold))
+            while (rival < count &&
+                   (winners[rival].label != next.label || !suppresses(winners[rival].box, next.box, run->threshold)))
                 rival++;
             if (rival == count) {
                 winners[count++] = next;
@@ -81,12 +89,13 @@ pc_status pc_run_nms(const pc_cpu_kernel *kernel, const pc_cpu_call *call) {
                    output_data(kernel, call, 0),
                    pc_cpu_dim(call, shape->dims[1]),
                    pc_load_scalar(PRECAST_INT64, input_data(kernel, call, 2), 0).i,
-                   (float)pc_load_scalar(PRECAST_FLOAT32, input_data(kernel, call, 3), 0).f};
+                   (float)pc_load_scalar(PRECAST_FLOAT32, input_data(kernel, call, 3), 0).f,
+                   kernel->step->inputs.count > 4 ? input_data(kernel, call, 4) : NULL};
     if (!run.length)
         return NULL;
     pc_cpu_work work = {.count = groups,
                         .operations = (double)groups * (double)run.length * (double)run.length,
-                        .memory = (size_t)run.length * sizeof(box),
+                        .memory = (size_t)run.length * sizeof(candidate),
                         .run = suppress_groups,
                         .user = &run};
     return pc_cpu_share(call, &work);

@@ -122,5 +122,6 @@ void pc_offer_scan(pc_offer *offer);
 void pc_offer_sort(pc_offer *offer);
 void pc_offer_compact(pc_offer *offer);
 void pc_offer_nms(pc_offer *offer);
+void pc_offer_trees(pc_offer *offer);
 
 #endif

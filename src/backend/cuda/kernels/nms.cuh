@@ -8,6 +8,24 @@ INLINE index_t boxes_in(const Step &s, index_t group) {
     return (index_t)maximum<i64>(minimum<i64>(s.counts[group], s.length), 0);
 }
 
+// Only boxes of one label suppress each other. `at` counts boxes over all groups.
+INLINE i32 label_of(const Step &s, index_t at) {
+#if LABELLED
+    return s.labels[at];
+#else
+    return 0;
+#endif
+}
+
+// Keeps the bits of `word` for those of the 32 boxes from `first` that have the label.
+INLINE u32 with_label(const Step &s, u32 word, index_t first, i32 label) {
+    for (u32 rest = LABELLED ? word : 0; rest; rest &= rest - 1) {
+        const int i = __ffs(rest) - 1;
+        word &= ~((u32)(label_of(s, first + i) != label) << i);
+    }
+    return word;
+}
+
 // ---- Overlaps ----
 
 INLINE float area_of(float4 box) {

@@ -29,23 +29,30 @@ INLINE void run(const Step &s) {
     const float threshold = *s.threshold;
     const float4 *boxes = (const float4 *)s.boxes + group * s.length;
     float4 *list = s.lists + group * s.length;
+    i32 *list_labels = s.list_labels + group * s.length;
     boolean *output = s.output + group * s.length;
     i64 kept = 0;
     index_t box = threadIdx.x;
     for (; box - threadIdx.x < count && kept < most; box += THREADS) {
         const float4 own = shared.tile[threadIdx.x] = boxes[minimum(box, count - 1)];
         __syncthreads();
+        const i32 label = label_of(s, group * s.length + minimum(box, count - 1));
         bool alive = box < count;
         for (i64 i = 0; i < kept && alive; i++)
-            alive = !overlaps(list[i], own, threshold);
+            alive = !overlaps(list[i], own, threshold) || (LABELLED && list_labels[i] != label);
         u32 words[WARPS] = {};
         find_overlaps(shared.tile, alive, threshold, words);
+#pragma unroll
+        for (int i = 0; i < WARPS; i++)
+            words[i] = with_label(s, words[i], group * s.length + box - threadIdx.x + i * WARP, label);
         const u32 *answers = settle(shared.rounds, alive, words);
         const i64 rank = kept + kept_before(answers);
         if (box < s.length)
             output[box] = narrow<boolean>(is_kept(answers) && rank < most);
         if (is_kept(answers))
             list[rank] = own;
+        if (LABELLED && is_kept(answers))
+            list_labels[rank] = label;
         kept += kept_in(answers);
         __syncthreads();
     }

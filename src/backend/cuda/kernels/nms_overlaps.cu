@@ -20,7 +20,10 @@ INLINE void run(const Step &s) {
     const float threshold = *s.threshold;
     __syncthreads();
     u32 *masks = s.masks + group * ceil_div<index_t>(s.length, WARP) * s.length;
-    for (int at = 0; at < THREADS && first_other + at <= box && box < count; at += WARP)
+    const i32 label = label_of(s, group * s.length + minimum(box, count - 1));
+    for (int at = 0; at < THREADS && first_other + at <= box && box < count; at += WARP) {
+        const u32 word = overlap_word(own, others + at, (int)minimum<index_t>(box - first_other - at, WARP), threshold);
         masks[(first_other + at) / WARP * s.length + box] =
-            overlap_word(own, others + at, (int)minimum<index_t>(box - first_other - at, WARP), threshold);
+            with_label(s, word, group * s.length + first_other + at, label);
+    }
 }

@@ -6,14 +6,15 @@ enum { MOST_MASKED_BOXES = 32768, MOST_MASK_BYTES = 128 << 20 };
 enum { BOX_BYTES = 16, ANSWER_BYTES = 512 }; /* the second is room for a block's rounds, in shared memory */
 
 static pc_writer *start(pc_offer *offer, bool wide, int threads) {
-    static const char *const inputs[] = {"boxes", "counts", "most", "threshold"};
+    static const char *const inputs[] = {"boxes", "counts", "most", "threshold", "labels"};
     const pc_step *step = offer->step;
     const pc_shape *shape = &step->inputs.items[0]->shape;
     pc_writer *w = pc_writer_create(offer, wide);
     pc_write_define(w, "THREADS", threads);
+    pc_write_define(w, "LABELLED", step->inputs.count == PC_COUNT(inputs));
     pc_write_dim(w, "groups", shape->dims[0]);
     pc_write_dim(w, "length", shape->dims[1]);
-    for (int i = 0; i < PC_COUNT(inputs); i++)
+    for (int i = 0; i < step->inputs.count; i++)
         pc_write_pointer(w, inputs[i], step->inputs.items[i]);
     pc_write_pointer(w, "output", step->outputs.items[0]);
     return w;
@@ -59,6 +60,7 @@ static void offer_direct(pc_offer *offer, pc_expr groups, pc_expr room) {
     pc_expr bytes = pc_muli(pc_mul(groups, room), BOX_BYTES);
     pc_writer *w = start(offer, true, DIRECT_THREADS);
     pc_write_arg(w, "float4 *", "lists", pc_reserve(tactic, bytes));
+    pc_write_arg(w, "i32 *", "list_labels", pc_reserve(tactic, pc_muli(pc_mul(groups, room), 4)));
     pc_launch *launch = pc_writer_finish(w, tactic, "nms_direct.cu", DIRECT_THREADS, 0);
     launch->grid[0] = groups;
     launch->shared_bytes = DIRECT_THREADS * BOX_BYTES + ANSWER_BYTES;

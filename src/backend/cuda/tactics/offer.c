@@ -43,6 +43,9 @@ static void offer_families(pc_offer *offer) {
     case PC_STEP_NMS:
         pc_offer_nms(offer);
         break;
+    case PC_STEP_TREES:
+        pc_offer_trees(offer);
+        break;
     default:
         pc_fail(PRECAST_INTERNAL, "a %s step has no kernel", pc_step_kind_name(offer->step->kind));
     }
