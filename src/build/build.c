@@ -94,6 +94,7 @@ static void optimize(plan_job *job, pc_program *program, pc_table *folded) {
     pc_optimize(job->plan, &(pc_pass_setup){.options = b->options,
                                             .has_device = strcmp(b->setup->target, "cpu") != 0,
                                             .has_fp8 = b->compiler && b->target.architecture >= 89,
+                                            .has_wgmma = b->compiler && b->target.hopper,
                                             .is_first = program->plans.count == 0,
                                             .is_part = job->model->outer_names.count > 0,
                                             .threads = b->threads,

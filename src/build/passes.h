@@ -11,8 +11,9 @@ typedef struct pc_pass_setup {
     const precast_options *options;
     bool has_device; /* the plan is for a GPU or the mirror, not for the CPU alone */
     bool has_fp8;    /* the device multiplies 8-bit floats */
-    bool is_first;   /* of the model's plans */
-    bool is_part;    /* of a framework's larger model, whose other nodes the options may name */
+    bool has_wgmma;
+    bool is_first; /* of the model's plans */
+    bool is_part;  /* of a framework's larger model, whose other nodes the options may name */
     pc_threads *threads;
     /* The constants that earlier plans of the model have folded. It starts empty, and the plans that used it
      * stay alive as long as it does. May be NULL. */

@@ -5,7 +5,7 @@ Values that must be skipped hold NaN, which would reach the result through any w
 
 import numpy as np
 import pytest
-from support import make_model, random, relative_error
+from support import make_model, open_session, random, relative_error
 from test_attention import open_with
 
 TACTICS = ["pipelined.128x128.turns", "wgmma.64x64s2.mapped", "mma.64x32s2"]
@@ -102,3 +102,18 @@ def test_scores_near_the_greatest(gpu, tactic):
     feeds = operands(1, 20, 300)
     feeds["q"], feeds["k"] = feeds["q"] * 10000, feeds["k"] * 10000
     assert_right(session, feeds, expected(feeds, lambda s: s))
+
+
+def test_a_static_cache_is_read_as_far_as_its_positions(device):
+    nodes = """rooms = Shape<start=2, end=3>(k)
+               room = Squeeze(rooms)
+               places = Range(zero, room, one)
+               seen = LessOrEqual(places, positions)
+               s = Where(seen, scaled, hidden)"""
+    model = masked_model(", int64[n,1] positions", nodes, hidden=np.float16("-inf"), zero=0, one=1)
+    feeds = operands(1, 3, 700) | {"positions": np.array([[140], [-1], [139]])}
+    with np.errstate(invalid="ignore"):
+        right = expected(feeds, lambda s: np.where(np.arange(700) <= feeds["positions"], s, -np.inf))
+    feeds["v"][:, :, 141:] = np.nan
+    y = open_session(model, device, precision="fp16").run(None, feeds)[0]
+    np.testing.assert_allclose(y, right, atol=2e-3)

@@ -1,8 +1,9 @@
 /* Finds attention by its meaning: a product whose elements reach, through maps alone, nothing but the
  * left operand of a second product, and arrive there as a softmax along its depth. */
 #include "build/passes/codes.h"
+#include "ir/key_range.h"
 
-enum { MAX_CHAIN = 48, MAX_READS = 64, MAX_HEAD_SIZE = 256, MAX_VIEWS = 32 };
+enum { MAX_CHAIN = 48, MAX_READS = 64, MAX_HEAD_SIZE = 256, MAX_HALF_HEAD_SIZE = 512, MAX_VIEWS = 32 };
 
 typedef struct match {
     pc_pass *pass;
@@ -22,8 +23,12 @@ static bool is_bare_matmul(const pc_pass *pass, const pc_step *step) {
            step->stores.items[0].value->op == PC_ACC && step->stores.items[0].value->type == PC_F32;
 }
 
-static bool is_head_size(pc_expr dim) {
-    return pc_is_const(dim) && dim->value.i > 1 && dim->value.i <= MAX_HEAD_SIZE;
+/* The widest heads fit one kernel's tiles only in 16 bits, and beat two products there only with wgmma. */
+static bool is_head_size(const pc_pass *pass, const pc_step *product, pc_expr dim) {
+    bool half = pass->options->precision == PC_FP16 || pass->options->precision == PC_BF16 ||
+                (pass->options->precision != PC_FP32 && pc_is_half(pc_tensor_of(pass->plan, product->matmul.b)->dtype));
+    return pc_is_const(dim) && dim->value.i > 1 &&
+           dim->value.i <= (half && pass->setup->has_wgmma ? MAX_HALF_HEAD_SIZE : MAX_HEAD_SIZE);
 }
 
 /* ---- The maps between the products ---- */
@@ -331,11 +336,12 @@ static void match_block(pc_pass *pass, pc_block *block, void *user) {
         if (ending[i])
             replace(ending[i], &steps);
         PC_PUSH(pass->arena, steps, step);
-        if (!is_bare_matmul(pass, step) || !is_head_size(step->matmul.depth) || !has_plain_operands(pass, step))
+        if (!is_bare_matmul(pass, step) || !has_plain_operands(pass, step) ||
+            !is_head_size(pass, step, step->matmul.depth))
             continue;
         match m = {.pass = pass, .first = step};
-        if (find_chain(&m) && is_head_size(m.second->domain.dims[PC_VAR_COLUMN]) &&
-            has_plain_operands(pass, m.second) && find_softmax(&m))
+        if (find_chain(&m) && has_plain_operands(pass, m.second) &&
+            is_head_size(pass, m.second, m.second->domain.dims[PC_VAR_COLUMN]) && find_softmax(&m))
             ending[pc_usage_of(pass, output_of(m.second))->position] = pc_copy(pass->arena, &m, sizeof m);
     }
     pc_set_steps(pass, block, &steps);
@@ -344,4 +350,34 @@ static void match_block(pc_pass *pass, pc_block *block, void *user) {
 void pc_match_attention(pc_pass *pass) {
     pc_index_usage(pass);
     pc_each_block(pass, match_block, NULL);
+}
+
+/* ---- Ranges of keys ---- */
+
+static void range_block(pc_pass *pass, pc_block *block, void *user) {
+    (void)user;
+    for (int i = 0; i < block->steps.count; i++) {
+        pc_step *step = block->steps.items[i];
+        pc_attention *a = &step->attention;
+        if (step->kind != PC_STEP_ATTENTION || step->place != PC_ON_HOST || a->first_key || a->end_key)
+            continue;
+        pc_expr zero = pc_int(pass->pool, 0), endless = pc_int(pass->pool, PC_MAX_DIM);
+        pc_key_range range = {zero, endless};
+        pc_expr within = pc_take_key_range(&range, a->score);
+        if (range.first == zero && range.end == endless)
+            continue;
+        /* A query with no key in range gives 0. Where it must give NaN, it keeps a key, and the mask that hides it. */
+        if (a->zero_empty_rows || (range.first == zero && range.end->lo > 0)) {
+            a->score = within;
+        } else {
+            range.end = pc_min(pc_max(range.end, pc_int(pass->pool, 1)), a->keys);
+            range.first = pc_min(range.first, pc_addi(range.end, -1));
+        }
+        a->first_key = range.first->hi > 0 ? range.first : NULL;
+        a->end_key = range.end;
+    }
+}
+
+void pc_range_keys(pc_pass *pass) {
+    pc_each_block(pass, range_block, NULL);
 }

@@ -85,6 +85,7 @@ static const stage stages[] = {
     {"updates", pc_update_in_place, true},
     {"concats", pc_store_in_parts, true},
     {"flatten", pc_flatten_steps},
+    {"keys", pc_range_keys, true},
     {"axes", pc_collapse_axes, true},
     {"finish", pc_finish_plan},
 };

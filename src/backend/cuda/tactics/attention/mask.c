@@ -3,84 +3,12 @@
 #include <math.h>
 
 #include "backend/cuda/tactics/attention/attention.h"
+#include "ir/key_range.h"
 
 enum { MAX_DEPTH = 12, MAX_VALUES = 16 };
 
-static bool is_minus_infinity(pc_expr x) {
-    return pc_is_const(x) && x->value.f == -INFINITY;
-}
-
 static bool is_rounding(pc_expr x) {
     return x->op == PC_NARROW && pc_is_half((precast_dtype)x->value.i);
-}
-
-/* ---- The range ---- */
-
-/* Narrows the range to where `margin` is positive, if it grows or falls by one with each key. */
-static bool narrow_by(pc_mask *mask, pc_expr margin) {
-    pc_expr stride, rest;
-    if (margin->flags & (PC_HAS_ACC | PC_HAS_REDUCE | PC_HAS_CHECK) || !pc_linear(margin, PC_VAR_KEY, &stride, &rest) ||
-        pc_uses_var(rest, PC_VAR_HEAD))
-        return false;
-    if (pc_is_int(stride, 1))
-        mask->first = pc_max(mask->first, pc_addi(pc_neg(rest), 1));
-    else if (pc_is_int(stride, -1))
-        mask->end = pc_min(mask->end, rest);
-    else
-        return false;
-    return true;
-}
-
-/* The same for a < b. */
-static bool narrow_to_less(pc_mask *mask, pc_expr a, pc_expr b) {
-    if (a->op != PC_ABS)
-        return narrow_by(mask, pc_sub(b, a));
-    pc_mask both = *mask;
-    if (!narrow_by(&both, pc_sub(b, a->args[0])) || !narrow_by(&both, pc_add(b, a->args[0])))
-        return false;
-    *mask = both;
-    return true;
-}
-
-/* Moves into the range what it can of `condition == wanted`, and returns the rest. */
-static pc_expr take_condition(pc_mask *mask, pc_expr condition, bool wanted) {
-    const pc_expr *args = condition->args;
-    if (condition->op == PC_NOT)
-        return take_condition(mask, args[0], !wanted);
-    if (condition->op == (wanted ? PC_AND : PC_OR)) {
-        pc_expr left = take_condition(mask, args[0], wanted);
-        return pc_and(left, take_condition(mask, args[1], wanted));
-    }
-    /* Trilu's ones and zeros, compared with a constant. */
-    if (condition->op == PC_EQ && args[0]->op == PC_SELECT && pc_is_const(args[1])) {
-        pc_expr then = pc_eq(args[0]->args[1], args[1]), otherwise = pc_eq(args[0]->args[2], args[1]);
-        if (pc_is_const(then) && pc_is_const(otherwise) && then != otherwise)
-            return take_condition(mask, args[0]->args[0], pc_is_int(then, wanted));
-    }
-    if (condition->op == PC_LT && args[0]->type == PC_INT &&
-        (wanted ? narrow_to_less(mask, args[0], args[1]) : narrow_to_less(mask, args[1], pc_addi(args[0], 1))))
-        return pc_bool(condition->pool, true);
-    return wanted ? condition : pc_not(condition);
-}
-
-/* `x` within the range, which it narrows by the conditions under which x is -inf. */
-static pc_expr take_range(pc_mask *mask, pc_expr x, int depth) {
-    if (!depth || x->type != PC_F32)
-        return x;
-    if (is_rounding(x))
-        return pc_narrow((precast_dtype)x->value.i, take_range(mask, x->args[0], depth - 1));
-    if (x->op == PC_ADD) {
-        pc_expr left = take_range(mask, x->args[0], depth - 1);
-        return pc_add(left, take_range(mask, x->args[1], depth - 1));
-    }
-    if ((x->op == PC_MUL || x->op == PC_DIV) && pc_is_const(x->args[1]) && x->args[1]->value.f > 0 &&
-        isfinite(x->args[1]->value.f))
-        return pc_binary(x->op, take_range(mask, x->args[0], depth - 1), x->args[1]);
-    if (x->op != PC_SELECT || !(is_minus_infinity(x->args[1]) || is_minus_infinity(x->args[2])))
-        return x;
-    bool wanted = is_minus_infinity(x->args[2]);
-    pc_expr rest = take_condition(mask, x->args[0], wanted);
-    return pc_select(rest, take_range(mask, x->args[wanted ? 1 : 2], depth - 1), pc_like(x, -INFINITY));
 }
 
 /* ---- The bias ---- */
@@ -120,16 +48,13 @@ static bool find_affine(pc_expr x, affine *form, int depth) {
 }
 
 pc_mask pc_read_mask(const pc_attention *attention) {
-    pc_expr zero = pc_int(attention->keys->pool, 0);
-    pc_mask mask = {.first = zero, .end = attention->keys, .kind = PC_ANY_SCORE, .scale = 1};
-    if (attention->first_key)
-        mask.first = pc_max(attention->first_key, zero);
-    if (attention->end_key)
-        mask.end = pc_min(attention->end_key, attention->keys);
-    mask.has_keys = pc_lt(mask.first, mask.end);
-    mask.score = take_range(&mask, attention->score, MAX_DEPTH);
-    mask.first = pc_min(mask.first, attention->keys);
-    mask.end = pc_max(mask.end, zero);
+    pc_expr zero = pc_int(attention->keys->pool, 0), keys = attention->keys;
+    pc_key_range range = {attention->first_key ? pc_max(attention->first_key, zero) : zero,
+                          attention->end_key ? pc_min(attention->end_key, keys) : keys};
+    pc_mask mask = {.has_keys = pc_lt(range.first, range.end), .kind = PC_ANY_SCORE, .scale = 1};
+    mask.score = pc_take_key_range(&range, attention->score);
+    mask.first = pc_min(range.first, keys);
+    mask.end = pc_max(range.end, zero);
     affine form;
     if (!find_affine(mask.score, &form, MAX_DEPTH) || !(form.scale > 1e-6 && form.scale < 1e6))
         return mask;
