@@ -41,6 +41,7 @@ HOPPER = [
     "128x128.alternate",
     "128x128.alternate.paired",
     "128x192.alternate",
+    "256x64.alternate",
 ]
 
 
@@ -258,7 +259,7 @@ def test_conv(gpu, tactic, case):
     check_conv(tactic, *CONVS[case])
 
 
-@pytest.mark.parametrize("tactic", ["64x32.split4", "128x64.alternate", "128x128.alternate.paired"])
+@pytest.mark.parametrize("tactic", ["64x32.split4", "256x64.alternate", "128x128.alternate.paired"])
 def test_conv_schedules(gpu, tactic):
     check_conv(f"gemm.wgmma.{tactic}", (3, 64, 7, 9), (128, 64, 3, 3), "pads = [1, 1, 1, 1]")
 
