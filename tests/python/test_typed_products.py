@@ -167,6 +167,18 @@ def test_8_bit_weights(tactic, rows, code, precision):
     check_weights(tactic, rows, nodes, weights, precision, w=q, s=scales, z=zeros)
 
 
+@pytest.mark.parametrize("tactic", ["matvec.stream.*", "gemm.mma.*"])
+def test_every_fp8_code_widens_on_a_card_without_fp8(tactic):
+    text = """g (float16[8,64] x) => (float16[8,256] y) {
+        b = DequantizeLinear(w, scale)
+        y = MatMul(x, b) }"""
+    w = np.zeros((64, 256), np.uint8)
+    w[np.arange(256) % 64, np.arange(256)] = np.arange(256)
+    model = make_model(text, w=w.view(E4M3), scale=np.float16(1))
+    [[y]] = run_tactic(tactic, model, [{"x": np.ones((8, 64), np.float16)}], precision="fp16", target="sm_80", ptx=True)
+    np.testing.assert_array_equal(y[0], np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float16))
+
+
 # ---- The wide plan of an fp16 engine: float32 rows, and 16-bit weights ----
 
 

@@ -117,7 +117,7 @@ template <typename A, typename B = A> INLINE void mma(SumOf<A> *d, const u32 (&a
             MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
         else
             MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 890 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204
     } else if constexpr (is_same<A, f8e4m3fn> && is_same<B, f8e4m3fn>) {
         MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
 #endif

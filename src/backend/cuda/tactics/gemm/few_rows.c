@@ -19,11 +19,19 @@ static bool is_in_vectors(const pc_gemm_operand *operand) {
            pc_divisor(operand->start) % vector == 0 && pc_divisor(operand->line_stride) % vector == 0;
 }
 
+static bool has_settled_weights(const pc_gemm *product) {
+    const pc_expr factors[] = {product->step->matmul.scale, product->step->matmul.zero};
+    for (int i = 0; i < PC_COUNT(factors); i++)
+        if (factors[i] && factors[i]->op == PC_LOAD && !pc_is_settled(pc_tensor_of(product->offer->plan, factors[i])))
+            return false;
+    return pc_is_settled(product->b.tensor);
+}
+
 static bool suits(const pc_gemm *product) {
     return !product->rank && product->element_bytes > 1 && pc_is_const(product->depth) &&
            pc_is_const(product->columns) && product->depth->value.i * pc_dtype_bits(product->code) % 128 == 0 &&
-           pc_is_settled(product->b.tensor) && !pc_uses_var(product->b.start, PC_VAR_BATCH) &&
-           is_in_vectors(&product->a) && is_in_vectors(&product->b);
+           has_settled_weights(product) && !pc_uses_var(product->b.start, PC_VAR_BATCH) && is_in_vectors(&product->a) &&
+           is_in_vectors(&product->b);
 }
 
 void pc_offer_few_rows(const pc_gemm *product) {

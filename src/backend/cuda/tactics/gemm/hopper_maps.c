@@ -5,6 +5,15 @@ static int tile_depth(const pc_gemm *product) {
     return PC_GEMM_ROW_BYTES / product->element_bytes;
 }
 
+/* A map in the block needs a fence that came with CUDA 12.3. */
+static bool can_have_map(const pc_gemm *product, const pc_tensor *tensor) {
+    if (pc_has_fixed_address(tensor))
+        return true;
+    pc_code_form form = {0};
+    pc_check(pc_code_form_for(product->offer->target, &form));
+    return form.compiler_version >= 12030;
+}
+
 /* A map that is part of a graph serves a whole bucket, for which a local tensor has room. One in the block is made for
  * each run, and must not reach past the caller's memory. */
 static pc_expr reach(const pc_tensor *tensor, pc_expr dim) {
@@ -18,7 +27,8 @@ static pc_expr room(const pc_gemm *product, const pc_tensor *tensor) {
 static pc_matrix_map map_matrix(const pc_gemm *product, const pc_gemm_operand *operand) {
     const pc_expr stride = pc_is_int(operand->lines, 1) ? product->depth : operand->line_stride;
     const pc_expr offset = pc_substitute_var(operand->start, PC_VAR_BATCH, pc_int(product->pool, 0));
-    if (!pc_is_const(product->depth) || !pc_is_const(offset) || !pc_is_const(stride) || stride->value.i <= 0)
+    if (!can_have_map(product, operand->tensor) || !pc_is_const(product->depth) || !pc_is_const(offset) ||
+        !pc_is_const(stride) || stride->value.i <= 0)
         return (pc_matrix_map){0};
     pc_matrix_map map = {.offset = offset->value.i, .stride = stride->value.i};
     map.first_line = pc_divide_exactly(pc_sub(operand->start, offset), stride);
@@ -58,8 +68,9 @@ static void fold_kernel_rows(pc_gemm *product) {
 
 static bool windows_are_mappable(const pc_gemm *product) {
     /* Channels past a group's last would be the next group's, not zeros. */
-    return product->rank <= 2 && pc_is_const(product->channels) && pc_is_const(product->pixel_stride) &&
-           axis_is_mappable(&product->axes[0]) && axis_is_mappable(&product->axes[1]) &&
+    return product->rank <= 2 && can_have_map(product, product->a.tensor) && pc_is_const(product->channels) &&
+           pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
+           axis_is_mappable(&product->axes[1]) &&
            (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
 }
 
