@@ -27,13 +27,21 @@ if ! compgen -G "$(clang -print-resource-dir)/lib/*/libclang_rt.fuzzer*" >/dev/n
     apt_get install -qq -y "libclang-rt-$(clang -dumpversion | cut -d. -f1)-dev"
 fi
 
+# A driver before 580 loads only CUDA 12's code. CUDA 13's headers serve either.
+driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true)
+cuda=13
+if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then cuda=12; fi
+
 requirements=(-r tests/requirements.txt)
 if [ ! -e "${CUDA_HOME:-/usr/local/cuda}/include/nvrtc.h" ]; then
     requirements+=("nvidia-cuda-runtime>=13,<14" "nvidia-cuda-nvrtc>=13,<14")
     if [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]; then
-        requirements+=("nvidia-cublas>=13,<14" "nvidia-cudnn-cu13>=9,<10" "nvidia-cuda-crt>=13,<14"
+        requirements+=("nvidia-cublas>=13,<14" "nvidia-cudnn-cu$cuda>=9,<10" "nvidia-cuda-crt>=13,<14"
                        "nvidia-cuda-cccl>=13,<14")
     fi
+fi
+if [ "$cuda" = 12 ]; then
+    requirements+=("nvidia-cuda-nvrtc-cu12>=12.4,<13" "nvidia-cublas-cu12>=12.4,<13")
 fi
 wanted="${requirements[*]} $(cat tests/requirements.txt)"
 if [ "$wanted" != "$(cat .venv/installed 2>/dev/null)" ]; then
