@@ -35,7 +35,7 @@ def check(g, y, accelerator, *sizes, precision="tf32", tolerance=2e-3, **options
     [
         ((5, 7), (2, 2), (3, 3), (1, 1, 1, 1)),
         (("a", "b"), (2, 2), (3, 3), (1, 1, 1, 1)),
-        ((9,), (3,), (5,), (2, 0)),
+        ((9,), (3,), (7,), (2, 0)),
         ((3, 4, 3), (1, 2, 2), (3, 3, 3), (1, 0, 2, 1, 1, 1)),
     ],
 )
@@ -53,26 +53,37 @@ def test_an_upsampling_is_folded_into_the_weights(accelerator, sizes, scales, ke
     assert labels_of(session) == ["conv"]
 
 
-@pytest.mark.parametrize(("outputs", "sizes"), [(3, (3, 67)), (16, (2, 3, 35)), (32, ("a", "b"))])
-def test_a_narrow_convolution_makes_several_pixels_a_row(accelerator, outputs, sizes):
+@pytest.mark.parametrize(
+    ("team", "inputs", "outputs", "sizes", "kernel", "attributes", "precision"),
+    [
+        ("8x64", 128, 3, (13, 67), (3, 3), {}, "fp16"),
+        ("8x32", 16, 16, (5, 9, 19), (3, 3, 3), {}, "fp16"),
+        ("4x64", 24, 24, ("a", "b"), (3, 5), {}, "bf16"),
+        ("4x32", 8, 40, (301,), (7,), {"dilations": [3], "strides": [2]}, "fp16"),
+        ("4x16", 24, 48, (9, 6), (3, 3), {"group": 3, "strides": [2, 1]}, "fp16"),
+        ("4x32", 12, 20, (9, 17), (2, 3), {}, "tf32"),
+        ("4x32", 24, 72, (20, 29), (1, 1), {}, "fp16"),
+    ],
+)
+def test_narrow_convolutions(gpu, team, inputs, outputs, sizes, kernel, attributes, precision):
     g = Graph()
-    x = image(g, outputs if outputs > 3 else 8, *sizes)
-    y = conv(g, x, max(outputs, 8), outputs, (3,) * len(sizes))
-    check(g, g.Add(y, x) if outputs > 3 else y, accelerator, {"a": 4, "b": 21}, {"a": 1, "b": 1})
+    x = g.Neg(image(g, inputs, *sizes))
+    y = conv(g, x, inputs, outputs, kernel, **attributes)
+    options = {"precision": precision, "prefer_tactics": f"gemm.narrow.{team}"}
+    requests = {"a": 14, "b": 21}, {"a": 1, "b": 1}
+    tolerance = 1e-2 if precision == "bf16" else 2e-3
+    session = check(g, g.Add(y, x) if inputs == outputs else y, gpu, *requests, tolerance=tolerance, **options)
+    assert f"gemm.narrow.{team}" in session.explain()
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(16, 16), (24, 72)])
-def test_a_pointwise_convolution_of_few_channels_packs_pixels(accelerator, inputs, outputs):
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(8, 16, 1), (32, 32, 8), (32, 32, 4)])
+def test_a_nan_reaches_only_the_windows_and_the_group_that_hold_it(gpu, inputs, outputs, groups):
     g = Graph()
-    x = image(g, inputs, 20, 28)
-    y = g.Relu(conv(g, x, inputs, outputs, (1, 1)))
-    check(g, g.Add(y, x) if inputs == outputs else y, accelerator)
-
-
-@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(128, 128, 32), (24, 48, 3), (12, 12, 2)])
-def test_small_groups_are_joined(accelerator, inputs, outputs, groups):
-    g = Graph()
-    check(g, conv(g, image(g, inputs, 5, 6), inputs, outputs, (3, 3), groups, strides=[2, 1]), accelerator)
+    model, feed = g.model(conv(g, image(g, inputs, 9, 20), inputs, outputs, (3, 3), groups)), g.feed(n=1)
+    feed["x"][0, 4, 7, 5] = np.nan
+    (found,) = open_session(model, gpu, precision="fp16", prefer_tactics="gemm.narrow.*").run(None, feed)
+    (expected,) = reference(model, feed)
+    np.testing.assert_allclose(found, expected, atol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -120,13 +131,14 @@ def test_the_pieces_of_a_concat_are_stored_by_their_makers(accelerator):
         ("1x8x2", 10, (45,), (31,), {}),
         ("1x7x2", 4, (8, 15), (13, 13), {}),
         ("4x4x2", 8, (3, 5, 6), (3, 3, 3), {}),
-        ("1x1x1", 3, (5, 6), (5, 3), {"multiplier": 2}),
+        ("4x4x4", 16, (9, 6), (3, 3), {"group": 4}),
+        ("1x1x2", 3, (5, 6), (5, 3), {"multiplier": 2}),
     ],
 )
 def test_depthwise_patches(gpu, patch, channels, sizes, kernel, attributes):
     g, attributes = Graph(), dict(attributes)
     x, outputs = image(g, channels, *sizes), channels * attributes.pop("multiplier", 1)
-    y = conv(g, g.Neg(x), channels, outputs, kernel, channels, **attributes)
+    y = conv(g, g.Neg(x), channels, outputs, kernel, attributes.pop("group", channels), **attributes)
     tactic = f"gemm.depthwise.{patch}"
     y = g.MaxPool(y, kernel_shape=[2] * len(sizes), pads=[1] * 2 * len(sizes))  # so that `y` is stored in 16 bits
     session = check(g, y, gpu, {"a": 9, "b": 16}, {"a": 1, "b": 2}, precision="fp16", prefer_tactics=tactic)

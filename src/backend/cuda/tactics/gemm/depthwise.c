@@ -16,7 +16,7 @@ typedef struct patch {
 } patch;
 
 /* The first is for any convolution that the kernel can take. Sevens divide the sizes that come from 224 pixels. */
-static const patch patches[] = {{8, 1, 1}, {8, 2, 2}, {8, 4, 1}, {4, 2, 2}, {4, 4, 2}, {4, 7, 1}, {2, 4, 2},
+static const patch patches[] = {{8, 1, 1}, {8, 2, 2}, {8, 4, 1}, {4, 2, 2}, {4, 4, 2}, {4, 4, 4}, {4, 7, 1}, {2, 4, 2},
                                 {2, 4, 4}, {2, 7, 2}, {2, 7, 4}, {2, 8, 1}, {2, 7, 1}, {1, 7, 7}, {1, 8, 4}};
 
 typedef struct layout {
@@ -44,7 +44,8 @@ static int multiplier_of(const pc_gemm *product) {
 }
 
 static int widest(const pc_gemm *product) {
-    return multiplier_of(product) > 1 ? 1 : pc_store_width(product, 32);
+    const int multiplier = multiplier_of(product), width = pc_store_width(product, 32);
+    return multiplier == 1 && pc_is_int(product->channels, 1) ? width : PC_MIN(width, multiplier & -multiplier);
 }
 
 static bool lay_out(const pc_gemm *product, patch p, layout *l) {
@@ -75,9 +76,10 @@ static pc_expr estimate(const pc_gemm *product, const layout *l, pc_expr blocks)
     const double taps = (double)product->depth->value.i, across = (double)product->axes[0].kernel->value.i;
     const double slabs = taps / across / l->slab, outputs = p.x * p.y;
     const double loads = slabs * PC_MIN(l->span_x, p.x * across) * PC_MIN(l->span_y, p.y * l->slab);
-    const double instructions = taps * outputs * p.width + loads * (2.5 + 1.25 * p.width) + taps * (1 + p.width / 4.0) +
-                                outputs * (3 + p.width * product->epilogue_instructions) + 150 +
-                                taps * l->lanes * p.width * 10 / THREADS;
+    const double instructions = taps * outputs * p.width +
+                                loads * (2.5 + 1.25 * (multiplier_of(product) > 1 ? 1 : p.width)) +
+                                taps * (1 + p.width / 4.0) + outputs * (3 + p.width * product->epilogue_instructions) +
+                                150 + taps * l->lanes * p.width * 10 / THREADS;
     /* A block has a warp for each of a multiprocessor's schedulers, and one warp alone issues at half the rate. */
     const pc_expr rounds = pc_ceil_divi(blocks, product->offer->target->multiprocessors);
     const pc_expr arithmetic = pc_affine(rounds, instructions / 1450, instructions / 1450 + 0.4 * slabs);

@@ -118,6 +118,7 @@ void pc_offer_gemm(pc_offer *offer) {
     }
     if (offer->target->hopper && pc_uses_tensor_cores(&product))
         pc_offer_gemm_hopper(&product);
+    pc_offer_narrow(&product);
     offer_guarded(&product);
     const pc_tiling tiling = {.a = unguarded_loader(&product, &product.a), .b = unguarded_loader(&product, &product.b)};
     write_tactic(&product, pc_new_tactic(offer, "gemm.general"), &general_layout, tiling, true);

@@ -51,7 +51,7 @@ typedef struct pc_gemm {
     int rank;                       /* spatial axes; 0 for a matmul */
     pc_conv_axis axes[3];           /* innermost first; those past the rank have the size 1 */
     pc_expr channels, pixel_stride; /* of the image: in a group, and in all */
-    bool depthwise;                 /* each group has one channel, and the groups stay columns */
+    bool depthwise;                 /* each group has one channel or a few, and the groups stay columns */
 
     /* For each output element. */
     double epilogue_instructions;
@@ -156,6 +156,7 @@ pc_expr pc_affine(pc_expr x, double factor, double term);
 
 void pc_offer_few_rows(const pc_gemm *product);
 void pc_offer_gemm_hopper(const pc_gemm *product);
+void pc_offer_narrow(const pc_gemm *product);
 void pc_offer_depthwise(const pc_gemm *product);
 
 #endif

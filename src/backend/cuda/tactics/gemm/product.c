@@ -42,8 +42,15 @@ static void split_groups(pc_gemm *product, int64_t groups) {
 }
 
 static bool is_depthwise(const pc_step *step) {
-    return step->kind == PC_STEP_CONV && step->conv.groups > 1 &&
-           pc_is_int(step->inputs.items[1]->shape.dims[step->conv.rank + 1], 1);
+    enum { FEW = 4 }; /* channels, which would leave most of a tensor core idle */
+    if (step->kind != PC_STEP_CONV || step->conv.groups == 1)
+        return false;
+    const pc_tensor *weights = step->inputs.items[1];
+    const pc_expr channels = weights->shape.dims[step->conv.rank + 1];
+    return pc_is_int(channels, 1) ||
+           (channels->hi <= FEW && step->conv.groups >= FEW && pc_shape_is_static(&weights->shape) &&
+            pc_is_float(weights->dtype) && weights->dtype == step->inputs.items[0]->dtype &&
+            precast_dtype_size(weights->dtype) > 1);
 }
 
 static bool read_conv(pc_gemm *product, const pc_step *step) {

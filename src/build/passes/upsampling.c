@@ -1,21 +1,12 @@
-/* Gives a GPU's convolutions rows and columns that suit its tensor cores, by multiplying other weights.
+/* Folds a nearest upsampling into the convolution that reads it.
  *
- * Two of the rewrites make a *block* of neighbouring output pixels the columns of one row. They come late, since
- * the stores then have guards, for the blocks that hang over the image's edge. */
-#include <string.h>
-
+ * A *block* of neighbouring output pixels becomes the columns of one row, with weights for each. The pass comes late,
+ * since the stores then have guards, for the blocks that hang over the image's edge. */
+#include "build/passes/conclude.h"
+#include "build/passes/precision.h"
 #include "build/passes/spatial.h"
 
-enum {
-    MAX_UPSAMPLING = 4,
-    GROUP_CHANNELS = 64, /* one line of a tile, in 16 bits */
-    NARROW_COLUMNS = 32,
-    WIDENED_COLUMNS = 64,
-    MAX_WIDENING = 8,
-    STORED_RUN = 32,           /* columns that an epilogue needs for its widest stores */
-    PRODUCTS_AN_ELEMENT = 128, /* that tensor cores make in the time that it takes to move */
-    FEWEST_PACKED_PIXELS = 512,
-};
+enum { MAX_UPSAMPLING = 4 };
 
 static int64_t weight_size(const pc_step *step, int axis) {
     return step->inputs.items[1]->shape.dims[axis]->value.i;
@@ -139,14 +130,18 @@ static pc_tensor *summed_taps(pc_pass *pass, const pc_step *step, const blocking
     return pc_new_map(pass, steps, weights->dtype, &shape, sum);
 }
 
+static pc_expr is_small(void *terms, pc_expr weight) {
+    return pc_lt(pc_unary(PC_ABS, weight), pc_like(weight, PC_HALF_MAX / *(const double *)terms));
+}
+
 /* A 3x3 window over doubled pixels sees only 2x2 of them, so it takes 4/9 of the products. */
-static bool fold_upsampling(pc_pass *pass, pc_step *step, pc_steps *steps) {
+static void fold_upsampling(pc_pass *pass, pc_step *step, pc_steps *steps) {
     pc_conv *conv = &step->conv;
     const pc_usage *image = pc_usage_of(pass, step->inputs.items[0]);
     const pc_store *store = pc_plain_store(image->writer);
     if (!store || image->readers.count != 1 || pc_must_stay(pass, store->tensor) ||
         !pc_may_fuse(pass, image->writer, step))
-        return false;
+        return;
     blocking b = single_pixels(pass, step);
     pc_shape small = store->tensor->shape;
     pc_expr value = store->value;
@@ -154,8 +149,11 @@ static bool fold_upsampling(pc_pass *pass, pc_step *step, pc_steps *steps) {
     for (int axis = 0; axis < conv->rank; axis++) {
         if (conv->strides[axis] != 1 || conv->dilations[axis] != 1 || !pc_is_const(conv->pads[axis]) ||
             conv->pads[axis]->lo < 0)
-            return false;
+            return;
         const int64_t factor = find_repeats(&value, axis + 1, small.dims[axis + 1]), pad = conv->pads[axis]->value.i;
+        /* Otherwise some of the new taps would be 0, and spread a NaN. */
+        if ((weight_size(step, axis + 1) - 1) % factor)
+            return;
         small.dims[axis + 1] = pc_divi(small.dims[axis + 1], factor);
         b.block.dims[axis] = pc_int(pass->pool, factor);
         b.shifts[axis] = (factor - pad % factor) % factor;
@@ -163,138 +161,31 @@ static bool fold_upsampling(pc_pass *pass, pc_step *step, pc_steps *steps) {
         before *= weight_size(step, axis + 1);
         after *= taps[axis];
     }
-    if (after >= before)
-        return false;
+    double terms = (double)pc_shape_product(pass->pool, &b.block, 0, conv->rank)->value.i;
+    if (after >= before || !pc_conclude(pass, pc_all(pass, step->inputs.items[1], is_small, &terms),
+                                        "sums of neighbouring taps fit float16"))
+        return;
     pc_add_nodes(pass, step, image->writer);
     step->inputs.items[0] = tensor_for(pass, image->writer, &small, value, steps);
     step->inputs.items[1] = summed_taps(pass, step, &b, taps, steps);
     for (int axis = 0; axis < conv->rank; axis++)
         conv->pads[axis] = pc_ceil_div(conv->pads[axis], b.block.dims[axis]);
     store_blocks(pass, step, &b);
-    return true;
 }
 
-/* ---- With few output channels ---- */
-
-/* Such a product is bound by loading each window. Neighbours' windows overlap, so one wider window serves several. */
-static void widen(pc_pass *pass, pc_step *step, pc_steps *steps) {
-    pc_conv *conv = &step->conv;
-    const pc_tensor *weights = step->inputs.items[1];
-    const int last = conv->rank - 1;
-    const int64_t columns = weight_size(step, 0), kernel = weight_size(step, conv->rank);
-    int64_t pixels = 1;
-    while (pixels < MAX_WIDENING && 2 * pixels * columns <= WIDENED_COLUMNS && 16 * pixels <= conv->output[last]->hi)
-        pixels *= 2;
-    if (columns > NARROW_COLUMNS || pixels == 1 || kernel == 1 || conv->strides[last] != 1 ||
-        conv->dilations[last] != 1)
-        return;
-    blocking b = single_pixels(pass, step);
-    b.block.dims[last] = pc_int(pass->pool, pixels);
-    int64_t taps[PC_MAX_SPATIAL_AXES];
-    for (int axis = 0; axis < conv->rank; axis++)
-        taps[axis] = weight_size(step, axis + 1) + (axis == last ? pixels - 1 : 0);
-    pc_shape shape = blocked_weights(pass, step, &b, taps);
-    pc_index at = pc_index_of_domain(&shape);
-    at.at[last + 1] = pc_sub(at.at[last + 1], pc_divi(at.at[0], columns));
-    at.at[0] = pc_modi(at.at[0], columns);
-    pc_expr weight = pc_read_if(pass->plan, weights, at.at, pc_within(at.at[last + 1], weights->shape.dims[last + 1]));
-    step->inputs.items[1] = pc_new_map(pass, steps, weights->dtype, &shape, weight);
-    conv->strides[last] = pixels;
-    store_blocks(pass, step, &b);
-}
-
-/* ---- With small groups ---- */
-
-/* Several groups become one, whose weights are 0 off the diagonal, so that a tile's lines are full. */
-static void join_groups(pc_pass *pass, pc_step *step, pc_steps *steps) {
-    const pc_tensor *weights = step->inputs.items[1];
-    const int last = step->conv.rank + 1;
-    const int64_t channels = weight_size(step, last), columns = weight_size(step, 0) / step->conv.groups;
-    int64_t joined = 1;
-    for (int64_t count = 2; count * PC_MAX(channels, columns) <= GROUP_CHANNELS; count++)
-        if (step->conv.groups % count == 0 && (count * channels % 8 == 0 || joined * channels % 8))
-            joined = count;
-    if (channels == 1 || joined == 1)
-        return;
-    pc_shape shape = weights->shape;
-    shape.dims[last] = pc_muli(shape.dims[last], joined);
-    pc_index at = pc_index_of_domain(&shape);
-    pc_expr own = pc_eq(pc_divi(at.at[last], channels), pc_modi(pc_divi(at.at[0], columns), joined));
-    at.at[last] = pc_modi(at.at[last], channels);
-    step->inputs.items[1] =
-        pc_new_map(pass, steps, weights->dtype, &shape, pc_read_if(pass->plan, weights, at.at, own));
-    step->conv.groups /= joined;
-}
-
-/* ---- Pointwise, between few channels ---- */
-
-/* The fewest pixels whose channels fill a tile's lines, and whose outputs come in whole runs; or 1 if their zeros would
- * take longer to multiply than the pixels take to move. */
-static int64_t pixels_to_pack(int64_t pixels_divisor, int64_t depth, int64_t columns) {
-    int64_t pixels = 1;
-    while (pixels * columns % STORED_RUN || pixels * depth < GROUP_CHANNELS / 2 || pixels * columns < GROUP_CHANNELS)
-        pixels *= 2;
-    const bool pays = pixels * depth * columns <= PRODUCTS_AN_ELEMENT * (depth + columns);
-    return pays && pixels <= MAX_WIDENING && pixels_divisor % pixels == 0 ? pixels : 1;
-}
-
-/* Several pixels of one image become a row, and the weights a diagonal of blocks. */
-static void pack_pixels(pc_pass *pass, pc_step *step, pc_steps *steps) {
-    const pc_tensor *image = pc_tensor_of(pass->plan, step->matmul.a), *weights = pc_weights_of(pass, step);
-    const pc_expr depth = step->matmul.depth, columns = step->domain.dims[PC_VAR_COLUMN];
-    pc_index at = pc_index_of_domain(&step->domain);
-    if (!weights || weights->dtype != image->dtype || !(pc_is_half(image->dtype) || pass->plan->tf32) ||
-        image->shape.rank < 3 || !pc_is_int(step->domain.dims[PC_VAR_BATCH], 1) || !pc_is_const(depth) ||
-        !pc_is_const(columns) || !depth->lo || !columns->lo ||
-        pc_offset_of(pass, step->matmul.a) != pc_add(pc_mul(at.at[PC_VAR_ROW], depth), pc_depth_var(step)))
-        return;
-    const pc_expr in_image = pc_shape_product(pass->pool, &image->shape, 1, image->shape.rank - 1);
-    const int64_t pixels = pixels_to_pack(pc_divisor(in_image), depth->value.i, columns->value.i);
-    if (pixels == 1 || in_image->hi < FEWEST_PACKED_PIXELS || pc_divisor(step->domain.dims[PC_VAR_ROW]) % pixels)
-        return;
-    step->domain.dims[PC_VAR_ROW] = pc_divi(step->domain.dims[PC_VAR_ROW], pixels);
-    step->domain.dims[PC_VAR_COLUMN] = pc_muli(columns, pixels);
-    step->matmul.depth = pc_muli(depth, pixels);
-    const pc_expr row = pc_var(PC_VAR_ROW, step->domain.dims[PC_VAR_ROW]), column = pc_column_var(step);
-    const pc_expr k = pc_depth_var(step), pixel = pc_div(column, columns);
-    pc_substitute_step(
-        step, (pc_expr[]){NULL, pc_add(pc_muli(row, pixels), pixel), pc_mod(column, columns), pc_mod(k, depth)},
-        PC_VAR_DEPTH + 1);
-    pc_unravel(&image->shape, pc_add(pc_mul(row, step->matmul.depth), k), at.at);
-    step->matmul.a = pc_element(pass, image, at.at);
-    step->matmul.b =
-        pc_materialize(pass, steps, weights->dtype, pc_under_guard(step->matmul.b, pc_eq(pc_div(k, depth), pixel)),
-                       &PC_SHAPE(column, k));
-}
-
-/* ---- The pass ---- */
-
-static void retile(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
+static void fold_in_step(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
-    const bool pointwise = step->kind == PC_STEP_MATMUL && step->label && !strcmp(step->label, "conv");
-    if (!(pointwise || step->kind == PC_STEP_CONV) || pc_is_fixed(pass, step) ||
-        pc_step_matches(pass, step, &pass->options->exclude_ops))
+    if (step->kind != PC_STEP_CONV || step->conv.groups != 1 || pc_is_fixed(pass, step))
         return;
-    if (pointwise) {
-        pack_pixels(pass, step, before);
-        return;
-    }
     const pc_tensor *weights = step->inputs.items[1];
-    const bool tensor_cores = pc_is_half(weights->dtype) || (weights->dtype == PRECAST_FLOAT32 && pass->plan->tf32);
-    if (!pc_usage_of(pass, weights)->fixed || !(tensor_cores || weights->dtype == PRECAST_FLOAT32) ||
-        pc_typical_elements(&weights->shape) == 0)
-        return;
-    if (step->conv.groups > 1) {
-        if (tensor_cores)
-            join_groups(pass, step, before);
-    } else if (!fold_upsampling(pass, step, before) && tensor_cores) {
-        widen(pass, step, before);
-    }
+    if (pc_usage_of(pass, weights)->fixed && (pc_is_half(weights->dtype) || weights->dtype == PRECAST_FLOAT32) &&
+        pc_typical_elements(&weights->shape) > 0)
+        fold_upsampling(pass, step, before);
 }
 
 void pc_retile_convs(pc_pass *pass) {
     if (!pass->setup->has_device)
         return;
     pc_index_usage(pass);
-    pc_edit_steps(pass, retile);
+    pc_edit_steps(pass, fold_in_step);
 }
