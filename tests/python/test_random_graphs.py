@@ -4,11 +4,12 @@ PRECAST_TEST_SEEDS=1000:3000 runs other seeds.
 """
 
 import itertools
+import json
 import os
 
 import numpy as np
 import pytest
-from graphs import assert_near
+from graphs import assert_near, steps_in
 from random_graphs import AwkwardGraph, ExtremeGraph, RandomGraph
 from support import open_session, reference
 
@@ -91,3 +92,14 @@ def test_extreme_values_lose_no_more_than_they_do_unfused(device, seed):
         expected = exact.run(None, {name: x.astype(np.float64) for name, x in feed.items()})
         for outputs in zip(optimised.run(None, feed), unfused.run(None, feed), expected, strict=True):
             assert_as_accurate(*outputs)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fp16_never_overflows_unseen(device, seed):
+    graph = RandomGraph(seed + 4_000_000, length=4 + seed % 8)
+    session = open_session(graph.model, device, precision="fp16")
+    feed = {name: x * np.float32(10 ** (3.5 + seed % 4 / 2)) for name, x in graph.feed().items()}
+    for found, expected in zip(session.run(None, feed), open_session(graph.model).run(None, feed), strict=True):
+        np.testing.assert_array_equal(np.isfinite(found), np.isfinite(expected))
+    last = json.loads(session.explain("json"))["plans"][-1]
+    assert "float16" not in {tensor["type"] for step in steps_in(last["segments"]) for tensor in step["writes"]}

@@ -70,16 +70,15 @@ inline unsigned floats_to_bf16_pair(float low, float high) {
     return float_to_bf16(low) | (unsigned)float_to_bf16(high) << 16;
 }
 
-inline unsigned add_zero_times_f16_pair(unsigned sum, unsigned pair) {
-    const float2 a = f16_pair_to_floats(sum), b = f16_pair_to_floats(pair);
-    return floats_to_f16_pair(a.x + 0 * b.x, a.y + 0 * b.y);
+inline float rounding_step(unsigned short rounded, float value) {
+    const bool away = __builtin_fabsf(f16_to_float(rounded)) > __builtin_fabsf(value);
+    return __builtin_fabsf(f16_to_float(rounded) - f16_to_float((unsigned short)(rounded - away)));
 }
 
-template <bool SIGNED> inline unsigned floats_to_int8_pair(float low, float high, unsigned above) {
-    const auto code = [](float x) {
-        return x != x ? 0 : (int)fminf(fmaxf(rintf(x), SIGNED ? -128 : 0), SIGNED ? 127 : 255) & 0xff;
-    };
-    return above << 16 | code(high) << 8 | code(low);
+inline unsigned largest_rounding_step(unsigned largest, unsigned rounded, float low, float high) {
+    const float2 before = f16_pair_to_floats(largest);
+    return floats_to_f16_pair(__builtin_fmaxf(before.x, rounding_step((unsigned short)rounded, low)),
+                              __builtin_fmaxf(before.y, rounding_step((unsigned short)(rounded >> 16), high)));
 }
 
 inline float minimum(float a, float b) {

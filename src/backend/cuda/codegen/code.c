@@ -540,12 +540,14 @@ static const char *store_statement(pc_function *code, const run *r, const pc_tab
     const char *guard =
         pc_is_int(r->guard, 1) ? "" : pc_format(code->arena, "if (%s) ", pc_function_value(code, r->guard));
     const char *store = r->tensor->id < code->w->offer->plan->tensors.count ? "store_global" : "store_vector";
-    if (!blame)
-        return pc_format(code->arena, "%s%s(%s, %s<%s, %d>(%s));", guard, store, target,
-                         saturates ? "pack_saturated" : "pack", pc_storage_type(r->tensor->dtype), r->width, array);
-    const char *fault = pc_fault_member(code->w);
-    return pc_format(code->arena, "%s%s(%s, pack_checked<%d>(%s, %s, %s));", guard, store, target, r->width, array,
-                     fault, pc_blame_member(code->w, blame - 1));
+    const char *check = "";
+    if (blame) {
+        const char *fault = pc_fault_member(code->w);
+        check = pc_format(code->arena, ", check_overflow<%d>(%s, %s, %s)", r->width, array, fault,
+                          pc_blame_member(code->w, blame - 1));
+    }
+    return pc_format(code->arena, "%s%s(%s, %s<%s, %d>(%s))%s;", guard, store, target,
+                     saturates ? "pack_saturated" : "pack", pc_storage_type(r->tensor->dtype), r->width, array, check);
 }
 
 /* Every load comes before the first store, since an output may share an input's memory. */

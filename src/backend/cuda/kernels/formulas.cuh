@@ -91,27 +91,18 @@ INLINE void report_overflow(int *fault, int blame) {
     ((volatile int *)fault)[1] = blame;
 }
 
-// Whether a finite value rounds to float16's infinity.
-INLINE bool overflows_f16(float value) {
-    return (fabsf(value) >= 65520.0f) & (fabsf(value) < infinity());
-}
-
-// pack<f16, N> for a tensor that precision=fp16 has narrowed. While all is finite it costs an instruction a pair.
-template <int N> INLINE Vector<f16, N> pack_checked(const float *values, int *fault, int blame) {
+// Follows a store to a tensor that precision=fp16 has narrowed, and reports a finite value that does not fit. It has no
+// branch, which in an epilogue would cost more than its three instructions a pair.
+template <int N> INLINE void check_overflow(const float *values, int *fault, int blame) {
     const Vector<f16, N> packed = pack<f16, N>(values);
-    u32 not_finite = N == 1;
+    // Finite steps are at most 32. From a start at 2, only an infinite one sets the second bit of the exponent.
+    constexpr u32 TWOS = 0x40004000, INFINITE = 0x20002000;
+    u32 largest = TWOS;
 #pragma unroll
-    for (int i = 0; i < N / 2; i++)
-        not_finite = add_zero_times_f16_pair(not_finite, packed.words[i]);
-    if (__builtin_expect(not_finite != 0, N == 1)) {
-        bool any = false;
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            any |= overflows_f16(values[i]);
-        if (any)
-            report_overflow(fault, blame);
-    }
-    return packed;
+    for (int i = 0; i < N; i += 2)
+        largest = largest_rounding_step(largest, packed.words[i / 2], values[i], N > 1 ? values[i + 1] : 0.0f);
+    if (largest & INFINITE)
+        report_overflow(fault, blame);
 }
 
 // The codes of two floats, below the low half of `above`.

@@ -105,35 +105,16 @@ __device__ __forceinline__ unsigned floats_to_bf16_pair(float low, float high) {
     return bits;
 }
 
-// sum + 0 * pair, in each half: NaN where the pair has an infinity or a NaN.
-__device__ __forceinline__ unsigned add_zero_times_f16_pair(unsigned sum, unsigned pair) {
-    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
-    return sum;
+// In each half, the larger of `largest` and the distance from `rounded` to the float rounded towards 0. Only rounding
+// to nearest overflows, so that distance is infinite for a finite float that does not fit. For an infinite float it is
+// NaN, which does not count.
+__device__ __forceinline__ unsigned largest_rounding_step(unsigned largest, unsigned rounded, float low, float high) {
+    asm("{ .reg .b32 step; cvt.rz.f16x2.f32 step, %3, %2; sub.f16x2 step, %1, step; abs.f16x2 step, step;"
+        " max.f16x2 %0, %0, step; }"
+        : "+r"(largest)
+        : "r"(rounded), "f"(low), "f"(high));
+    return largest;
 }
-
-// ---- 8-bit codes: conversions round to nearest even and saturate, and the first element is in the low byte ----
-
-// The two go below the low half of `above`. NaN gives 0.
-template <bool SIGNED> __device__ __forceinline__ unsigned floats_to_int8_pair(float low, float high, unsigned above) {
-    const int first = __float2int_rn(low), second = __float2int_rn(high);
-    if constexpr (SIGNED)
-        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
-    else
-        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
-    return above;
-}
-
-#if __CUDA_ARCH__ >= 890
-#define CONVERTS_TO_FP8 1
-template <bool E4M3> __device__ __forceinline__ unsigned short floats_to_fp8_pair(float low, float high) {
-    unsigned short bits;
-    if constexpr (E4M3)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
-    else
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
-    return bits;
-}
-#endif
 
 // ---- Maths ----
 
