@@ -10,7 +10,7 @@
  *            and `release` function accepts NULL. Other results are borrowed from their handle.
  * Pointers.  An argument may be NULL only where its function says so. Many functions that return a
  *            status check this, but none promises to.
- * Threads.   An engine is immutable and may be shared. A context, an options object or a graph
+ * Threads.   An engine may be shared. A context, an options object or a graph
  *            belongs to one thread at a time.
  * Growth.    Numbers in enums never change. A struct that starts with `size` may gain fields at its
  *            end; set `size` to its sizeof. */
@@ -244,6 +244,16 @@ PRECAST_API const precast_option_info *precast_option(size_t index);
 typedef bool precast_progress_fn(void *user, const char *stage, int64_t done, int64_t total);
 PRECAST_API void precast_options_set_progress(precast_options *options, precast_progress_fn *progress, void *user);
 
+/* Has a model opened with `tensor` in place of the initializer of that name, whose own data is then never read. It is
+ * on the host, and has that type and shape. A name that the model lacks is an error if `required`, and otherwise gets a
+ * warning. Both functions borrow the memory, which must outlive the options and every engine that is opened with them.
+ */
+PRECAST_CHECKED precast_status *precast_options_add_weight(precast_options *options, const char *name,
+                                                           const precast_tensor *tensor, bool required);
+/* Gives the contents of a file of external data, by the location that the model has for it. */
+PRECAST_CHECKED precast_status *precast_options_add_file(precast_options *options, const char *location,
+                                                         const void *bytes, size_t size);
+
 /* ---- Custom operators ------------------------------------------------------------------------ */
 
 /* One node's call. `attributes` is a JSON object of the node's attributes. */
@@ -296,7 +306,7 @@ PRECAST_CHECKED precast_status *precast_engine_open_memory(const void *bytes, si
  * library. That is why no function that takes a model's bytes accepts them. */
 PRECAST_CHECKED precast_status *precast_engine_load_memory(const void *bytes, size_t size,
                                                            const precast_options *options, precast_engine **engine);
-/* Writes the engine's file, whole or not at all. */
+/* Writes the engine's file, with the weights that it has now, whole or not at all. */
 PRECAST_CHECKED precast_status *precast_engine_save(const precast_engine *engine, const char *path);
 /* Its contexts keep an engine alive. */
 PRECAST_API void precast_engine_free(precast_engine *engine);
@@ -357,6 +367,45 @@ PRECAST_CHECKED precast_status *precast_parse_shapes(const precast_engine *engin
  * release, but for an optional input with no shape. A failure changes none. */
 PRECAST_CHECKED precast_status *precast_seed_inputs(const precast_engine *engine, const precast_tensor *shapes,
                                                     uint64_t seed, precast_value **inputs);
+
+/* ---- Named weights --------------------------------------------------------------------------- */
+
+/* An initializer that the model reads. The library owns these, and may add fields at the end. */
+typedef struct precast_weight_info {
+    const char *name;
+    precast_tensor form; /* its type and shape */
+    bool is_built_in;    /* only a new build can change it, as with a shape, or a scalar inside a kernel */
+    bool is_default;     /* the model lists it as an input too; the option `weight_inputs` makes it one */
+} precast_weight_info;
+
+PRECAST_API size_t precast_engine_weight_count(const precast_engine *engine);
+/* NULL past the end. */
+PRECAST_API const precast_weight_info *precast_engine_weight(const precast_engine *engine, size_t index);
+
+typedef struct precast_named_tensor {
+    const char *name;
+    precast_tensor tensor; /* on the host, or on the engine's GPU and completely written */
+} precast_named_tensor;
+
+/* New values for any of the weights: those of a file, if there is one, and then the tensors. */
+typedef struct precast_weights {
+    size_t size;
+    const char *path; /* a safetensors file, or an ONNX file of the same graph; may be NULL */
+    const precast_named_tensor *tensors;
+    size_t count;
+} precast_weights;
+
+/* Swaps weights while other threads run. Each run sees all of the old ones or all of the new. Nothing is compiled,
+ * timed or recorded again, and other engines keep theirs. The caller may free `weights` on return. After a failure the
+ * engine has the old ones, whole; PRECAST_UNSUPPORTED means that only precast_engine_rebuild can take these values. */
+PRECAST_CHECKED precast_status *precast_engine_update_weights(precast_engine *engine, const precast_weights *weights);
+/* Opens a new engine from the engine's model, with the weights that it has now and `weights` over them. Either pointer
+ * may be NULL; the options are then the engine's. PRECAST_UNSUPPORTED if the model is not to be had. */
+PRECAST_CHECKED precast_status *precast_engine_rebuild(precast_engine *engine, const precast_weights *weights,
+                                                       const precast_options *options, precast_engine **rebuilt);
+/* Both of those read the model again, from its file. For an engine that was opened from memory, this lends the model's
+ * bytes, before other threads have the engine. They must outlive it and those that are rebuilt from it. */
+PRECAST_API void precast_engine_lend_model(precast_engine *engine, const void *bytes, size_t size);
 
 /* ---- Graphs ---------------------------------------------------------------------------------- */
 

@@ -33,7 +33,7 @@ static OrtStatus *list_graph_outputs(pool *memory, const OrtGraph *graph, value_
     return ort->Graph_GetOutputs(graph, list->items, list->count);
 }
 
-static OrtStatus *list_initializers(pool *memory, const OrtGraph *graph, value_list *list) {
+OrtStatus *list_initializers(pool *memory, const OrtGraph *graph, value_list *list) {
     TRY(ort->Graph_GetNumInitializers(graph, &list->count));
     TRY(make_room(memory, list));
     return ort->Graph_GetInitializers(graph, list->items, list->count);
@@ -183,27 +183,29 @@ static OrtStatus *copy_node(pool *memory, const OrtNode *source, precast_graph *
     return from_precast(precast_graph_add_node(graph, &node));
 }
 
-/* One that a request may replace is an input, and no constant. */
-static OrtStatus *copy_initializer(pool *memory, const OrtValueInfo *info, precast_graph *graph) {
+static OrtStatus *copy_initializer(pool *memory, const OrtValueInfo *info, precast_graph *graph, bool defaults,
+                                   bool borrow) {
     bool is_constant;
     const char *name;
     const OrtValue *value;
     precast_tensor tensor;
     TRY(ort->ValueInfo_IsConstantInitializer(info, &is_constant));
-    if (!is_constant)
+    if (!is_constant && !defaults)
         return NULL;
     TRY(ort->GetValueInfoName(info, &name));
     TRY(ort->ValueInfo_GetInitializerValue(info, &value));
     TRY(read_tensor(memory, value, &tensor));
-    return from_precast(precast_graph_add_constant(graph, name, &tensor, true));
+    return from_precast(precast_graph_add_constant(graph, name, &tensor, borrow));
 }
 
-OrtStatus *copy_body(pool *memory, const OrtGraph *source, precast_graph *graph) {
+OrtStatus *copy_body(pool *memory, const OrtGraph *source, precast_graph *graph, bool defaults) {
+    const OrtNode *parent;
     value_list initializers;
     node_list nodes;
+    TRY(ort->Graph_GetParentNode(source, &parent));
     TRY(list_initializers(memory, source, &initializers));
     for (size_t i = 0; i < initializers.count; i++)
-        TRY(copy_initializer(memory, initializers.items[i], graph));
+        TRY(copy_initializer(memory, initializers.items[i], graph, defaults, !parent));
     TRY(list_nodes(memory, source, &nodes));
     for (size_t i = 0; i < nodes.count; i++)
         TRY(copy_node(memory, nodes.items[i], graph));
@@ -240,5 +242,5 @@ OrtStatus *copy_graph(pool *memory, const OrtGraph *source, precast_graph *graph
         TRY(list_node_outputs(memory, nodes.items[i], &values));
         TRY(copy_ports(values, graph, precast_graph_describe));
     }
-    return copy_body(memory, source, graph);
+    return copy_body(memory, source, graph, false);
 }

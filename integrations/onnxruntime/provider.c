@@ -64,7 +64,7 @@ static OrtStatus *claim_parts(const provider *self, pool *memory, node_list node
             if (parts[i] == part)
                 members[count++] = nodes.items[i];
         log_info(self->logger, "part %d has %zu of the %zu nodes", part, count, nodes.count);
-        OrtNodeFusionOptions fusion = {PROVIDER_API_VERSION, .drop_constant_initializers = true};
+        OrtNodeFusionOptions fusion = {PROVIDER_API_VERSION, .drop_constant_initializers = false};
         TRY(ort_ep->EpGraphSupportInfo_AddNodesToFuse(support, members, count, &fusion));
     }
     return NULL;

@@ -2,6 +2,8 @@
 #ifndef PRECAST_PROVIDER_H
 #define PRECAST_PROVIDER_H
 
+#include <stdatomic.h>
+
 #include "abi.h"
 #include "precast.h"
 
@@ -59,12 +61,40 @@ typedef struct node_list {
 OrtStatus *list_node_inputs(pool *memory, const OrtNode *node, value_list *list);
 OrtStatus *list_node_outputs(pool *memory, const OrtNode *node, value_list *list);
 OrtStatus *list_graph_inputs(pool *memory, const OrtGraph *graph, value_list *list);
+OrtStatus *list_initializers(pool *memory, const OrtGraph *graph, value_list *list);
 OrtStatus *list_nodes(pool *memory, const OrtGraph *graph, node_list *list);
 
-/* Adds the source's constants, which it borrows, and its nodes in their order. */
-OrtStatus *copy_body(pool *memory, const OrtGraph *source, precast_graph *graph);
+/* Adds the source's constants and its nodes in their order. Those of the outermost graph are borrowed. With
+ * `defaults`, the initializers that a request may replace are constants too. */
+OrtStatus *copy_body(pool *memory, const OrtGraph *source, precast_graph *graph, bool defaults);
 /* The same with its inputs and outputs, and what is known of every other value. */
 OrtStatus *copy_graph(pool *memory, const OrtGraph *source, precast_graph *graph);
+
+/* ---- initializers.c ---- */
+
+/* What a part was built with. */
+typedef struct initializer {
+    const char *name;
+    size_t position;     /* among the fused node's inputs */
+    bool is_default;     /* a request may replace it */
+    precast_tensor form; /* its `data` is only to be compared */
+    size_t size;
+    void *copy;                                           /* of a small one */
+    uint64_t digest;                                      /* of a large default */
+    _Atomic enum { UNTESTED, TRUSTED, DISTRUSTED } trust; /* in its address */
+} initializer;
+
+typedef struct initializer_list {
+    initializer *items;
+    size_t count;
+} initializer_list;
+
+OrtStatus *note_initializer(pool *memory, const OrtValueInfo *info, size_t position, initializer *noted);
+/* False where it is in doubt. */
+OrtStatus *is_unchanged(initializer *noted, const OrtKernelContext *call, bool *unchanged);
+/* The values that a call has for the numeric constants, and perhaps for the defaults. */
+OrtStatus *present_values(pool *memory, const initializer_list *list, const OrtKernelContext *call, bool with_defaults,
+                          precast_weights *weights);
 
 /* ---- part.c ---- */
 

@@ -157,6 +157,10 @@ static PyMethodDef methods[] = {
     {"explain", explain, METH_VARARGS},
     {"can_batch", can_batch, METH_O},
     {"save", save, METH_VARARGS},
+    {"weights", engine_weights, METH_NOARGS},
+    {"lend_model", engine_lend_model, METH_O},
+    {"update_weights", engine_update_weights, METH_VARARGS},
+    {"rebuild", engine_rebuild, METH_VARARGS},
     {"create_context", context_create, METH_NOARGS},
     {NULL},
 };

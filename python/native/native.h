@@ -94,6 +94,12 @@ PyObject *value_to_dlpack(PyObject *self, PyObject *unused);
 /* ---- The rest of the module's functions ---- */
 
 PyObject *options_create(PyObject *module, PyObject *unused);
+PyObject *options_add_weight(PyObject *object, PyObject *args);
+PyObject *options_add_file(PyObject *object, PyObject *args);
+PyObject *engine_weights(PyObject *self, PyObject *unused);
+PyObject *engine_lend_model(PyObject *object, PyObject *bytes);
+PyObject *engine_update_weights(PyObject *self, PyObject *args);
+PyObject *engine_rebuild(PyObject *self, PyObject *args);
 PyObject *engine_open(PyObject *module, PyObject *args);
 PyObject *engine_build(PyObject *module, PyObject *args);
 PyObject *quantize_model(PyObject *module, PyObject *args);

@@ -144,6 +144,8 @@ static PyMethodDef methods[] = {
     {"get", get, METH_VARARGS},
     {"list_cache", list_cache, METH_NOARGS},
     {"set_progress", set_progress, METH_O},
+    {"add_weight", options_add_weight, METH_VARARGS},
+    {"add_file", options_add_file, METH_VARARGS},
     {"add_op", add_op, METH_VARARGS},
     {NULL},
 };

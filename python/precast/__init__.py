@@ -4,6 +4,7 @@ written for ONNX Runtime."""
 from . import _native
 from ._capture import capture
 from ._quantize import quantize
+from .adapter import LoraAdapter
 from .binding import IOBinding
 from .custom import CustomOp, TensorType
 from .errors import (
@@ -60,6 +61,7 @@ __all__ = [
     "InvalidArgument",
     "InvalidModel",
     "LimitExceeded",
+    "LoraAdapter",
     "ModelMetadata",
     "NoDevice",
     "NodeArg",

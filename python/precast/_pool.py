@@ -97,6 +97,12 @@ class Pool:
             worker.context.set_hook(point, hook, names)
         worker.hooks = hooks
 
+    def in_hook(self) -> bool:
+        return self._thread.in_hook
+
+    def share_hooks(self, other: "Pool") -> None:
+        self.hooks, self._thread = other.hooks, other._thread
+
     def set_hook(self, point: int, hook: Hook | None, names: Iterable[str] | str | None) -> None:
         thread = self._thread
 

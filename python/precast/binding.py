@@ -8,14 +8,16 @@ from typing import Any, Protocol
 
 from . import _convert, _native
 from ._convert import HOST, LEGACY_STREAM
+from ._engines import Engines
 from ._native import Value
 from ._pool import Pool
 from .errors import InvalidArgument
+from .options import RunOptions
 from .values import OrtValue, to_value
 
 
 class _Session(Protocol):
-    _pool: Pool
+    _engines: Engines
 
 
 class IOBinding:
@@ -25,25 +27,58 @@ class IOBinding:
     """
 
     def __init__(self, session: _Session) -> None:
-        self._pool = session._pool
-        self._bound_outputs: dict[int, None] = {}  # in the order of binding
+        self._engines = session._engines
+        self._bound_inputs: dict[str, Value] = {}
+        self._bound_outputs: dict[int, Value | int] = {}  # in the order of binding
+        self._replaced: frozenset[str] = frozenset()  # the defaults among the bound inputs
         self._has_stream = False
-        self._worker = self._pool.acquire()
-        self._context = self._worker.context
-        self.clear_binding_inputs()
-        self.clear_binding_outputs()
+        self._take_worker(self._engines.pool)
+
+    def _take_worker(self, pool: Pool) -> None:
+        self._worker = pool.acquire()
+        self._pool, self._context = pool, self._worker.context
+        self._clear_context()
+
+    def _clear_context(self) -> None:
+        for index in range(len(self._pool.inputs)):
+            self._context.set_input(index, None)
+        self._pool.place_outputs(self._worker, ())
+
+    def _settle(self, options: RunOptions | None) -> Pool:
+        """Moves to the engine that serves the next run: another after a new build, or where defaults are replaced."""
+        engines = self._engines
+        adapted = options._adapter_feed(self._pool.device) if options and options._adapters else {}
+        names = self._replaced | engines.defaults.intersection(adapted) if adapted else self._replaced
+        pool = engines.pool_for(names) if names else engines.pool
+        if pool is not self._pool:
+            stream = self._context.stream() if self._has_stream else None
+            self._give_back()
+            self._take_worker(pool)
+            if stream is not None:
+                self._context.set_stream(stream)
+            for name, value in self._bound_inputs.items():
+                self._context.set_input(pool.find_input(name), value)
+            for index, place in self._bound_outputs.items():
+                self._worker.places = None
+                self._context.set_output(index, place)
+        for name in self._replaced:
+            self._context.set_input(pool.find_input(name), self._bound_inputs[name])
+        for name, given in adapted.items():
+            self._context.set_input(pool.find_input(name), given._value)
+        return pool
 
     def __del__(self) -> None:
+        if hasattr(self, "_context"):
+            self._give_back()
+
+    def _give_back(self) -> None:
         """The context goes back to the session with its graphs, so a binding for each request costs little."""
-        if not hasattr(self, "_context"):
-            return
         try:
             # The caller's stream may be gone, and a graph of theirs may still use the context's memory.
             if self._has_stream:
                 return
             self._context.wait()
-            self.clear_binding_inputs()
-            self.clear_binding_outputs()
+            self._clear_context()
         except RuntimeError:
             return
         self._pool.release(self._worker)
@@ -63,7 +98,14 @@ class IOBinding:
             raise InvalidArgument(f"output '{name}' is bound to {given}, but the model gives {made}")
         self._worker.places = None
         self._context.set_output(index, place)
-        self._bound_outputs[index] = None
+        self._bound_outputs[index] = place
+
+    def _bind_input(self, name: str, value: Value) -> None:
+        if name in self._engines.defaults:
+            self._replaced |= {name}
+        else:
+            self._context.set_input(self._pool.find_input(name), value)
+        self._bound_inputs[name] = value
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
@@ -72,7 +114,7 @@ class IOBinding:
         value = _native.from_pointer(
             _convert.dtype_code(element_type), shape, buffer_ptr, self._ordinal(device_type, device_id)
         )
-        self._context.set_input(self._pool.find_input(name), value)
+        self._bind_input(name, value)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Binds an array. A contiguous one is read in place by each run."""
@@ -80,8 +122,9 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         """Binds an OrtValue, an array, or any tensor that has `__dlpack__`."""
-        index = self._pool.find_input(name)
-        self._context.set_input(index, to_value(ortvalue, self._pool.inputs[index], self._context))
+        is_default = name in self._engines.defaults
+        port = self._engines.weights[name] if is_default else self._pool.inputs[self._pool.find_input(name)]
+        self._bind_input(name, to_value(ortvalue, port, self._context))
 
     def bind_output(
         self,
@@ -111,6 +154,8 @@ class IOBinding:
     def clear_binding_inputs(self) -> None:
         for index in range(len(self._pool.inputs)):
             self._context.set_input(index, None)
+        self._bound_inputs.clear()
+        self._replaced = frozenset()
 
     def clear_binding_outputs(self) -> None:
         self._pool.place_outputs(self._worker, ())
@@ -144,5 +189,6 @@ class IOBinding:
 
     def profile(self) -> dict[str, Any]:
         """Runs the bound request and gives the time of each step."""
+        self._settle(None)
         result: dict[str, Any] = json.loads(self._context.profile())
         return result

@@ -11,9 +11,13 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from . import _native
+import numpy as np
+
+from . import _convert, _native
+from .adapter import LoraAdapter
 from .custom import CustomOp
 from .errors import InvalidArgument
+from .values import OrtValue
 
 CPU_PROVIDER = "CPUExecutionProvider"
 GPU_PROVIDERS = ("PrecastExecutionProvider", "TensorrtExecutionProvider", "CUDAExecutionProvider")
@@ -76,6 +80,8 @@ class SessionOptions:
         self.use_per_session_threads = True
         self._entries: dict[str, str] = {}
         self._plugins: list[str] = []
+        self._weights: dict[str, tuple[_native.Value, bool]] = {}  # with whether the model must have it
+        self._files: dict[str, _native.Value] = {}
         self._fixes_sizes = False
 
     def add_session_config_entry(self, key: str, value: str) -> None:
@@ -89,6 +95,35 @@ class SessionOptions:
     def register_custom_ops_library(self, path: Path) -> None:
         """Adds one of Precast's plugins."""
         self._plugins.append(os.fspath(path))
+
+    def _add_weight(self, name: str, value: Any, required: bool) -> None:
+        if name in self._weights:
+            raise InvalidArgument(f"the session options have an initializer '{name}' already")
+        array = value.numpy() if isinstance(value, OrtValue) else np.asarray(value)
+        self._weights[name] = (_convert.from_array(array), required)
+
+    def add_initializer(self, name: str, ortvalue: Any) -> None:
+        """Has sessions opened with this value in place of the model's, if it has one of that name."""
+        self._add_weight(name, ortvalue, required=False)
+
+    def add_external_initializers(self, names: Sequence[str], ort_values: Sequence[Any]) -> None:
+        """The same for initializers that the model must have. Their external files need not exist."""
+        if len(names) != len(ort_values):
+            raise InvalidArgument("`names` and `ort_values` must have the same length")
+        for name, value in zip(names, ort_values, strict=True):
+            self._add_weight(name, value, required=True)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the contents of files of external data, by the locations that the model has for them."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise InvalidArgument("`names`, `buffers` and `lengths` must have the same length")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            data = np.frombuffer(buffer, np.uint8)
+            if not 0 <= length <= data.size:
+                raise InvalidArgument(f"the buffer for '{name}' has {data.size} bytes, not {length}")
+            self._files[os.fspath(name)] = _convert.from_array(data[:length])
 
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
         """Changes nothing: one engine runs every size."""
@@ -131,6 +166,7 @@ class RunOptions:
         self._entries: dict[str, str] = {}
         self._terminate = False
         self._waits = True
+        self._adapters: list[LoraAdapter] = []
         self._running: set[_native.Context] = set()
 
     @property
@@ -157,6 +193,13 @@ class RunOptions:
         """With "disable_synchronize_execution_providers" at "1", `run_with_iobinding` only enqueues."""
         self._entries[key] = value
         self._waits = self._entries.get("disable_synchronize_execution_providers") != "1"
+
+    def add_active_adapter(self, adapter: LoraAdapter) -> None:
+        """Feeds the adapter's parameters to each request that is given these options."""
+        self._adapters.append(adapter)
+
+    def _adapter_feed(self, device: _native.Device | None) -> dict[str, OrtValue]:
+        return {name: value for adapter in self._adapters for name, value in adapter._on(device).items()}
 
     def get_run_config_entry(self, key: str) -> str:
         if key not in self._entries:

@@ -13,6 +13,7 @@ import numpy as np
 
 from . import _convert, _native
 from ._convert import HOST, LEGACY_STREAM, TENSOR, Port
+from ._engines import Engines, WeightSource
 from ._native import Value
 from ._pool import Hook, Pool, Worker, run_cancellable
 from ._saved_model import save_model
@@ -39,7 +40,7 @@ _EXPLAIN_FORMATS = ("text", "json", "html")
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output. Each axis of `shape` is a size, a name, or None."""
+    """An input, an output or a weight. Each axis of `shape` is a size, a name, or None."""
 
     name: str
     type: str
@@ -67,6 +68,25 @@ def _stream_of(settings: Mapping[str, Any]) -> int | None:
         return None if text is None else int(str(text), 0) or LEGACY_STREAM
     except ValueError:
         raise InvalidArgument(f"option user_compute_stream: '{text}' is not a stream's address") from None
+
+
+def _options_maker(
+    settings: Mapping[str, Any], session_options: SessionOptions, custom_ops: list[CustomOp], progress: Progress | None
+) -> Callable[[Sequence[str]], _native.Options]:
+    """The result takes the names of weights that are to be inputs."""
+    own_inputs = create_options(settings, (), None).get("weight_inputs")
+    weights, files = dict(session_options._weights), dict(session_options._files)
+
+    def make(inputs: Sequence[str]) -> _native.Options:
+        names = [own_inputs, *inputs] if own_inputs else list(inputs)
+        options = create_options({**settings, "weight_inputs": names}, custom_ops, progress)
+        for name, (value, required) in weights.items():
+            options.add_weight(os.fsencode(name), value, required)
+        for location, value in files.items():
+            options.add_file(os.fsencode(location), value)
+        return options
+
+    return make
 
 
 class InferenceSession:
@@ -100,19 +120,23 @@ class InferenceSession:
         self._own_options = read_keywords(options)
         self._custom_ops = list(custom_ops)
         self._progress = progress
+        self._engines: Engines = None  # type: ignore[assignment]
         self._open(providers, provider_options)
+
+    @property
+    def _pool(self) -> Pool:
+        return self._engines.pool
 
     def _open(self, providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None) -> None:
         asked = read_providers(providers, provider_options)
         settings: dict[str, Any] = {}
         for layer in (self._sess_options._settings(), settings_of_providers(asked), self._own_options):
             settings = {name: value for name, value in settings.items() if name not in layer} | layer
-        options = create_options(settings, self._custom_ops, self._progress)
-        source = os.fsencode(self._model_path) if self._model_path is not None else self._model_bytes or b""
-        stream = _stream_of(settings)
-        self._pool = Pool(_native.open_engine(source, self._model_path is not None, options), stream)
+        source = self._model_path if self._model_path is not None else self._model_bytes or b""
+        make_options = _options_maker(settings, self._sess_options, self._custom_ops, self._progress)
+        self._engines = Engines(source, make_options, _stream_of(settings), self._engines)
         if self._sess_options.optimized_model_filepath:
-            save_model(self._model_path or source, self._sess_options.optimized_model_filepath)
+            save_model(source, self._sess_options.optimized_model_filepath)
         on_gpu = [name for name in asked if name != CPU_PROVIDER] or [GPU_PROVIDERS[0]]
         self._providers = [*on_gpu, CPU_PROVIDER] if self._pool.device else [CPU_PROVIDER]
         self._provider_options = {name: dict(asked.get(name, {})) for name in self._providers}
@@ -121,9 +145,9 @@ class InferenceSession:
 
     # Running.
 
-    def _bind(self, worker: Worker, feed: Mapping[str, Any], on_host: tuple[int, ...]) -> list[Value | None]:
+    @staticmethod
+    def _bind(pool: Pool, worker: Worker, feed: Mapping[str, Any], on_host: tuple[int, ...]) -> list[Value | None]:
         """The caller must hold the result for as long as the run."""
-        pool = self._pool
         values: list[Value | None] = [None] * len(pool.inputs)
         for name, given in feed.items():
             index = pool.input_index.get(name)
@@ -141,11 +165,26 @@ class InferenceSession:
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None, to_host: bool
     ) -> list[Value]:
-        pool = self._pool
+        engines = self._engines
+        if options is not None and options._adapters:
+            feed = {**feed, **options._adapter_feed(engines.pool.device)}
+        if not engines.defaults or engines.defaults.isdisjoint(feed):
+            return self._run_on(engines.pool, names, feed, options, to_host)
+        with engines.serving(feed) as (pool, rest):
+            return self._run_on(pool, names, rest, options, to_host)
+
+    def _run_on(
+        self,
+        pool: Pool,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        options: RunOptions | None,
+        to_host: bool,
+    ) -> list[Value]:
         wanted = tuple(map(pool.find_output, names)) if names else pool.all_outputs
         worker = pool.acquire()
         try:
-            held = self._bind(worker, feed, wanted if to_host else ())
+            held = self._bind(pool, worker, feed, wanted if to_host else ())
             context = worker.context
             if options is None:
                 context.run()
@@ -201,9 +240,9 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         """Runs the bound request and waits for it, unless the run options say not to."""
-        pool = self._pool
-        if iobinding._pool is not pool:
+        if iobinding._engines is not self._engines:
             raise InvalidArgument("the binding belongs to another session, or is from before set_providers")
+        pool = iobinding._settle(run_options)
         if iobinding._worker.hooks is not pool.hooks:
             pool.update_hooks(iobinding._worker)
         if run_options is None:
@@ -211,11 +250,12 @@ class InferenceSession:
         else:
             run_cancellable(iobinding._context, run_options, run_options._waits)
 
-    def _shaped(self, shapes: Mapping[str, Sequence[int]]) -> list[Value | None]:
+    @staticmethod
+    def _shaped(pool: Pool, shapes: Mapping[str, Sequence[int]]) -> list[Value | None]:
         """Inputs with no data. One of fixed shape may be left out."""
-        given = {self._pool.find_input(name): shape for name, shape in shapes.items()}
+        given = {pool.find_input(name): shape for name, shape in shapes.items()}
         inputs: list[Value | None] = []
-        for index, port in enumerate(self._pool.inputs):
+        for index, port in enumerate(pool.inputs):
             fixed = [size for size in port.shape or () if isinstance(size, int)]
             shape = given.get(index, fixed if fixed == port.shape else None)
             if shape is None and port.kind == TENSOR and port.shape and not port.optional:
@@ -226,32 +266,34 @@ class InferenceSession:
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Records the graphs for inputs of these shapes ahead of traffic, for one caller at a time, and runs
         nothing. An input of fixed shape may be left out."""
-        inputs = self._shaped(shapes)
-        worker = self._pool.acquire()
+        pool = self._engines.pool_for(self._engines.defaults.intersection(shapes))
+        inputs = self._shaped(pool, shapes)
+        worker = pool.acquire()
         try:
             worker.context.prepare(inputs)
         finally:
-            self._pool.release(worker)
+            pool.release(worker)
 
     def can_batch(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether requests of these shapes, at any size of axis 0, can be joined along that axis and their outputs
         cut apart again. True only where the build has proved that no row affects another."""
-        return self._pool.engine.can_batch(self._shaped(shapes))
+        return self._pool.engine.can_batch(self._shaped(self._pool, shapes))
 
     def profile(self, input_feed: Mapping[str, Any]) -> dict[str, Any]:
         """Runs one request and gives the time of each step."""
-        worker = self._pool.acquire()
+        pool = self._engines.pool_for(self._engines.defaults.intersection(input_feed))
+        worker = pool.acquire()
         try:
-            held = self._bind(worker, input_feed, ())
+            held = self._bind(pool, worker, input_feed, ())
             result: dict[str, Any] = json.loads(worker.context.profile())
             del held
             return result
         finally:
-            self._pool.release(worker)
+            pool.release(worker)
 
     def trim(self) -> None:
         """Gives back the working memory and graphs that no run or binding is using."""
-        self._pool.trim()
+        self._engines.trim()
 
     def set_input_hook(self, hook: Hook | None, names: Iterable[str] | None = None) -> None:
         """Calls `hook(node, op_type, tensor_name, array)` for each visible input of each node that runs, or only
@@ -261,6 +303,20 @@ class InferenceSession:
     def set_output_hook(self, hook: Hook | None, names: Iterable[str] | None = None) -> None:
         """As `set_input_hook`, for the outputs of nodes."""
         self._pool.set_hook(1, hook, names)
+
+    # Weights.
+
+    def weights(self) -> list[NodeArg]:
+        """The initializers that the model reads, by its own names, types and shapes."""
+        return _node_args(self._engines.weights.values())
+
+    def update_weights(self, source: WeightSource) -> None:
+        """Swaps weights while other threads run: each request sees all of the old ones or all of the new.
+
+        `source` maps names to arrays or to tensors on any device, or is the path of a safetensors file or of an ONNX
+        file of the same graph. After an error the session has the old weights, whole.
+        """
+        self._engines.update(source)
 
     # The engine.
 
@@ -282,7 +338,7 @@ class InferenceSession:
         return self._pool.engine.explain(json.dumps(profile) if profile else None, _EXPLAIN_FORMATS.index(format))
 
     def save(self, path: Path) -> None:
-        """Writes the engine file, which runs without the model."""
+        """Writes the engine file, with the present weights, which runs without the model."""
         self._pool.engine.save(os.fsencode(path))
 
     # The rest of ONNX Runtime's surface.
@@ -294,8 +350,8 @@ class InferenceSession:
         return _node_args(self._pool.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None: initializers are built into the engine."""
-        return []
+        """The weights that the model also lists as inputs, and that a request may replace."""
+        return _node_args(port for name, port in self._engines.weights.items() if name in self._engines.defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
         meta = json.loads(self._pool.engine.metadata())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -149,13 +149,14 @@ class OrtValue:
         return f"OrtValue({self.data_type()}, {self.shape()}, {self.device_name()})"
 
 
-def _to_tensor(given: Any, port: Port, context: _native.Context) -> Value:
+def to_tensor(given: Any, port: Port, stream: Callable[[], int]) -> Value:
+    """`stream` gives the one on which a tensor of another framework is to be ready."""
     if isinstance(given, np.ndarray):
         return _convert.from_array(given)
     if isinstance(given, OrtValue):
         return given._value
     if hasattr(given, "__dlpack__"):
-        return _convert.from_dlpack(given, context.stream())
+        return _convert.from_dlpack(given, stream())
     if isinstance(given, np.generic) or not port.dtype:
         return _convert.from_array(np.asarray(given))
     # Python's own numbers and lists have no type, so they take the input's.
@@ -175,10 +176,10 @@ def to_value(given: Any, port: Port, context: _native.Context) -> Value:
         if given is None:
             return _native.from_items(None)
         if port.kind == SEQUENCE and isinstance(given, (list, tuple)):
-            return _native.from_items([_to_tensor(item, port, context) for item in given])
+            return _native.from_items([to_tensor(item, port, context.stream) for item in given])
         # ONNX Runtime takes `np.array([step])` for a scalar, and programs rely on it.
         if port.kind == TENSOR and port.shape == [] and isinstance(given, np.ndarray) and given.size == 1:
             given = given.reshape(())
-        return _to_tensor(given, port, context)
+        return to_tensor(given, port, context.stream)
     except InvalidArgument as error:
         raise InvalidArgument(f"input '{port.name}': {error}") from None

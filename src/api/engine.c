@@ -11,6 +11,7 @@
 #include "resolve/resolve.h"
 #include "run/run.h"
 #include "tensorio/seed.h"
+#include "weights/holdings.h"
 
 const char *precast_version(void) {
     return PRECAST_VERSION;
@@ -25,6 +26,7 @@ void precast_engine_free(precast_engine *engine) {
     if (!engine || atomic_fetch_sub(&engine->references, 1) != 1)
         return;
     pc_capture_free(engine->capture);
+    pc_holdings_free(engine->holdings);
     pc_runner_free(engine->runner);
     pc_arena_free(&engine->arena);
     pc_threads_free(engine->threads);
@@ -142,17 +144,20 @@ static void check_file(pc_arena *arena, void *user) {
         pc_fail(PRECAST_DAMAGED, "it holds another engine now");
 }
 
-static void save(void *user) {
+static void save(pc_arena *arena, void *user) {
     const query *job = user;
     if (!job->text)
         pc_fail(PRECAST_INVALID_ARGUMENT, "the path is NULL");
     pc_check_engine_name(job->text);
     pc_check(pc_annotate(pc_with_arena(check_file, user), "the file that the engine was loaded from"));
-    pc_check(pc_write_private_file(job->text, &job->engine->file, 1, 0644, true, job->engine->privacy));
+    pc_holdings *holdings = job->engine->holdings;
+    pc_hold_latch(arena, &holdings->changing);
+    pc_pieces file = pc_present_file(arena, holdings);
+    pc_check(pc_write_private_file(job->text, file.list.items, file.list.count, 0644, true, holdings->privacy));
 }
 
 precast_status *precast_engine_save(const precast_engine *engine, const char *path) {
-    return pc_catch(save, &(query){engine, path});
+    return pc_with_arena(save, &(query){engine, path});
 }
 
 static void parse_shapes(pc_arena *arena, void *user) {

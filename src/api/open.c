@@ -9,6 +9,7 @@
 #include "ranges/range_text.h"
 #include "resolve/resolve.h"
 #include "run/run.h"
+#include "weights/holdings.h"
 
 /* An engine with its options and threads, and no program yet. */
 static pc_status create_engine(const precast_options *options, precast_engine **result) {
@@ -30,6 +31,7 @@ typedef struct opening {
     bool from_memory, is_engine; /* what `source.bytes` are, if there is no path */
     const char *output;
     char **json;
+    pc_settled_source settled;
     pc_engine_image image;
 } opening;
 
@@ -113,10 +115,13 @@ static const pc_ranges *open_engine_file(pc_arena *scratch, opening *job) {
     const char *path = job->source.path;
     pc_pieces bytes = {0};
     pc_pieces_add(scratch, &bytes, job->source.bytes);
-    job->image = (pc_engine_image){path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes),
-                                   path != NULL};
+    job->image = (pc_engine_image){job->settled.restored};
+    if (!job->image.file.size)
+        job->image = (pc_engine_image){
+            path ? pc_map_file(&engine->arena, path) : pc_pieces_gather(&engine->arena, &bytes), path != NULL};
     pc_check(pc_annotate(pc_catch(read_engine_file, &(file_reading){scratch, job}), "%s", path ? path : "the engine"));
     pc_privacy_add(&engine->privacy, path);
+    pc_privacy_add(&engine->privacy, job->settled.model_path);
     warn_of_idle_options(scratch, engine->options, job->image.manifest);
     return ranges_for_program(scratch, engine->options, job->image.program);
 }
@@ -153,6 +158,7 @@ static void load_program(pc_arena *scratch, void *user) {
     engine->file = job->image.file;
     engine->program = job->image.program;
     engine->manifest = pc_format(&engine->arena, "%s", (const char *)pc_json_print(scratch, job->image.manifest).data);
+    pc_describe_weights(engine);
     engine->monitor = pc_monitor_create(&engine->arena, engine->program, ranges, engine->options, &engine->stats);
 }
 
@@ -163,22 +169,39 @@ static pc_status load_engine(opening *job) {
     pc_runner_setup setup = {engine->program, engine->options, engine->device,
                              engine->threads, &engine->stats,  engine->monitor};
     PC_TRY(pc_runner_create(&setup, &engine->runner));
+    PC_TRY(pc_holdings_create(&(pc_holdings){.runner = engine->runner,
+                                             .file = engine->file,
+                                             .manifest = engine->manifest,
+                                             .model_path = job->settled.model_path,
+                                             .has_model = !job->is_engine,
+                                             .privacy = engine->privacy},
+                              &engine->holdings));
+    pc_capture_follow_weights(engine->capture, pc_present_source, engine);
     /* What is still needed comes back from the file on demand. */
     if (job->image.mapped && (engine->device || job->is_engine))
         madvise((void *)engine->file.data, engine->file.size, MADV_DONTNEED);
     return NULL;
 }
 
-static pc_status open_engine(opening *job, const precast_options *options) {
-    PC_TRY(create_engine(options, &job->engine));
+static void open_source(pc_arena *arena, void *user) {
+    opening *job = user;
     precast_engine *engine = job->engine;
-    const pc_source *source = &job->source;
-    engine->capture =
-        pc_capture_begin(engine->options, &(pc_capture_source){source->model, source->path, source->bytes});
+    job->settled = pc_settle_source(arena, engine, &job->source, job->is_engine || !job->from_memory);
+    job->source = job->settled.source;
+    pc_capture_source captured = {job->source.model, job->source.model ? NULL : job->source.path, job->source.bytes};
+    if (job->settled.restored.size)
+        captured = (pc_capture_source){.bytes = job->settled.restored};
+    engine->capture = pc_capture_begin(engine->options, &captured);
     pc_status status = load_engine(job);
     pc_capture_end(engine->capture,
                    &(pc_capture_result){engine->file, engine->manifest, engine->device, engine->program}, status);
-    return status;
+    pc_check(status);
+    pc_take_option_weights(arena, engine, &job->settled);
+}
+
+static pc_status open_engine(opening *job, const precast_options *options) {
+    PC_TRY(create_engine(options, &job->engine));
+    return pc_with_arena(open_source, job);
 }
 
 static pc_status finish_opening(opening job, const precast_options *options, precast_engine **engine) {
@@ -214,6 +237,12 @@ pc_status pc_engine_open_model(const pc_model *model, const precast_options *opt
     return finish_opening((opening){.source.model = model, .from_memory = true}, options, engine);
 }
 
+pc_status pc_engine_open_present(const pc_model *model, const char *path, const precast_options *options,
+                                 precast_engine **engine) {
+    return finish_opening((opening){.source = {path, .model = model, .has_weights = true}, .from_memory = true},
+                          options, engine);
+}
+
 /* ---- Without loading ---- */
 
 /* The engine lends its options, threads and arena, and never gets a runner. */
@@ -245,6 +274,10 @@ static void build_only(pc_arena *arena, void *user) {
     opening *job = user;
     if (job->output)
         pc_check_engine_name(job->output);
+    if (job->engine->options->strip_weights && !job->output)
+        pc_fail(PRECAST_INVALID_ARGUMENT, "strip_weights needs an output: the cache's engines keep their weights");
+    if (job->engine->options->weights)
+        pc_fail(PRECAST_INVALID_ARGUMENT, "the option weights is for opening an engine; a build takes the model's own");
     job->source.bytes = pc_map_model_or_engine(arena, job->source.path);
     pc_build_request request = request_for(arena, job, false);
     pc_pieces file = {0};
@@ -256,6 +289,7 @@ static void build_only(pc_arena *arena, void *user) {
         pc_pieces_add(arena, &file, image.file);
         manifest = image.manifest;
     }
+    file = pc_file_to_ship(&request, &file, job->output);
     if (job->output)
         pc_check(
             pc_write_private_file(job->output, file.list.items, file.list.count, 0644, true, request.model->privacy));

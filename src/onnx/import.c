@@ -148,6 +148,8 @@ static pc_attribute read_value(importer *im, const context *in, const char *name
         pc_bytes stored = find_message(message, number);
         pc_initializer read =
             (number == ATTRIBUTE_TENSOR ? pc_read_tensor : pc_read_sparse_tensor)(&im->tensors, stored);
+        if (!read.tensor.data)
+            pc_fail(PRECAST_INVALID_ARGUMENT, "'%s' is an attribute, and only initializers can be replaced", read.name);
         out.kind = PC_ATTRIBUTE_TENSOR;
         out.tensor = pc_copy(arena, &read.tensor, sizeof read.tensor);
     } else if (number == ATTRIBUTE_GRAPH) {
@@ -450,12 +452,14 @@ static void read_model(void *user) {
     metadata->graph_description = find_text(im->arena, graph, GRAPH_DOC);
 }
 
-static pc_model *import(pc_arena *arena, pc_bytes bytes, const char *path, const pc_tensor_store *store) {
+static pc_model *import(pc_arena *arena, pc_bytes bytes, const char *path, const pc_tensor_store *store,
+                        const pc_supplies *supplies) {
     import_call call = {.bytes = bytes, .model = PC_NEW(arena, pc_model)};
-    call.importer = (importer){.arena = arena,
-                               .tensors = {.arena = arena, .path = path, .store = store, .files.arena = arena},
-                               .opsets.arena = arena,
-                               .functions.arena = arena};
+    call.importer = (importer){
+        .arena = arena,
+        .tensors = {.arena = arena, .path = path, .store = store, .supplies = supplies, .files.arena = arena},
+        .opsets.arena = arena,
+        .functions.arena = arena};
     pc_status status = pc_catch(read_model, &call);
     pc_check(path ? pc_annotate(status, "%s", path) : status);
     call.model->privacy = call.importer.tensors.privacy;
@@ -464,9 +468,13 @@ static pc_model *import(pc_arena *arena, pc_bytes bytes, const char *path, const
 }
 
 pc_model *pc_onnx_import(pc_arena *arena, pc_bytes bytes, const char *path) {
-    return import(arena, bytes, path, NULL);
+    return import(arena, bytes, path, NULL, NULL);
+}
+
+pc_model *pc_onnx_import_with(pc_arena *arena, pc_bytes bytes, const char *path, const pc_supplies *supplies) {
+    return import(arena, bytes, path, NULL, supplies);
 }
 
 pc_model *pc_onnx_import_from(pc_arena *arena, pc_bytes bytes, const pc_tensor_store *store) {
-    return import(arena, bytes, NULL, store);
+    return import(arena, bytes, NULL, store, NULL);
 }

@@ -8,6 +8,16 @@
 /* `bytes` must outlive the model. `path` is the file that they came from, for messages and external
  * data, or NULL. */
 pc_model *pc_onnx_import(pc_arena *arena, pc_bytes bytes, const char *path);
+/* What the caller has in place of external files. */
+typedef struct pc_supplies {
+    pc_table tensors; /* by name: those that it is about to replace, whose `data` may then be NULL */
+    pc_table files;   /* by pc_plain_location: pc_bytes */
+} pc_supplies;
+
+pc_model *pc_onnx_import_with(pc_arena *arena, pc_bytes bytes, const char *path, const pc_supplies *supplies);
+/* Without a leading "./". */
+const char *pc_plain_location(const char *location);
+
 /* One self-contained file. */
 pc_bytes pc_onnx_export(pc_arena *arena, const pc_model *model);
 /* A TensorProto. */

@@ -95,6 +95,10 @@ static size_t parse_size(const char *name, pc_property entry) {
     return (size_t)value;
 }
 
+const char *pc_plain_location(const char *location) {
+    return location + (strncmp(location, "./", 2) ? 0 : 2);
+}
+
 static pc_bytes read_external(pc_tensor_reader *reader, const pc_initializer *out, pc_bytes message, size_t length) {
     const char *name = out->name, *location = "";
     size_t needed = length;
@@ -112,7 +116,9 @@ static pc_bytes read_external(pc_tensor_reader *reader, const pc_initializer *ou
     }
     if (reader->store)
         return reader->store->get(reader->store->user, location, &out->tensor, needed);
-    pc_bytes file = map_external(reader, name, location);
+    const pc_bytes *given =
+        reader->supplies ? pc_table_get_text(&reader->supplies->files, pc_plain_location(location)) : NULL;
+    pc_bytes file = given ? *given : map_external(reader, name, location);
     if (offset > file.size || length > file.size - offset)
         pc_fail(PRECAST_INVALID_MODEL, "'%s' is cut short: it has %zu bytes, and tensor '%s' needs %zu from offset %zu",
                 location, file.size, name, length, offset);
@@ -194,6 +200,8 @@ pc_initializer pc_read_tensor(pc_tensor_reader *reader, pc_bytes message) {
         return out;
     }
 
+    if (external && reader->supplies && pc_table_get_text(&reader->supplies->tensors, out.name))
+        return out;
     size_t per_byte = packing(out.tensor.dtype), needed = (bytes + per_byte - 1) / per_byte;
     if (external)
         stored = read_external(reader, &out, message, needed);
@@ -230,7 +238,7 @@ pc_initializer pc_read_sparse_tensor(pc_tensor_reader *reader, pc_bytes message)
         else if (field.number == SPARSE_INDICES)
             indices = pc_read_tensor(reader, pc_field_bytes(&field)).tensor;
     }
-    if (values.tensor.rank != 1)
+    if (values.tensor.rank != 1 || !values.tensor.data || (!indices.data && indices.shape[0]))
         pc_fail(PRECAST_INVALID_MODEL, "sparse tensor '%s' needs a list of values", values.name);
     pc_initializer dense = values;
     size_t bytes = read_shape(&dense, message, SPARSE_DIMS), size = precast_dtype_size(dense.tensor.dtype);

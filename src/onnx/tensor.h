@@ -12,6 +12,7 @@ typedef struct pc_tensor_reader {
     pc_privacy privacy;           /* of those files */
     size_t added_bytes;           /* of sparse tensors made dense */
     const pc_tensor_store *store; /* in place of files; may be NULL */
+    const pc_supplies *supplies;  /* may be NULL */
 } pc_tensor_reader;
 
 pc_initializer pc_read_tensor(pc_tensor_reader *reader, pc_bytes message);

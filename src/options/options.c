@@ -69,6 +69,8 @@ static const option table[] = {
      SWITCH, FIELD(overflow_check)},
     {{"no_tf32", PRECAST_OPTION_BUILD, "PATTERNS", "",
       "Operator types or node names whose float32 products do not round to TF32."}, LIST, FIELD(no_tf32)},
+    {{"weight_inputs", PRECAST_OPTION_BUILD, "PATTERNS", "",
+      "Initializers that become inputs, which each request then gives."}, LIST, FIELD(weight_inputs)},
 
     {{"min_shapes", PRECAST_OPTION_HINT, "SHAPES", "",
       "The smallest input shapes to tune for, such as ids:1x8,mask:1x8."}, TEXT, FIELD(min_shapes)},
@@ -91,6 +93,11 @@ static const option table[] = {
       "Keeps the timings of tactics here and not in the cache."}, TEXT, FIELD(timing_dir)},
     {{"allow_shared_cache", PRECAST_OPTION_RUN, "on|off", "off",
       "Uses a cache that any user can write, and so runs any user's code.", true}, SWITCH, FIELD(allow_shared_cache)},
+    {{"weights", PRECAST_OPTION_RUN, "FILE", "",
+      "An ONNX or safetensors file whose weights the engine takes as it opens."}, TEXT, FIELD(weights)},
+    {{"strip_weights", PRECAST_OPTION_RUN, "on|off", "off",
+      "A build writes an engine file without the weights, which it takes from the model at load.", true},
+     SWITCH, FIELD(strip_weights)},
     {{"record_ranges", PRECAST_OPTION_RUN, "FILE", "",
       "Collects the shapes of requests into this file."}, TEXT, FIELD(record_ranges)},
     {{"out_of_range", PRECAST_OPTION_RUN, "run|refuse", "run",
@@ -428,6 +435,14 @@ static void copy_values(void *user) {
     for (int i = 0; i < from->custom_ops.count; i++)
         append_op(&to->arena, to, &from->custom_ops.items[i]);
     to->plugin_op_count = from->plugin_op_count;
+    for (int i = 0; i < from->given_weights.count; i++) {
+        PC_PUSH(&to->arena, to->given_weights, from->given_weights.items[i]);
+        to->given_weights.items[i].name = copy_string(&to->arena, from->given_weights.items[i].name);
+    }
+    for (int i = 0; i < from->given_files.count; i++) {
+        PC_PUSH(&to->arena, to->given_files, from->given_files.items[i]);
+        to->given_files.items[i].location = copy_string(&to->arena, from->given_files.items[i].location);
+    }
     to->recorded = from->recorded;
     to->skip_engine_cache = from->skip_engine_cache;
     to->device_ordinal = from->device_ordinal;

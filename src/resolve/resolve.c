@@ -9,8 +9,8 @@
 #include "build/build.h"
 #include "build/independent_rows.h"
 #include "format/names.h"
-#include "onnx/onnx.h"
 #include "ranges/range_text.h"
+#include "resolve/model.h"
 
 void pc_check_engine_name(const char *path) {
     if (fnmatch("*.onnx", path, FNM_CASEFOLD) == 0)
@@ -42,7 +42,7 @@ void pc_unpack(pc_arena *home, pc_arena *scratch, pc_engine_image *image, pc_thr
 static void read_model(void *user) {
     pc_build_request *request = user;
     const pc_source *source = &request->source;
-    request->model = source->model ? source->model : pc_onnx_import(request->arena, source->bytes, source->path);
+    request->model = pc_read_model(request->arena, source, request->options);
     request->key = pc_key_of_model(request->arena, request->model, request->options);
 }
 

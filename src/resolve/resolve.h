@@ -11,6 +11,7 @@ typedef struct pc_source {
     const char *path; /* of the bytes; may be NULL */
     pc_bytes bytes;
     const pc_model *model;
+    bool has_weights; /* that model has those that the options give already */
 } pc_source;
 
 typedef struct pc_build_request {
