@@ -242,7 +242,8 @@ static void convert_recurrent_weights(chooser *c, pc_step *step, pc_steps *steps
     if (c->dtype == PRECAST_FLOAT32 || pc_is_kept(c->pass, step))
         dtype = PRECAST_FLOAT32;
     else if (dtype == PRECAST_FLOAT32 && c->dtype && step->recurrent.cell != PC_CELL_RELU &&
-             pc_usage_of(c->pass, *weights)->fixed && !is_out_of_range(c, *weights))
+             pc_usage_of(c->pass, *weights)->fixed &&
+             (c->dtype != PRECAST_FLOAT16 || pc_fits_float16(c->pass, *weights)))
         dtype = c->dtype;
     if (dtype != (*weights)->dtype)
         *weights = pc_converted(c->pass, *weights, dtype, steps);
