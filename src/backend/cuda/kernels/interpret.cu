@@ -119,6 +119,7 @@ INLINE void run(const Step &s) {
                              s.t8, s.t9, s.t10, s.t11, s.t12, s.t13, s.t14, s.t15};
     const Instruction *code = (const Instruction *)s.code;
     const int threads = blockDim.x;
+    wait_for_previous();
     i64 *registers = (i64 *)shared_memory() + threadIdx.x;
     for (int i = 0; i < s.constants; i++)
         registers[code[i].to * threads] = code[i].value;
