@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +27,10 @@ _NO_BUILD = (Unsupported, CacheMiss, NoDevice)
 
 def _given(path: bytes = b"", values: Mapping[str, Value] | None = None) -> _Given:
     return path, tuple((name.encode("utf-8", "surrogateescape"), value) for name, value in (values or {}).items())
+
+
+def _key_of(pool: Pool) -> object:
+    return json.loads(pool.engine.manifest()).get("key")
 
 
 class _Twin:
@@ -151,9 +156,11 @@ class Engines:
             return self._pool_of(self.pool.engine.rebuild(_given(), self._make_options(sorted(names))))
         except _NO_BUILD as error:
             problem = f"to replace {', '.join(sorted(names))} in requests, build with weight_inputs; here {error}"
-            if self.swapped:
-                raise Unsupported(problem) from None
-            return _Twin(self._open_source(), problem)
+        twin = None if self.swapped else self._open_source()
+        # The file may hold another model by now.
+        if twin is None or _key_of(twin) != _key_of(self.pool):
+            raise Unsupported(problem)
+        return _Twin(twin, problem)
 
     def pool_for(self, names: frozenset[str]) -> Pool:
         """The pool whose engine takes these weights as inputs."""

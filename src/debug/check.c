@@ -286,7 +286,8 @@ static pc_status run_watched(checker *c) {
     bool hooked = context->hooked;
     context->hooks[PRECAST_HOOK_OUTPUT] = (pc_hook){.call = watch_engine, .user = c};
     context->hooked = true;
-    pc_status status = pc_run_request(context, true);
+    pc_enter_gate(context);
+    pc_status status = pc_leave_gate(context, pc_run_request(context, true));
     context->hooks[PRECAST_HOOK_OUTPUT] = callers;
     context->hooked = hooked;
     return status;

@@ -50,6 +50,11 @@ OVERFLOWING = make_model(
     table=300 * random(9, 32),
     w=300 * random(32, 32),
 )
+CLASSIFIER = make_model(
+    'g (float[N,4] x) => (float[N,2] y) { y = Gemm(x, w, "classifier.bias") }',
+    w=random(4, 2),
+    **{"classifier.bias": random(2)},
+)
 IDS = np.ones((1, 8), np.int64)
 
 FILES = {
@@ -62,6 +67,7 @@ FILES = {
         "three.npz": {"x": np.float32([3])},
     },
     "running.md": {"model.onnx": TOKENS},
+    "weights.md": {"model.onnx": CLASSIFIER, "tuned.onnx": CLASSIFIER},
     "debugging.md": {
         "model.onnx": OVERFLOWING,
         "input.npz": {"ids": IDS[0]},
@@ -81,6 +87,11 @@ PYTHON_BEFORE = {
     "README.md": "ids = mask = [[1, 0]]",
     "debugging.md": "import precast; feeds = {'ids': [1]}",
     "onnxruntime.md": "import numpy; feeds = {'image': numpy.zeros((1, 3, 32, 32), numpy.float32)}",
+    "weights.md": """
+        import numpy
+        bias = numpy.ones(2, "f")
+        header = b'{"classifier.bias": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}'
+        open("tuned.safetensors", "wb").write(len(header).to_bytes(8, "little") + header + bytes(8))""",
     "pytorch.md": """
         import precast.torch_backend, torch
         if "precast" not in torch.compiler.list_backends():
@@ -101,6 +112,10 @@ int64_t data[128];
 """
 C_PROGRAMS = {
     "c-api.md": "int main(void) { BLOCK return hidden.rank != 3; }",
+    "weights.md": """int main(void) {
+        precast_engine *engine; precast_tensor tensor = {PRECAST_FLOAT32, PRECAST_HOST, 1, {2}, data};
+        check(precast_engine_open("model.onnx", NULL, &engine));
+        BLOCK return 0; }""",
     "running.md": """int main(void) {
         precast_options *options; precast_engine *engine; precast_context *context;
         precast_tensor ids = {PRECAST_INT64, PRECAST_HOST, 2, {1, 128}, data}, hidden;

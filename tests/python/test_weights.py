@@ -426,6 +426,26 @@ def test_equal_weights_are_held_once(emulated):
     assert free_bytes() == start
 
 
+def test_no_memory_for_the_new_copy_leaves_the_old_weights(emulated):
+    model, feeds = layers()
+    session, other = open_session(model, emulated), open_session(model, emulated)
+    new, size, outcomes = retrained(model), session.stats()["weight_bytes"], set()
+    session.run(None, feeds)
+    driver, ballast = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    # Too little for the prepared weights; for the copies of the shared pages; and enough.
+    for room in (0.5, 1.8, 4):
+        assert driver.cuMemAlloc_v2(ctypes.byref(ballast), ctypes.c_size_t(free_bytes() - int(room * size))) == 0
+        try:
+            session.update_weights(new)
+            outcomes.add("swapped")
+        except precast.OutOfMemory as error:
+            outcomes.add(str(error).split(":")[0])
+        driver.cuMemFree_v2(ballast)
+        assert_runs_as(session, with_weights(model, new) if room == 4 else model, feeds)
+    assert outcomes == {"the copy of the new weights", "swapped"}
+    assert_runs_as(other, model, feeds)
+
+
 def test_equal_weights_of_one_model_part_when_one_is_swapped(gpu):
     model, feeds = layers(count=3, width=256 if is_emulated() else 1024)
     first, second = list(weights_of(model))[0:4:2]
