@@ -6,6 +6,9 @@
 /* A constant term within this goes into the instruction, and the rest of the offset still fits index_t. */
 #define MAX_DISPLACEMENT ((int64_t)1 << 22)
 
+/* A smaller integer is more likely part of a formula than a size. A launch has room for 512 arguments. */
+enum { LEAST_SIZE = 16, MOST_ARGS_FOR_SIZES = 64 };
+
 /* Where one element is, as a key. */
 typedef struct place {
     int64_t tensor, guard, base, constant;
@@ -466,6 +469,22 @@ static const char *variable(pc_function *code, pc_expr x) {
     return text;
 }
 
+/* Every step with a dynamic size needs a wide kernel, and hardly any runs it. With their sizes as arguments, steps that
+ * differ in nothing else share one. */
+static const char *constant(pc_function *code, pc_expr x) {
+    pc_writer *w = code->w;
+    if (!w->wide || x->type != PC_INT || (x->value.i < LEAST_SIZE && x->value.i > -LEAST_SIZE) ||
+        w->args.count >= MOST_ARGS_FOR_SIZES)
+        return pc_literal(code->arena, x->type, x->value);
+    const char *name = pc_table_get(&w->names, &x->id, sizeof x->id);
+    if (!name) {
+        name = pc_format(w->arena, "size_%d", w->args.count);
+        pc_table_put(&w->names, &x->id, sizeof x->id, name);
+        pc_write_arg(w, "i64", name, (pc_arg){.kind = PC_ARG_VALUE, .value = x});
+    }
+    return name;
+}
+
 static bool is_polynomial(pc_expr x) {
     return x->type == PC_INT && (x->op == PC_ADD || x->op == PC_MUL) && !pc_is_host(x);
 }
@@ -473,7 +492,8 @@ static bool is_polynomial(pc_expr x) {
 /* Sums and products need only the low bits of their arguments, however large those are. */
 static const char *low_32_bits(pc_function *code, pc_expr x) {
     if (pc_is_const(x))
-        return pc_literal(code->arena, PC_INT, (pc_scalar){.i = (int32_t)x->value.i});
+        return pc_format(code->arena, code->w->wide ? "(int)%s" : "%s",
+                         constant(code, pc_int(x->pool, (int32_t)x->value.i)));
     if (!is_polynomial(x))
         return pc_format(code->arena, "(int)%s",
                          pc_is_host(x) ? pc_host_member(code->w, x) : pc_function_value(code, x));
@@ -508,7 +528,7 @@ static void write_value(pc_function *code, pc_expr x) {
 
 const char *pc_function_value(pc_function *code, pc_expr x) {
     if (pc_is_const(x))
-        return pc_literal(code->arena, x->type, x->value);
+        return constant(code, x);
     scope *caller = code->current, *s = home(code, x);
     if (!name_in(s, x, WHOLE)) {
         code->current = s;

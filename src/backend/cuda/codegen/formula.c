@@ -68,8 +68,10 @@ static const char *divide_by_constant(const formula *f, int64_t divisor) {
     if (!(divisor & (divisor - 1)))
         return pc_format(arena, "(%s)%s %s %" PRId64, small ? "int" : "i64", arg(f, 0), quotient ? ">>" : "&",
                          quotient ? __builtin_ctzll((uint64_t)divisor) : divisor - 1);
+    /* The divisor stays in the text, where the compiler makes a product of it. */
     if (f->x->args[0]->lo < 0 || !small)
-        return NULL;
+        return pc_format(arena, "%s<%s>(%s, %" PRId64 "ll)", quotient ? "floor_quotient" : "floor_remainder",
+                         small ? "int" : "i64", arg(f, 0), divisor);
     return pc_format(arena, "(u32)%s %s %" PRId64 "u", arg(f, 0), quotient ? "/" : "%", divisor);
 }
 
