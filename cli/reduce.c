@@ -23,8 +23,12 @@ typedef struct reduction {
 
 /* ---- Files ---- */
 
-static void write_case(const precast_case *written, const char *model_path, const char *input_path) {
-    cli_write_file(model_path, written->model, written->model_size);
+static void write_case(const reduction *r, const precast_case *written, const char *model_path,
+                       const char *input_path) {
+    const char *source = r->arguments->operands[0];
+    cli_check(precast_write_file(model_path, written->model, written->model_size, source));
+    /* Some inputs hold what the weights computed, so they replace an empty file that is as private as the model. */
+    cli_check(precast_write_file(input_path, NULL, 0, source));
     precast_tensors *tensors;
     cli_check(precast_tensors_create(&tensors));
     for (size_t i = 0; i < written->input_count; i++) {
@@ -39,7 +43,7 @@ static void write_case(const precast_case *written, const char *model_path, cons
 
 static precast_status *keep(void *user, const precast_case *smallest) {
     const reduction *r = user;
-    write_case(smallest, r->model_path, r->input_path);
+    write_case(r, smallest, r->model_path, r->input_path);
     return NULL;
 }
 
@@ -104,7 +108,7 @@ static precast_status *judge(void *user, const precast_case *trial, bool *fails)
     if (!output || !mkdtemp(folder))
         cli_fail(CLI_FAILED, "cannot make temporary files for a trial: %s", strerror(errno));
     char *paths[] = {cli_format("%s/model.onnx", folder), cli_format("%s/input.npz", folder)};
-    write_case(trial, paths[0], paths[1]);
+    write_case(r, trial, paths[0], paths[1]);
     pid_t child = fork();
     if (child < 0)
         cli_fail(CLI_FAILED, "cannot start the check: %s", strerror(errno));

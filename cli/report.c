@@ -32,10 +32,7 @@ const char *cli_member(const json_t *object, const char *key) {
 }
 
 void cli_write_file(const char *path, const void *bytes, size_t size) {
-    FILE *file = fopen(path, "we");
-    bool written = file && fwrite(bytes, 1, size, file) == size;
-    if (!file || fclose(file) != 0 || !written)
-        cli_fail(CLI_FAILED, "cannot write %s: %s", path, strerror(errno));
+    cli_check(precast_write_file(path, bytes, size, NULL));
 }
 
 /* ---- For people ---- */

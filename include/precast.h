@@ -191,6 +191,10 @@ PRECAST_CHECKED precast_status *precast_tensors_add_file(precast_tensors *tensor
 /* Writes the format that the path ends in, whole or not at all; .npy and .pb hold one tensor. In
  * NumPy's formats, the types that it lacks become float32, int8 or uint8. */
 PRECAST_CHECKED precast_status *precast_tensors_save(const precast_tensors *tensors, const char *path);
+/* Writes any bytes as the library writes its own files: whole or not at all, and no more readable than the file that it
+ * replaces or than `source`, a path that may be NULL. */
+PRECAST_CHECKED precast_status *precast_write_file(const char *path, const void *bytes, size_t size,
+                                                   const char *source);
 PRECAST_API size_t precast_tensors_count(const precast_tensors *tensors);
 /* NULL past the end. */
 PRECAST_API const char *precast_tensors_name(const precast_tensors *tensors, size_t index);
@@ -508,6 +512,11 @@ PRECAST_CHECKED precast_status *precast_wait(precast_context *context);
 PRECAST_CHECKED precast_status *precast_poll(precast_context *context);
 /* Makes the run in progress fail with PRECAST_CANCELLED at its next step. Any thread may call it. */
 PRECAST_API void precast_cancel(precast_context *context);
+/* A long run calls this on its own thread, between steps and about ten times a second. A status fails the run. It is
+ * for languages that handle signals late. */
+typedef precast_status *precast_heartbeat_fn(void *user);
+PRECAST_CHECKED precast_status *precast_set_heartbeat(precast_context *context, precast_heartbeat_fn *heartbeat,
+                                                      void *user);
 
 /* A view of an output of the last run, valid until the next. */
 PRECAST_CHECKED precast_status *precast_get_output(precast_context *context, size_t index, precast_tensor *tensor);

@@ -11,6 +11,15 @@ typedef struct context_object {
     bool busy; /* guarded by the GIL */
 } context_object;
 
+/* Python runs its handlers of signals only when it is asked to, and Ctrl-C's raises. */
+static precast_status *check_signals(void *unused) {
+    (void)unused;
+    PyGILState_STATE state = PyGILState_Ensure();
+    precast_status *status = PyErr_CheckSignals() ? status_of_exception() : NULL;
+    PyGILState_Release(state);
+    return status;
+}
+
 PyObject *context_create(PyObject *engine, PyObject *unused) {
     (void)unused;
     precast_engine *handle = ((engine_object *)engine)->engine;
@@ -20,7 +29,8 @@ PyObject *context_create(PyObject *engine, PyObject *unused) {
     for (Py_ssize_t i = 0; kept && i < FIRST_INPUT + inputs + outputs; i++)
         PyList_SetItem(kept, i, Py_NewRef(i ? Py_None : engine));
     context_object *self = kept ? keeper_new(context_type, kept) : NULL;
-    if (!self || !succeeded(precast_context_create(handle, &self->context))) {
+    if (!self || !succeeded(precast_context_create(handle, &self->context)) ||
+        !succeeded(precast_set_heartbeat(self->context, check_signals, NULL))) {
         Py_XDECREF((PyObject *)self);
         return NULL;
     }

@@ -8,6 +8,33 @@ static int32_t code_of(precast_dtype dtype) {
     return info ? info->dlpack_code : -1;
 }
 
+/* DLPack 1's DLManagedTensorVersioned, which those headers lack too. */
+typedef struct versioned_tensor {
+    uint32_t major, minor;
+    void *manager;
+    void (*deleter)(struct versioned_tensor *self);
+    uint64_t flags;
+    DLTensor tensor;
+} versioned_tensor;
+
+enum { READ_ONLY = 1 };
+
+#define PLAIN "dltensor"
+#define VERSIONED "dltensor_versioned"
+
+static void delete_managed(PyObject *capsule) {
+    const char *name = PyCapsule_GetName(capsule);
+    if (!name)
+        return;
+    void *pointer = PyCapsule_GetPointer(capsule, name);
+    DLManagedTensor *plain = strcmp(name, PLAIN) == 0 ? pointer : NULL;
+    versioned_tensor *versioned = strcmp(name, VERSIONED) == 0 ? pointer : NULL;
+    if (plain && plain->deleter)
+        plain->deleter(plain);
+    if (versioned && versioned->deleter)
+        versioned->deleter(versioned);
+}
+
 /* ---- In ---- */
 
 static bool is_dense(const DLTensor *from) {
@@ -45,26 +72,27 @@ static const char *describe(const DLTensor *from, precast_tensor *tensor) {
     return NULL;
 }
 
-static void delete_managed(PyObject *capsule) {
-    DLManagedTensor *managed = PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule));
-    if (managed->deleter)
-        managed->deleter(managed);
-}
-
 PyObject *value_from_dlpack(PyObject *module, PyObject *capsule) {
     (void)module;
-    DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+    const versioned_tensor *versioned =
+        PyCapsule_IsValid(capsule, VERSIONED) ? PyCapsule_GetPointer(capsule, VERSIONED) : NULL;
+    const char *name = versioned ? VERSIONED : PLAIN;
+    void *managed = PyCapsule_GetPointer(capsule, name);
     if (!managed)
         return NULL;
     precast_tensor tensor = {0};
-    const char *problem = describe(&managed->dl_tensor, &tensor);
+    const char *problem = !versioned              ? describe(&((DLManagedTensor *)managed)->dl_tensor, &tensor)
+                          : versioned->major == 1 ? describe(&versioned->tensor, &tensor)
+                                                  : "the tensor is in a later version of DLPack than 1";
     if (problem)
         return none_or_raise(precast_status_create(PRECAST_INVALID_ARGUMENT, problem));
-    PyObject *owner = PyCapsule_New(managed, NULL, delete_managed);
+    PyObject *owner = PyCapsule_New(managed, name, delete_managed);
     if (!owner)
         return NULL;
-    PyCapsule_SetName(capsule, "used_dltensor");
+    PyCapsule_SetName(capsule, versioned ? "used_" VERSIONED : "used_" PLAIN);
     PyObject *value = value_view(&tensor, owner);
+    if (value)
+        ((value_object *)value)->read_only = versioned && versioned->flags & READ_ONLY;
     Py_DECREF(owner);
     return value;
 }
@@ -72,27 +100,37 @@ PyObject *value_from_dlpack(PyObject *module, PyObject *capsule) {
 /* ---- Out ---- */
 
 typedef struct exported_tensor {
-    DLManagedTensor managed;
+    union {
+        DLManagedTensor plain;
+        versioned_tensor versioned;
+    };
+    PyObject *value;
     int64_t shape[PRECAST_MAX_RANK], strides[PRECAST_MAX_RANK];
 } exported_tensor;
 
 /* A consumer may call this from any thread, and after the interpreter has gone. */
-static void release_exported(DLManagedTensor *managed) {
+static void release_exported(exported_tensor *exported) {
     if (Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();
-        Py_DECREF((PyObject *)managed->manager_ctx);
+        Py_DECREF(exported->value);
         PyGILState_Release(state);
     }
-    free(managed);
+    free(exported);
 }
 
-static void delete_if_unused(PyObject *capsule) {
-    if (PyCapsule_IsValid(capsule, "dltensor"))
-        delete_managed(capsule);
+static void release_plain(DLManagedTensor *managed) {
+    release_exported(managed->manager_ctx);
 }
 
-PyObject *value_to_dlpack(PyObject *self, PyObject *unused) {
-    (void)unused;
+static void release_versioned(versioned_tensor *managed) {
+    release_exported(managed->manager);
+}
+
+/* A consumer renames the capsule, which then deletes nothing. */
+PyObject *value_to_dlpack(PyObject *self, PyObject *versioned) {
+    bool is_versioned = versioned == Py_True, read_only = ((value_object *)self)->read_only;
+    if (read_only && !is_versioned)
+        return PyErr_Format(PyExc_BufferError, "the value is read-only, which DLPack can say only from version 1");
     const precast_tensor *tensor = &((value_object *)self)->tensor;
     if (code_of(tensor->dtype) < 0)
         return PyErr_Format(PyExc_BufferError, "DLPack cannot hold a value of the type %s",
@@ -112,9 +150,13 @@ PyObject *value_to_dlpack(PyObject *self, PyObject *unused) {
                      .dtype = {(uint8_t)code_of(tensor->dtype), (uint8_t)(8 * precast_dtype_size(tensor->dtype)), 1},
                      .shape = exported->shape,
                      .strides = exported->strides};
-    exported->managed = (DLManagedTensor){view, Py_NewRef(self), release_exported};
-    PyObject *capsule = PyCapsule_New(exported, "dltensor", delete_if_unused);
+    exported->value = Py_NewRef(self);
+    if (is_versioned)
+        exported->versioned = (versioned_tensor){1, 0, exported, release_versioned, read_only ? READ_ONLY : 0, view};
+    else
+        exported->plain = (DLManagedTensor){view, exported, release_plain};
+    PyObject *capsule = PyCapsule_New(exported, is_versioned ? VERSIONED : PLAIN, delete_managed);
     if (!capsule)
-        release_exported(&exported->managed);
+        release_exported(exported);
     return capsule;
 }

@@ -281,6 +281,6 @@ static PyGetSetDef attributes[] = {
     {NULL},
 };
 
-static PyMethodDef methods[] = {{"items", items, METH_NOARGS}, {"to_dlpack", value_to_dlpack, METH_NOARGS}, {NULL}};
+static PyMethodDef methods[] = {{"items", items, METH_NOARGS}, {"to_dlpack", value_to_dlpack, METH_O}, {NULL}};
 
 const keeper_class value_class = {"precast._native.Value", sizeof(value_object), dealloc, methods, attributes};

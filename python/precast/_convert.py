@@ -83,7 +83,12 @@ def from_dlpack(tensor: Any, stream: int) -> Value:
     if not hasattr(tensor, "__dlpack__"):
         return _native.from_dlpack(tensor)
     on_gpu = tensor.__dlpack_device__()[0] in (2, 13)
-    return _native.from_dlpack(tensor.__dlpack__(stream=stream or LEGACY_STREAM) if on_gpu else tensor.__dlpack__())
+    arguments = {"stream": stream or LEGACY_STREAM} if on_gpu else {}
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 0), **arguments)
+    except TypeError:  # the protocol's way with a producer from before version 1, which has no read-only flag
+        capsule = tensor.__dlpack__(**arguments)
+    return _native.from_dlpack(capsule)
 
 
 def to_python(value: Value) -> Any:

@@ -80,6 +80,11 @@ class Pool:
     def trim(self) -> None:
         self._idle.clear()
 
+    def follow_default_stream(self) -> None:
+        """Other frameworks write shared memory there, and a context's own stream does not wait for it."""
+        if self.device and self.stream is None:
+            self.device.wait(None)
+
     def resting_place(self, index: int) -> int:
         """Where an output goes that nobody wants: where it costs no copy."""
         port = self.outputs[index]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -32,6 +33,7 @@ class IOBinding:
         self._bound_outputs: dict[int, Value | int] = {}  # in the order of binding
         self._replaced: frozenset[str] = frozenset()  # the defaults among the bound inputs
         self._has_stream = False
+        self._enqueued = False  # a run may be in flight
         self._take_worker(self._engines.pool)
 
     def _take_worker(self, pool: Pool) -> None:
@@ -147,7 +149,10 @@ class IOBinding:
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         """Has an output written into an OrtValue, a contiguous array, or any tensor that has `__dlpack__`."""
         if isinstance(ortvalue, OrtValue):
-            self._bind_output(name, ortvalue._value)
+            self._bind_output(
+                name, ortvalue._make_ready(self._context.stream()) if ortvalue._writer else ortvalue._value
+            )
+            ortvalue._writer = weakref.ref(self)
         else:
             self._bind_output(name, _convert.from_dlpack(ortvalue, self._context.stream()))
 
@@ -163,7 +168,14 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """The bound outputs of the last run, in the order of binding and with their true shapes."""
-        return [OrtValue(self._context.take(index), self._pool.device) for index in self._bound_outputs]
+        outputs = [OrtValue(self._context.take(index), self._pool.device) for index in self._bound_outputs]
+        for output in outputs:
+            output._writer = weakref.ref(self)
+        return outputs
+
+    def _finish_before(self, stream: int | None) -> None:
+        if self._enqueued and (stream is None or stream != self._context.stream()):
+            self.synchronize_outputs()
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         self._context.wait()
@@ -179,6 +191,7 @@ class IOBinding:
 
     def synchronize_outputs(self) -> None:
         """Waits for runs that were only enqueued, and reports an index that was out of range in them."""
+        self._enqueued = False
         self._context.wait()
 
     def set_stream(self, stream: int | None) -> None:

@@ -157,6 +157,8 @@ class InferenceSession:
                 values[index] = _convert.from_array(given)
             else:
                 values[index] = to_value(given, pool.inputs[index], worker.context)
+        if pool.device and OrtValue in map(type, feed.values()):
+            pool.follow_default_stream()
         worker.context.borrow_inputs(values)
         if worker.places != on_host:
             pool.place_outputs(worker, on_host)
@@ -245,9 +247,12 @@ class InferenceSession:
         pool = iobinding._settle(run_options)
         if iobinding._worker.hooks is not pool.hooks:
             pool.update_hooks(iobinding._worker)
+        if not iobinding._has_stream:
+            pool.follow_default_stream()
         if run_options is None:
             iobinding._context.run()
         else:
+            iobinding._enqueued = not run_options._waits
             run_cancellable(iobinding._context, run_options, run_options._waits)
 
     @staticmethod

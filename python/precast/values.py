@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,15 +27,26 @@ def open_device(device_type: str, device_id: int = 0) -> Device | None:
     return _native.open_device(f"cuda:{max(device_id, 0)}" if kind in ("cuda", "gpu") else kind)
 
 
+class _Writer(Protocol):
+    def _finish_before(self, stream: int | None) -> None: ...
+
+
 class OrtValue:
     """A value that can stay on the GPU between runs. Other frameworks take it through DLPack, with no copy."""
 
-    __slots__ = ("_device", "_value")
+    __slots__ = ("_device", "_value", "_writer")
 
     def __init__(self, value: Value, device: Device | None = None) -> None:
         """Use the static methods."""
         self._value = value
         self._device = device
+        self._writer: weakref.ref[_Writer] | None = None  # the binding that has it as an output
+
+    def _make_ready(self, stream: int | None = None) -> Value:
+        """For work on a stream, or on the host. A run that was only enqueued may still be writing it."""
+        if self._writer and (writer := self._writer()):
+            writer._finish_before(stream)
+        return self._value
 
     @staticmethod
     def ortvalue_from_numpy(numpy_obj: NDArray[Any], device_type: str = "cpu", device_id: int = 0) -> OrtValue:
@@ -77,6 +89,7 @@ class OrtValue:
 
     def numpy(self) -> Any:
         """An array that shares a host tensor's memory, or a copy of a GPU's. A sequence gives a list."""
+        self._make_ready()
         device = self._gpu()
         if not device:
             return _convert.to_python(self._value)
@@ -87,7 +100,7 @@ class OrtValue:
     def update_inplace(self, data: NDArray[Any] | OrtValue) -> None:
         """Overwrites the elements with as many of the same type."""
         source = data if isinstance(data, OrtValue) else OrtValue(_convert.from_array(np.asarray(data)))
-        ours, theirs = self._value, source._value
+        ours, theirs = self._make_ready(), source._make_ready()
         if ours.dtype == STRING or ours.dtype != theirs.dtype or ours.nbytes != theirs.nbytes:
             raise InvalidArgument(f"cannot overwrite {self!r} with {source!r}")
         if device := self._gpu() or source._gpu():
@@ -137,10 +150,12 @@ class OrtValue:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        """A run that has been waited for has written the tensor, so it is ready on any stream."""
+        """The tensor is ready for work on `stream`, unless that is -1."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("an OrtValue shares its memory where it is, and makes no copy")
-        return self._value.to_dlpack()
+        if stream != -1:
+            self._make_ready(stream or _convert.LEGACY_STREAM)
+        return self._value.to_dlpack(max_version is not None and max_version[0] >= 1)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0) if self._value.device == HOST else (2, self._value.device)
@@ -154,7 +169,7 @@ def to_tensor(given: Any, port: Port, stream: Callable[[], int]) -> Value:
     if isinstance(given, np.ndarray):
         return _convert.from_array(given)
     if isinstance(given, OrtValue):
-        return given._value
+        return given._make_ready(stream()) if given._writer else given._value
     if hasattr(given, "__dlpack__"):
         return _convert.from_dlpack(given, stream())
     if isinstance(given, np.generic) or not port.dtype:

@@ -67,6 +67,7 @@ precast_status *precast_set_output(precast_context *context, size_t index, void 
 static pc_status run(precast_context *context, bool wait) {
     PC_TRY(check_idle(context));
     pc_enter_gate(context);
+    context->next_heartbeat = 0;
     pc_watched_run watched = pc_capture_before_run(context->engine->capture, context);
     pc_status status = pc_run_request(context, wait);
     pc_capture_after_run(&watched, status);
@@ -106,6 +107,13 @@ precast_status *precast_poll(precast_context *context) {
 void precast_cancel(precast_context *context) {
     if (context)
         atomic_store(&context->cancelled, true);
+}
+
+precast_status *precast_set_heartbeat(precast_context *context, precast_heartbeat_fn *heartbeat, void *user) {
+    PC_TRY(check_idle(context));
+    context->heartbeat = heartbeat;
+    context->heartbeat_user = user;
+    return NULL;
 }
 
 static pc_status check_result(const precast_context *context, size_t index) {

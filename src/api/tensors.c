@@ -242,3 +242,11 @@ precast_status *precast_value_convert(const precast_tensor *tensor, precast_dtyp
     }
     return NULL;
 }
+
+precast_status *precast_write_file(const char *path, const void *bytes, size_t size, const char *source) {
+    if (!path || (size && !bytes))
+        return pc_error(PRECAST_INVALID_ARGUMENT, "the path or the bytes are NULL");
+    pc_privacy privacy = {0};
+    pc_privacy_add(&privacy, source);
+    return pc_write_private_file(path, &(pc_bytes){bytes, size}, 1, 0666, true, privacy);
+}

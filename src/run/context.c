@@ -159,10 +159,17 @@ pc_status pc_context_trim(precast_context *context) {
     return NULL;
 }
 
-pc_status pc_check_cancelled(const precast_context *context) {
+pc_status pc_check_cancelled(precast_context *context) {
     if (atomic_load_explicit(&context->cancelled, memory_order_relaxed))
         return pc_error(PRECAST_CANCELLED, "the run was cancelled");
-    return NULL;
+    if (!context->heartbeat)
+        return NULL;
+    const double period = 0.1;
+    double now = pc_seconds(), due = context->next_heartbeat;
+    if (now < due)
+        return NULL;
+    context->next_heartbeat = now + period;
+    return due ? context->heartbeat(context->heartbeat_user) : NULL;
 }
 
 /* ---- Memory ---- */

@@ -149,6 +149,9 @@ struct precast_context {
     bool seed_is_next;               /* it is for the run to come, not from the last */
     bool busy;
     atomic_bool cancelled;
+    precast_heartbeat_fn *heartbeat; /* may be NULL */
+    void *heartbeat_user;
+    double next_heartbeat; /* in pc_seconds; 0 before the run's first look at the clock */
 
     /* What decides whether a run that has overflowed can be repeated. */
     const pc_frame *checked_frame; /* the last to run that is not the wide plan's */
@@ -183,7 +186,7 @@ PC_MUST_USE pc_status pc_context_set_stream(precast_context *context, pc_stream 
 PC_MUST_USE pc_status pc_context_trim(precast_context *context);
 /* Waits for the context's work, and reports an overflow or an index that was out of range in it. */
 PC_MUST_USE pc_status pc_context_wait(precast_context *context);
-PC_MUST_USE pc_status pc_check_cancelled(const precast_context *context);
+PC_MUST_USE pc_status pc_check_cancelled(precast_context *context);
 
 /* Both give back idle memory and try again before they fail. That loses the arenas' contents. */
 PC_MUST_USE pc_status pc_acquire(precast_context *context, pc_heap heap, size_t size, pc_buffer **buffer);

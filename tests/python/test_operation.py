@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import resource
+import signal
 import stat
 
 import numpy as np
@@ -87,6 +88,18 @@ def test_a_model_from_memory_is_private_in_the_default_cache(model, tmp_path, mo
     assert [mode(path) for path in tmp_path.rglob("*.precast")] == [0o600]
 
 
+def test_a_report_that_cannot_be_written_leaves_the_old_one(model, tmp_path):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+
+    report = tmp_path / "report.txt"
+    report.write_text("the old report")
+    line = ["explain", model, "--device=cpu", "--cache-mode=off", "--output", report]
+    assert "report.txt" in command(*line, status=1, preexec_fn=limit_files, restore_signals=False).stderr
+    assert (report.read_text(), list(tmp_path.glob("*.tmp"))) == ("the old report", [])
+
+
 def test_a_capture_without_weights_keeps_only_what_a_build_needs(tmp_path):
     secrets = {"gain": np.float32(1.2345678), "salt": np.array([987654321987, 123456789123])}
     text = """g (float[N,2] x, int64[2] n, string[1] s) => (float[2,N] y, int64[2] m, bool[2] e) {
@@ -164,3 +177,66 @@ def test_late_steps_share_one_memory_limit(device):
     assert_close(run(1)[-1], [[-x] * 12])
     with pytest.raises(precast.OutOfMemory, match="memory_limit"):
         run(3)
+
+
+# ---- Memory that others share ----
+
+
+def test_read_only_memory_stays_so_through_dlpack():
+    array = random(3, 8)
+    array.flags.writeable = False
+    session = open_session(make_model(DENSE, w=np.eye(8, dtype=np.float32)))
+    value = precast.OrtValue.from_dlpack(array)
+    assert_close(session.run(None, {"x": value}), [array])
+    assert not np.from_dlpack(value).flags.writeable
+    assert np.from_dlpack(precast.OrtValue.from_dlpack(array.copy())).flags.writeable
+    with pytest.raises(BufferError, match="read-only"):
+        value.__dlpack__()
+    with pytest.raises(precast.InvalidArgument, match="read-only"):
+        session.io_binding().bind_ortvalue_output("y", array)
+
+
+def test_an_output_waits_for_its_enqueued_run_unless_the_reader_follows_on_its_stream(gpu):
+    session, options = open_session(make_model(DENSE, w=np.eye(8, dtype=np.float32)), gpu), precast.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    binding, x = session.io_binding(), random(3, 8)
+    result = precast.OrtValue.ortvalue_from_shape_and_type([3, 8], np.float32, gpu)
+    binding.bind_ortvalue_input("x", precast.OrtValue.ortvalue_from_numpy(x, gpu))
+    binding.bind_ortvalue_output("y", result)
+    binding.synchronize_inputs()
+
+    def waits(read):
+        session.run_with_iobinding(binding, options)
+        before = session.stats()["host_waits"]
+        read()
+        return session.stats()["host_waits"] - before
+
+    readers = [result.numpy, result.__dlpack__, lambda: binding.get_outputs()[0].__dlpack__(stream=2)]
+    readers += [lambda: result.__dlpack__(stream=-1), lambda: result.__dlpack__(stream=binding._context.stream())]
+    assert [waits(read) for read in readers] == [1, 1, 1, 0, 0]
+    assert_close(result.numpy(), x)
+
+
+@pytest.mark.parametrize("carried", ["float[1]", "string[1]"], ids=["planned", "late"])
+def test_ctrl_c_ends_an_endless_loop_and_a_handler_that_returns_does_not(device, carried):
+    text = f"""g (int64 n, {carried} x) => ({carried} y) {{
+        y = Loop(n, "", x) <body = b (int64 i, bool c, {carried} v) => (bool d, {carried} w) {{
+            d = Identity(c) w = {"Neg" if "float" in carried else "Identity"}(v) }}> }}"""
+    session, x = open_session(text, device), np.ones(1, np.float32) if "float" in carried else np.array(["a"], object)
+    session.run(None, {"n": np.array(2), "x": x})
+    handled = []
+
+    def interrupt_the_second_time(*_):
+        handled.append(1)
+        if len(handled) == 2:
+            raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGALRM, interrupt_the_second_time)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.15)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            session.run(None, {"n": np.array(2**62), "x": x})
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
+    assert_close(session.run(None, {"n": np.array(2), "x": x}), [x])

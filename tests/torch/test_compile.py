@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, command, python
+from support import ROOT, command, open_session, python
 from torch import nn
 
 import precast
@@ -587,3 +587,23 @@ def test_pytorch_finds_it_by_the_packages_entry_point(engines, tmp_path, monkeyp
     model = nn.Linear(4, 4)
     check(model, torch.compile(model, backend="precast", options={"threads": 1}), [torch.randn(2, 4)])
     assert len(engines()) == 1
+
+
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_a_binding_waits_for_the_default_stream_and_can_for_any_stream(place):
+    binding = (session := open_session("g (float[4] x) => (float[4] y) { y = Neg(x) }", place)).io_binding()
+    x, y = torch.zeros(2, 4, device=place)
+    shared = precast.OrtValue.from_dlpack(x)
+    binding.bind_ortvalue_input("x", x)
+    binding.bind_ortvalue_output("y", y)
+    session.run_with_iobinding(binding)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x.fill_(3)
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    assert y.tolist() == [-3] * 4
+    for value, run in (5, lambda: session.run_with_iobinding(binding)), (7, lambda: session.run(None, {"x": shared})):
+        torch.cuda._sleep(200_000_000)
+        x.fill_(value)
+        assert (run() or [y])[0].tolist() == [-value] * 4
