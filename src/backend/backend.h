@@ -107,6 +107,7 @@ struct pc_device {
     /* Memory, on a GPU aligned to 256 bytes. `release` accepts NULL. Work that uses the memory must have ended. */
     pc_status (*allocate)(pc_device *device, pc_memory_kind kind, size_t size, void **address);
     void (*release)(pc_device *device, pc_memory_kind kind, void *address);
+    pc_status (*free_memory)(pc_device *device, size_t *bytes); /* NULL on the mirror */
     /* A range of addresses with nothing behind it, and pages for a part of it. Sizes are multiples of
      * `page_bytes`. `unmap` undoes exactly one `map`. */
     pc_status (*reserve)(pc_device *device, size_t size, void **address);

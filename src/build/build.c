@@ -181,7 +181,8 @@ static void build_plans(void *user) {
     bool lowered = try_lower(&fast);
     if (lowered)
         optimize(&fast, job->program, &folded);
-    if (!lowered || fast.assumed) {
+    /* A generator's own steps keep to the assumptions. */
+    if (!lowered || (fast.assumed && !b->options->context_length)) {
         lower(&general);
         optimize(&general, job->program, &folded);
     }

@@ -105,6 +105,7 @@ static const pc_kind kinds[] = {
         TAKES(1, 1, PC_ANY, 2), sort_is_consistent,
         .keeps_rows = true, .gives_positions = true, .needs_exact_input = true},
     [PC_STEP_COMPACT] = {"compact", TAKES(1, 2, PC_ANY, 1), .gives_positions = true},
+    [PC_STEP_CUTOFF] = {"cutoff", TAKES(2, 1, PC_ANY, 2)},
     [PC_STEP_NMS] = {"nms", TAKES(PC_ANY, 1, PC_ANY, PC_ANY), nms_is_consistent, .needs_exact_input = true},
     [PC_STEP_TREES] = {"trees", TAKES(3, 1, PC_ANY, 2), trees_are_consistent, .keeps_rows = true},
     [PC_STEP_RECURRENT] = {

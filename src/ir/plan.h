@@ -82,6 +82,7 @@ typedef enum pc_step_kind {
     PC_STEP_NMS = 8,
     PC_STEP_RECURRENT = 9,
     PC_STEP_TREES = 10,
+    PC_STEP_CUTOFF = 11,
     /* Steps that the host directs. */
     PC_STEP_FETCH = 16,
     PC_STEP_REQUIRE = 17,
@@ -208,6 +209,10 @@ typedef struct pc_sort {
  * PC_STEP_TREES: inputs, all int32 or all int64, are keys [rows, columns], nodes [n, 4] and roots [trees]. A node is
  * (column, bound, next if the row's key there is at most the bound, next otherwise). A root or a next is a node, always
  * an earlier one, or else ~leaf. outputs[0] is int32 [rows, trees]: the leaf that each row reaches in each tree.
+ *
+ * PC_STEP_CUTOFF: inputs are the scores, [at least rows, length], and float32 [rows, 3]: a temperature, top-k and
+ * top-p. outputs[0] is float32 [rows]: the least score that is among the k greatest, and among the fewest of those
+ * whose softmax comes to p. A k below 1 or a p of 1 limits nothing, and with no limit or temperature it is -inf.
  *
  * PC_STEP_COPY: outputs[0] is inputs[0] in the other place. */
 

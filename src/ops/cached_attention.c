@@ -1,29 +1,24 @@
-/* Attention over a cache that stays in place: one with a row for each sequence, or one in pages. The new keys and
- * values are scattered into it, and an attention step reads just the keys that each query sees. */
-#include "ops/attention.h"
+/* Attention over a cache that stays in place. The new keys and values are scattered into it, and an attention step
+ * reads just the keys that each query sees. GroupQueryAttention has a row of the cache for each sequence. */
+#include "ops/cached_attention.h"
 #include "ops/lowering.h"
 
-/* Where an operator takes the inputs that all of them have. The sines follow the cosines, and the keys' gains the
- * queries'. */
-typedef struct input_places {
-    int cosines, sink, gains;
-} input_places;
-
-static void refuse_inputs(pc_lower *l, int first, int last, const char *what) {
+void pc_refuse_inputs(pc_lower *l, int first, int last, const char *what) {
     for (int input = first; input <= last; input++)
         if (pc_optional_input(l, input))
             pc_unsupported(l, "%s is not supported", what);
 }
 
-static void refuse_attribute(pc_lower *l, const char *name) {
+void pc_refuse_attribute(pc_lower *l, const char *name) {
     if (pc_attr_int(l, name, 0))
         pc_unsupported(l, "'%s' is not supported", name);
 }
 
+const pc_input_places pc_group_query_places = {.cosines = 7, .sink = 11, .gains = 14};
+
 /* ---- Queries, keys and values ---- */
 
-/* From [batch, positions, hidden]. Without `key`, the query holds all three. */
-static pc_heads grouped_heads(pc_lower *l, pc_tensor *query, pc_tensor *key, pc_tensor *value) {
+pc_heads pc_grouped_heads(pc_lower *l, pc_tensor *query, pc_tensor *key, pc_tensor *value) {
     pc_expr count = pc_head_count(l, "num_heads"), shared = pc_head_count(l, "kv_num_heads");
     pc_split_dim(l, count, shared, "the number of query heads");
     pc_heads h;
@@ -65,7 +60,7 @@ static pc_tensor *rotated(pc_lower *l, pc_tensor *x, int cosines, pc_expr positi
     return pc_emit_rotation(l, x, &r);
 }
 
-static void norm_and_rotate(pc_lower *l, pc_heads *h, const input_places *places, pc_expr position) {
+void pc_norm_and_rotate(pc_lower *l, pc_heads *h, const pc_input_places *places, pc_expr position) {
     if (pc_optional_input(l, places->gains) || pc_optional_input(l, places->gains + 1)) {
         h->q = normed(l, h->q, places->gains, "q_norm_epsilon");
         h->k = normed(l, h->k, places->gains + 1, "k_norm_epsilon");
@@ -78,22 +73,13 @@ static void norm_and_rotate(pc_lower *l, pc_heads *h, const input_places *places
 
 /* ---- The attention step ---- */
 
-/* An attention step in the making. */
-typedef struct attending {
-    pc_step *step;
-    pc_attention *attention;
-    pc_expr batch, shared_head, query, feature, channel;
-    pc_scores scores;
-} attending;
-
-/* An operand stays a tensor element even where it is a known constant. */
-static pc_expr operand(pc_lower *l, const pc_tensor *x, pc_index index) {
+pc_expr pc_operand_at(pc_plan *plan, const pc_tensor *x, pc_index index) {
     pc_tensor opaque = *x;
     opaque.storage = PC_LOCAL;
-    return pc_at(l, &opaque, index);
+    return pc_read(plan, &opaque, index.at);
 }
 
-static attending start_attention(pc_lower *l, const pc_heads *h, const input_places *places, pc_expr keys) {
+pc_attending pc_start_attention(pc_lower *l, const pc_heads *h, const pc_input_places *places, pc_expr keys) {
     pc_step *step = pc_new_step(l, PC_STEP_ATTENTION);
     step->domain = h->q->shape;
     const pc_expr *dims = step->domain.dims;
@@ -103,17 +89,17 @@ static attending start_attention(pc_lower *l, const pc_heads *h, const input_pla
     *attention = (pc_attention){.keys = keys,
                                 .features = dims[PC_VAR_CHANNEL],
                                 .group = dims[PC_VAR_HEAD]->value.i / h->k->shape.dims[1]->value.i};
-    attending a = {step,
-                   attention,
-                   i.at[PC_VAR_BATCH],
-                   pc_divi(i.at[PC_VAR_HEAD], attention->group),
-                   i.at[PC_VAR_QUERY],
-                   pc_var(PC_VAR_FEATURE, attention->features),
-                   i.at[PC_VAR_CHANNEL],
-                   {.shape = PC_SHAPE(dims[0], dims[1], dims[2], keys),
-                    .index = PC_INDEX(i.at[0], i.at[1], i.at[2], pc_var(PC_VAR_KEY, keys)),
-                    .value = pc_acc(l->pool, type)}};
-    attention->q = operand(l, h->q, PC_INDEX(i.at[0], i.at[1], i.at[2], a.feature));
+    pc_attending a = {step,
+                      attention,
+                      i.at[PC_VAR_BATCH],
+                      pc_divi(i.at[PC_VAR_HEAD], attention->group),
+                      i.at[PC_VAR_QUERY],
+                      pc_var(PC_VAR_FEATURE, attention->features),
+                      i.at[PC_VAR_CHANNEL],
+                      {.shape = PC_SHAPE(dims[0], dims[1], dims[2], keys),
+                       .index = PC_INDEX(i.at[0], i.at[1], i.at[2], pc_var(PC_VAR_KEY, keys)),
+                       .value = pc_acc(l->pool, type)}};
+    attention->q = pc_operand_at(l->plan, h->q, PC_INDEX(i.at[0], i.at[1], i.at[2], a.feature));
     pc_scale_scores(l, &a.scores, attention->features);
     pc_cap_scores(l, &a.scores);
     if (pc_optional_input(l, places->sink)) {
@@ -125,16 +111,14 @@ static attending start_attention(pc_lower *l, const pc_heads *h, const input_pla
     return a;
 }
 
-/* The query sees the key at `own`, and those before it as far as the window reaches. */
-static void look_back_from(pc_lower *l, const attending *a, pc_expr own) {
+void pc_look_back_from(pc_lower *l, const pc_attending *a, pc_expr own) {
     int64_t window = pc_attr_int(l, "local_window_size", -1);
     a->attention->end_key = pc_addi(own, 1);
     if (window > 0 && window < PC_MAX_DIM)
         a->attention->first_key = pc_addi(own, 1 - window);
 }
 
-/* The result has the queries before the heads, and then takes `shape`. */
-static pc_tensor *finish_attention(pc_lower *l, const attending *a, precast_dtype dtype, const pc_shape *shape) {
+pc_tensor *pc_finish_attention(pc_lower *l, const pc_attending *a, precast_dtype dtype, const pc_shape *shape) {
     const pc_expr *dims = a->step->domain.dims;
     pc_index i = pc_vars(&a->step->domain);
     pc_tensor *y = pc_new_tensor(l, dtype, &PC_SHAPE(dims[0], dims[2], dims[1], dims[3]));
@@ -145,9 +129,11 @@ static pc_tensor *finish_attention(pc_lower *l, const attending *a, precast_dtyp
     return pc_emit_reshape(l, y, shape);
 }
 
-/* `cache` with the rows of `fresh` at `place`, where `wanted` holds. Both use the variables of `fresh`. */
-static pc_tensor *emit_append(pc_lower *l, pc_tensor *cache, const pc_tensor *fresh, pc_index place, pc_expr wanted) {
-    return pc_emit_update(l, cache, &fresh->shape, place.at, pc_at(l, fresh, pc_vars(&fresh->shape)), wanted);
+pc_tensor *pc_emit_append(pc_lower *l, pc_tensor *cache, const pc_tensor *fresh, pc_index place, pc_expr wanted) {
+    pc_tensor *updated =
+        pc_emit_update(l, cache, &fresh->shape, place.at, pc_at(l, fresh, pc_vars(&fresh->shape)), wanted);
+    pc_origin_of(l->state, updated)->step->scatter.spare_is_unspecified = true;
+    return updated;
 }
 
 /* ---- GroupQueryAttention ---- */
@@ -161,7 +147,6 @@ enum {
     CACHE_SCALES = 12,
     TOKEN_COUNTS = 16
 };
-static const input_places group_query_places = {.cosines = 7, .sink = 11, .gains = 14};
 
 /* Where each sequence's new tokens go. The expressions use variable 0 for the sequence. */
 typedef struct appending {
@@ -225,10 +210,8 @@ static pc_tensor *emit_present(pc_lower *l, const pc_tensor *past, const pc_tens
                        : pc_number(l->pool, pc_class_of(fresh->dtype), 0);
     pc_expr wanted = at->count ? pc_and(at->valid, pc_lt(place.at[2], at->count)) : at->valid;
     place.at[2] = pc_add(kept, place.at[2]);
-    pc_tensor *present = emit_append(l, pc_emit_map(l, fresh->dtype, &shape, old), fresh, place,
-                                     pc_and(wanted, pc_lt(place.at[2], room)));
-    pc_origin_of(l->state, present)->step->scatter.spare_is_unspecified = true;
-    return present;
+    return pc_emit_append(l, pc_emit_map(l, fresh->dtype, &shape, old), fresh, place,
+                          pc_and(wanted, pc_lt(place.at[2], room)));
 }
 
 /* How many of `length` positions a window's cache of `room` rows holds. It drops the oldest in groups. */
@@ -250,18 +233,18 @@ static pc_tensor *emit_window(pc_lower *l, const pc_tensor *longer, const pc_ten
 }
 
 static void lower_group_query_attention(pc_lower *l) {
-    refuse_inputs(l, CACHE_SCALES, CACHE_SCALES + 1, "a quantised cache");
-    refuse_attribute(l, "kv_cache_bit_width");
-    refuse_attribute(l, "qk_output");
+    pc_refuse_inputs(l, CACHE_SCALES, CACHE_SCALES + 1, "a quantised cache");
+    pc_refuse_attribute(l, "kv_cache_bit_width");
+    pc_refuse_attribute(l, "qk_output");
     pc_tensor *query = pc_with_rank(l, pc_float_input(l, 0), 3, 3, "the query");
     pc_heads h = pc_optional_input(l, 1)
-                     ? grouped_heads(l, query, pc_input_like(l, 1, query), pc_input_like(l, 2, query))
-                     : grouped_heads(l, query, NULL, NULL);
+                     ? pc_grouped_heads(l, query, pc_input_like(l, 1, query), pc_input_like(l, 2, query))
+                     : pc_grouped_heads(l, query, NULL, NULL);
     const pc_expr *dims = h.q->shape.dims, fresh = h.k->shape.dims[2];
     pc_require_that(l, pc_or(pc_eq(fresh, dims[2]), pc_eq(fresh, pc_int(l->pool, 0))),
                     "{} new keys fit neither {} queries nor a shared cache", fresh, dims[2]);
     appending at = read_lengths(l, h.q);
-    norm_and_rotate(l, &h, &group_query_places, token_position(l, &at, h.q));
+    pc_norm_and_rotate(l, &h, &pc_group_query_places, token_position(l, &at, h.q));
 
     pc_tensor *pasts[] = {past_of(l, PAST_KEYS, h.k), past_of(l, PAST_KEYS + 1, h.v)};
     int64_t window = pc_attr_int(l, "local_window_size", -1);
@@ -286,169 +269,20 @@ static void lower_group_query_attention(pc_lower *l) {
                    : caches[i]);
     }
 
-    attending a = start_attention(l, &h, &group_query_places, keys);
+    pc_attending a = pc_start_attention(l, &h, &pc_group_query_places, keys);
     pc_expr key = a.scores.index.at[3];
-    a.attention->k = operand(l, caches[0], PC_INDEX(a.batch, a.shared_head, key, a.feature));
-    a.attention->v = operand(l, caches[1], PC_INDEX(a.batch, a.shared_head, key, a.channel));
+    a.attention->k = pc_operand_at(l->plan, caches[0], PC_INDEX(a.batch, a.shared_head, key, a.feature));
+    a.attention->v = pc_operand_at(l->plan, caches[1], PC_INDEX(a.batch, a.shared_head, key, a.channel));
     if (slides) { /* the bias counts keys from the start of the sequence */
         a.scores.shape.dims[3] = at.total;
         a.scores.index.at[3] = pc_clamp(pc_add(key, pc_sub(at.start, kept)), pc_like(key, 0), pc_addi(at.total, -1));
     }
     pc_bias_scores(l, &a.scores, BIAS);
-    look_back_from(l, &a, causal ? pc_add(kept, a.query) : pc_addi(at.end, -1));
-    pc_output(l, 0, finish_attention(l, &a, query->dtype, &PC_SHAPE(dims[0], dims[2], pc_mul(dims[1], dims[3]))));
-}
-
-/* ---- Pages ---- */
-
-/* A flat axis of tokens, in which each sequence has one run. */
-typedef struct paging {
-    pc_tensor *positions;   /* [tokens]: in their sequences */
-    pc_tensor *first_pages; /* [tokens]: where their sequences' entries start in `pages` */
-    pc_tensor *pages;       /* of any shape */
-    pc_tensor *starts;      /* [runs + 1]: the first token of each run */
-    pc_expr context;        /* a dim: no sequence is longer */
-    pc_tensor *slots;       /* [tokens]: where to store them, or -1; NULL where the pages decide */
-} paging;
-
-static pc_expr page_of(pc_lower *l, const paging *p, pc_expr token, pc_expr number) {
-    pc_expr entry = pc_add(pc_at(l, p->first_pages, PC_INDEX(token)), number);
-    pc_expr last = pc_addi(pc_shape_elements(l->pool, &p->pages->shape), -1);
-    return pc_at_offset(l, p->pages, pc_clamp(entry, pc_int(l->pool, 0), last));
-}
-
-/* Gives the cache, [pages, rows of a page, heads, width], with the new rows in it. */
-static pc_tensor *emit_paged_append(pc_lower *l, int input, const pc_tensor *fresh, const paging *p) {
-    pc_tensor *cache = pc_with_rank(l, pc_float_input(l, input), 4, 4, "the cache");
-    const pc_expr *dims = fresh->shape.dims;
-    pc_expr rows = cache->shape.dims[1], slots = pc_mul(cache->shape.dims[0], rows);
-    pc_with_shape(l, cache, PC_SHAPE(cache->shape.dims[0], rows, dims[1], dims[3]), "the cache");
-    if (pc_static_dim(l, rows) < 1)
-        pc_invalid(l, "the cache's pages are empty");
-    pc_index i = pc_vars(&fresh->shape);
-    pc_expr position = pc_at(l, p->positions, PC_INDEX(i.at[2]));
-    pc_expr slot = p->slots
-                       ? pc_at(l, p->slots, PC_INDEX(i.at[2]))
-                       : pc_add(pc_mul(page_of(l, p, i.at[2], pc_div(position, rows)), rows), pc_mod(position, rows));
-    pc_expr wanted = pc_and(pc_within(slot, slots), pc_within(position, p->context));
-    return emit_append(l, cache, fresh, PC_INDEX(pc_div(slot, rows), pc_mod(slot, rows), i.at[1], i.at[3]), wanted);
-}
-
-/* The inputs 0 to 2 may have any shape that starts with the tokens, and so has the result. */
-static void lower_paged(pc_lower *l, const input_places *places, const paging *p) {
-    pc_tensor *query = pc_with_rank(l, pc_float_input(l, 0), 2, 3, "the query"), *parts[3] = {0};
-    pc_expr tokens = query->shape.dims[0], one = pc_int(l->pool, 1), zero = pc_int(l->pool, 0);
-    for (int i = 0; i < (pc_optional_input(l, 1) ? 3 : 1); i++) {
-        pc_tensor *x = pc_with_rank(l, pc_input_like(l, i, query), 2, 3, "a key or value");
-        pc_require_equal(l, x->shape.dims[0], tokens, "the numbers of tokens");
-        parts[i] =
-            pc_emit_reshape(l, x, &PC_SHAPE(one, tokens, pc_shape_product(l->pool, &x->shape, 1, x->shape.rank)));
-    }
-    pc_heads h = grouped_heads(l, parts[0], parts[1], parts[2]);
-    norm_and_rotate(l, &h, places, pc_at(l, p->positions, PC_INDEX(pc_var(1, tokens))));
-    pc_tensor *keys = emit_paged_append(l, PAST_KEYS, h.k, p), *values = emit_paged_append(l, PAST_KEYS + 1, h.v, p);
-    pc_with_shape(l, values, keys->shape, "the cache of values");
-    if (values->dtype != keys->dtype || pc_class_of(keys->dtype) != pc_class_of(query->dtype))
-        pc_invalid(l, "the caches' types do not suit each other and the query's");
-    pc_expr pages = keys->shape.dims[0], rows = keys->shape.dims[1];
-    pc_require_that(
-        l, pc_or(pc_eq(tokens, zero), pc_lt(zero, pc_min(pages, pc_shape_elements(l->pool, &p->pages->shape)))),
-        "there are tokens, but no pages");
-    pc_output(l, 1, keys);
-    pc_output(l, 2, values);
-
-    h.q = pc_emit_cast(l, h.q, keys->dtype);
-    attending a = start_attention(l, &h, places, p->context);
-    pc_expr slot = pc_var(PC_VAR_KEY, pc_mul(pages, rows));
-    pc_index row = PC_INDEX(pc_div(slot, rows), pc_mod(slot, rows), a.shared_head, a.feature);
-    a.attention->k = operand(l, keys, row);
-    row.at[3] = a.channel;
-    a.attention->v = operand(l, values, row);
-    a.attention->page_size = rows->value.i;
-    pc_expr page = page_of(l, p, a.query, pc_var(PC_VAR_PAGE, pc_ceil_div(p->context, rows)));
-    a.attention->page = pc_clamp(page, zero, pc_addi(pages, -1));
-    a.attention->runs = pc_addi(p->starts->shape.dims[0], -1);
-    a.attention->run_start = pc_at(l, p->starts, PC_INDEX(pc_var(PC_VAR_RUN, p->starts->shape.dims[0])));
-    look_back_from(l, &a, pc_at(l, p->positions, PC_INDEX(a.query)));
-    pc_shape shape = query->shape;
-    shape.dims[shape.rank - 1] = pc_mul(h.q->shape.dims[1], h.q->shape.dims[3]);
-    if (shape.rank == 3)
-        pc_require_equal(l, shape.dims[1], one, "the query's second axis and 1");
-    pc_output(l, 0, finish_attention(l, &a, query->dtype, &shape));
-}
-
-/* Ascending from 0 to `tokens`, whatever the caller gave. */
-static pc_tensor *emit_starts(pc_lower *l, const pc_tensor *given, pc_expr tokens) {
-    pc_expr count = given->shape.dims[0], run = pc_var(0, count), other = pc_reduce_var(count), zero = pc_like(run, 0);
-    pc_expr earlier = pc_at_if(l, given, PC_INDEX(other), pc_and(pc_lt(zero, other), pc_le(other, run)));
-    pc_expr start = pc_min(pc_reduce(PC_MAXIMUM, other, earlier), tokens);
-    return pc_emit_map(l, PRECAST_INT64, &given->shape, pc_select(pc_eq(run, pc_addi(count, -1)), tokens, start));
-}
-
-/* Fails the run where a token's position has no room, or a page that it reads is not in the cache. */
-static pc_expr checked_position(pc_lower *l, const paging *p, pc_expr position, const pc_tensor *cache) {
-    const pc_shape *tokens = &p->first_pages->shape;
-    pc_expr rows = cache->shape.dims[1], number = pc_reduce_var(p->pages->shape.dims[1]);
-    int64_t window = pc_attr_int(l, "local_window_size", -1);
-    pc_expr is_read = pc_le(pc_mul(number, rows), position);
-    if (window > 0 && window < PC_MAX_DIM)
-        is_read = pc_and(is_read, pc_lt(pc_addi(position, 1 - window), pc_mul(pc_addi(number, 1), rows)));
-    pc_expr is_there = pc_within(page_of(l, p, pc_vars(tokens).at[0], number), cache->shape.dims[0]);
-    pc_expr usable =
-        pc_and(pc_reduce(PC_AND, number, pc_or(pc_not(is_read), is_there)), pc_within(position, p->context));
-    pc_expr none = pc_int(l->pool, -1),
-            checked = pc_position(l, pc_select(usable, position, none), p->context, tokens, false);
-    return pc_select(usable, checked, pc_sub(none, checked));
-}
-
-static void lower_paged_attention(pc_lower *l) {
-    enum { STARTS = 5, PAST_LENGTHS, TABLE, SLOTS = 10, SCALES = 14 };
-    refuse_inputs(l, SCALES, SCALES + 1, "a quantised cache");
-    refuse_attribute(l, "rotary_offset");
-    if (PC_CHOICE(l, "kv_cache_layout", "SEPARATE", "LATENT") || !pc_attr_int(l, "is_causal", 1))
-        pc_unsupported(l, "a latent cache, and attention that is not causal, are not supported");
-    pc_shape tokens = PC_SHAPE(pc_with_rank(l, pc_float_input(l, 0), 2, 2, "the query")->shape.dims[0]);
-    pc_tensor *cache = pc_with_rank(l, pc_float_input(l, PAST_KEYS), 4, 4, "the cache");
-    paging p = {.pages = pc_with_rank(l, pc_integer_input(l, TABLE), 2, 2, "the block table")};
-    pc_expr runs = p.pages->shape.dims[0], width = p.pages->shape.dims[1], zero = pc_int(l->pool, 0);
-    pc_require_that(l, pc_or(pc_eq(tokens.dims[0], zero), pc_lt(zero, runs)), "there are tokens, but no sequences");
-    pc_tensor *lengths = pc_with_shape(l, pc_integer_input(l, PAST_LENGTHS), PC_SHAPE(runs), "the past lengths");
-    pc_tensor *starts =
-        pc_with_shape(l, pc_integer_input(l, STARTS), PC_SHAPE(pc_addi(runs, 1)), "the running lengths");
-    p.starts = emit_starts(l, starts, tokens.dims[0]);
-    p.context = pc_mul(width, cache->shape.dims[1]);
-    if (pc_optional_input(l, SLOTS))
-        p.slots = pc_with_shape(l, pc_integer_input(l, SLOTS), tokens, "the slots");
-
-    pc_index token = pc_vars(&tokens);
-    pc_expr other = pc_reduce_var(runs);
-    pc_expr has_ended = pc_le(pc_at(l, p.starts, PC_INDEX(pc_addi(other, 1))), token.at[0]);
-    pc_tensor *owners = pc_emit_map(l, PRECAST_INT64, &tokens, pc_reduce(PC_ADD, other, pc_cast(PC_INT, has_ended)));
-    pc_index run = PC_INDEX(pc_clamp(pc_at(l, owners, token), zero, pc_addi(runs, -1)));
-    p.first_pages = pc_emit_map(l, PRECAST_INT64, &tokens, pc_mul(run.at[0], width));
-    pc_expr position = pc_add(pc_at(l, lengths, run), pc_sub(token.at[0], pc_at(l, p.starts, run)));
-    p.positions = pc_emit_map(l, PRECAST_INT64, &tokens, checked_position(l, &p, position, cache));
-    lower_paged(l, &(input_places){.cosines = 8, .sink = 11, .gains = 12}, &p);
-}
-
-/* GroupQueryAttention over pages, as a generator's build writes it. It trusts the tables to be in order, but stays
- * inside its tensors whatever they hold. */
-static void lower_generator_attention(pc_lower *l) {
-    enum { POSITIONS = 5, FIRST_PAGES = 6, PAGES = 9, STARTS = 10 };
-    pc_shape tokens = PC_SHAPE(pc_with_rank(l, pc_float_input(l, 0), 2, 3, "the query")->shape.dims[0]);
-    paging p = {.positions = pc_with_shape(l, pc_integer_input(l, POSITIONS), tokens, "the positions")};
-    p.first_pages = pc_with_shape(l, pc_integer_input(l, FIRST_PAGES), tokens, "the first pages");
-    p.pages = pc_integer_input(l, PAGES);
-    p.starts = pc_with_rank(l, pc_integer_input(l, STARTS), 1, 1, "the starts");
-    p.context = pc_int(l->pool, pc_attr_count(l, "context_length", 0));
-    pc_require_that(l, pc_lt(pc_int(l->pool, 0), p.starts->shape.dims[0]), "the starts are empty");
-    lower_paged(l, &group_query_places, &p);
+    pc_look_back_from(l, &a, causal ? pc_add(kept, a.query) : pc_addi(at.end, -1));
+    pc_output(l, 0, pc_finish_attention(l, &a, query->dtype, &PC_SHAPE(dims[0], dims[2], pc_mul(dims[1], dims[3]))));
 }
 
 const pc_operator pc_cached_attention_operators[] = {
     {"GroupQueryAttention", lower_group_query_attention, 0, PC_MICROSOFT, "No quantised cache or `qk_output`."},
-    {"PagedAttention", lower_paged_attention, 0, PC_MICROSOFT,
-     "Causal only; no quantised or latent cache. Bind each cache as its own output to update it in place."},
-    {"GeneratorAttention", lower_generator_attention, 0, PC_OWN_DOMAIN, "Written by a generator's build."},
     {0},
 };

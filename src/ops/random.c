@@ -1,13 +1,13 @@
 /* Random operators. A number is a hash of a seed and the element's position, so kernels keep no state. The seed
  * is the run's: a symbol, which reaches a CUDA graph as sizes do. A node with its own takes only the run's number. */
-#include "ops/common.h"
+#include "ops/random.h"
 
 #include <math.h>
 
+#include "ops/common.h"
 #include "ops/lowering.h"
 
-/* SplitMix64's mixing function. */
-static pc_expr mixed(pc_expr x) {
+pc_expr pc_mix_bits(pc_expr x) {
     static const uint64_t factors[] = {0xbf58476d1ce4e5b9U, 0x94d049bb133111ebU, 1};
     static const int shifts[] = {30, 27, 31};
     for (int i = 0; i < PC_COUNT(shifts); i++)
@@ -33,18 +33,18 @@ static pc_expr run_seed(pc_lower *l) {
 static pc_expr key_of(pc_lower *l, bool integer_seed) {
     const pc_walk *walk = l->state->walk;
     if (!pc_attr(l, "seed", integer_seed ? PC_ATTRIBUTE_INTS : PC_ATTRIBUTE_FLOATS))
-        return mixed(pc_binary(PC_XOR, run_seed(l), pc_inner_occasion(walk->occasion, walk->next - 1, NULL)));
+        return pc_mix_bits(pc_binary(PC_XOR, run_seed(l), pc_inner_occasion(walk->occasion, walk->next - 1, NULL)));
     pc_expr seed = integer_seed ? pc_int(l->pool, pc_attr_int(l, "seed", 0))
                                 : pc_bits(PRECAST_FLOAT32, pc_number(l->pool, PC_F32, pc_attr_float(l, "seed", 0)));
-    pc_expr run = mixed(pc_and(run_seed(l), pc_int(l->pool, PC_RUN_NUMBER_MASK)));
-    return mixed(pc_binary(PC_XOR, pc_binary(PC_XOR, seed, run), walk->occasion));
+    pc_expr run = pc_mix_bits(pc_and(run_seed(l), pc_int(l->pool, PC_RUN_NUMBER_MASK)));
+    return pc_mix_bits(pc_binary(PC_XOR, pc_binary(PC_XOR, seed, run), walk->occasion));
 }
 
 /* 64 random bits for each element of a map with this shape. */
 static pc_expr random_bits(pc_lower *l, const pc_shape *shape, bool integer_seed) {
     pc_index index = pc_vars(shape);
     pc_expr position = pc_binary(PC_XOR, pc_ravel(l->pool, shape, index.at), key_of(l, integer_seed));
-    return mixed(mixed(pc_binary(PC_XOR, position, pc_int(l->pool, (int64_t)0x9e3779b97f4a7c15U))));
+    return pc_mix_bits(pc_mix_bits(pc_binary(PC_XOR, position, pc_int(l->pool, (int64_t)0x9e3779b97f4a7c15U))));
 }
 
 /* A number in [0, 1) from the top of the bits. */
@@ -82,7 +82,7 @@ static void lower_normal(pc_lower *l) {
     pc_class type = pc_class_of(dtype);
     pc_expr bits = random_bits(l, &shape, false);
     pc_expr radius = pc_unary(PC_SQRT, pc_scaled(pc_unary(PC_LOG1P, pc_neg(unit(type, bits))), -2));
-    pc_expr value = pc_mul(radius, pc_unary(PC_COS, pc_scaled(unit(type, mixed(bits)), 2 * M_PI)));
+    pc_expr value = pc_mul(radius, pc_unary(PC_COS, pc_scaled(unit(type, pc_mix_bits(bits)), 2 * M_PI)));
     value = pc_shifted(pc_scaled(value, pc_attr_float(l, "scale", 1)), pc_attr_float(l, "mean", 0));
     pc_output(l, 0, pc_emit_map(l, dtype, &shape, value));
 }

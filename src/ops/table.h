@@ -7,6 +7,7 @@
 /* NULL for an unknown operator. ONNX's own domain is "" or NULL. */
 /* The domain of the operators that Precast writes into a model itself. */
 #define PC_OWN_DOMAIN "ai.precast"
+#define PC_GENERATOR_NOTE "Written by a generator's build."
 
 const pc_operator *pc_find_operator(const char *domain, const char *name);
 /* Every operator, in no particular order; NULL past the end. */
@@ -25,11 +26,13 @@ extern const pc_operator pc_einsum_operators[];
 extern const pc_operator pc_feature_operators[];
 extern const pc_operator pc_gather_operators[];
 extern const pc_operator pc_linear_operators[];
+extern const pc_operator pc_generator_operators[];
 extern const pc_operator pc_loss_operators[];
 extern const pc_operator pc_matmul_operators[];
 extern const pc_operator pc_movement_operators[];
 extern const pc_operator pc_norm_operators[];
 extern const pc_operator pc_packed_operators[];
+extern const pc_operator pc_paged_attention_operators[];
 extern const pc_operator pc_pool_operators[];
 extern const pc_operator pc_quantize_operators[];
 extern const pc_operator pc_random_operators[];

@@ -71,6 +71,8 @@ static const option table[] = {
       "Operator types or node names whose float32 products do not round to TF32."}, LIST, FIELD(no_tf32)},
     {{"weight_inputs", PRECAST_OPTION_BUILD, "PATTERNS", "",
       "Initializers that become inputs, which each request then gives."}, LIST, FIELD(weight_inputs)},
+    {{"context_length", PRECAST_OPTION_BUILD, "N", "0",
+      "Builds a decoder for a generator, whose sequences have up to this many tokens."}, COUNT, FIELD(context_length)},
 
     {{"min_shapes", PRECAST_OPTION_HINT, "SHAPES", "",
       "The smallest input shapes to tune for, such as ids:1x8,mask:1x8."}, TEXT, FIELD(min_shapes)},

@@ -42,6 +42,7 @@ struct precast_options {
     pc_strings disable_passes;                  /* patterns; "*" leaves the plan unfused */
     pc_strings disable_tactics, prefer_tactics; /* patterns of tactic names */
     PC_VEC(precast_custom_op) custom_ops;       /* those of `plugins` too */
+    int context_length;                         /* of a generator; 0 for the model as it is */
     int plugin_op_count;                        /* those of `plugins` come last */
     pc_strings weight_inputs;                   /* patterns of initializers that become inputs */
 

@@ -7,6 +7,7 @@
 #include "backend/compiler.h"
 #include "base/log.h"
 #include "build/build.h"
+#include "build/generator_model.h"
 #include "build/independent_rows.h"
 #include "format/names.h"
 #include "ranges/range_text.h"
@@ -43,6 +44,8 @@ static void read_model(void *user) {
     pc_build_request *request = user;
     const pc_source *source = &request->source;
     request->model = pc_read_model(request->arena, source, request->options);
+    if (request->options->context_length)
+        request->model = pc_generator_model(request->arena, request->model, request->options);
     request->key = pc_key_of_model(request->arena, request->model, request->options);
 }
 

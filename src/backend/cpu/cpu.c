@@ -37,6 +37,8 @@ pc_cpu_kernel *pc_cpu_prepare_for(const pc_cpu_setup *setup, pc_plan *plan, cons
         return plain_kernel(isa, plan, step, pc_run_sort);
     case PC_STEP_COMPACT:
         return plain_kernel(isa, plan, step, pc_run_compact);
+    case PC_STEP_CUTOFF:
+        return plain_kernel(isa, plan, step, pc_run_cutoff);
     case PC_STEP_NMS:
         return plain_kernel(isa, plan, step, pc_run_nms);
     case PC_STEP_TREES:

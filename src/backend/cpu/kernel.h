@@ -31,6 +31,7 @@ pc_cpu_kernel *pc_prepare_attention(const pc_isa *isa, pc_plan *plan, const pc_s
 PC_MUST_USE pc_status pc_run_scan(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_sort(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_compact(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
+PC_MUST_USE pc_status pc_run_cutoff(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_nms(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 PC_MUST_USE pc_status pc_run_trees(const pc_cpu_kernel *kernel, const pc_cpu_call *call);
 

@@ -28,6 +28,7 @@ static const stage stages[] = {
     {"bounds", pc_bound_indices, true},
     /* These find their patterns while each operator is still a step of its own. */
     {"attention", pc_match_attention, true},
+    {"pages", pc_attend_to_pages},
     {"dead", pc_remove_dead},
     {"matmuls", pc_simplify_matmuls, true},
     {"codes", pc_keep_codes, true},

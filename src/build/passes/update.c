@@ -18,6 +18,15 @@ static bool reads(pc_pass *pass, pc_step *step, const pc_tensor *tensor) {
     return false;
 }
 
+/* Whether each point reads no more of the base than the element that it writes. */
+static bool reads_own_elements(pc_pass *pass, pc_step *scatter) {
+    const pc_store *store = scatter->stores.items;
+    pc_expr own = pc_access(pass, scatter->inputs.items[0], store->index, store->guard);
+    pc_step *rest = pc_step_clone(pass->plan, scatter);
+    rest->stores.items[0].value = pc_replace(store->value, own, pc_like(own, 0));
+    return !reads(pass, rest, scatter->inputs.items[0]);
+}
+
 /* ---- The base ---- */
 
 /* Has the base's writer store the result instead, if nothing needs the base after the scatter. */
@@ -154,15 +163,17 @@ static void update_block(pc_pass *pass, pc_block *block, void *from_floats) {
     for (int i = 0; i < block->steps.count; i++) {
         pc_step *step = block->steps.items[i];
         if (step->kind != PC_STEP_SCATTER || !step->scatter.distinct || !step->outputs.items[0]->shape.rank ||
-            reads(pass, step, step->inputs.items[0])) {
+            !reads_own_elements(pass, step)) {
             PC_PUSH(pass->arena, steps, step);
             continue;
         }
         update made = {take_over_base(pass, step), step};
         made.first = made.first ? made.first : copy_base(pass, step, &steps);
         pc_tensor *input = updated_input(pass, made.first, step);
-        if (input && !follows_floats(pass, from_floats, step->stores.items))
+        if (input && !reads(pass, step, step->inputs.items[0]) &&
+            !follows_floats(pass, from_floats, step->stores.items))
             skip_when_in_place(pass, made.first, input);
+        pc_redirect_reads(pass, step, step->inputs.items[0], step->outputs.items[0]);
         step->outputs.items[0]->in_parts = true;
         step->kind = PC_STEP_MAP;
         step->inputs.count = step->outputs.count = 0;

@@ -121,6 +121,7 @@ void pc_offer_scatter(pc_offer *offer);
 void pc_offer_scan(pc_offer *offer);
 void pc_offer_sort(pc_offer *offer);
 void pc_offer_compact(pc_offer *offer);
+void pc_offer_cutoff(pc_offer *offer);
 void pc_offer_nms(pc_offer *offer);
 void pc_offer_trees(pc_offer *offer);
 

@@ -24,6 +24,7 @@
     X(cuCtxPushCurrent, "cuCtxPushCurrent_v2")                                                                         \
     X(cuCtxPopCurrent, "cuCtxPopCurrent_v2")                                                                           \
     X(cuThreadExchangeStreamCaptureMode, "cuThreadExchangeStreamCaptureMode")                                          \
+    X(cuMemGetInfo, "cuMemGetInfo_v2")                                                                                 \
     X(cuMemAlloc, "cuMemAlloc_v2")                                                                                     \
     X(cuMemFree, "cuMemFree_v2")                                                                                       \
     X(cuMemHostAlloc, "cuMemHostAlloc")                                                                                \

@@ -19,6 +19,11 @@ static void release(pc_device *device, pc_memory_kind kind, void *address) {
         PC_CUDA_RELEASE(device, cuMemFree, pc_device_pointer(address));
 }
 
+static pc_status free_memory(pc_device *device, size_t *bytes) {
+    size_t total = 0;
+    return PC_CUDA(device, cuMemGetInfo, bytes, &total);
+}
+
 static pc_status reserve(pc_device *device, size_t size, void **address) {
     CUdeviceptr pointer = 0;
     PC_TRY(PC_CUDA(device, cuMemAddressReserve, &pointer, size, 0, 0, 0));
@@ -75,6 +80,7 @@ static pc_status map(pc_device *device, void *address, size_t size) {
 void pc_gpu_add_memory(pc_device *device) {
     device->allocate = allocate;
     device->release = release;
+    device->free_memory = free_memory;
     device->reserve = reserve;
     device->unreserve = unreserve;
     device->map = map;

@@ -40,6 +40,9 @@ static void offer_families(pc_offer *offer) {
     case PC_STEP_RECURRENT:
         pc_offer_recurrent(offer);
         break;
+    case PC_STEP_CUTOFF:
+        pc_offer_cutoff(offer);
+        break;
     case PC_STEP_NMS:
         pc_offer_nms(offer);
         break;

@@ -1,0 +1,24 @@
+/* A cache in pages, for the operators that use one and the pass that gives one to attention. */
+#ifndef PC_OPS_PAGING_H
+#define PC_OPS_PAGING_H
+
+#include "ir/plan.h"
+
+/* A flat axis of tokens, in which each sequence has one run. A cache is [pages, rows of a page, heads, width]. */
+typedef struct pc_paging {
+    pc_tensor *positions;   /* [tokens]: in their sequences */
+    pc_tensor *first_pages; /* [tokens]: where their sequences' entries start in `pages` */
+    pc_tensor *pages;       /* of any shape */
+    pc_tensor *starts;      /* [runs + 1]: the first token of each run */
+    pc_expr context;        /* a dim: no sequence is longer */
+    pc_tensor *slots;       /* [tokens]: the rows that take them, or -1; NULL where the pages decide */
+} pc_paging;
+
+/* The page with this number in a token's sequence, as the table has it. */
+pc_expr pc_page_of(pc_plan *plan, const pc_paging *paging, pc_expr token, pc_expr number);
+/* Gives an attention step its keys and values from the caches. Its queries are the tokens, and `shared_head` is the
+ * caches' head for its own. */
+void pc_attend_over_pages(pc_plan *plan, pc_step *step, pc_expr shared_head, const pc_tensor *keys,
+                          const pc_tensor *values, const pc_paging *paging);
+
+#endif
