@@ -49,7 +49,7 @@ struct cli_arguments {
 };
 
 extern const cli_command cli_run, cli_build, cli_bench, cli_explain, cli_ranges, cli_cache, cli_replay, cli_reduce,
-    cli_quantize, cli_serve, cli_doctor;
+    cli_quantize, cli_serve, cli_generate, cli_doctor;
 
 /* `words` follows the command's name. */
 cli_arguments cli_parse(const cli_command *command, int count, char **words);

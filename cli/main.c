@@ -6,8 +6,8 @@
 #include "cli.h"
 
 static const cli_command *const commands[] = {
-    &cli_run,   &cli_build,  &cli_bench,  &cli_explain, &cli_quantize, &cli_ranges,
-    &cli_cache, &cli_replay, &cli_reduce, &cli_serve,   &cli_doctor,
+    &cli_run,   &cli_build,  &cli_bench,  &cli_explain,  &cli_quantize, &cli_ranges,
+    &cli_cache, &cli_replay, &cli_reduce, &cli_generate, &cli_serve,    &cli_doctor,
 };
 
 enum { HELP_INDENT = 32, HELP_WIDTH = 100 };

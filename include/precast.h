@@ -529,6 +529,89 @@ PRECAST_CHECKED precast_status *precast_prepare(precast_context *context, const 
 /* Gives back the context's working memory and graphs. */
 PRECAST_CHECKED precast_status *precast_trim(precast_context *context);
 
+/* ---- Generators ------------------------------------------------------------------------------ */
+
+/* Generates tokens for many requests at once, on a thread of its own. Any thread may call these functions, until one
+ * frees the generator. docs/generation.md has the design. */
+typedef struct precast_generator precast_generator;
+
+/* A 0 takes the default for the device. */
+typedef struct precast_generator_setup {
+    size_t size;
+    int32_t max_sequences;   /* that run at one time; further requests wait */
+    int32_t max_step_tokens; /* in one step; a longer prompt goes in chunks */
+    int64_t cache_tokens;    /* the cache's room; by default from the free memory */
+} precast_generator_setup;
+
+/* `engine` is a decoder that was opened with the option `context_length`. The generator keeps it alive. `setup` may be
+ * NULL. */
+PRECAST_CHECKED precast_status *precast_generator_create(precast_engine *engine, const precast_generator_setup *setup,
+                                                         precast_generator **generator);
+/* Ends the requests that are left. */
+PRECAST_API void precast_generator_free(precast_generator *generator);
+
+#define PRECAST_MAX_TOP_LOGPROBS 20
+
+/* Zeros, but for `size` and the prompt, ask for the most likely tokens up to the end of the context. */
+typedef struct precast_request {
+    size_t size;
+    const int32_t *prompt;
+    size_t prompt_length;
+    int32_t max_new_tokens;
+    const int32_t *end_tokens;
+    size_t end_token_count;
+
+    float temperature;
+    int32_t top_k; /* applied before `top_p` */
+    float top_p;
+    bool has_seed; /* otherwise each request draws one */
+    uint64_t seed;
+
+    float repetition_penalty;                  /* a factor, for the prompt's and the generated tokens */
+    float presence_penalty, frequency_penalty; /* terms, for the generated tokens */
+    const int32_t *biased_tokens;
+    const float *biases; /* added to their logits */
+    size_t bias_count;
+
+    bool logprobs;        /* of each chosen token, after penalties and biases, and before the temperature */
+    int32_t top_logprobs; /* with `logprobs`: also of this many of the most likely */
+} precast_request;
+
+/* Copies the requests, and gives each an id. If one is invalid, none is added. */
+PRECAST_CHECKED precast_status *precast_generator_add(precast_generator *generator, const precast_request *requests,
+                                                      size_t count, int64_t *ids);
+/* Ends a request after the step under way, and frees its pages. One that has ended is no error. */
+PRECAST_CHECKED precast_status *precast_generator_cancel(precast_generator *generator, int64_t request);
+
+typedef enum precast_finish {
+    PRECAST_UNFINISHED = 0,
+    PRECAST_FINISH_END_TOKEN = 1, /* this token is one of the request's end tokens */
+    PRECAST_FINISH_LENGTH = 2,    /* of `max_new_tokens`, or of the context */
+    PRECAST_FINISH_CANCELLED = 3,
+    PRECAST_FINISH_FAILED = 4 /* precast_generator_failure says why */
+} precast_finish;
+
+typedef struct precast_token {
+    int64_t request;
+    int32_t id;            /* -1 in the notice that a request was cancelled or has failed */
+    precast_finish finish; /* set in each request's last, and in no other */
+    int32_t reused_tokens; /* of the prompt, that were in the cache already */
+    float logprob;
+    int32_t top_count;
+    int32_t top_ids[PRECAST_MAX_TOP_LOGPROBS];
+    float top_logprobs[PRECAST_MAX_TOP_LOGPROBS];
+} precast_token;
+
+/* Takes the oldest tokens of all requests, up to `capacity`. If there is none, it first waits for up to `seconds`. */
+PRECAST_CHECKED precast_status *precast_generator_read(precast_generator *generator, double seconds,
+                                                       precast_token *tokens, size_t capacity, size_t *count);
+/* Why the last request that has failed did so; NULL if none has. */
+PRECAST_CHECKED precast_status *precast_generator_failure(precast_generator *generator);
+
+/* As for an engine: "generated_tokens", "cache_tokens_in_use" and others. */
+PRECAST_API const char *precast_generator_counter_name(size_t index);
+PRECAST_API int64_t precast_generator_counter(precast_generator *generator, const char *name);
+
 /* ---- Profiles -------------------------------------------------------------------------------- */
 
 /* Runs the bound request as precast_run does, and times its steps by running their kernels again. On a

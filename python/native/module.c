@@ -1,7 +1,7 @@
 /* The module, its errors and its log. */
 #include "native.h"
 
-PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type;
+PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type, *generator_type;
 
 void *keeper_new(PyTypeObject *type, PyObject *kept) {
     keeper *self = (keeper *)PyType_GenericAlloc(type, 0);
@@ -226,6 +226,7 @@ static PyMethodDef functions[] = {
     {"open_engine", engine_open, METH_VARARGS},
     {"build", engine_build, METH_VARARGS},
     {"quantize", quantize_model, METH_VARARGS},
+    {"create_generator", generator_create, METH_VARARGS},
     {"open_device", device_open, METH_VARARGS},
     {"from_array", value_from_array, METH_VARARGS},
     {"from_pointer", value_from_pointer, METH_VARARGS},
@@ -254,7 +255,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &options_class, &options_type) && add_type(module, &engine_class, &engine_type) &&
         add_type(module, &context_class, &context_type) && add_type(module, &value_class, &value_type) &&
-        add_type(module, &device_class, &device_type) &&
+        add_type(module, &device_class, &device_type) && add_type(module, &generator_class, &generator_type) &&
         PyModule_AddStringConstant(module, "version", precast_version()) == 0)
         return module;
     Py_XDECREF(module);

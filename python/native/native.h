@@ -40,8 +40,8 @@ typedef struct keeper_class {
     PyGetSetDef *attributes; /* may be NULL */
 } keeper_class;
 
-extern const keeper_class options_class, engine_class, context_class, value_class, device_class;
-extern PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type;
+extern const keeper_class options_class, engine_class, context_class, value_class, device_class, generator_class;
+extern PyTypeObject *options_type, *engine_type, *context_type, *value_type, *device_type, *generator_type;
 
 /* Zeroed. Takes over the reference to `kept`, which may be NULL. */
 void *keeper_new(PyTypeObject *type, PyObject *kept);
@@ -104,6 +104,7 @@ PyObject *engine_open(PyObject *module, PyObject *args);
 PyObject *engine_build(PyObject *module, PyObject *args);
 PyObject *quantize_model(PyObject *module, PyObject *args);
 PyObject *context_create(PyObject *engine, PyObject *unused);
+PyObject *generator_create(PyObject *module, PyObject *args);
 PyObject *device_open(PyObject *module, PyObject *args);
 /* None for NULL. */
 PyObject *device_wrap(precast_device *device);

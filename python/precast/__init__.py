@@ -24,6 +24,7 @@ from .errors import (
     OutOfRange,
     Unsupported,
 )
+from .generate import Generator
 from .log import set_default_logger_severity, set_default_logger_verbosity, set_log_callback
 from .options import (
     ExecutionMode,
@@ -55,6 +56,7 @@ __all__ = [
     "ExecutionMode",
     "ExecutionOrder",
     "FileError",
+    "Generator",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",

@@ -1,0 +1,181 @@
+"""A language model that serves many requests at once."""
+
+import dataclasses
+import math
+import os
+import queue
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import _native
+from ..errors import FileError, InvalidArgument
+from ..session import InferenceSession
+from .dispatch import Dispatcher
+from .folder import NEEDS_EXTRA, open_folder
+from .request import Listener, Reply, Request, Settings
+
+if TYPE_CHECKING:
+    from .text import Vocabulary
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+UNSTATED_CONTEXT = 2048
+ENGINE_MAGIC = b"\x89PRECAST"
+RANGE_OPTIONS = {"min_shapes", "opt_shapes", "max_shapes", "ranges"}
+# The tokens and the sampled rows of a step: one sequence, a batch of them, and a chunk of a prompt.
+HINTS = {"min_shapes": (1, 1), "opt_shapes": (16, 16), "max_shapes": (2048, 256)}
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], (Mapping, int, np.integer)))
+
+
+class Generator:
+    """Generates from an ONNX decoder, for any number of threads at once. All building happens here.
+
+    `model` is a folder with the decoder and its tokenizer, a file in one, or a repository of the Hugging Face Hub.
+    `model_file` picks among a folder's models, and may be an engine file. Further keywords are Precast's options.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        model_file: str | os.PathLike[str] | None = None,
+        context_length: int | None = None,
+        max_sequences: int = 0,
+        max_step_tokens: int = 0,
+        cache_tokens: int = 0,
+        **options: Any,
+    ) -> None:
+        self._folder = folder = open_folder(model, model_file)
+        with open(folder.model, "rb") as file:
+            is_engine = file.read(len(ENGINE_MAGIC)) == ENGINE_MAGIC
+        if str(context_length).isdecimal() and int(str(context_length)) > (folder.context_length or math.inf):
+            raise InvalidArgument(f"context_length is {context_length}, but the model's own is {folder.context_length}")
+        if context_length or not is_engine:
+            options["context_length"] = context_length or folder.context_length or UNSTATED_CONTEXT
+        if not is_engine and not RANGE_OPTIONS & options.keys():
+            options |= {
+                name: f"generator.tokens:{tokens},generator.rows:{rows}" for name, (tokens, rows) in HINTS.items()
+            }
+        self._session = InferenceSession(folder.model, **options)
+        native = _native.create_generator(self._session._pool.engine, max_sequences, max_step_tokens, cache_tokens)
+        self._open_dispatcher: Dispatcher | None = Dispatcher(native)
+        self._finalizer = weakref.finalize(self, self._open_dispatcher.close)
+        self.context_length: int = native.counters()["context_length"]
+
+    def close(self) -> None:
+        """Cancels the requests that are left, and frees the cache."""
+        self._finalizer()
+        self._open_dispatcher = None
+
+    def __enter__(self) -> "Generator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        if not self._open_dispatcher:
+            raise InvalidArgument("the generator is closed")
+        return self._open_dispatcher
+
+    # Text.
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self._folder.path / "tokenizer.json").is_file()
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        """The tokenizer, with `encode(text)` and `decode(tokens)`."""
+        if not self.has_tokenizer:
+            raise FileError(f"{self._folder.path} has no tokenizer.json, so the model takes and gives only token ids")
+        try:
+            from .text import Vocabulary
+        except ImportError as error:
+            raise ImportError(f"{NEEDS_EXTRA}: {error}") from error
+        return Vocabulary(self._folder.path)
+
+    def _tokens_of(self, prompt: Prompt, settings: Settings) -> Sequence[int]:
+        if isinstance(prompt, str):
+            return self.vocabulary.encode(prompt)
+        if not isinstance(prompt, (list, tuple, np.ndarray)):
+            raise InvalidArgument(
+                f"a prompt is text, a list of messages or a list of token ids, not a {type(prompt).__name__}"
+            )
+        items: Any = prompt
+        is_chat = len(items) > 0 and isinstance(items[0], Mapping)
+        return self.vocabulary.encode_chat(items, settings.template_variables) if is_chat else list(items)
+
+    def _settings(self, given: Mapping[str, Any]) -> Settings:
+        names = [field.name for field in dataclasses.fields(Settings)]
+        if unknown := [name for name in given if name not in names]:
+            raise InvalidArgument(f"there is no setting '{unknown[0]}'; there are {', '.join(names)}")
+        ends = self._folder.end_tokens or (self.vocabulary.end_tokens() if self.has_tokenizer else [])
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return Settings(**(self._folder.sampling | {"end_tokens": ends} | chosen))
+
+    # Generating.
+
+    def submit(self, prompts: Sequence[Prompt], listener: Listener | None = None, **settings: Any) -> list[Request]:
+        """Starts a request for each prompt, and returns at once. If one is invalid, none starts."""
+        chosen = self._settings(settings)
+        tokens = [self._tokens_of(prompt, chosen) for prompt in prompts]
+        for_library = [chosen.for_library(prompt) for prompt in tokens]
+        vocabulary = self.vocabulary if self.has_tokenizer or chosen.stop else None
+        requests = [
+            Request(prompt, chosen, vocabulary.start_decoding(prompt) if vocabulary else None, listener)
+            for prompt in tokens
+        ]
+        self._dispatcher.add(requests, for_library)
+        return requests
+
+    def generate(self, prompts: Sequence[Prompt] | Prompt, **settings: Any) -> list[Reply]:
+        """A reply for each prompt, which is text, messages or token ids. A lone prompt counts as a list of one."""
+        given: Any = prompts
+        requests = self.submit([given] if _is_one_prompt(given) else given, **settings)
+        try:
+            return [request.result() for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
+
+    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[str]:
+        """The reply's text, piece by piece. Dropping or closing the iterator ends the request."""
+        pieces: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
+        self.vocabulary  # noqa: B018 (a missing tokenizer is reported now)
+        (request,) = self.submit([prompt], lambda own, text: pieces.put((text, own.reply.finish_reason)), **settings)
+        iterator = self._pieces(request, pieces)
+        weakref.finalize(iterator, request.cancel)
+        return iterator
+
+    def _pieces(self, request: Request, pieces: "queue.SimpleQueue[tuple[str, str | None]]") -> Iterator[str]:
+        try:
+            reason = None
+            while not reason:
+                text, reason = pieces.get()
+                if text:
+                    yield text
+            request.result()
+        finally:
+            request.cancel()
+
+    # The engine.
+
+    def stats(self) -> dict[str, int]:
+        """The engine's counters, and the generator's."""
+        return self._session.stats() | self._dispatcher.native.counters()
+
+    def explain(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `InferenceSession.explain`, for the plan of one step."""
+        return self._session.explain(*arguments, **keywords)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the engine file, which `model_file` takes."""
+        self._session.save(path)

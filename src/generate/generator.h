@@ -1,0 +1,45 @@
+/* A generator: a thread that plans and runs steps, and the queues between it and the callers. */
+#ifndef PC_GENERATE_GENERATOR_H
+#define PC_GENERATE_GENERATOR_H
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#include "generate/stepper.h"
+
+typedef struct pc_generator_counters {
+    int64_t requests, prompt_tokens, reused_tokens, generated_tokens, steps, preemptions;
+    int64_t running, waiting, cache_tokens_in_use, cache_tokens, context_length;
+} pc_generator_counters;
+
+struct precast_generator {
+    /* The thread's own once it has started. */
+    pc_arena arena;
+    pc_stepper *stepper;
+    pc_stepper_sizes sizes;
+    pc_scheduler scheduler;
+    pc_batch batches[2]; /* by slot */
+    int failures;        /* since the last step that gave a token */
+
+    pthread_t thread;
+    pid_t process; /* that has the thread; 0 before it starts */
+
+    /* Under the lock. The thread holds that but for while it starts a step or waits for one, so the scheduler's lists
+     * are under it too. */
+    pthread_mutex_t lock;
+    pthread_cond_t has_work, has_tokens;
+    bool stopping;
+    int64_t last_id;
+    pc_sequence_list arrivals;
+    pc_arena queue_arena;
+    PC_VEC(int64_t) cancelled;
+    PC_VEC(precast_token) tokens;
+    int tokens_read;
+    pc_status failure; /* the last that ended requests */
+    pc_generator_counters counters;
+};
+
+/* The body of the thread. */
+void *pc_generate(void *generator);
+
+#endif

@@ -1,0 +1,188 @@
+/* A generator's thread. On a GPU it starts each step before it waits for the one before, so the device never waits for
+ * the host. */
+#include <string.h>
+
+#include "build/generator_model.h"
+#include "generate/generator.h"
+
+/* After a failure the cache is rebuilt and the step tried again, which an overflow's wide plan needs. */
+enum { MOST_ATTEMPTS = 2 };
+
+/* ---- Tokens for the callers ---- */
+
+typedef struct announcement {
+    precast_generator *generator;
+    const precast_token *token;
+} announcement;
+
+static void push(void *user) {
+    const announcement *a = user;
+    PC_PUSH(&a->generator->queue_arena, a->generator->tokens, *a->token);
+}
+
+/* With no memory for the queue, it waits until the callers have read some of it. */
+static void announce(precast_generator *g, const pc_sequence *s, precast_token token) {
+    token.request = s->id;
+    token.reused_tokens = PC_MAX(s->reused, 0);
+    for (pc_status status; (status = pc_catch(push, &(announcement){g, &token})) && !g->stopping;) {
+        precast_status_free(status);
+        pthread_cond_broadcast(&g->has_tokens);
+        pthread_cond_wait(&g->has_work, &g->lock);
+    }
+}
+
+static void end_sequence(precast_generator *g, pc_sequence *s, precast_finish finish) {
+    announce(g, s, (precast_token){.id = -1, .finish = finish});
+    pc_finish_sequence(&g->scheduler, s);
+}
+
+static precast_finish finish_after(const pc_sequence *s, int32_t token) {
+    for (size_t i = 0; i < s->request.end_token_count; i++)
+        if (s->request.end_tokens[i] == token)
+            return PRECAST_FINISH_END_TOKEN;
+    return s->length == s->most ? PRECAST_FINISH_LENGTH : PRECAST_UNFINISHED;
+}
+
+static void take_token(precast_generator *g, pc_sequence *s, const pc_step_results *results, ptrdiff_t row) {
+    precast_token token = {.id = results->choices[row]};
+    s->tokens[s->length++] = token.id;
+    token.finish = finish_after(s, token.id);
+    if (s->request.logprobs) {
+        token.logprob = results->log_probabilities[row];
+        token.top_count = PC_MIN(s->request.top_logprobs, g->sizes.best);
+        memcpy(token.top_ids, results->best_tokens + row * g->sizes.best, (size_t)token.top_count * sizeof(int32_t));
+        memcpy(token.top_logprobs, results->best_log_probabilities + row * g->sizes.best,
+               (size_t)token.top_count * sizeof(float));
+    }
+    announce(g, s, token);
+    g->counters.generated_tokens++;
+    g->failures = 0;
+    if (token.finish)
+        pc_finish_sequence(&g->scheduler, s);
+}
+
+/* With NULL for `results`, the step has come to nothing. */
+static void settle(precast_generator *g, pc_batch *batch, const pc_step_results *results) {
+    for (int row = 0; row < batch->rows; row++) {
+        pc_sequence *s = batch->runs[batch->sampled[row]].sequence;
+        s->awaited--;
+        if (s->finished && !s->awaited)
+            pc_sequence_free(s);
+        else if (!s->finished && results)
+            take_token(g, s, results, row);
+    }
+    batch->rows = batch->tokens = 0;
+}
+
+/* ---- Requests from the callers ---- */
+
+static pc_sequence *find(const pc_sequence_list *list, int64_t id) {
+    pc_sequence *s = list->first;
+    while (s && s->id != id)
+        s = s->next;
+    return s;
+}
+
+static void take_requests(precast_generator *g) {
+    for (pc_sequence *s; (s = g->arrivals.first);) {
+        pc_list_remove(&g->arrivals, s);
+        pc_list_insert(&g->scheduler.waiting, s, NULL);
+    }
+    while (g->cancelled.count) {
+        int64_t id = g->cancelled.items[--g->cancelled.count];
+        pc_sequence *s = find(&g->scheduler.running, id);
+        s = s ? s : find(&g->scheduler.waiting, id);
+        if (s)
+            end_sequence(g, s, PRECAST_FINISH_CANCELLED);
+    }
+}
+
+static void publish(precast_generator *g) {
+    const pc_scheduler *s = &g->scheduler;
+    g->counters.reused_tokens = s->reused_tokens;
+    g->counters.preemptions = s->preemptions;
+    g->counters.running = s->running.count;
+    g->counters.waiting = s->waiting.count + g->arrivals.count;
+    g->counters.cache_tokens_in_use = (int64_t)(s->pages.count - s->pages.idle) * PC_PAGE_TOKENS;
+    if (g->tokens.count > g->tokens_read)
+        pthread_cond_broadcast(&g->has_tokens);
+}
+
+/* ---- Steps ---- */
+
+static pc_status start(precast_generator *g, int slot, bool *may_look_ahead) {
+    g->counters.steps++;
+    pthread_mutex_unlock(&g->lock);
+    pc_status status = pc_start_step(g->stepper, slot, &g->batches[slot], may_look_ahead);
+    pthread_mutex_lock(&g->lock);
+    return status;
+}
+
+static pc_status collect(precast_generator *g, int slot) {
+    if (!g->batches[slot].tokens)
+        return NULL;
+    pc_step_results results;
+    pthread_mutex_unlock(&g->lock);
+    pc_status status = pc_collect_step(g->stepper, slot, &results);
+    pthread_mutex_lock(&g->lock);
+    if (!status)
+        settle(g, &g->batches[slot], &results);
+    publish(g);
+    return status;
+}
+
+/* The step in the other slot may be under way. */
+static pc_status advance(precast_generator *g, int slot) {
+    bool may_look_ahead = true;
+    pc_plan_batch(&g->scheduler, &g->batches[slot]);
+    if (g->batches[slot].tokens)
+        PC_TRY(start(g, slot, &may_look_ahead));
+    PC_TRY(collect(g, !slot));
+    return may_look_ahead ? NULL : collect(g, slot);
+}
+
+static void drop_steps(precast_generator *g) {
+    pc_abandon_steps(g->stepper);
+    for (int slot = 0; slot < 2; slot++)
+        settle(g, &g->batches[slot], NULL);
+}
+
+/* Requests that wait are not touched. */
+static void recover(precast_generator *g, pc_status failure) {
+    drop_steps(g);
+    if (++g->failures < MOST_ATTEMPTS) {
+        precast_status_free(failure);
+    } else {
+        precast_status_free(g->failure);
+        g->failure = failure;
+        g->failures = 0;
+        while (g->scheduler.running.first)
+            end_sequence(g, g->scheduler.running.first, PRECAST_FINISH_FAILED);
+    }
+    pc_restart_sequences(&g->scheduler);
+}
+
+void *pc_generate(void *generator) {
+    precast_generator *g = generator;
+    pc_scheduler *scheduler = &g->scheduler;
+    pthread_mutex_lock(&g->lock);
+    for (int slot = 0; !g->stopping; slot = !slot) {
+        take_requests(g);
+        publish(g);
+        pc_status failure = NULL;
+        if (scheduler->waiting.count || scheduler->running.count || g->batches[!slot].tokens)
+            failure = advance(g, slot);
+        else
+            pthread_cond_wait(&g->has_work, &g->lock);
+        if (failure)
+            recover(g, failure);
+    }
+    drop_steps(g);
+    take_requests(g);
+    while (scheduler->running.first || scheduler->waiting.first)
+        end_sequence(g, scheduler->running.first ? scheduler->running.first : scheduler->waiting.first,
+                     PRECAST_FINISH_CANCELLED);
+    publish(g);
+    pthread_mutex_unlock(&g->lock);
+    return NULL;
+}

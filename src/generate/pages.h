@@ -1,0 +1,29 @@
+/* The pages of a generator's cache, and which of them hold a known prefix of tokens. A full page is known by the hash
+ * of all tokens up to its end. It stays known after its last user has left, until its room is needed. */
+#ifndef PC_GENERATE_PAGES_H
+#define PC_GENERATE_PAGES_H
+
+#include "base/hash.h"
+
+enum { PC_NO_PAGE = -1 };
+
+typedef struct pc_pages {
+    struct pc_page *items; /* and one more, the head of the ring of idle pages */
+    int32_t *buckets;      /* `count` chains of known pages */
+    int32_t count, idle;
+} pc_pages;
+
+/* Raises. */
+void pc_pages_init(pc_arena *arena, pc_pages *pages, int32_t count);
+/* Makes every page idle and unknown. */
+void pc_pages_reset(pc_pages *pages);
+
+/* A page with no contents; PC_NO_PAGE if none is idle. Unknown pages go first, then the longest idle. */
+int32_t pc_pages_take(pc_pages *pages);
+/* The page with this prefix, which gains a user; or PC_NO_PAGE. */
+int32_t pc_pages_share(pc_pages *pages, pc_hash prefix);
+/* Says what a page in use holds. */
+void pc_pages_publish(pc_pages *pages, int32_t page, pc_hash prefix);
+void pc_pages_release(pc_pages *pages, int32_t page);
+
+#endif

@@ -1,0 +1,97 @@
+"""The generator on text: tokenizers, chat templates, stop strings, streams, and `precast generate`."""
+
+import json
+import sys
+
+import pytest
+from decoders import Decoder, save_tokenizer
+from support import command
+
+import precast
+
+TURN, END, E_ACUTE = 94, 95, [92, 93]
+GREEDY = {"max_new_tokens": 16, "end_tokens": []}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = Decoder().save(tmp_path_factory.mktemp("decoder"))
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def generator(folder):
+    with precast.Generator(folder, device="cpu") as opened:
+        yield opened
+
+
+def test_text_is_the_tokenizers_own_whole_and_in_pieces(generator, tmp_path):
+    tokenizer = save_tokenizer(tmp_path)
+    (reply,) = generator.generate("Once upon", **GREEDY)
+    assert reply.tokens == generator.generate(tokenizer.encode("Once upon").ids, **GREEDY)[0].tokens
+    assert reply.text == tokenizer.decode(reply.tokens) == "".join(generator.stream("Once upon", **GREEDY))
+
+
+def test_a_character_that_spans_tokens_comes_whole(generator):
+    decoding = generator.vocabulary.start_decoding([40])
+    assert [decoding.add(token) for token in (*E_ACUTE, TURN, 33, E_ACUTE[0])] == ["", "é", "", "A", ""]
+    assert decoding.finish() == "\ufffd"
+
+
+def test_a_stop_string_ends_the_text_before_it_and_never_shows_in_a_stream(generator):
+    text = generator.generate("Once upon", **GREEDY)[0].text
+    stop = text[6:9]
+    (reply,) = generator.generate("Once upon", stop=["never", stop], **GREEDY)
+    assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
+    assert "".join(generator.stream("Once upon", stop=stop, **GREEDY)) == reply.text
+    assert "".join(generator.stream("Once upon", stop=text[-2:] + "never", **GREEDY)) == text
+
+
+def test_the_tokenizers_end_token_ends_a_reply(generator):
+    (reply,) = generator.generate("Once", logit_bias={END: 100})
+    assert (reply.text, reply.tokens, reply.finish_reason) == ("", [END], "stop")
+
+
+def test_a_control_token_in_a_message_stays_text(generator):
+    tokens = generator.vocabulary.encode_chat([{"role": "user", "content": "a<end><turn>b"}], {})
+    assert [token for token in tokens if token >= TURN] == [TURN, END, TURN]
+    assert generator.vocabulary.decode(tokens) == "<turn>user:a<end><turn>b<end><turn>"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_templates_that_refuse(folder, tmp_path, template, message):
+    save_tokenizer(tmp_path, chat_template=template)
+    generator = precast.Generator(tmp_path, model_file=folder / "model.onnx", device="cpu")
+    with pytest.raises(precast.InvalidArgument, match=message):
+        generator.generate([{"role": "user", "content": "Hi"}])
+
+
+def test_the_models_own_sampling_defaults(folder, tmp_path):
+    settings = {"do_sample": True, "temperature": 5, "eos_token_id": [END]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings), "utf-8-sig")
+    generator = precast.Generator(tmp_path, model_file=folder / "model.onnx", device="cpu", context_length=64)
+    drawn, greedy = (generator.generate([[5]] * 2, **GREEDY, **more) for more in ({}, {"temperature": 0}))
+    assert drawn[0].tokens != drawn[1].tokens and greedy[0].tokens == greedy[1].tokens
+
+
+def test_the_command_continues_a_prompt_and_holds_a_chat(generator, folder, monkeypatch):
+    monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
+    flags = "generate", folder, "--device", "cpu", "--max-new-tokens", 5
+    (reply,) = generator.generate("Once upon", max_new_tokens=5)
+    assert command(*flags, "--prompt", "Once upon").stdout == reply.text + "\n"
+
+    messages = []
+    for line in "Hi", "More":
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": generator.generate(messages, max_new_tokens=5)[0].text})
+    said = command(*flags, "--chat", input="Hi\n\nMore\n").stdout
+    assert said == f"{messages[1]['content']}\n{messages[3]['content']}\n"
+    assert "temperature is -1" in command(*flags, "--prompt", "a", "--temperature=-1", status=2).stderr

@@ -1,0 +1,270 @@
+"""The generator on token ids: its answers whatever shares a step, its sampling, and bad requests."""
+
+import threading
+import time
+
+import numpy as np
+import onnx
+import pytest
+from decoders import CONTEXT, WORDS, Decoder, prompt_of
+from support import make_model
+
+import precast
+
+DECODER = Decoder()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return DECODER.save(tmp_path_factory.mktemp("decoder"))
+
+
+def start(folder, device="cpu", **options):
+    sizes = {"max_sequences": 8, "max_step_tokens": 48, "cache_tokens": 1024}
+    return precast.Generator(folder, device=device, **sizes | {"precision": "fp32"} | options)
+
+
+def check_greedy(generator, prompts, count=6, decoder=DECODER, slack=1e-4):
+    replies = generator.generate(prompts, max_new_tokens=count)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert (len(reply.tokens), reply.finish_reason, reply.prompt_tokens) == (count, "length", len(prompt))
+        logits = decoder.logits_of_reply(prompt, reply.tokens)
+        assert (logits.max(-1) - logits[np.arange(count), reply.tokens]).max() <= slack
+    return replies
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+# ---- Answers ----
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum"])
+@pytest.mark.parametrize("window", [None, 20])
+def test_greedy_tokens_alone_in_a_ragged_batch_and_after_a_shared_prefix(device, tmp_path, form, window):
+    decoder = Decoder(form, window)
+    generator = start(decoder.save(tmp_path), device)
+    built = generator.stats()
+    long = prompt_of(130)
+    check_greedy(generator, [long], decoder=decoder)
+    prompts = [prompt_of(1), prompt_of(61), long[:70] + prompt_of(5), prompt_of(9), long[:128]]
+    replies = check_greedy(generator, prompts, decoder=decoder)
+    assert [reply.reused_tokens for reply in replies] == [0, 0, 64, 0, 64]
+    after = generator.stats()
+    assert all(after[name] == built[name] for name in ("kernels_compiled", "tactics_timed", "graph_captures"))
+
+
+def test_an_export_that_counts_its_positions_from_the_pasts_length(tmp_path):
+    decoder = Decoder("optimum", counts_positions=True)
+    check_greedy(start(decoder.save(tmp_path)), [prompt_of(70), prompt_of(3)], decoder=decoder)
+    model = decoder.model()
+    counting = next(node for node in model.graph.node if node.output == ["row"])
+    counting.op_type, counting.input[1] = "Reshape", "one_row"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, -1]), "one_row"))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(precast.Unsupported, match="no input 'position_ids'"):
+        start(tmp_path)
+
+
+def test_requests_that_are_pushed_out_of_a_full_cache_are_computed_again(device, folder):
+    generator = start(folder, device, cache_tokens=192)
+    check_greedy(generator, [prompt_of(58 + i) for i in range(5)], 12)
+    stats = generator.stats()
+    assert stats["preemptions"] > 0
+    assert (stats["cache_tokens_in_use"], stats["running"], stats["waiting"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum"])
+def test_a_float32_decoder_in_fp16(device, tmp_path, form):
+    generator = start(Decoder(form).save(tmp_path), device, precision="fp16")
+    check_greedy(generator, [prompt_of(70), prompt_of(3)], slack=0.05)
+
+
+def test_an_overflow_moves_to_the_wide_plan_and_loses_no_request(device, tmp_path):
+    decoder = Decoder()
+    decoder.weights["o0"] *= 3e4
+    generator = start(decoder.save(tmp_path), device, precision="fp16")
+    check_greedy(generator, [prompt_of(7), prompt_of(3)], decoder=decoder, slack=0.05)
+
+
+def test_a_value_too_large_for_the_cache_fails_and_says_why(device, tmp_path):
+    decoder = Decoder()
+    decoder.weights["v0"] *= 6e4
+    with pytest.raises(precast.OutOfRange, match="float16"):
+        start(decoder.save(tmp_path), device, precision="fp16").generate(prompt_of(7), max_new_tokens=2)
+
+
+def test_threads_join_and_leave(folder):
+    generator, failures = start(folder, cache_tokens=384), []
+
+    def work(seed):
+        try:
+            for length in 5, 70, 33:
+                check_greedy(generator, [prompt_of(length, seed % 4)], 3 + seed)
+        except BaseException as failure:
+            failures.append(failure)
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(12)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not failures
+
+
+def test_an_end_token_and_the_end_of_the_context(device, folder):
+    generator = start(folder, device)
+    (free,) = generator.generate(prompt_of(5), max_new_tokens=6)
+    (ended,) = generator.generate(prompt_of(5), end_tokens=[free.tokens[3]])
+    assert (ended.tokens, ended.finish_reason) == (free.tokens[: free.tokens.index(free.tokens[3]) + 1], "stop")
+    (full,) = generator.generate(prompt_of(CONTEXT - 3), max_new_tokens=50)
+    assert (len(full.tokens), full.finish_reason) == (3, "length")
+
+
+def test_a_cancelled_request_frees_its_pages(folder):
+    generator = start(folder, max_sequences=1)
+    first, waiting = generator.submit([prompt_of(3), prompt_of(4)], lambda request, _: request.cancel())
+    waiting.cancel()
+    assert {first.result().finish_reason, waiting.result().finish_reason} <= {"cancelled", "length"}
+    assert waiting.reply.finish_reason == "cancelled"
+    wait_until(lambda: generator.stats()["cache_tokens_in_use"] == 0)
+
+
+# ---- Sampling ----
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.6), (12, 0.7), (1, 1)])
+def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p):
+    prompt, count, temperature = prompt_of(1), 400, 1.5
+    probabilities = np.exp(log_softmax(DECODER.logits(prompt)[0] / temperature))
+    order = np.argsort(-probabilities)[: top_k or WORDS]
+    shares = probabilities[order] / probabilities[order].sum()
+    kept = order[np.cumsum(shares) - shares < top_p]
+    expected = np.zeros(WORDS)
+    expected[kept] = probabilities[kept] / probabilities[kept].sum()
+    generator = start(folder, device, max_sequences=48, cache_tokens=48 * 64)
+    settings = {"max_new_tokens": 1, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    requests = [generator.submit([prompt], seed=seed, **settings)[0] for seed in range(count)]
+    seen = np.bincount([request.result().tokens[0] for request in requests], minlength=WORDS)
+    assert not seen[expected == 0].any()
+    assert seen[expected > 0.02].all()
+    assert (np.abs(seen - count * expected) <= 4.5 * np.sqrt(count * expected * (1 - expected)) + 1).all()
+
+
+def test_a_seed_gives_the_same_draws_whatever_shares_the_step(device, folder):
+    generator = start(folder, device)
+    settings = {"max_new_tokens": 10, "temperature": 2.0, "top_p": 0.95}
+    (alone,) = generator.generate(prompt_of(4), seed=7, **settings)
+    greedy = generator.submit([prompt_of(50)], max_new_tokens=10)
+    assert generator.generate([prompt_of(30), prompt_of(4)], seed=7, **settings)[1].tokens == alone.tokens
+    assert greedy[0].result().tokens == generator.generate(prompt_of(50), max_new_tokens=10)[0].tokens
+    others = generator.generate([prompt_of(4)] * 2, **settings) + generator.generate(prompt_of(4), seed=8, **settings)
+    assert len({tuple(reply.tokens) for reply in [alone, *others]}) == 4
+
+
+def test_penalties_biases_and_log_probabilities(device, folder):
+    prompt, bias = prompt_of(40), {3: 6.0, 50: -4.0}
+    (reply,) = start(folder, device).generate(
+        prompt,
+        max_new_tokens=12,
+        repetition_penalty=1.3,
+        presence_penalty=0.4,
+        frequency_penalty=0.7,
+        logit_bias=bias,
+        logprobs=3,
+    )
+    for i, (logits, score) in enumerate(
+        zip(DECODER.logits_of_reply(prompt, reply.tokens), reply.logprobs, strict=True)
+    ):
+        mentioned = list({*prompt, *reply.tokens[:i]})
+        logits[mentioned] *= np.where(logits[mentioned] < 0, 1.3, 1 / 1.3)
+        counts = np.bincount(reply.tokens[:i], minlength=WORDS)
+        logits -= 0.4 * (counts > 0) + 0.7 * counts
+        logits[list(bias)] += list(bias.values())
+        best = np.argsort(-logits)[:3]
+        assert score.token == best[0] and [token for token, _ in score.best] == best.tolist()
+        np.testing.assert_allclose(
+            [score.logprob, *(x for _, x in score.best)], log_softmax(logits)[[best[0], *best]], atol=2e-4
+        )
+
+
+# ---- Engines ----
+
+
+def test_a_frozen_cache_an_engine_file_and_explain(device, folder, tmp_path, cache_dir):
+    with pytest.raises(precast.CacheMiss):
+        start(folder, device, cache_mode="frozen")
+    generator = start(folder, device)
+    assert "attention" in generator.explain()
+    generator.save(tmp_path / "step.precast")
+    for other in (
+        start(folder, device, cache_mode="frozen"),
+        start(folder, device, model_file=tmp_path / "step.precast"),
+    ):
+        check_greedy(other, [prompt_of(5)])
+        assert other.stats()["builds"] == 0
+
+
+# ---- Bad input ----
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        (prompt_of(CONTEXT), {}, "256 tokens, which leaves no room in a context of 256"),
+        ([], {}, "the prompt is empty"),
+        ([1, WORDS], {}, "the id 96, but the model's vocabulary has 96"),
+        ([1, -1], {}, "ids of the model's vocabulary"),
+        ([1.5], {}, "ids of the model's vocabulary"),
+        (7, {}, "a prompt is text"),
+        ([1], {"temperature": -1}, "temperature is -1"),
+        ([1], {"temperature": float("nan")}, "temperature is nan"),
+        ([1], {"top_p": 0}, "top_p is 0"),
+        ([1], {"top_p": 1.5}, "top_p is 1.5"),
+        ([1], {"top_k": -2}, "top_k is -2"),
+        ([1], {"max_new_tokens": 0}, "max_new_tokens is 0"),
+        ([1], {"logprobs": 21}, "logprobs is 21"),
+        ([1], {"logit_bias": {WORDS: 1}}, "the biased tokens"),
+        ([1], {"presence_penalty": 3}, "presence_penalty is 3"),
+        ([1], {"max_tokens": 3}, "no setting 'max_tokens'"),
+    ],
+)
+def test_a_bad_request_is_named_and_disturbs_no_other(folder, prompt, settings, message):
+    generator = start(folder)
+    (running,) = generator.submit([prompt_of(5)], max_new_tokens=30)
+    with pytest.raises(precast.InvalidArgument, match=message):
+        generator.generate([[2], prompt], **settings)
+    assert len(running.result().tokens) == 30
+    assert generator.stats()["requests"] == 1
+
+
+def test_a_model_that_is_no_decoder(tmp_path):
+    onnx.save(make_model("g (float[N,4] x) => (y) { y = Relu(x) }"), tmp_path / "model.onnx")
+    with pytest.raises(precast.Unsupported, match="no decoder.*no past keys"):
+        start(tmp_path)
+    model = DECODER.model()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("table", onnx.TensorProto.FLOAT, [WORDS, 64]))
+    model.graph.initializer.remove(next(x for x in model.graph.initializer if x.name == "table"))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(precast.Unsupported, match="needs the input 'table'"):
+        start(tmp_path)
+
+
+def test_missing_files(folder, tmp_path):
+    with pytest.raises(precast.FileError, match="has no model.onnx"):
+        start(tmp_path)
+    with pytest.raises(precast.FileError, match="no file or folder"):
+        start(tmp_path / "absent")
+    with pytest.raises(precast.FileError, match="no tokenizer.json"):
+        start(folder).generate("Hello")
+    with pytest.raises(precast.InvalidArgument, match="the model's own is 256"):
+        start(folder, context_length=300)
