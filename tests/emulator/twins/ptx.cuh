@@ -81,6 +81,13 @@ inline unsigned largest_rounding_step(unsigned largest, unsigned rounded, float 
                               __builtin_fmaxf(before.y, rounding_step((unsigned short)(rounded >> 16), high)));
 }
 
+template <bool SIGNED> inline unsigned floats_to_int8_pair(float low, float high, unsigned above) {
+    const auto code = [](float x) {
+        return x != x ? 0 : (int)fminf(fmaxf(rintf(x), SIGNED ? -128 : 0), SIGNED ? 127 : 255) & 0xff;
+    };
+    return above << 16 | code(high) << 8 | code(low);
+}
+
 inline float minimum(float a, float b) {
     return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b;
 }

@@ -116,6 +116,30 @@ __device__ __forceinline__ unsigned largest_rounding_step(unsigned largest, unsi
     return largest;
 }
 
+// ---- 8-bit codes: conversions round to nearest even and saturate, and the first element is in the low byte ----
+
+// The two go below the low half of `above`. NaN gives 0.
+template <bool SIGNED> __device__ __forceinline__ unsigned floats_to_int8_pair(float low, float high, unsigned above) {
+    const int first = __float2int_rn(low), second = __float2int_rn(high);
+    if constexpr (SIGNED)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
+    else
+        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(above) : "r"(first), "r"(second));
+    return above;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define CONVERTS_TO_FP8 1
+template <bool E4M3> __device__ __forceinline__ unsigned short floats_to_fp8_pair(float low, float high) {
+    unsigned short bits;
+    if constexpr (E4M3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+    else
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+    return bits;
+}
+#endif
+
 // ---- Maths ----
 
 // These two give NaN if either argument is.
