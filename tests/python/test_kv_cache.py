@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graphs import labels_of
 from onnx import helper
 from support import assert_close, make_model, open_session, random, reference
 
@@ -196,6 +197,49 @@ def test_attention_over_a_cache_that_tensor_scatter_writes(place):
         k, v = (feeds[name][row, :, : start + 2].transpose(1, 0, 2) for name in CACHES.values())
         y = outputs["y"][row].transpose(1, 0, 2).reshape(2, -1)
         np.testing.assert_allclose(y, attend(feeds["q"][row].transpose(1, 0, 2), k, v), atol=1e-5)
+
+
+def static_cache(tokens, mask_type, layers=2, room=300):
+    """As transformers has it: an index_copy into each cache, and a mask over all their room."""
+    caches = {f"next_{part}{i}": f"past_{part}{i}" for i in range(layers) for part in "kv"}
+    inputs = ", ".join(f"float[B,2,{room},16] {name}" for name in caches.values())
+    nodes = "".join(
+        f"""next_k{i} = ScatterElements<axis=2>(past_k{i}, places, k)
+            next_v{i} = ScatterElements<axis=2>(past_v{i}, places, v)
+            y{i + 1} = Attention(y{i}, next_k{i}, next_v{i}, mask)"""
+        for i in range(layers)
+    )
+    text = f"""g (float[B,4,{tokens},16] y0, float[B,2,{tokens},16] k, float[B,2,{tokens},16] v, int64[{tokens},1] at,
+                  {mask_type}[B,1,{tokens},{room}] mask, {inputs}) => (y{layers}, {", ".join(caches)}) {{
+        shape = Shape(k) places = Expand(at, shape) {nodes}
+    }}"""
+    feeds = {"y0": random(2, 4, tokens, 16), "k": random(2, 2, tokens, 16), "v": random(2, 2, tokens, 16, seed=1)}
+    feeds |= {name: random(2, 2, room, 16, seed=i) for i, name in enumerate(caches.values())}
+    return make_model(text, 23), feeds | {"at": 40 + np.arange(tokens)[:, None]}, caches
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, np.finfo(np.float32).min])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_attention_ends_where_a_mask_says_that_a_static_cache_does(place, tokens, hidden):
+    model, feeds, caches = static_cache(tokens, "bool" if hidden is False else "float")
+    seen = (np.arange(300) <= feeds["at"]) & (np.arange(300) >= np.array([0, 9])[:, None, None, None])
+    feeds["mask"] = seen if hidden is False else np.where(seen, np.float32(0), np.float32(hidden))
+    expected = reference(model, feeds)[0]
+    for name in caches.values():
+        feeds[name][:, :, 40 + tokens :] = np.nan  # which shows if it is read
+    session = open_session(model, place)
+    assert_close(run_in_place(session, place, feeds, caches)["y2"], expected)
+    if tokens == 1:
+        assert [labels_of(session).count(label) for label in ("reduce", "scatter", "attention")] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e31, -1e4])
+def test_a_row_that_its_mask_hides_wholly_is_as_without_that_end(device, hidden):
+    model, feeds, _ = static_cache(3, "float", layers=1)
+    feeds["mask"] = np.where(np.arange(300) <= feeds["at"], 0, np.full((2, 1, 1, 1), hidden)).astype(np.float32)
+    feeds["mask"][0, 0, 1] = feeds["mask"][1] = hidden
+    found, expected = (open_session(model, device, disable_passes=off).run(None, feeds) for off in ("", "filled"))
+    assert_close(found, expected, atol=1e-3 if hidden == -1e4 else 1e-5)
 
 
 def test_a_scatter_of_rows_in_place_lets_the_last_write_win(place):

@@ -106,6 +106,7 @@ void pc_match_attention(pc_pass *pass);
 /* For the CPU. A GPU's kernels find the ranges themselves. */
 void pc_range_keys(pc_pass *pass);
 void pc_attend_to_pages(pc_pass *pass);
+void pc_find_filled_keys(pc_pass *pass);
 void pc_simplify_matmuls(pc_pass *pass);
 void pc_fuse_affine(pc_pass *pass);
 void pc_scale_weights(pc_pass *pass);

@@ -61,6 +61,7 @@ static const stage stages[] = {
     {"precision", pc_set_precision},
     {"operands", pc_stride_operands, true},
     {"dead", pc_remove_dead},
+    {"filled", pc_find_filled_keys, true},
     {"stores", pc_add_stores, true},
     {"norms", pc_defer_norms, true},
     {"shuffles", pc_store_shuffled, true},

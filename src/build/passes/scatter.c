@@ -64,6 +64,15 @@ static bool updates_state(pc_pass *pass, const pc_step *step) {
            pc_usage_of(pass, step->outputs.items[0])->result;
 }
 
+/* Whether an element's index tells the point that writes it, as when a cache gains one token. */
+static bool writes_each_once(const pc_step *step) {
+    const pc_store *store = &step->stores.items[0];
+    uint64_t told = 0;
+    for (int axis = 0; axis < store->tensor->shape.rank; axis++)
+        told |= store->index[axis]->op == PC_VAR ? store->index[axis]->vars : 0;
+    return !(pc_domain_mask(&step->domain) & ~told);
+}
+
 static void keep_last_writes(pc_pass *pass, pc_step *step, const split *s, const pc_tensor *numbers) {
     pc_store *store = &step->stores.items[0];
     pc_index at = pc_index_of_domain(&step->domain), row = {0}, source = {0};
@@ -79,7 +88,10 @@ static void keep_last_writes(pc_pass *pass, pc_step *step, const split *s, const
 static void invert(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
     split s = {0};
-    if (step->kind != PC_STEP_SCATTER || step->scatter.distinct || !split_axes(step, &s))
+    if (step->kind != PC_STEP_SCATTER)
+        return;
+    step->scatter.distinct |= step->scatter.combine == PC_CONST && updates_state(pass, step) && writes_each_once(step);
+    if (step->scatter.distinct || !split_axes(step, &s))
         return;
     pc_tensor *numbers = scatter_numbers(pass, step, &s, before);
     if (updates_state(pass, step)) {
