@@ -100,7 +100,7 @@ precast_status *precast_poll(precast_context *context) {
     PC_TRY(check_idle(context));
     for (int i = 0; context->device && i < PC_FLAGS; i++)
         if (((volatile int32_t *)context->fault)[i])
-            return pc_wait_for_requests(context);
+            return precast_wait(context);
     return NULL;
 }
 

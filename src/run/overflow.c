@@ -1,5 +1,5 @@
 /* What follows when a value does not fit a tensor that precision=fp16 has narrowed: the engine moves to its wide plan
- * for good, and the run goes again there if nothing has yet come of its wrong results. */
+ * for as long as it has these weights, and the run goes again there if nothing has yet come of its wrong results. */
 #include "base/log.h"
 #include "run/context.h"
 

@@ -260,7 +260,7 @@ static pc_status admit(precast_context *context, bool wait) {
     if (context->runner->has_wide_plan) {
         pc_notice_overflow(context);
         context->shapes_changed =
-            context->shapes_changed || (may_overflow(context) && atomic_load(context->runner->widened));
+            context->shapes_changed || may_overflow(context) == atomic_load(context->runner->widened);
     }
     if (context->shapes_changed)
         PC_TRY(pc_choose_frame(context, context->given, &context->frame));

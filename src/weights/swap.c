@@ -230,6 +230,8 @@ static void commit_on_host(const swap *s) {
         made->arena = old;
     }
     s->holdings->privacy = pc_join_privacy(s->holdings->privacy, s->given.privacy);
+    /* What overflowed was the old weights' doing. */
+    atomic_store(s->runner->widened, false);
     s->runner->gate->version++;
 }
 

@@ -4,6 +4,7 @@ import json
 
 import capi
 import numpy as np
+import onnx
 import pytest
 from capi import Context, Engine, fails, parse
 from graphs import Graph, plan_of
@@ -45,6 +46,16 @@ def test_the_engine_warns_once_and_stays_wide(device, log):
     mended = open_session(model, device, precision="fp16", keep_fp32="sum")
     assert relative_error(mended.run(None, {"x": x})[0], reference(model, {"x": x})[0]) < 2e-2
     assert mended.stats()["wide_runs"] == 0
+
+
+def test_new_weights_start_in_float16_again(device):
+    mild, wild, feed = residual_block(0.1), residual_block(30), {"x": random(5, 64)}
+    session = open_session(mild, device, precision="fp16")
+    for model, wide_runs in [(wild, 1), (mild, 1), (wild, 2)]:
+        tensors = onnx.load_from_string(model).graph.initializer
+        session.update_weights({tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors})
+        assert relative_error(session.run(None, feed)[0], reference(model, feed)[0]) < 2e-2
+        assert session.stats()["wide_runs"] == wide_runs
 
 
 def test_the_wide_plan_has_no_weights_of_its_own(device):
