@@ -2,8 +2,8 @@
 
 python weights.py FOLDER [build] [swap] [traffic] [share] [MODEL...]
 
-The first four use BERT in fp16; `traffic=SECONDS` stops early. For each MODEL, such as resnet50, a frozen
-swap is compared with a fresh build.
+The first four use BERT in fp16; `traffic=SECONDS` stops early. Each MODEL, such as resnet50, is built with zero biases
+and unit norms; a frozen swap of all its weights is then compared with a fresh build. That also runs without a GPU.
 """
 
 import ctypes
@@ -43,7 +43,7 @@ def resident_bytes() -> int:
 
 
 def open_session(path: Path, **options: Any) -> precast.InferenceSession:
-    return precast.InferenceSession(path, device="cuda", precision="fp16", tuning_seconds=0, **options)
+    return precast.InferenceSession(path, precision="fp16", tuning_seconds=0, **options)
 
 
 def sample(folder: Path, name: str) -> Weights:
@@ -64,6 +64,11 @@ def tuned(weights: Weights, seed: int) -> Weights:
         new = old * (1 + change) if old.flat[:1000].any() else change / 4
         moved[name] = new.astype(old.dtype)
     return moved
+
+
+def untrained(weights: Weights) -> Weights:
+    """Zeros for the biases, and ones for the norms' gains."""
+    return {name: np.full_like(old, old.min() > 0) for name, old in weights.items() if old.ndim == 1 and old.size > 4}
 
 
 def write_with(model: onnx.ModelProto, weights: Weights, path: Path) -> Path:
@@ -179,12 +184,14 @@ class Bert:
 
 
 def compare_with_build(folder: Path, name: str) -> None:
-    path, feed = folder / f"{name}.onnx", sample(folder, name)
-    model = onnx.load(path)
-    new = tuned(learned_weights(model), 1)
+    feed, model = sample(folder, name), onnx.load(folder / f"{name}.onnx")
+    old = learned_weights(model)
+    path = write_with(model, untrained(old), folder / f"{name}.untrained.onnx")
     before = open_session(path).run(None, feed)
     session = open_session(path, cache_mode="frozen")
-    session.update_weights(on_device(new))
+    # A detector's anchors and scales are not learned.
+    new = tuned({key: array for key, array in old.items() if array.size > 4}, 1)
+    session.update_weights(on_device(new) if len(session.get_providers()) > 1 else new)
     expected = open_session(write_with(model, new, folder / f"{name}.tuned.onnx")).run(None, feed)
     errors = [compare.error(name, found, expected) for found in (session.run(None, feed), before)]
     print(f"{name}: {errors[0]:.1e} from a fresh build after the swap, and {errors[1]:.1e} before")

@@ -90,8 +90,20 @@ pc_hash pc_hash_unnamed(const pc_graph *graph, const pc_named *named) {
 
 /* ---- Which are hidden from the build ---- */
 
-/* A layer with one output has a bias of one element, which training changes like any other. */
-static void find_lone_biases(void *user, const pc_graph *graph) {
+/* The input at which a node takes a bias of int32, or -1. */
+static int quantised_bias_of(const pc_node *node) {
+    static const struct {
+        const char *op_type;
+        int input;
+    } places[] = {{"DequantizeLinear", 0}, {"QGemm", 6}, {"QLinearConv", 8}};
+    for (int i = 0; i < PC_COUNT(places); i++)
+        if (!strcmp(node->op_type, places[i].op_type))
+            return places[i].input;
+    return -1;
+}
+
+/* A bias may look like a scalar, or a quantised one like a shape, and training changes it like any other. */
+static void find_biases(void *user, const pc_graph *graph) {
     pc_table *biases = user, products = {.arena = biases->arena};
     for (int i = 0; i < graph->nodes.count; i++) {
         const pc_node *node = graph->nodes.items[i];
@@ -100,8 +112,9 @@ static void find_lone_biases(void *user, const pc_graph *graph) {
         bool follows_product = !strcmp(node->op_type, "Add") && node->inputs.count == 2 &&
                                (pc_table_get_text(&products, node->inputs.items[0]) ||
                                 pc_table_get_text(&products, node->inputs.items[1]));
-        for (int j = 0; (is_layer || follows_product) && j < node->inputs.count; j++)
-            pc_table_put_text(biases, node->inputs.items[j], node);
+        for (int j = 0; j < node->inputs.count; j++)
+            if (is_layer || follows_product || j == quantised_bias_of(node))
+                pc_table_put_text(biases, node->inputs.items[j], node);
         if (!strcmp(node->op_type, "MatMul") && node->outputs.count)
             pc_table_put_text(&products, node->outputs.items[0], node);
     }
@@ -111,8 +124,9 @@ static void find_lone_biases(void *user, const pc_graph *graph) {
 static bool must_be_seen(const pc_initializer *initializer, const pc_table *biases) {
     const precast_tensor *tensor = &initializer->tensor;
     int64_t count = pc_tensor_elements(tensor);
-    if (count == 1 && tensor->rank && pc_is_float(tensor->dtype))
-        return !pc_table_get_text(biases, initializer->name);
+    bool may_be_bias = tensor->rank && (pc_is_float(tensor->dtype) || tensor->dtype == PRECAST_INT32);
+    if (count && may_be_bias && pc_table_get_text(biases, initializer->name))
+        return false;
     bool may_be_shape =
         tensor->dtype == PRECAST_INT64 || tensor->dtype == PRECAST_INT32 || tensor->dtype == PRECAST_BOOL;
     return count <= (may_be_shape ? SHAPE_ELEMENTS : 1);
@@ -146,7 +160,7 @@ void pc_add_sources(pc_preparation *p, const pc_graph *graph, const pc_strings *
     pc_arena *arena = p->plan->arena;
     pc_named named = pc_named_initializers(arena, graph);
     pc_table biases = {.arena = arena};
-    each_graph(graph, find_lone_biases, &biases);
+    each_graph(graph, find_biases, &biases);
     for (int i = 0; i < values->count; i++)
         add_source(p, pc_table_get_text(&named.by_name, values->items[i]), i + 1, &biases);
     for (int i = 0; i < graph->outputs.count; i++)

@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
+import quantised
 from graphs import Graph, assert_near
 from small_workloads import WORKLOADS
 from support import ROOT, assert_close, command, make_model, open_session, random, reference
@@ -163,6 +164,18 @@ def test_a_frozen_swap_reaches_every_weight_of_the_benchmarks_models(workload):
         0,
         0,
     )
+
+
+@pytest.mark.parametrize("form", ["qdq", "operators"])
+def test_a_frozen_swap_reaches_quantised_weights_and_biases(device, form):
+    source, feeds = quantised.residual_net()
+    model = quantised.by_onnx_runtime(source, feeds, form, per_channel=True)
+    own = {name: value for name, value in weights_of(model).items() if value.size > 1 and "zero_point" not in name}
+    untrained = with_weights(model, {n: np.zeros_like(x) if x.dtype == np.int32 else x[::-1] for n, x in own.items()})
+    open_session(untrained, device)
+    session = open_session(untrained, device, cache_mode="frozen")
+    session.update_weights(own)
+    assert_near(session.run(None, feeds[0]), open_session(model, device).run(None, feeds[0]))
 
 
 def test_weights_are_listed_by_the_models_own_names(cache_dir, tmp_path):

@@ -52,7 +52,7 @@ pc_expr pc_element(const pc_pass *pass, const pc_tensor *tensor, const pc_expr *
 }
 
 /* The element at `offset` of a constant that is a fill or a range of small integers; otherwise NULL. A floating
- * weight never counts as one: zero biases and unit norms are what training changes. */
+ * weight never counts as one, nor one of int32 as a fill: zero biases and unit norms are what training changes. */
 static pc_expr regular_element(const pc_tensor *tensor, pc_expr offset) {
     enum { MAX_ELEMENTS = 1 << 14, MAX_VALUE = 1 << 20 };
     int64_t count = (int64_t)pc_typical_elements(&tensor->shape);
@@ -63,6 +63,8 @@ static pc_expr regular_element(const pc_tensor *tensor, pc_expr offset) {
     pc_scalar first = pc_load_scalar(tensor->dtype, data, 0);
     bool range = type == PC_INT && count > 2 && first.i >= 0 && first.i < MAX_VALUE &&
                  pc_load_scalar(tensor->dtype, data, 1).i == first.i + 1;
+    if (!range && tensor->weight && tensor->dtype == PRECAST_INT32)
+        return NULL;
     for (int64_t i = 1; i < count; i++)
         if (pc_load_scalar(tensor->dtype, data, i).i != first.i + range * i)
             return NULL;
