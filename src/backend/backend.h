@@ -159,6 +159,8 @@ struct pc_device {
                             pc_scalar *values);
     /* Calls foreign code, with the device current for the thread. */
     pc_status (*call)(pc_device *device, pc_status (*body)(void *user), void *user);
+    /* Has a thread of the driver's call `body` in stream order, also at each replay. It must not use the device. */
+    pc_status (*call_in_order)(pc_device *device, pc_stream *stream, void (*body)(void *user), void *user);
 
     /* Graphs. `record` calls `body`, whose work on the stream is recorded and does not run. */
     pc_status (*record)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,

@@ -103,6 +103,7 @@ void pc_context_free(precast_context *context) {
         precast_value_release(context->inputs[i].value);
     pc_drop_variants(context);
     pc_drop_counters(context);
+    pc_drop_redraws(context);
     pc_memory_free(context->memory);
     pc_device *device = context->device;
     if (context->own_stream) {

@@ -147,6 +147,8 @@ struct precast_context {
     int64_t seed;                    /* for random operators */
     uint64_t late_calls;             /* in this run; each has a seed of its own */
     bool seed_is_next;               /* it is for the run to come, not from the last */
+    struct pc_redraw *redraws;       /* what the caller's graphs draw new seeds with */
+    struct pc_redraw *first_redraw;  /* of the run that the caller is recording, or NULL */
     bool busy;
     atomic_bool cancelled;
     precast_heartbeat_fn *heartbeat; /* may be NULL */
@@ -220,7 +222,9 @@ PC_MUST_USE pc_status pc_repeat_request(precast_context *context, bool wait);
 PC_MUST_USE pc_status pc_prepare_request(precast_context *context, const precast_tensor *inputs);
 void pc_release_results(precast_context *context);
 void pc_release_staged_inputs(precast_context *context);
-/* The seed of the next run's random operators, unless it was set: new bits above the number of the run. */
+/* New bits above the number of the run. Any thread may call it. */
+int64_t pc_draw_seed(const pc_runner *runner);
+/* The seed of the next run's random operators, which is drawn unless it was set. */
 int64_t pc_next_seed(precast_context *context);
 void pc_set_next_seed(precast_context *context, int64_t seed);
 
@@ -312,6 +316,9 @@ PC_MUST_USE pc_status pc_variant_create(precast_context *context, const pc_stage
 PC_MUST_USE pc_status pc_variant_complete(precast_context *context, const pc_stage *stage, pc_variant *variant);
 void pc_variant_free(pc_variant *variant);
 void pc_drop_counters(precast_context *context);
+
+/* redraw.c */
+void pc_drop_redraws(precast_context *context);
 
 /* routes.c */
 /* The variant for the symbols as they stand. */

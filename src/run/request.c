@@ -197,14 +197,16 @@ static uint64_t bits_in_series(const char *random_seed, int64_t run) {
 }
 
 /* An engine's contexts count their runs together, so that threads do not repeat each other. */
+int64_t pc_draw_seed(const pc_runner *runner) {
+    int64_t run = atomic_fetch_add(runner->seeds_drawn, 1);
+    const char *random_seed = runner->options->random_seed;
+    uint64_t bits = random_seed ? bits_in_series(random_seed, run) : fresh_bits();
+    return ((int64_t)(bits >> 1) & ~PC_RUN_NUMBER_MASK) | (run & PC_RUN_NUMBER_MASK);
+}
+
 int64_t pc_next_seed(precast_context *context) {
-    const pc_runner *runner = context->runner;
-    if (runner->needs_seed && !context->seed_is_next) {
-        int64_t run = atomic_fetch_add(runner->seeds_drawn, 1);
-        const char *random_seed = runner->options->random_seed;
-        uint64_t bits = random_seed ? bits_in_series(random_seed, run) : fresh_bits();
-        pc_set_next_seed(context, ((int64_t)(bits >> 1) & ~PC_RUN_NUMBER_MASK) | (run & PC_RUN_NUMBER_MASK));
-    }
+    if (context->runner->needs_seed && !context->seed_is_next)
+        pc_set_next_seed(context, pc_draw_seed(context->runner));
     return context->seed;
 }
 
@@ -215,6 +217,7 @@ static void use_seed(precast_context *context) {
         frame->symbols[frame->routine->seed].i = seed;
     context->seed_is_next = false;
     context->late_calls = 0;
+    context->first_redraw = NULL;
 }
 
 /* ---- The run ---- */

@@ -1,6 +1,7 @@
 /* Modules: a kernel's source is compiled by clang++, with the twins in place of the PTX wrappers, into a
  * shared library that is kept under PRECAST_EMULATOR_CACHE. */
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
@@ -103,8 +104,8 @@ static bool build_library(const struct CUfunc_st *function, const char *stem, co
     // clang-format on
     pid_t child;
     int status = 0;
-    return !posix_spawnp(&child, command[0], NULL, NULL, command, environ) && waitpid(child, &status, 0) == child &&
-           !status && !rename(output, library);
+    return !posix_spawnp(&child, command[0], NULL, NULL, command, environ) &&
+           TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child && !status && !rename(output, library);
 }
 
 static bool load_library(CUfunction function) {

@@ -8,7 +8,7 @@
 
 enum { MOST_PARAMETERS = 512, MOST_PARAMETER_BYTES = 4096 };
 
-/* A launch with a copy of its arguments, a copy, or a fill. */
+/* A launch with a copy of its arguments, a copy, a fill, or a call on the host. */
 typedef struct work {
     struct work *next;
     grid launch;
@@ -16,6 +16,7 @@ typedef struct work {
     const void *from;
     size_t size;
     int byte;
+    CUhostFn function; /* is given `to` */
     void *arguments[];
 } work;
 
@@ -46,6 +47,8 @@ static CUgraph recording_of(CUstream stream) {
 static void perform(const work *item) {
     if (sticky_error)
         return;
+    if (item->function)
+        item->function(item->to);
     pthread_mutex_lock(&device_lock);
     if (item->launch.entry && !run_grid(&item->launch))
         sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -143,6 +146,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
     item->launch.entry = f->entry;
     item->launch.arguments = item->arguments;
     return enqueue(config->hStream, item);
+}
+
+CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData) {
+    work *item = calloc(1, sizeof *item);
+    *item = (work){.to = userData, .function = fn};
+    return enqueue(hStream, item);
 }
 
 /* ---- Streams and events ---- */

@@ -6,7 +6,9 @@ import json
 import numpy as np
 import onnx
 import pytest
+from capi import Context, Engine
 from support import command, make_model, open_session, python
+from test_graphs import Driver
 
 X = {"x": np.zeros(500, np.float32)}
 
@@ -122,6 +124,27 @@ def test_one_graph_draws_anew_at_each_replay(gpu):
     assert session.stats()["graph_captures"] == 1
     assert_independent([session.run(None, X)[0] for _ in range(4)])
     assert [session.stats()[name] for name in ("graph_captures", "graph_replays", "launches_direct")] == [1, 4, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"split_ops": "Add", "disable_passes": "*"}], ids=["one", "segments"])
+def test_a_callers_graph_goes_through_the_series_of_separate_runs(gpu, options):
+    nodes = "a = RandomNormalLike SEED (x) c = Add(a, x) d = RandomNormalLike SEED (x) b = Mul(c, d)"
+    model = drawing(f"g (float[N] x) => (float[N] a, float[N] b) {{ {nodes} }}", 7.0)
+    session = open_session(model, gpu, **options)
+    context = Context(Engine(model, gpu, **options))
+    x, *outputs = (context.device.upload(X["x"]) for _ in range(3))
+    with Driver(context.device) as driver:
+        context.call("context_set_stream", driver.stream)
+        context.bind(x)
+        for index, output in enumerate(outputs):
+            context.bind_output(index, output)
+        graph = driver.capture(lambda: context.call("enqueue"))
+        for _ in range(3):
+            driver.replay(graph)
+            context.call("wait")
+            np.testing.assert_array_equal([output.numpy() for output in outputs], session.run(None, X))
+        driver.call("cuGraphExecDestroy", graph)
+        context.close()
 
 
 def test_the_children_of_a_fork_draw_their_own(tmp_path):

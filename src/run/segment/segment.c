@@ -208,6 +208,8 @@ static pc_status launch(const pc_segment_run *run) {
     context->pending |= !context->in_capture;
     if (variant->launch_count)
         PC_TRY(write_block(context, variant));
+    if (variant->launch_count && context->in_capture)
+        PC_TRY(pc_capture_redraw(run));
     if (watched || context->in_capture || !wants_graph(run))
         return launch_directly(run, watched);
     if (!variant->recording && variant->launch_count >= LONG_GRAPH) {

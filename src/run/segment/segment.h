@@ -18,6 +18,8 @@ PC_MUST_USE pc_status pc_launch_task(const pc_segment_run *run, int position, pc
 PC_MUST_USE pc_status pc_record_tasks(const pc_segment_run *run, int count, bool ahead, pc_recording **recording);
 /* Runs one task on the CPU. The segment must have started. */
 PC_MUST_USE pc_status pc_compute_task(const pc_segment_run *run, int position);
+/* Has a caller's graph, whose capture has just written the block, draw new random numbers at each replay. */
+PC_MUST_USE pc_status pc_capture_redraw(const pc_segment_run *run);
 
 /* Times a segment that has just run. */
 PC_MUST_USE pc_status pc_profile_segment(const pc_segment_run *run);

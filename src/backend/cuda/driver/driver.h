@@ -63,6 +63,7 @@
     X(cuFuncGetAttribute, "cuFuncGetAttribute")                                                                        \
     X(cuFuncSetAttribute, "cuFuncSetAttribute")                                                                        \
     X(cuLaunchKernelEx, "cuLaunchKernelEx")                                                                            \
+    X(cuLaunchHostFunc, "cuLaunchHostFunc")                                                                            \
     X(cuTensorMapEncodeTiled, "cuTensorMapEncodeTiled")                                                                \
     X(cuTensorMapEncodeIm2col, "cuTensorMapEncodeIm2col")
 

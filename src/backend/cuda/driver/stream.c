@@ -49,6 +49,10 @@ static pc_status call(pc_device *device, pc_status (*body)(void *user), void *us
     return status;
 }
 
+static pc_status call_in_order(pc_device *device, pc_stream *stream, void (*body)(void *user), void *user) {
+    return PC_CUDA(device, cuLaunchHostFunc, (CUstream)stream, body, user);
+}
+
 /* ---- Events ---- */
 
 static pc_status create_event(pc_device *device, bool timed, pc_event **event) {
@@ -91,4 +95,5 @@ void pc_gpu_add_streams(pc_device *device) {
     device->follow = follow;
     device->elapsed = elapsed;
     device->call = call;
+    device->call_in_order = call_in_order;
 }
