@@ -197,6 +197,15 @@ def test_adding_zero_gives_zero_its_sign(device):
     assert open_session(text, device).run(None, {"x": np.float32([-0.0, 0])})[0].tolist() == [np.inf, np.inf]
 
 
+@pytest.mark.parametrize(("left", "right"), [(2.0**-135, 2.0**100), (2.0**100, 2.0**-135), (2.0**-70, 2.0**-70)])
+def test_products_keep_subnormal_numbers(device, left, right):
+    weights = np.full((32, 32), right, np.float32)
+    model = make_model("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=weights)
+    for rows in 1, 20:
+        (y,) = open_session(model, device).run(None, {"x": np.full((rows, 32), left, np.float32)})
+        np.testing.assert_array_equal(y, np.float32(32 * left * right))
+
+
 def test_bfloat16_divides_at_both_ends_of_its_range(device):
     text = "g (bfloat16[N] a, bfloat16[N] b) => (bfloat16[N] y) { y = Div(a, b) }"
     bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)

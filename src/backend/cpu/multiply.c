@@ -4,10 +4,6 @@
 
 #include "backend/cpu/kernel.h"
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 bool pc_can_widen(const pc_isa *isa, precast_dtype dtype) {
     return dtype == PRECAST_FLOAT32 || isa->elements->widen[dtype];
 }
@@ -103,26 +99,6 @@ static void grant_wish(pc_wish_list *list, int64_t share, pc_patch *patch) {
 
 /* ---- Multiplying ---- */
 
-/* Weight decay leaves many subnormal numbers in trained models, and x86 processors take up to a hundred
- * times as long over each. So the sums of products treat them as zero. Returns the mode before. */
-static unsigned flush_subnormals(void) {
-#ifdef __x86_64__
-    const unsigned flush_results = 0x8000, flush_operands = 0x40, before = _mm_getcsr();
-    _mm_setcsr(before | flush_results | flush_operands);
-    return before;
-#else
-    return 0;
-#endif
-}
-
-static void restore_mode(unsigned mode) {
-#ifdef __x86_64__
-    _mm_setcsr(mode);
-#else
-    (void)mode;
-#endif
-}
-
 const char *pc_packed_panel(const pc_multiplication *job, int64_t first, int64_t column) {
     int64_t offset = packed_offset(job->isa, job->depth, job->packed_columns, first, job->first_column + column);
     return job->right.data + (size_t)offset * precast_dtype_size(job->right.dtype);
@@ -178,7 +154,6 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
     int shares = job->packed_columns ? (int)precast_dtype_size(job->right.dtype) : 0;
     /* What is fetched much earlier leaves the cache again. */
     pc_wish_list *wishes = job->depth - first <= 2 * (int64_t)PC_PASS_DEPTH ? job->wishes : NULL;
-    unsigned mode = flush_subnormals();
     for (int column = 0; column < job->columns; column += loops->panel) {
         find_panel(job, first, column, buffer, &patch);
         bool is_last = column + loops->panel >= job->columns;
@@ -196,7 +171,6 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
             (job->of_codes ? loops->code_patch : loops->patch)[rows](&patch);
         }
     }
-    restore_mode(mode);
 }
 
 /* For a thin product whose right operand is contiguous in depth. */
