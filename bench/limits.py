@@ -1,6 +1,6 @@
-"""Measures what docs/limits.md states: what a model past a limit costs, and how a build grows with the nodes.
+"""Measures what docs/limits.md states: what a model past a limit costs, and how builds and runs grow.
 
-python limits.py [refusals] [folding] [growth] [--only NAME] [--command PATH] [-- FLAGS OF precast build]
+python limits.py [refusals] [folding] [growth] [runs] [--only NAME] [--command PATH] [-- FLAGS OF precast build]
 
 tests/python/test_limits.py checks the verdicts on the same models.
 """
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,7 +119,14 @@ def pattern(text: str) -> onnx.ModelProto:
 
 Maker = Callable[[], onnx.ModelProto | bytes]
 TWO_CALLS = "t = f.F{j}(x) y = f.F{j}(t)"
+
+
 # A size of 0 means "as before" to Reshape, so each link's sizes are a choice among those of the last.
+def sum_of_unrelated_sizes(count: int) -> onnx.ModelProto:
+    inputs = ", ".join(f"float[N{i}] x{i}" for i in range(count))
+    return parse(f"g ({inputs}) => (y) {{ y = Sum({', '.join(f'x{i}' for i in range(count))}) }}")
+
+
 RESHAPE = "s{i} = Shape(v{i}) t{i} = Transpose(v{i}) v{j} = Reshape(t{i}, s{i})"
 
 # With words that the refusal must hold.
@@ -129,7 +137,7 @@ REFUSED: dict[str, tuple[Maker, str]] = {
     "nested graphs": (deep_graphs, "nest deeper than the limit of 32"),
     "nested functions": (lambda: functions(3000, "y = f.F{j}(x)"), "nest deeper than the limit of 32"),
     "nested types": (deep_type, "nests deeper than the limit of 4"),
-    "nested sizes": (lambda: chain(RESHAPE, 3000), "nested more than 1000 deep"),
+    "nested sizes": (lambda: sum_of_unrelated_sizes(1500), "nested more than 1000 deep"),
     "planned nodes": (nested_growing_loops, "loops nest so deeply"),
     "attributes": (many_attributes, "limit of 256"),
     "declared rank": (lambda: declared([1] * 13), "limit of 12"),
@@ -218,6 +226,30 @@ GROWING: dict[str, Callable[[int], onnx.ModelProto]] = {
     "inputs and outputs": ports,
 }
 
+APPENDS = """g (int64 n, float[1] x) => (float[N] y) {
+    empty = SequenceEmpty <dtype = 1> ()
+    grown = Loop(n, "", empty) <body = b (int64 i, bool c, seq(float[1]) s) => (bool d, seq(float[1]) t) {
+        d = Identity(c) item = Neg(x) t = SequenceInsert(s, item) }>
+    y = ConcatFromSequence <axis = 0> (grown) }"""
+ONE = np.ones(1, np.float32)
+
+# A model and a request, whose outputs hold that many times -1.
+GROWING_RUNS: dict[str, Callable[[int], tuple[onnx.ModelProto, dict[str, Any]]]] = {
+    "appends to a sequence": lambda count: (parse(APPENDS), {"n": np.array(count), "x": ONE}),
+    "outputs": lambda count: (ports(count), {f"x{i}": ONE for i in range(count)}),
+}
+
+
+def first_run(name: str, count: int) -> tuple[list[Any], float]:
+    """Its outputs and its CPU time."""
+    import precast
+
+    model, feed = GROWING_RUNS[name](count)
+    session = precast.InferenceSession(model.SerializeToString(), device="cpu", cache_mode="off", threads=1)
+    start = time.process_time()
+    return session.run(None, feed), time.process_time() - start
+
+
 # A child's peak memory starts at its parent's, so a small process stands between.
 LAUNCHER = """
 import resource, subprocess, sys
@@ -253,7 +285,7 @@ def build(command: Path, model: onnx.ModelProto | bytes, flags: Iterable[str] = 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("parts", nargs="*", default=["refusals", "folding", "growth"])
+    parser.add_argument("parts", nargs="*", default=["refusals", "folding", "growth", "runs"])
     parser.add_argument("--only", default="")
     parser.add_argument("--command", type=Path, default=Path(__file__).resolve().parents[1] / "build" / "precast")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
@@ -272,6 +304,8 @@ def main() -> None:
         few, many = (build(arguments.command, GROWING[name](count), flags, 16 * GIGABYTE) for count in (5_000, 50_000))
         ratios = f"x{many.cpu_seconds / few.cpu_seconds:.1f} time, x{many.megabytes / few.megabytes:.1f} memory"
         print(f"{name:30} {few} {many}  {few.error or many.error or ratios}", flush=True)
+    for name in chosen("runs", GROWING_RUNS):
+        print(f"{name:30}", *(f"{first_run(name, count)[1]:6.3f} s" for count in (10_000, 40_000)), flush=True)
 
 
 if __name__ == "__main__":

@@ -152,3 +152,11 @@ def test_an_error_that_ends_the_context_is_a_fault(model, machine, error):
                 session.run(None, feed)
     """
     python(code, model, error, env=machine("13.0"))
+
+
+def test_a_kernel_with_too_many_arguments_fails_in_the_build(machine, tmp_path):
+    names = [f"x{i}" for i in range(60)]
+    inputs = ", ".join(f"float[{','.join(f'{name}_{axis}' for axis in range(10))}] {name}" for name in names)
+    onnx.save(make_model(f"g ({inputs}) => (y) {{ y = Sum({', '.join(names)}) }}"), tmp_path / "model.onnx")
+    done = command("build", tmp_path / "model.onnx", env=machine("13.0"), status=1)
+    assert "'y_node' needs more sizes and tensors than the limit of 512" in done.stderr

@@ -15,11 +15,14 @@ import ctypes, struct, sys
 from ctypes import byref, c_size_t, c_void_p
 
 cuda = ctypes.CDLL(sys.argv[1])
-arena, size, module, function = c_void_p(), c_size_t(1 << 16), c_void_p(), c_void_p()
+arena, pages, size, module, function = c_void_p(), c_void_p(), c_size_t(2 << 20), c_void_p(), c_void_p()
 source = '#include "ptx.cuh"\\nextern "C" void kernel(int *arena) { %s }' % sys.argv[2]
 image = "\\0".join(["precast emulated kernel", "90", source, "ptx.cuh", "a twin replaces it", "", ""])
 two_blocks_of_a_warp = struct.pack("8I24x", 2, 1, 1, 32, 1, 1, 0, 0)
 assert not cuda.cuMemAddressReserve(byref(arena), size, None, None, None)
+assert not cuda.cuMemCreate(byref(pages), size, None, None)
+assert not cuda.cuMemMap(arena, size, None, pages, None)
+assert not cuda.cuMemRelease(pages)
 assert not cuda.cuMemSetAccess(arena, size, None, None)
 assert not cuda.cuModuleLoadData(byref(module), image.encode())
 assert not cuda.cuModuleGetFunction(byref(function), module, b"kernel")

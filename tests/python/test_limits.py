@@ -23,6 +23,11 @@ def test_the_graphs_whose_growth_is_measured_build(name):
     assert not limits.build(BUILD / "precast", limits.GROWING[name](100)).error
 
 
+@pytest.mark.parametrize("name", limits.GROWING_RUNS)
+def test_the_runs_whose_growth_is_measured_are_right(name):
+    assert np.concatenate(limits.first_run(name, 10_000)[0]).tolist() == [-1] * 10_000
+
+
 def test_constants_that_there_is_no_room_to_fold_are_computed_in_the_run(tmp_path):
     """Each link subtracts two running sums, which gives its input back."""
     link = "s{i} = CumSum(c{i}, zero) t{i} = CumSum <exclusive = 1> (c{i}, zero) c{j} = Sub(s{i}, t{i})"

@@ -387,6 +387,23 @@ def test_inputs_change_as_in_eager(place, function, step):
     torch.testing.assert_close(*outcomes)
 
 
+def test_a_cache_is_updated_where_it_lies(place, engines):
+    def step(keys, values, length, row):
+        at = length + torch.arange(1, device=place)
+        length.add_(1)
+        keys.index_copy_(2, at, row)
+        values[:, :, at] = row * 2
+        return keys[:, :, :3] + values[:, :, :3]
+
+    keys, values = (torch.zeros(1, 2, 1 << 15, 32, device=place) for _ in range(2))
+    fast, length = compiled(step, dynamic=False), torch.tensor(0, device=place)
+    for value in 1.0, 2.0:
+        seen = fast(keys, values, length, torch.full((1, 2, 1, 32), value, device=place))
+    assert (seen[0, 1, :, 5].tolist(), length.item(), keys.sum().item()) == ([3, 6, 0], 2, 192)
+    (engine,) = engines()
+    assert engine.stats()["working_bytes"] < keys.nbytes
+
+
 def test_a_decoder_with_a_static_cache_is_one_engine_for_each_graph(place, engines):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -105,7 +105,7 @@ class Region:
         self._note_edits(tensors)
         weights = {position: tensors[position] for position in self._weights}
         key = self._key(list(weights.values()))
-        options = self._options | ({"no_tf32": key[1]} if key[1] else {})
+        options: dict[str, Any] = self._options | ({"no_tf32": key[1]} if key[1] else {})
         with tempfile.TemporaryDirectory(prefix="precast-") as folder:
             session = InferenceSession(self._exported.save(Path(folder), weights), **options)
         _sessions.add(session)
