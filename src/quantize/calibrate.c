@@ -9,11 +9,22 @@
 
 enum { BINS = 2048, STEPS = 255, PIECE = 4096, TRIED_COLUMNS = 128 };
 /* Factors are an operation more, so they must bring the expected error below this share. */
-static const double WORTHWHILE = 0.8;
-/* Other inputs will reach further than the samples do. So clipping counts for more than it did on them, a channel that
- * was quiet is given a share of the usual extent, and an 8-bit float, which loses nothing by it, gets room to spare. */
-static const double CLIPPING_WEIGHT = 8, LEAST_EXTENT = 0.3;
+static const double WORTHWHILE = 0.9;
+/* Other inputs will reach further than the samples do. So clipping counts for more than it did on them, and an 8-bit
+ * float, which loses nothing by it, gets room to spare. */
+static const double CLIPPING_WEIGHT = 8;
 static const float FLOAT_HEADROOM = 2;
+
+/* A channel that was quiet on the samples is taken to reach this share of the usual extent. Pixels are alike, so many
+ * of them tell much, while a word that no sample had can wake any channel. For that reason only images are clipped. */
+static double least_extent(const pc_group *g) {
+    return fmin(1.6, g->channels_first ? 40 / sqrt(g->rows) : INFINITY);
+}
+
+/* The fewer rows a range was seen on, the more it is stretched. */
+static float headroom(const pc_group *g) {
+    return (float)(1 + 2 / cbrt(g->rows));
+}
 
 typedef struct watched {
     pc_group *group;
@@ -69,8 +80,9 @@ static void watch(pc_quantizer *q, const char *name, const precast_tensor *tenso
     for (watched *w = pc_table_get_text(by_name, name); w; w = w->next) {
         pc_group *g = w->group;
         /* The branches of an If may use one name for different things. */
-        if (g->reason || tensor->dtype != g->dtype || tensor->rank <= g->channels_first ||
-            !pc_tensor_elements(tensor) || tensor->shape[g->channels_first ? 1 : tensor->rank - 1] != g->channel_count)
+        if (g->reason || (w->bins && !g->channels_first) || tensor->dtype != g->dtype ||
+            tensor->rank <= g->channels_first || !pc_tensor_elements(tensor) ||
+            tensor->shape[g->channels_first ? 1 : tensor->rank - 1] != g->channel_count)
             continue;
         if (!g->channels)
             g->channels = PC_ARRAY(q->arena, pc_channel, g->channel_count);
@@ -143,18 +155,29 @@ static double expected_error(const balance *b, const float *factors) {
     return step * step * gain + weight_steps * power / b->usual_energy;
 }
 
+/* The mean of sizes, in which no outlier counts for more than a few of the others. */
+static double usual_size(const float *sizes, int64_t count) {
+    enum { ROUNDS = 4, OUTLIER = 4 };
+    double usual = INFINITY;
+    for (int round = 0; round < ROUNDS; round++) {
+        double sum = 0;
+        for (int64_t c = 0; c < count; c++)
+            sum += fmin(sizes[c], OUTLIER * usual);
+        usual = sum / (double)count;
+    }
+    return usual;
+}
+
 /* With a `strength` of 1 every channel of the input gets the same extent, and with 0 every channel of the weights. The
  * factors are powers of two where they must pass through 16 bits, which then hold them and their inverses exactly. */
 static void make_factors(const balance *b, double strength, float *factors) {
     const pc_group *g = b->w->group;
-    double extents = 0, sizes = 0, count = (double)g->channel_count;
+    for (int64_t c = 0; c < g->channel_count; c++)
+        factors[c] = fmaxf(-g->channels[c].lowest, g->channels[c].highest);
+    double extents = usual_size(factors, g->channel_count), sizes = usual_size(b->largest, g->channel_count);
     for (int64_t c = 0; c < g->channel_count; c++) {
-        extents += fmaxf(-g->channels[c].lowest, g->channels[c].highest) / count;
-        sizes += b->largest[c] / count;
-    }
-    for (int64_t c = 0; c < g->channel_count; c++) {
-        double extent = fmax(fmaxf(-g->channels[c].lowest, g->channels[c].highest) / extents, LEAST_EXTENT);
-        double size = sizes > 0 ? fmax(b->largest[c] / sizes, LEAST_EXTENT) : 1;
+        double extent = fmax(factors[c] / extents, least_extent(g));
+        double size = sizes > 0 ? fmax(b->largest[c] / sizes, least_extent(g)) : 1;
         double factor = pow(extent, strength) / pow(size, 1 - strength);
         factors[c] = (float)(g->dtype == PRECAST_FLOAT32 ? factor : exp2(rint(log2(factor))));
     }
@@ -271,6 +294,7 @@ void pc_calibrate(pc_quantizer *q) {
         judge(q, all.items[i]->group);
     if (q->to != PRECAST_INT8)
         return;
+    names.count = 0;
     for (int i = 0; i < all.count; i++) {
         watched *w = all.items[i];
         pc_quantize_progress(q, "moving outliers", i, all.count);
@@ -278,9 +302,18 @@ void pc_calibrate(pc_quantizer *q) {
         w->bins = PC_ARRAY(q->arena, double, BINS);
         if (!w->group->reason)
             pc_check(pc_with_arena(balance_group, &(balance){q, w}));
+        if (!w->group->reason && w->group->channels_first)
+            PC_PUSH(q->arena, names, w->group->input);
     }
-    pc_watch_samples(q, "measuring ranges", &names, watch, &by_name);
-    for (int i = 0; i < all.count; i++)
-        if (!all.items[i]->group->reason)
+    if (names.count)
+        pc_watch_samples(q, "measuring ranges", &names, watch, &by_name);
+    for (int i = 0; i < all.count; i++) {
+        pc_group *g = all.items[i]->group;
+        if (g->reason)
+            continue;
+        if (g->channels_first)
             clip(all.items[i]);
+        g->lowest *= headroom(g);
+        g->highest *= headroom(g);
+    }
 }

@@ -30,30 +30,53 @@ static names *names_of(pc_editor *e, const pc_group *g) {
     }
     pc_store_scalar(g->dtype, scale.data, 0, (pc_scalar){.f = step});
     n->scale = pc_add_constant(e, g->input, "scale", scale);
-    n->zero = pc_add_constant(e, g->input, "zero_point", zero);
+    /* ONNX Runtime drops a Relu before a QuantizeLinear that has an 8-bit float for a zero point. */
+    n->zero = e->q->to == PRECAST_INT8 ? pc_add_constant(e, g->input, "zero_point", zero) : NULL;
     return n;
 }
 
-/* `x` times each channel's factor, or its inverse. */
-static const char *with_factors(pc_editor *e, const pc_group *g, const char *x, bool inverse) {
+/* `x`, which has `count` of the channels from `first` on, times their factors or the inverses. */
+static const char *with_factors(pc_editor *e, const pc_group *g, const char *x, int64_t first, int64_t count,
+                                bool inverse) {
     if (!g->factors)
         return x;
-    int64_t shape[PRECAST_MAX_RANK] = {g->channel_count};
+    int64_t shape[PRECAST_MAX_RANK] = {count};
     int rank = g->channels_first ? g->rank - 1 : 1;
     for (int axis = 1; axis < rank; axis++)
         shape[axis] = 1;
     precast_tensor factors = pc_blank_tensor(e->arena, g->dtype, rank, shape);
-    for (int64_t c = 0; c < g->channel_count; c++)
-        pc_store_scalar(g->dtype, factors.data, c, (pc_scalar){.f = inverse ? 1 / g->factors[c] : g->factors[c]});
+    for (int64_t c = 0; c < count; c++)
+        pc_store_scalar(g->dtype, factors.data, c,
+                        (pc_scalar){.f = inverse ? 1 / g->factors[first + c] : g->factors[first + c]});
     const char *name = pc_add_constant(e, g->input, inverse ? "inverse_factors" : "factors", factors);
-    return PC_ADD_NODE(e, "Mul", pc_fresh_name(e, g->input, inverse ? "balanced" : "restored"), x, name)
-        ->outputs.items[0];
+    const char *product = pc_fresh_name(e, g->input, inverse ? "balanced" : "restored");
+    PC_ADD_NODE(e, "Mul", product, x, name);
+    return product;
+}
+
+/* 0 if that is not known. */
+static int64_t channels_of(const pc_editor *e, const char *image) {
+    const pc_tensor *tensor = pc_table_get_text(&e->q->tensors, image);
+    bool known = tensor && tensor->storage != PC_BOXED && tensor->shape.rank > 1 && pc_is_const(tensor->shape.dims[1]);
+    return known ? tensor->shape.dims[1]->value.i : 0;
+}
+
+/* Whether a node takes the maximum of its input's pixels, or joins known numbers of channels. */
+static bool commutes_with_rounding(const pc_editor *e, const pc_group *g, const pc_node *node) {
+    if (!pc_is_op(node, "Concat") && !(pc_is_op(node, "MaxPool") && node->outputs.count == 1))
+        return false;
+    int64_t channels = 0;
+    for (int i = 0; i < node->inputs.count; i++)
+        channels += channels_of(e, node->inputs.items[i]);
+    return channels == g->channel_count && (pc_node_int(node, "axis", 1) + g->rank) % g->rank == 1;
 }
 
 static const char *through_pair(pc_editor *e, const pc_group *g, const char *x) {
     const names *n = names_of(e, g);
     const char *codes = pc_fresh_name(e, x, "codes");
-    PC_ADD_NODE(e, "QuantizeLinear", codes, x, n->scale, n->zero);
+    pc_node *node = PC_ADD_NODE(e, "QuantizeLinear", codes, x, n->scale, n->zero);
+    if (!n->zero)
+        pc_set_node_int(e, node, "output_dtype", e->q->to);
     return PC_ADD_NODE(e, "DequantizeLinear", pc_fresh_name(e, x, "rounded"), codes, n->scale, n->zero)
         ->outputs.items[0];
 }
@@ -62,8 +85,7 @@ static const char *through_pair(pc_editor *e, const pc_group *g, const char *x) 
  * with the pair before it too; the first one goes if nothing else reads it. */
 static const char *balance_early(pc_editor *e, const pc_group *g) {
     const pc_node *writer = pc_writer_of(e->values, g->input);
-    bool pools = pc_is_op(writer, "MaxPool") && writer->outputs.count == 1;
-    if (!g->channels_first || e->q->to != PRECAST_INT8 || !(pools || (pc_is_op(writer, "Concat") && !g->factors)))
+    if (!g->channels_first || e->q->to != PRECAST_INT8 || !commutes_with_rounding(e, g, writer))
         return NULL;
     pc_readers readers = pc_readers_of(e->values, g->input);
     for (int i = 0; i < readers.count; i++) {
@@ -72,8 +94,11 @@ static const char *balance_early(pc_editor *e, const pc_group *g) {
             return NULL;
     }
     const char **inputs = PC_ARRAY(e->arena, const char *, writer->inputs.count + 1);
-    for (int i = 0; i < writer->inputs.count; i++)
-        inputs[i] = through_pair(e, g, with_factors(e, g, writer->inputs.items[i], true));
+    for (int64_t i = 0, first = 0; i < writer->inputs.count; i++) {
+        int64_t count = channels_of(e, writer->inputs.items[i]);
+        inputs[i] = through_pair(e, g, with_factors(e, g, writer->inputs.items[i], first, count, true));
+        first += count;
+    }
     pc_node *twin = pc_add_node(e, writer->op_type, pc_fresh_name(e, g->input, "early"), inputs);
     twin->name = writer->name;
     twin->attributes = writer->attributes;
@@ -84,7 +109,7 @@ static const char *rounded_input(pc_editor *e, const pc_group *g) {
     names *n = names_of(e, g);
     if (!n->rounded) {
         const char *early = balance_early(e, g);
-        n->rounded = through_pair(e, g, early ? early : with_factors(e, g, g->input, true));
+        n->rounded = through_pair(e, g, early ? early : with_factors(e, g, g->input, 0, g->channel_count, true));
     }
     return n->rounded;
 }
@@ -110,7 +135,7 @@ static void narrow(pc_editor *e, const pc_node *original, pc_node *node) {
         inputs[1] = dequantized_weights(e, site, inputs[1]);
     } else if (g) {
         names *n = names_of(e, g);
-        n->restored = n->restored ? n->restored : with_factors(e, g, rounded_input(e, g), false);
+        n->restored = n->restored ? n->restored : with_factors(e, g, rounded_input(e, g), 0, g->channel_count, false);
         inputs[strcmp(inputs[0], g->input) != 0] = n->restored;
     }
     PC_PUSH(e->arena, e->graph->nodes, node);

@@ -110,13 +110,13 @@ static void note_halves(void *user, const pc_values *values) {
         }
 }
 
-/* The first in which DequantizeLinear has the codes, and scales of the weights' type. */
+/* The first that has the nodes as they are written, with scales of the weights' type. */
 static int least_opset(const pc_quantizer *q, const pc_model *model) {
     bool has_halves = false;
     pc_each_graph(q->arena, model->graph, NULL, note_halves, &has_halves);
-    if (q->to == PRECAST_FLOAT16 || q->to == PRECAST_INT4)
-        return q->to == PRECAST_INT4 ? 21 : 0;
-    return q->to == PRECAST_INT8 && !has_halves ? 13 : 19;
+    if (q->to == PRECAST_INT8)
+        return has_halves ? 19 : 13;
+    return q->to == PRECAST_FLOAT16 ? 0 : 21;
 }
 
 static int count_narrowed(const pc_quantizer *q) {

@@ -59,6 +59,26 @@ static float round_against(float exact, double mean, double *shift) {
     return code;
 }
 
+/* Rounds one channel's taps, which are in units of the scale. Neighbouring pixels are much alike, so a tap's error is
+ * mostly cancelled by passing it on to the taps beside and below it. */
+static void round_taps(const pc_site *site, float *taps, double mean, double *shift) {
+    const float likeness = 0.8F;
+    int64_t width = site->taps > 1 ? site->source->shape[site->source->rank - 1] : 1;
+    for (int64_t t = 0; t < site->taps; t++) {
+        float exact = fminf(fmaxf(taps[t], -INT8_MAX), INT8_MAX);
+        taps[t] = round_against(exact, mean, shift);
+        bool beside = (t + 1) % width != 0, below = t + width < site->taps;
+        float share = likeness * (exact - taps[t]), corner = beside && below ? -likeness * share : 0;
+        if (beside)
+            taps[t + 1] += share;
+        if (below)
+            taps[t + width] += share;
+        if (beside && below)
+            taps[t + width + 1] += corner;
+        *shift += mean * (share * (float)(beside + below) + corner);
+    }
+}
+
 /* Leaves the codes in `weights`, as floats. */
 static void encode_columns(void *user, int64_t strip, int worker) {
     (void)worker;
@@ -88,7 +108,9 @@ static void encode_columns(void *user, int64_t strip, int worker) {
             int64_t c = input_channel(site, first + i, channel);
             double mean = g->channels ? g->channels[c].sum / (g->factors ? g->factors[c] : 1) : 0;
             for (int64_t t = 0; t < site->taps; t++)
-                taps[t] = whole ? round_against(taps[t] / scales[i], mean, &shifts[i]) : taps[t] / scales[i];
+                taps[t] /= scales[i];
+            if (whole)
+                round_taps(site, taps, mean, &shifts[i]);
         }
 }
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 from graphs import Graph, steps_of
-from onnx import TensorProto, helper
+from onnx import helper
 from test_fusion import encoder, huge_constant
 
 
 def declared(g, output, rank):
     """The model with a type for its output, which the quantisers need."""
-    model = onnx.load_from_string(g.model(output))
-    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(output, TensorProto.FLOAT, [None] * rank))
+    model, element = onnx.load_from_string(g.model(output)), helper.np_dtype_to_tensor_dtype(np.dtype(g.dtype))
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(output, element, [None] * rank))
     return model
 
 

@@ -1,5 +1,6 @@
 /* Gives products their operands as codes: both of them where it can, and otherwise a matmul's weights alone. */
 #include "build/passes/codes.h"
+#include "build/passes/conclude.h"
 
 enum {
     VECTOR_CODES = 16,    /* the 8-bit codes of one wide load */
@@ -28,9 +29,27 @@ static bool is_among_codes(const pc_coded *c) {
            c->zero->hi <= pc_dtype_highest(c->dtype).i;
 }
 
-/* Files give each channel a zero point even where all are the same. */
+static pc_expr equals(void *user, pc_expr element) {
+    return pc_eq(element, *(pc_expr *)user);
+}
+
+static pc_expr read_if_uniform(void *user, pc_expr x) {
+    pc_pass *pass = user;
+    const pc_tensor *tensor = x->op == PC_READ ? pc_tensor_of(pass->plan, x) : NULL;
+    if (!tensor || !x->vars || !pc_is_int(x->args[0], true) || !pc_usage_of(pass, tensor)->fixed ||
+        pc_typical_elements(&tensor->shape) == 0)
+        return x;
+    pc_index origin;
+    for (int axis = 0; axis < tensor->shape.rank; axis++)
+        origin.at[axis] = pc_int(pass->pool, 0);
+    pc_expr first = pc_const(pass->pool, x->type, pc_measure(pass, pc_element(pass, tensor, origin.at)));
+    return pc_conclude(pass, pc_all(pass, tensor, equals, &first), "the zero points are all as they were") ? first : x;
+}
+
+/* Files give each channel a zero point even where all are the same. Bit fields are left as they are. */
 static void settle_zero(pc_pass *pass, pc_coded *c) {
-    c->zero = pc_read_constants(pass, c->zero);
+    if (c->zero->op != PC_AND)
+        c->zero = pc_rewrite(c->zero, PC_HAS_TENSOR, 0, read_if_uniform, pass);
 }
 
 static bool find_operand(pc_pass *pass, const pc_step *step, int which, pc_coded *coded) {
