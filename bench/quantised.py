@@ -1,8 +1,8 @@
 """Quantised models on a GPU, each beside its own original in fp16.
 
-    python quantised.py FOLDER [--only write|build|time] [CASE ...]
+    python quantised.py FOLDER [--only write|time] [CASE ...]
 
-`write` exports the models and quantises them, `build` makes engine files, and `time` gives the median of 40 requests
+`write` exports the models and quantises them. `time` builds them, and gives the median of 40 requests
 with inputs and outputs on the GPU, each waited for. The forms "qdq" and "dynamic" come from ONNX Runtime's quantiser,
 and the others from `precast quantize`.
 """
@@ -11,9 +11,8 @@ import argparse
 import collections
 import logging
 import statistics
-import subprocess
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +29,12 @@ CASES = {
 Feed = dict[str, Any]
 
 
-def stem(folder: Path, case: str, form: str) -> Path:
-    return folder / f"{case.replace(':', '-')}-{form}"
+def model_file(folder: Path, case: str, form: str) -> Path:
+    return folder / f"{case.split(':')[0]}-{form}.onnx"
 
 
-def request(folder: Path, case: str) -> Feed:
-    return dict(np.load(stem(folder, case, "request.npz")))
+def request_file(folder: Path, case: str) -> Path:
+    return folder / f"{case.replace(':', '-')}.npz"
 
 
 def by_onnx_runtime(source: Path, result: Path, form: str, sample: Feed) -> None:
@@ -61,38 +60,50 @@ def by_onnx_runtime(source: Path, result: Path, form: str, sample: Feed) -> None
     )
 
 
-def write_original(folder: Path, case: str) -> None:
+def write_original(folder: Path, cases: list[str]) -> None:
+    """The cases are sizes of one model."""
     import workloads
 
-    name, sizes = case.split(":")
-    workloads.export(name, workloads.load(name), stem(folder, case, "fp16.onnx"))
-    feed = workloads.WORKLOADS[name].inputs(*map(int, sizes.split("x")))
-    np.savez(stem(folder, case, "request.npz"), **{key: value.numpy() for key, value in feed.items()})
+    name = cases[0].split(":")[0]
+    workloads.export(name, workloads.load(name), model_file(folder, name, "fp16"))
+    for case in cases:
+        feed = workloads.WORKLOADS[name].inputs(*map(int, case.split(":")[1].split("x")))
+        np.savez(request_file(folder, case), **{key: value.numpy() for key, value in feed.items()})
 
 
 def write(folder: Path, case: str, form: str) -> None:
-    source, result = stem(folder, case, "fp16.onnx"), stem(folder, case, f"{form}.onnx")
-    sample = {name: value[:2] for name, value in request(folder, case).items()}
+    source, result = model_file(folder, case, "fp16"), model_file(folder, case, form)
+    sample = {name: value[:2] for name, value in np.load(request_file(folder, case)).items()}
     if form in ("qdq", "dynamic"):
         by_onnx_runtime(source, result, form, sample)
     else:
-        precast.quantize(source, result, to=form, samples=[sample], device="cpu")
+        precast.quantize(source, result, to=form, samples=[sample])
 
 
-def build(folder: Path, case: str, form: str, options: list[str]) -> None:
-    shapes = ",".join(f"{name}:{'x'.join(map(str, value.shape))}" for name, value in request(folder, case).items())
-    model, engine = (str(stem(folder, case, f"{form}.{kind}")) for kind in ("onnx", "precast"))
-    line = ["precast", "build", model, "--output", engine, "--precision", "fp16", "--opt-shapes", shapes, *options]
-    subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+def write_all(folder: Path, forms: dict[str, list[str]], jobs: int) -> None:
+    models = collections.defaultdict(list)
+    for case in forms:
+        models[case.split(":")[0]].append(case)
+    with ProcessPoolExecutor(jobs) as pool:
+        originals = {pool.submit(write_original, folder, cases): cases for cases in models.values()}
+        rest = []
+        for original in as_completed(originals):
+            original.result()
+            rest += [pool.submit(write, folder, case, form) for case in originals[original] for form in forms[case]]
+        for job in rest:
+            job.result()
 
 
-def measure(folder: Path, case: str, form: str, steps: int) -> tuple[float, Any]:
-    session = precast.InferenceSession(stem(folder, case, f"{form}.precast"), device="cuda")
-    feed = {name: precast.OrtValue.ortvalue_from_numpy(value, "cuda") for name, value in request(folder, case).items()}
+def measure(args: argparse.Namespace, case: str, form: str) -> tuple[float, Any]:
+    request, steps = dict(np.load(request_file(args.folder, case))), args.steps
+    shapes = ",".join(f"{name}:{'x'.join(map(str, value.shape))}" for name, value in request.items())
+    options = {"device": args.device, "precision": "fp16", "opt_shapes": shapes} | dict(args.option)
+    session = precast.InferenceSession(model_file(args.folder, case, form), **options)
+    feed = {name: precast.OrtValue.ortvalue_from_numpy(value, args.device) for name, value in request.items()}
     binding, times = session.io_binding(), []
     for name, value in feed.items():
         binding.bind_ortvalue_input(name, value)
-    binding.bind_output(session.get_outputs()[0].name, "cuda", 0)
+    binding.bind_output(session.get_outputs()[0].name, args.device, 0)
     for _ in range(50):
         start = time.perf_counter()
         session.run_with_iobinding(binding)
@@ -111,30 +122,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--only", choices=["write", "build", "time"])
+    parser.add_argument("--only", choices=["write", "time"])
     parser.add_argument("--forms", type=lambda text: text.split(","), help="of those that each case has")
     parser.add_argument("--steps", type=int, default=0, help="also list so many of the slowest kinds of step")
-    parser.add_argument("--build", default="", help="more options for `precast build`")
-    parser.add_argument("--jobs", type=int, default=1, help="at a time, where they do not time anything")
+    parser.add_argument(
+        "--option", type=lambda text: text.split("=", 1), action="append", default=[], metavar="NAME=VALUE"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="models to write at a time")
+    parser.add_argument("--device", default="cuda")
     args = parser.parse_intermixed_args()
     forms = {case: [form for form in CASES[case] if form in (args.forms or [form])] for case in args.cases}
     args.folder.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(args.jobs) as pool:
-        stages = {
-            "write": [
-                [(write_original, case) for case in forms],
-                [(write, case, form) for case in forms for form in forms[case]],
-            ],
-            "build": [[(build, case, form, args.build.split()) for case in forms for form in ["fp16", *forms[case]]]],
-        }
-        for jobs in (jobs for stage in stages if args.only in (None, stage) for jobs in stages[stage]):
-            for job in [pool.submit(function, args.folder, *rest) for function, *rest in jobs]:
-                job.result()
-    for case in forms if args.only in (None, "time") else []:
-        baseline, exact = measure(args.folder, case, "fp16", args.steps)
+    if args.only != "time":
+        write_all(args.folder, forms, args.jobs)
+    for case in forms if args.only != "write" else []:
+        baseline, exact = measure(args, case, "fp16")
         print(f"{case} fp16: {baseline:.0f} us", flush=True)
         for form in forms[case]:
-            microseconds, found = measure(args.folder, case, form, args.steps)
+            microseconds, found = measure(args, case, form)
             error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
             speed = f"{baseline / microseconds:.2f}x (target {CASES[case][form]}x)"
             print(f"{case} {form}: {microseconds:.0f} us, {speed}, error {error:.2g}", flush=True)

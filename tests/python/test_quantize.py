@@ -160,7 +160,8 @@ def test_products_inside_a_branch_are_quantised(tmp_path):
     [
         (
             9,
-            "a = Slice<starts = [1], ends = [3], axes = [1]>(x)  b = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 0], value = 2.0>(a)",
+            "a = Slice<starts = [1], ends = [3], axes = [1]>(x)"
+            " b = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 0], value = 2.0>(a)",
         ),
         (9, "a = Upsample(x, scales)  b = Clip<min = -0.5>(a)"),
         (10, 'a = Resize<mode = "linear">(x, scales)  b = Dropout<ratio = 0.2>(a)'),
