@@ -94,6 +94,9 @@ typedef struct pc_product_loops {
     void (*exponentiate)(int count, float *x, float shift);
     void (*scale)(int count, float *x, float factor);
 
+    /* `patch` for words of two int16 on each side, and int32 sums; NULL where no instruction does that. */
+    void (*pair_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
+    pc_unary_loop *to_int16[2]; /* from uint8, and from int8 */
     /* With VNNI: `patch` for words of four uint8 on the left and four int8 on the right, and int32 sums. */
     void (*code_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
     /* Flips these bits of each code, and returns the sum of the results. */

@@ -21,6 +21,14 @@
 #define VECTOR_FUSED(a, b, c) add_product(a, b, c)
 #define HAS_F16C
 #define ADD_CODES add_codes
+#define ADD_PAIRS add_pairs
+
+/* As assembly, so that a patch needs only one register for all its products. */
+static inline __m256 add_pairs(__m256 left, __m256 right, __m256 sums) {
+    __m256 products;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(left), "x"(right));
+    return sums;
+}
 
 static inline __m256 add_codes(__m256 left, __m256 right, __m256 sums) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
@@ -41,10 +49,13 @@ static inline __m256 add_product(__m256 a, __m256 b, __m256 sum) {
 #pragma clang attribute pop
 #endif
 
-/* AVX-VNNI, for which older compilers have no name. */
+/* AVX-VNNI, for which older compilers have no name. Asking takes microseconds in a virtual machine. */
 static bool has_vnni(void) {
+    static _Atomic int known = -1;
     unsigned a, b, c, d;
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1U << 4;
+    if (known < 0)
+        known = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1U << 4;
+    return known;
 }
 
 const pc_isa pc_isa_avx2 = {"AVX2", &element_loops, &product_loops, has_vnni};

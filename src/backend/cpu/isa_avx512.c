@@ -20,6 +20,7 @@
 #define VECTOR_FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define HAS_F16C
 #define ADD_CODES add_codes
+#define ADD_PAIRS(a, b, c) (floats) _mm512_add_epi32(_mm512_madd_epi16((__m512i)(a), (__m512i)(b)), (__m512i)(c))
 
 /* As assembly, so that the compiler cannot use VNNI elsewhere in this file. */
 static inline __m512 add_codes(__m512 left, __m512 right, __m512 sums) {

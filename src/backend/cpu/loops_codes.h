@@ -4,6 +4,9 @@
 
 typedef int32_t words __attribute__((vector_size(sizeof(floats))));
 
+UNARY(u8_to_int16, uint8_t, stored_i16, x)
+UNARY(i8_to_int16, int8_t, stored_i16, x) // NOLINT(bugprone-signed-char-misuse): it is a number
+
 static uint32_t flip_codes(int count, uint8_t *codes, uint8_t bits) {
     uint32_t sum = 0;
     for (int i = 0; i < count; i++)

@@ -1,6 +1,6 @@
 /* Defines `product_loops`. The including file defines VECTOR_FLOATS, the width of a register;
  * PANEL_VECTORS, so that a patch's sums nearly fill the registers; and VECTOR_FUSED(a, b, c). It may define
- * ADD_CODES(left, right, sums), which is VNNI's instruction. */
+ * ADD_CODES(left, right, sums), which is VNNI's instruction, and ADD_PAIRS, which does the same for pairs of int16. */
 #ifndef PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 #define PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 
@@ -24,10 +24,15 @@ INLINE floats broadcast(float x) {
     return x - (floats){0};
 }
 
-INLINE floats add_products(bool codes, floats left, floats right, floats sums) {
+/* `codes` is the number of them in a word, or 0 for floats. */
+INLINE floats add_products(int codes, floats left, floats right, floats sums) {
 #ifdef ADD_CODES
-    if (codes)
+    if (codes == 4)
         return ADD_CODES(left, right, sums);
+#endif
+#ifdef ADD_PAIRS
+    if (codes == 2)
+        return ADD_PAIRS(left, right, sums);
 #endif
     (void)codes;
     return VECTOR_FUSED(left, right, sums);
@@ -40,7 +45,7 @@ INLINE floats broadcast_word(const float *from) {
     return (floats)((bits){0} + *(const word *)from);
 }
 
-INLINE void patch_step(bool codes, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right) {
+INLINE void patch_step(int codes, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right) {
     floats columns[PANEL_VECTORS];
 #pragma GCC unroll 4
     for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
@@ -55,7 +60,7 @@ INLINE void patch_step(bool codes, int rows, floats sums[][PANEL_VECTORS], const
 }
 
 /* With `rows` a constant the loops unroll, and the sums stay in registers. */
-INLINE void patch(bool codes, int rows, const pc_patch *job) {
+INLINE void patch(int codes, int rows, const pc_patch *job) {
     floats sums[PC_PATCH_ROWS][PANEL_VECTORS];
     float *out = job->sums;
     int64_t out_pitch = job->sums_pitch, pitch = job->right_pitch;
@@ -93,9 +98,12 @@ INLINE void patch(bool codes, int rows, const pc_patch *job) {
     PATCH(name, codes, 1)                                                                                              \
     PATCH(name, codes, 2) PATCH(name, codes, 3) PATCH(name, codes, 4) PATCH(name, codes, 5) PATCH(name, codes, 6)
 
-PATCHES(patch, false)
+PATCHES(patch, 0)
+#ifdef ADD_PAIRS
+PATCHES(pair_patch, 2)
+#endif
 #ifdef ADD_CODES
-PATCHES(code_patch, true)
+PATCHES(code_patch, 4)
 #endif
 
 INLINE float sum_lanes(floats x) {
@@ -260,6 +268,10 @@ static const pc_product_loops product_loops = {
     .winograd_output = winograd_output,
     .exponentiate = exponentiate,
     .scale = scale,
+#ifdef ADD_PAIRS
+    .pair_patch = {NULL, pair_patch_1, pair_patch_2, pair_patch_3, pair_patch_4, pair_patch_5, pair_patch_6},
+#endif
+    .to_int16 = {u8_to_int16, i8_to_int16},
 #ifdef ADD_CODES
     .code_patch = {NULL, code_patch_1, code_patch_2, code_patch_3, code_patch_4, code_patch_5, code_patch_6},
 #endif

@@ -123,6 +123,8 @@ static void find_panel(const pc_multiplication *job, int64_t first, int column, 
         const char *panel = pc_packed_panel(job, first, column);
         if (is_float)
             patch->right = (const float *)panel;
+        else if (job->word_codes)
+            job->isa->products->to_int16[job->right.dtype == PRECAST_INT16](2 * patch->depth * width, buffer, panel);
         else
             pc_widen(job->isa, job->right.dtype, patch->depth * width, buffer, panel);
         return;
@@ -168,7 +170,9 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
                 patch.ahead = (uintptr_t)next + (uintptr_t)(index * share);
             else if (wishes && wishes->count)
                 grant_wish(wishes, share, &patch);
-            (job->of_codes ? loops->code_patch : loops->patch)[rows](&patch);
+            (!job->word_codes       ? loops->patch
+             : job->word_codes == 2 ? loops->pair_patch
+                                    : loops->code_patch)[rows](&patch);
         }
     }
 }
