@@ -40,7 +40,7 @@ def request_file(folder: Path, case: str) -> Path:
 def by_onnx_runtime(source: Path, result: Path, form: str, sample: Feed) -> None:
     from onnxruntime import quantization
 
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    class Reader(quantization.CalibrationDataReader):
         samples = iter([sample])
 
         def get_next(self) -> Feed | None:
@@ -71,7 +71,7 @@ def write_original(folder: Path, cases: list[str]) -> None:
         np.savez(request_file(folder, case), **{key: value.numpy() for key, value in feed.items()})
 
 
-def write(folder: Path, case: str, form: str) -> None:
+def write(folder: Path, case: str, form: Any) -> None:
     source, result = model_file(folder, case, "fp16"), model_file(folder, case, form)
     sample = {name: value[:2] for name, value in np.load(request_file(folder, case)).items()}
     if form in ("qdq", "dynamic"):

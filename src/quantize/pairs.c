@@ -4,6 +4,9 @@
 
 #include "quantize/quantize.h"
 
+/* A zero point costs a convolution work at each border, so a range is stretched this far to do without one. */
+static const float SYMMETRIC_STRETCH = 1.15F;
+
 /* A group's names in one graph; each is NULL until it is made. */
 typedef struct names {
     const char *scale, *zero;
@@ -22,7 +25,7 @@ static names *names_of(pc_editor *e, const pc_group *g) {
     float extent = fmaxf(-g->lowest, g->highest), step;
     if (e->q->to != PRECAST_INT8) {
         step = pc_stored_scale(g->dtype, extent / (float)pc_dtype_highest(e->q->to).f);
-    } else if (g->lowest == -g->highest) {
+    } else if (2 * extent <= SYMMETRIC_STRETCH * (g->highest - g->lowest)) {
         step = pc_stored_scale(g->dtype, extent / INT8_MAX);
     } else {
         step = pc_stored_scale(g->dtype, (g->highest - g->lowest) / UINT8_MAX);

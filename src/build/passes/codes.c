@@ -177,6 +177,13 @@ bool pc_multiplies_codes(const pc_pass *pass, const pc_step *step) {
     return step->kind == PC_STEP_MATMUL && pc_is_byte_code(pc_tensor_of(pass->plan, step->matmul.a)->dtype);
 }
 
+pc_expr pc_depth_of(const pc_step *step) {
+    if (step->kind == PC_STEP_MATMUL)
+        return step->matmul.depth;
+    const pc_shape *weights = &step->inputs.items[1]->shape;
+    return pc_shape_product(weights->dims[0]->pool, weights, 1, weights->rank);
+}
+
 bool pc_has_coded_weights(pc_pass *pass, const pc_step *step) {
     if (step->kind != PC_STEP_MATMUL || !(pc_has_packed_weights(step) || pc_multiplies_codes(pass, step)))
         return false;

@@ -36,6 +36,10 @@ static inline bool pc_is_byte_code(precast_dtype dtype) {
 
 /* A matmul or conv step whose two operands are 8-bit codes. */
 bool pc_multiplies_codes(const pc_pass *pass, const pc_step *step);
+/* The number of terms in each of a matmul's or conv's sums. */
+pc_expr pc_depth_of(const pc_step *step);
+/* So many products of two codes are sure to fit 32 bits. */
+enum { PC_LONGEST_SUM = 33025 };
 /* A matmul whose second operand is one fixed matrix of codes, packed or not. */
 bool pc_has_coded_weights(pc_pass *pass, const pc_step *step);
 /* A map that turns a matrix of fixed codes into wider numbers. Folding it would undo what quantising saved. */
@@ -57,5 +61,6 @@ bool pc_is_columnwise(pc_pass *pass, pc_expr value);
 void pc_keep_codes(pc_pass *pass);
 void pc_type_operands(pc_pass *pass);
 void pc_simplify_roundings(pc_pass *pass);
+void pc_rescale_sums(pc_pass *pass);
 
 #endif

@@ -151,15 +151,25 @@ static pc_expr without_division(pc_expr x) {
     return isnormal(inverse) ? pc_mul(x->args[0], pc_like(x, inverse)) : x;
 }
 
-/* `w` from rint(w * s / s), for a small whole number. */
+/* `w` from rint(w * s / s), for a small whole number. A ReLU between the two scales goes inside w's own rounding. */
 static pc_expr unscaled(pc_expr x) {
     pc_expr ratio = x->args[0];
-    double lowest, highest;
-    if (ratio->op != PC_DIV || ratio->args[0]->op != PC_MUL || ratio->args[0]->args[1] != ratio->args[1] ||
-        !pc_is_const(ratio->args[1]) || !whole_range(ratio->args[0]->args[0], &lowest, &highest))
+    if (ratio->op != PC_DIV || !pc_is_const(ratio->args[1]))
         return x;
-    double size = fabs(ratio->args[1]->value.f);
-    return size > 1e-30 && size < 1e30 ? ratio->args[0]->args[0] : x;
+    pc_expr product = ratio->args[0], scale = ratio->args[1], zero = pc_like(x, 0);
+    bool relu = product->op == PC_MAXIMUM && product->args[1] == zero;
+    product = relu ? product->args[0] : product;
+    double lowest, highest, size = relu ? scale->value.f : fabs(scale->value.f);
+    if (product->op != PC_MUL || product->args[1] != scale || !whole_range(product->args[0], &lowest, &highest) ||
+        !(size > 1e-30 && size < 1e30))
+        return x;
+    if (!relu || lowest >= 0)
+        return product->args[0];
+    pc_rounding r;
+    if (!pc_find_rounding(product->args[0], &r) || !pc_is_const(r.zero) || highest < 0)
+        return x;
+    r.scaled = pc_max(r.scaled, pc_like(x, 0 - r.zero->value.f));
+    return pc_rounding_expr(&r);
 }
 
 static pc_expr simplify(void *user, pc_expr x) {

@@ -4,8 +4,7 @@
 
 enum {
     VECTOR_CODES = 16,    /* the 8-bit codes of one wide load */
-    LONGEST_SUM = 33025,  /* products of two codes that are sure to fit 32 bits */
-    EXACT_FLOAT_SUM = 256 /* and that are sure to be exact in float32 */
+    EXACT_FLOAT_SUM = 256 /* the products of two codes whose sum is sure to be exact in float32 */
 };
 
 static bool is_fixed_expr(pc_pass *pass, pc_expr x) {
@@ -69,13 +68,6 @@ static void take_work(pc_pass *pass, pc_step *step, const pc_coded *coded) {
         pc_add_nodes(pass, step, coded->maps.items[i]);
 }
 
-static pc_expr depth_of(pc_pass *pass, const pc_step *step) {
-    if (step->kind == PC_STEP_MATMUL)
-        return step->matmul.depth;
-    const pc_shape *weights = &step->inputs.items[1]->shape;
-    return pc_shape_product(pass->pool, weights, 1, weights->rank);
-}
-
 static bool sums_integers(const pc_step *step) {
     return step->kind == PC_STEP_MATMUL ? step->matmul.a->type == PC_INT : pc_is_integer(step->inputs.items[0]->dtype);
 }
@@ -101,14 +93,14 @@ static const char *why_not_codes(pc_pass *pass, const pc_step *step, const pc_co
         return "no kernel multiplies codes of these two types";
     } else if (!is_among_codes(a) || !is_among_codes(b)) {
         return "its zero points are not codes";
-    } else if (exact ? step->stores.items[0].tensor->dtype != PRECAST_INT32 : depth_of(pass, step)->lo > LONGEST_SUM) {
+    } else if (exact ? step->stores.items[0].tensor->dtype != PRECAST_INT32 : pc_depth_of(step)->lo > PC_LONGEST_SUM) {
         return "its sums may pass 32 bits";
     }
     if (conv ? along_a || along_b & ~PC_VAR_BIT(0) : (along_a | along_b) & PC_VAR_BIT(PC_VAR_DEPTH))
         return "a scale or zero point changes along the sum";
     if (conv && !pc_shape_is_static(&step->inputs.items[1]->shape))
         return "its weights have no fixed shape";
-    if (has_narrow_groups(step) && (!exact || depth_of(pass, step)->hi <= EXACT_FLOAT_SUM))
+    if (has_narrow_groups(step) && (!exact || pc_depth_of(step)->hi <= EXACT_FLOAT_SUM))
         return "its groups are not multiples of 16 channels";
     return NULL;
 }
@@ -238,7 +230,7 @@ static void choose(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *aft
     if (step->kind == PC_STEP_ATTENTION)
         note_attention(pass, step);
     if ((step->kind != PC_STEP_MATMUL && step->kind != PC_STEP_CONV) || step->stores.count != 1 ||
-        pc_is_int(depth_of(pass, step), 0) || pc_is_fixed(pass, step))
+        pc_is_int(pc_depth_of(step), 0) || pc_is_fixed(pass, step))
         return;
     pc_coded a, b;
     bool has_a = find_operand(pass, step, 0, &a), has_b = find_operand(pass, step, 1, &b);
@@ -252,7 +244,7 @@ static void choose(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *aft
         return;
     }
     if (sums_integers(step)) {
-        if (!has_a || !has_b || !has_narrow_groups(step) || depth_of(pass, step)->hi > EXACT_FLOAT_SUM)
+        if (!has_a || !has_b || !has_narrow_groups(step) || pc_depth_of(step)->hi > EXACT_FLOAT_SUM)
             return;
         convolve_in_floats(pass, step, before);
     } else if (has_b && step->kind == PC_STEP_MATMUL) {
