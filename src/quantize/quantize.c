@@ -1,9 +1,11 @@
 /* The public function: checks the request, runs the stages in order, and writes the file and the report. */
 #include "quantize/quantize.h"
 
+#include <errno.h>
 #include <math.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "eval/eval.h"
@@ -44,6 +46,37 @@ static bool is_same_file(const char *a, const char *b) {
     return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
 }
 
+static const char *name_in(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+static const char *beside(pc_arena *arena, const char *path, const char *name) {
+    return pc_format(arena, "%.*s%s", (int)(name_in(path) - path), path, name);
+}
+
+/* An input, or a file of weights that the model names. */
+static void spare_inputs(pc_arena *arena, const request *r, pc_bytes model, const char *output) {
+    const precast_quantize_setup *s = &r->setup;
+    const char *name = name_in(output);
+    bool is_input =
+        is_same_file(r->path, output) || (s->table && is_same_file(s->table, output)) ||
+        (is_same_file(beside(arena, r->path, name), output) && memmem(model.data, model.size, name, strlen(name)));
+    for (size_t i = 0; s->sample_names && i < s->sample_count; i++)
+        is_input |= is_same_file(s->sample_names[i], output);
+    if (is_input)
+        pc_fail(PRECAST_INVALID_ARGUMENT, "the output would replace %s, which is an input; name another file", output);
+}
+
+/* The work takes minutes, so this is known first. */
+static void require_room(pc_arena *arena, const char *output) {
+    struct stat found;
+    if (!stat(output, &found) && S_ISDIR(found.st_mode))
+        pc_fail(PRECAST_IO, "cannot write %s: it is a folder", output);
+    if (access(output, W_OK) && access(beside(arena, output, "."), W_OK))
+        pc_fail(PRECAST_IO, "cannot write %s: %s", output, strerror(errno));
+}
+
 static void check_request(const request *r) {
     const precast_quantize_setup *s = &r->setup;
     bool has_ranges = s->to == PRECAST_INT8 || s->to == PRECAST_FLOAT8_E4M3FN;
@@ -52,9 +85,9 @@ static void check_request(const request *r) {
                 precast_dtype_name(s->to));
     if (!s->output || !*s->output || (s->sample_count && !s->samples))
         pc_fail(PRECAST_INVALID_ARGUMENT, "the output or the samples are missing");
-    if (is_same_file(r->path, s->output) || (s->table && is_same_file(s->table, s->output)))
-        pc_fail(PRECAST_INVALID_ARGUMENT, "the output would replace %s, which is an input; name another file",
-                s->output);
+    for (size_t i = 0; i < s->sample_count; i++)
+        if (!s->samples[i] || (s->sample_names && !s->sample_names[i]))
+            pc_fail(PRECAST_INVALID_ARGUMENT, "sample %zu, or its name, is NULL", i + 1);
     if (!(s->max_error >= 0) || isinf(s->max_error))
         pc_fail(PRECAST_INVALID_ARGUMENT, "the budget for the error must be a positive number");
     if (s->table && !has_ranges)
@@ -162,22 +195,23 @@ static const char *put_outside(void *user, const precast_tensor *tensor, pc_byte
     return file->name;
 }
 
-/* Returns its size in bytes. */
-static double write_model(pc_arena *arena, const pc_model *model, pc_bytes original, const char *output) {
+/* The report is finished first, so that nothing can fail once the file is there. */
+static void write_model(pc_arena *arena, const request *r, pc_bytes original, const pc_model *model, json_t *report) {
     double weights = 0;
     pc_each_graph(arena, model->graph, NULL, weigh, &weights);
-    const char *slash = strrchr(output, '/'), *data_path = pc_format(arena, "%s.data", output);
-    data_file file = {arena, data_path + (slash ? slash + 1 - output : 0)};
+    const char *output = r->setup.output, *data_path = pc_format(arena, "%s.data", output);
+    data_file file = {arena, name_in(data_path)};
+    pc_privacy privacy = {0};
+    pc_privacy_add(&privacy, r->path);
     pc_tensor_store store = {put_outside, .user = &file, .in_one_file = true};
     pc_bytes bytes = pc_onnx_export_to(arena, model, weights > LARGEST_MODEL ? &store : NULL);
+    pc_json_set(report, "bytes", pc_json(arena, "I", (json_int_t)((double)bytes.size + file.bytes)));
+    *r->json = pc_json_export(arena, report);
     if (file.pieces.count) {
-        if (is_same_file(data_path, data_path) && memmem(original.data, original.size, file.name, strlen(file.name)))
-            pc_fail(PRECAST_INVALID_ARGUMENT, "the model as given keeps its weights in %s; name another output",
-                    data_path);
-        pc_check(pc_write_file(data_path, file.pieces.items, file.pieces.count, 0644, true));
+        spare_inputs(arena, r, original, data_path);
+        pc_check(pc_write_private_file(data_path, file.pieces.items, file.pieces.count, 0644, true, privacy));
     }
-    pc_check(pc_write_file(output, &bytes, 1, 0644, true));
-    return (double)bytes.size + file.bytes;
+    pc_check(pc_write_private_file(output, &bytes, 1, 0644, true, privacy));
 }
 
 static json_t *wide_json(const pc_quantizer *q) {
@@ -203,6 +237,8 @@ static void quantize(pc_arena *arena, void *user) {
     pc_bytes bytes = pc_map_file(arena, r->path);
     if (pc_is_engine_file(bytes))
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s is an engine file; quantising needs the ONNX model", r->path);
+    require_room(arena, setup->output);
+    spare_inputs(arena, r, bytes, setup->output);
     const pc_model *model = pc_onnx_import(arena, bytes, r->path);
     find_types(&q, model);
     pc_raise_opset(&q, model, least_opset(&q, model));
@@ -228,9 +264,7 @@ static void quantize(pc_arena *arena, void *user) {
                              precast_dtype_name(q.to), "opset", q.opset, "narrowed", count_narrowed(&q), "wide",
                              wide_json(&q), "error", isfinite(error) ? pc_json(arena, "f", error) : json_null(),
                              "samples", pc_json(arena, "i", q.samples.count));
-    double size = write_model(arena, pc_narrow_model(arena, &q), bytes, setup->output);
-    pc_json_set(report, "bytes", pc_json(arena, "I", (json_int_t)size));
-    *r->json = pc_json_export(arena, report);
+    write_model(arena, r, bytes, pc_narrow_model(arena, &q), report);
 }
 
 precast_status *precast_quantize(const char *path, const precast_options *options, const precast_quantize_setup *setup,
@@ -240,5 +274,10 @@ precast_status *precast_quantize(const char *path, const precast_options *option
     request r = {path, options, .json = json};
     memcpy(&r.setup, setup, PC_MIN(setup->size, sizeof r.setup));
     *json = NULL;
-    return pc_with_arena(quantize, &r);
+    pc_status status = pc_with_arena(quantize, &r);
+    if (status) {
+        precast_free(*json);
+        *json = NULL;
+    }
+    return status;
 }

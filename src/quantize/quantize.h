@@ -1,4 +1,4 @@
-/* What the parts of the quantiser share. It is a client of engines, and docs/quantization.md describes its methods.
+/* What the parts of the quantiser share. It is a client of engines, and docs/quantisation.md describes its methods.
  * Everything here may raise. */
 #ifndef PC_QUANTIZE_QUANTIZE_H
 #define PC_QUANTIZE_QUANTIZE_H

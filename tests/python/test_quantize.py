@@ -284,10 +284,31 @@ def test_bad_input_touches_no_file(folder, flags, message):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_the_model_is_never_its_own_output(folder):
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        ("link.onnx", "which is an input"),
+        ("weights.data", "which is an input"),
+        ("a.npz", "which is an input"),
+        ("absent/out.onnx", "No such file"),
+        (".", "it is a folder"),
+    ],
+)
+def test_an_output_that_would_lose_something_is_refused(folder, output, message):
+    onnx.save(
+        onnx.load(folder / "model.onnx"), folder / "model.onnx", save_as_external_data=True, location="weights.data"
+    )
     (folder / "link.onnx").symlink_to("model.onnx")
-    with pytest.raises(precast.InvalidArgument, match="which is an input"):
-        precast.quantize(folder / "model.onnx", folder / "link.onnx", to="fp16")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    line = ["quantize", "model.onnx", "--to", "int8", "--samples", "a.npz", "-o", output]
+    assert message in command(*line, status=1, cwd=folder).stderr
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_private_model_gives_a_private_file(folder):
+    (folder / "model.onnx").chmod(0o600)
+    precast.quantize(folder / "model.onnx", folder / "new.onnx", to="fp16")
+    assert (folder / "new.onnx").stat().st_mode & 0o077 == 0
 
 
 def test_a_quantised_model_is_refused(folder):
