@@ -793,7 +793,7 @@ typedef struct precast_quantize_setup {
 
 /* Writes the ONNX model at `path` in a narrower type; a failure leaves the output as it was. The 8-bit types need
  * samples or a table. The options' progress function is called, and `device` says where the samples run: on the CPU
- * unless it names a GPU. docs/quantization.md describes the report, `*json`, which is for precast_free. */
+ * unless it names a GPU. docs/quantisation.md describes the report, `*json`, which is for precast_free. */
 PRECAST_CHECKED precast_status *precast_quantize(const char *path, const precast_options *options,
                                                  const precast_quantize_setup *setup, char **json);
 

@@ -405,7 +405,6 @@ const pc_operator pc_packed_operators[] = {
     {"GatherBlockQuantized", lower_gather_block_quantized, 0, PC_MICROSOFT},
     {"MatMulBnb4", lower_matmul_bnb4, 0, PC_MICROSOFT,
      "Constant weights are expanded to the input's type at build time."},
-    {"MatMulNBits", lower_matmul_nbits, 0, PC_MICROSOFT,
-     "Constant weights are expanded to the input's type at build time. No `weight_prepacked`."},
+    {"MatMulNBits", lower_matmul_nbits, 0, PC_MICROSOFT, "No `weight_prepacked`."},
     {0},
 };

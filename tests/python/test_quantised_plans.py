@@ -104,6 +104,44 @@ def test_ties_round_to_even(device):
     assert_close(open_session(model, device).run(None, {"x": x}), [np.clip(np.rint(x * 1.5) + 5, -128, 127).astype(I8)])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("zero", [-128, -20])
+def test_a_chain_of_scales_keeps_its_meaning(device, zero, sign):
+    """With powers of two for scales every order of the arithmetic is exact. A negative factor cannot pass the ReLU."""
+    factors = F32(2) ** codes(ml_dtypes.int2, 48).astype(F32)
+    factors[5] *= sign
+    model = make_model(
+        """g (uint8[n, 32] x, int8[n, 48] rest) => (int8[n, 48] y) {
+            a = DequantizeLinear(x, s, xz)
+            b = DequantizeLinear<axis = 1>(w, ws)
+            product = MatMul(a, b)
+            biased = Add(product, bias)
+            c = QuantizeLinear(biased, t, cz)
+            d = DequantizeLinear(c, t, cz)
+            e = Relu(d)
+            f = QuantizeLinear(e, t, cz)
+            g = DequantizeLinear(f, t, cz)
+            residual = DequantizeLinear(rest, u, cz)
+            sum = Add(g, residual)
+            positive = Relu(sum)
+            balanced = Mul(positive, factors)
+            y = QuantizeLinear(balanced, t, yz) }""",
+        w=codes(I8, 32, 48),
+        s=F32(1 / 32),
+        ws=np.abs(factors[::-1]) / 64,
+        bias=codes(I8, 48).astype(F32) / 16,
+        t=F32(1 / 8),
+        u=F32(1 / 16),
+        factors=factors,
+        xz=U8(131),
+        cz=I8(7),
+        yz=I8(zero),
+    )
+    session, feed = open_session(model, device), {"x": codes(U8, 40, 32), "rest": codes(I8, 40, 48)}
+    assert_close(session.run(None, feed), reference(model, feed))
+    assert len(steps_of(session)) == 1
+
+
 # ---- Weights alone ----
 
 

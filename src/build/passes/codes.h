@@ -1,4 +1,4 @@
-/* Finding quantisation in expressions. Lowering spells it out in maps, and docs/quantization.md says what the passes
+/* Finding quantisation in expressions. Lowering spells it out in maps, and docs/quantisation.md says what the passes
  * make of those. */
 #ifndef PC_BUILD_PASSES_CODES_H
 #define PC_BUILD_PASSES_CODES_H
