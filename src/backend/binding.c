@@ -24,11 +24,25 @@ static void add_slot(pc_slots *slots, const pc_arg *arg) {
             arg->kind == PC_ARG_ADDRESS_SLOT ? (pc_slot){.tensor = arg->tensor} : (pc_slot){.value = arg->value});
 }
 
+/* So a map changes only with its tensor's address or with a slot. */
+static void add_sizes(pc_slots *slots, const pc_tensor_map *map) {
+    for (int axis = 0; axis < map->rank; axis++) {
+        if (!pc_is_const(map->sizes[axis]))
+            add_slot(slots, &(pc_arg){.kind = PC_ARG_VALUE_SLOT, .value = map->sizes[axis]});
+        if (axis && !pc_is_const(map->strides[axis]))
+            add_slot(slots, &(pc_arg){.kind = PC_ARG_VALUE_SLOT, .value = map->strides[axis]});
+    }
+}
+
 void pc_slots_add(pc_slots *slots, const pc_tactic *tactic) {
     for (int i = 0; i < tactic->launches.count; i++)
-        for (int j = 0; j < tactic->launches.items[i].args.count; j++)
-            if (is_slot(&tactic->launches.items[i].args.items[j]))
-                add_slot(slots, &tactic->launches.items[i].args.items[j]);
+        for (int j = 0; j < tactic->launches.items[i].args.count; j++) {
+            const pc_arg *arg = &tactic->launches.items[i].args.items[j];
+            if (is_slot(arg))
+                add_slot(slots, arg);
+            else if (arg->kind == PC_ARG_TENSOR_MAP_SLOT)
+                add_sizes(slots, arg->map);
+        }
 }
 
 int pc_tactic_maps(const pc_tactic *tactic, const pc_arg **maps) {

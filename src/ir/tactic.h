@@ -43,8 +43,7 @@ typedef enum pc_arg_kind {
     PC_ARG_TENSOR_MAP = 4,   /* `map`, based as for PC_ARG_ADDRESS */
     PC_ARG_COUNTERS = 5,     /* `value` 32-bit words of the step's own, zero at the launch; it leaves them zero */
     PC_ARG_FAULT = 6,        /* an int32, to set to 1 + the node whose index was out of range */
-    /* The address in the block of `map`, over a `tensor` that has no fixed address, plus `value` bytes.
-     * Its sizes may be true dims. */
+    /* The address in the block of `map`, over any `tensor`, plus `value` bytes. Its sizes may be true dims. */
     PC_ARG_TENSOR_MAP_SLOT = 7
 } pc_arg_kind;
 

@@ -250,6 +250,11 @@ CONVS = {
     "grouped": ((2, 128, 6, 6), (96, 64, 3, 3), "pads = [1, 1, 1, 1], group = 2"),
     "one_axis": ((2, 64, 75), (48, 64, 5), "pads = [4, 4], dilations = [2]"),
     "three_axes": ((2, 16, 4, 5, 6), (40, 16, 3, 2, 3), "pads = [1, 0, 1, 1, 1, 0], strides = [1, 2, 1]"),
+    "volume": (
+        (3, 64, 6, 5, 4),
+        (40, 64, 2, 2, 3),
+        "pads = [1, 0, 1, 2, 1, 0], strides = [2, 1, 1], dilations = [3, 1, 1]",
+    ),
 }
 
 
@@ -267,6 +272,16 @@ def test_conv_schedules(gpu, tactic):
 @pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.wgmma.128x64.alternate", "gemm.mma.64x64"])
 def test_conv_of_any_image_size(gpu, tactic):
     check_conv(tactic, *CONVS["uneven"], dynamic=True)
+
+
+@pytest.mark.parametrize("sizes", [[(9, 8), (10, 7), (10, 7), (9, 8)], [(3, 4, 6), (4, 3, 5)]], ids=["2d", "3d"])
+def test_the_copy_engine_follows_an_images_size(gpu, sizes):
+    """Float32 goes to wgmma by tensor map or not at all."""
+    rank, free = len(sizes[0]), ",".join("HWD"[: len(sizes[0])])
+    text = f"""g (T[N,32,{free}] x) => (T[N,24,{",".join("?" * rank)}] y) {{
+        y = Conv<pads = {[1] * 2 * rank}, strides = {[2] + [1] * (rank - 1)}>(x, w) }}"""
+    requests = [{"x": integers(2, 32, *size, seed=i)} for i, size in enumerate(sizes)]
+    check_exact("gemm.wgmma.64x32", text, *requests, precision="tf32", w=integers(24, 32, *[3] * rank))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])

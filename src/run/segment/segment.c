@@ -89,17 +89,29 @@ static bool has_constant_sizes(const pc_tensor_map *map) {
     return true;
 }
 
+static bool maps_locals(const pc_variant *variant) {
+    for (int i = 0; i < variant->map_count; i++)
+        if (variant->maps[i]->tensor->storage == PC_LOCAL)
+            return true;
+    return false;
+}
+
 /* Encodes the tensor maps that may have changed, and raises `*count` to the slots up to the last one that has. Weights
  * that the caller binds stay where they are, so most runs encode few. A new variant has no addresses yet. */
-static pc_status encode_maps(precast_context *context, pc_variant *variant, int *count) {
+static pc_status encode_maps(const pc_segment_run *run, int *count) {
+    precast_context *context = run->context;
+    pc_variant *variant = run->variant;
     const pc_segment *segment = variant->segment;
     pc_segment_state *state = &context->segments[segment->index];
     const bool known = state->mapper == variant && state->block_written;
+    const bool same_slots = *count == 0;
     state->mapper = NULL;
+    if (maps_locals(variant))
+        pc_place_locals(run);
     for (int i = 0; i < variant->map_count; i++) {
         const pc_arg *arg = variant->maps[i];
         void *address = context->frame->addresses[arg->tensor->id];
-        if (known && address == variant->mapped[i] && has_constant_sizes(arg->map))
+        if (known && address == variant->mapped[i] && (same_slots || has_constant_sizes(arg->map)))
             continue;
         pc_scalar values[PC_MAP_SLOTS];
         PC_TRY(context->device->encode_map(context->device, arg, address, context->frame->symbols, values));
@@ -114,7 +126,9 @@ static pc_status encode_maps(precast_context *context, pc_variant *variant, int 
     return NULL;
 }
 
-static pc_status write_block(precast_context *context, pc_variant *variant) {
+static pc_status write_block(const pc_segment_run *run) {
+    precast_context *context = run->context;
+    const pc_variant *variant = run->variant;
     const pc_segment *segment = variant->segment;
     const pc_frame *frame = context->frame;
     pc_scalar *shadow = context->shadow + segment->first_slot;
@@ -127,7 +141,7 @@ static pc_status write_block(precast_context *context, pc_variant *variant) {
     }
     pc_segment_state *state = &context->segments[segment->index];
     int count = difference || !state->block_written ? segment->sources.count : 0;
-    pc_status status = encode_maps(context, variant, &count);
+    pc_status status = encode_maps(run, &count);
     /* A caller's graph writes the block whenever it is replayed, which the context never learns. */
     if (context->ever_captured)
         count = variant->map_count ? pc_first_map_slot(&segment->slots) + variant->map_count * PC_MAP_SLOTS
@@ -207,7 +221,7 @@ static pc_status launch(const pc_segment_run *run) {
     bool watched = context->hooked && pc_is_watched(context, run->stage);
     context->pending |= !context->in_capture;
     if (variant->launch_count)
-        PC_TRY(write_block(context, variant));
+        PC_TRY(write_block(run));
     if (variant->launch_count && context->in_capture)
         PC_TRY(pc_capture_redraw(run));
     if (watched || context->in_capture || !wants_graph(run))

@@ -161,21 +161,35 @@ inline void tensor_prefetch(const TensorMap *map, int x, int, int, int, int) {
     checked_map(map, 5, false, 0, x);
 }
 
-inline void tensor_load_windows(u32 to, const TensorMap *opaque, u32 barrier, int channel, int x, int y, int image,
-                                u16 dx, u16 dy) {
-    const emulator_tensor_map &map = checked_map(opaque, 4, true, to, channel);
-    const int right = (int)map.sizes[1] + map.upper[0], bottom = (int)map.sizes[2] + map.upper[1];
-    if (x < map.lower[0] || x >= right || y < map.lower[1] || y >= bottom)
-        emulator_fail("the first window is outside the map's corners");
-    int bytes = 0;
+// `first` is a channel, a corner and an image.
+template <int AXES>
+inline void load_windows(u32 to, const TensorMap *opaque, u32 barrier, const int (&first)[5], const u16 (&tap)[AXES]) {
+    const emulator_tensor_map &map = checked_map(opaque, AXES + 2, true, to, first[0]);
+    int at[5] = {first[0], first[1], first[2], first[3], first[4]}, bytes = 0;
+    const auto is_past = [&](int axis) { return at[1 + axis] >= (int)map.sizes[1 + axis] + map.upper[axis]; };
+    for (int axis = 0; axis < AXES; axis++)
+        if (at[1 + axis] < map.lower[axis] || is_past(axis) || tap[axis] >> 16 / AXES)
+            emulator_fail("the first window is outside the map's corners, or its tap out of range");
     for (int pixel = 0; pixel < map.box[1]; pixel++) {
-        bytes += copy_box_row(to + bytes, map, {channel, x + dx, y + dy, image});
-        if ((x += map.steps[1]) >= right)
-            x = map.lower[0], y += map.steps[2];
-        if (y >= bottom)
-            y = map.lower[1], image++;
+        int from[5] = {at[0], at[1], at[2], at[3], at[4]}, axis;
+        for (axis = 0; axis < AXES; axis++)
+            from[1 + axis] += tap[axis];
+        bytes += copy_box_row(to + bytes, map, from);
+        for (axis = 0; axis < AXES && (at[1 + axis] += map.steps[1 + axis], is_past(axis)); axis++)
+            at[1 + axis] = map.lower[axis];
+        at[1 + AXES] += axis == AXES;
     }
     update_barrier(barrier, 0, -bytes);
+}
+
+inline void tensor_load_windows(u32 to, const TensorMap *map, u32 barrier, int channel, int x, int y, int image, u16 dx,
+                                u16 dy) {
+    load_windows(to, map, barrier, {channel, x, y, image}, {dx, dy});
+}
+
+inline void tensor_load_windows(u32 to, const TensorMap *map, u32 barrier, int channel, int x, int y, int z, int image,
+                                u16 dx, u16 dy, u16 dz) {
+    load_windows(to, map, barrier, {channel, x, y, z, image}, {dx, dy, dz});
 }
 
 // ---- Warpgroup products ----

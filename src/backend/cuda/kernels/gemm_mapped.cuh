@@ -2,7 +2,7 @@
 #pragma once
 
 #if A_MAPPED_WINDOWS
-// Each step is one tap of the kernel and up to TILE_K of its channels.
+// That is the number of the map's spatial axes. Each step is one tap of the kernel and up to TILE_K of its channels.
 INLINE int steps_per_tap(const Step &s) {
     return ceil_div<int>(s.channels, TILE_K);
 }
@@ -12,16 +12,24 @@ INLINE int depth_at(const Step &s, u32 step) {
 }
 
 struct MappedA {
-    int channel, x, y, image;
+    int channel, x, y, z, image; // of the tile's first window
 
-    INLINE MappedA(const Step &s, const Tile &tile, int)
-        : channel(s.a_start(tile.batch)), x((u32)tile.row % s.output0 * s.stride0 - s.pad0),
-          y((u32)tile.row / s.output0 % s.output1 * s.stride1 - s.pad1), image((u32)tile.row / s.output0 / s.output1) {}
+    INLINE MappedA(const Step &s, const Tile &tile, int) : channel(s.a_start(tile.batch)) {
+        const u32 line = (u32)tile.row / s.output0, plane = line / s.output1;
+        x = (u32)tile.row % s.output0 * s.stride0 - s.pad0;
+        y = line % s.output1 * s.stride1 - s.pad1;
+        z = plane % s.output2 * s.stride2 - s.pad2;
+        image = plane / s.output2;
+    }
 
     INLINE void load(const Step &s, const Stage &stage, u32 step) const {
-        const u32 tap = step / steps_per_tap(s);
-        tensor_load_windows(stage.address(), s.a_map, stage.full(), channel + step % steps_per_tap(s) * TILE_K, x, y,
-                            image, tap % s.kernel0 * s.dilation0, tap / s.kernel0 * s.dilation1);
+        const u32 tap = step / steps_per_tap(s), row = tap / s.kernel0;
+        const int first = channel + step % steps_per_tap(s) * TILE_K, dx = tap % s.kernel0 * s.dilation0;
+        if constexpr (A_MAPPED_WINDOWS == 2)
+            tensor_load_windows(stage.address(), s.a_map, stage.full(), first, x, y, image, dx, row * s.dilation1);
+        else
+            tensor_load_windows(stage.address(), s.a_map, stage.full(), first, x, y, z, image, dx,
+                                row % s.kernel1 * s.dilation1, row / s.kernel1 * s.dilation2);
     }
 };
 #else

@@ -149,6 +149,15 @@ INLINE void tensor_load_windows(u32 to, const TensorMap *map, u32 barrier, int c
                  : "memory");
 }
 
+INLINE void tensor_load_windows(u32 to, const TensorMap *map, u32 barrier, int channel, int x, int y, int z, int image,
+                                u16 dx, u16 dy, u16 dz) {
+    asm volatile(TENSOR_LOAD("5d", ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 :
+                 : "r"(to), "l"(map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(image), "h"(dx), "h"(dy),
+                   "h"(dz)
+                 : "memory");
+}
+
 // ---- Warpgroup products: wgmma_fence, some products, wgmma_commit, and later wgmma_wait and wgmma_settle ----
 
 INLINE void wgmma_fence() {

@@ -52,7 +52,7 @@ static inline bool pc_gathers(const pc_tiling *tiling) {
     return tiling->a != PC_TENSOR_MAP || tiling->b != PC_TENSOR_MAP;
 }
 
-/* Sets all but the product and the guard. */
+/* Sets all but the product, and narrows the guard. */
 void pc_map_operands(pc_hopper_product *h);
 /* The members for kernels/gemm_mapped.cuh. One copy brings `box_columns` lines of the second operand. */
 void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_tiling *tiling, int box_columns);

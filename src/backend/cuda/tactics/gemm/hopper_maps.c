@@ -1,17 +1,21 @@
 /* How the copy engine sees a product's operands. */
+#include <stdlib.h>
+
 #include "backend/cuda/tactics/gemm/hopper.h"
 
 static int tile_depth(const pc_gemm *product) {
     return PC_GEMM_ROW_BYTES / product->element_bytes;
 }
 
-/* A map in the block needs a fence that came with CUDA 12.3. */
-static bool can_have_map(const pc_gemm *product, const pc_tensor *tensor) {
-    if (pc_has_fixed_address(tensor))
-        return true;
+/* That needs a fence which came with CUDA 12.3. */
+static bool can_map_in_block(const pc_gemm *product) {
     pc_code_form form = {0};
     pc_check(pc_code_form_for(product->offer->target, &form));
     return form.compiler_version >= 12030;
+}
+
+static bool can_have_map(const pc_gemm *product, const pc_tensor *tensor) {
+    return pc_has_fixed_address(tensor) || can_map_in_block(product);
 }
 
 /* A map that is part of a graph serves a whole bucket, for which a local tensor has room. One in the block is made for
@@ -41,17 +45,42 @@ static pc_matrix_map map_matrix(const pc_gemm *product, const pc_gemm_operand *o
     return map;
 }
 
-/* How far the last window's corner lies past the image's last pixel. */
-static int64_t upper_corner(const pc_conv_axis *axis) {
-    return (axis->output->value.i - 1) * axis->stride - axis->pad->value.i - (axis->size->value.i - 1);
+/* An image's map holds its true sizes, so it is part of the graph only if they never change. */
+static bool has_fixed_windows(const pc_gemm *product) {
+    for (int i = 0; i < product->rank; i++)
+        if (!pc_is_const(product->axes[i].size))
+            return false;
+    return pc_has_fixed_address(product->a.tensor);
 }
 
-static bool axis_is_mappable(const pc_conv_axis *axis) {
-    if (!pc_is_const(axis->size) || !pc_is_const(axis->output) || !pc_is_const(axis->kernel) || !pc_is_const(axis->pad))
+/* A map has two spatial axes or three, and the more it has, the fewer bits for each corner and tap. */
+static int mapped_axes(const pc_gemm *product) {
+    return PC_MAX(product->rank, 2);
+}
+
+static int64_t farthest_corner(const pc_gemm *product) {
+    return product->rank < 3 ? 127 : 15;
+}
+
+/* How far past the image's last pixel a window's corner may lie; INT32_MAX unless one number serves every size. */
+static int64_t upper_corner(const pc_conv_axis *axis) {
+    const int64_t pad = axis->pad->value.i, reach = (axis->kernel->value.i - 1) * axis->dilation;
+    if (pc_is_const(axis->size) && pc_is_const(axis->output))
+        return (axis->output->value.i - 1) * axis->stride - pad - (axis->size->value.i - 1);
+    for (int64_t corner = -reach; corner <= axis->stride; corner++) {
+        const pc_expr stops = pc_addi(pc_divi(pc_addi(axis->size, pad + corner - 1), axis->stride), 1);
+        if (axis->output == stops || axis->output == pc_max(stops, pc_like(stops, 0)))
+            return corner;
+    }
+    return INT32_MAX;
+}
+
+static bool axis_is_mappable(const pc_conv_axis *axis, int64_t most) {
+    if (!pc_is_const(axis->kernel) || !pc_is_const(axis->pad))
         return false;
-    return axis->size->value.i > 0 && axis->stride <= 8 && axis->dilation < 128 && axis->pad->value.i >= 0 &&
-           axis->pad->value.i < 128 && (axis->kernel->value.i - 1) * axis->dilation < 128 &&
-           upper_corner(axis) > -128 && upper_corner(axis) < 128;
+    return axis->size->hi > 0 && axis->stride <= 8 && axis->dilation <= most && axis->pad->value.i >= 0 &&
+           axis->pad->value.i <= most && (axis->kernel->value.i - 1) * axis->dilation <= most &&
+           llabs(upper_corner(axis)) <= most;
 }
 
 /* Where no window leaves the image sideways, a row of the kernel is contiguous. Read as the channels of overlapping
@@ -67,10 +96,12 @@ static void fold_kernel_rows(pc_gemm *product) {
 }
 
 static bool windows_are_mappable(const pc_gemm *product) {
+    for (int i = 0; i < mapped_axes(product); i++)
+        if (!axis_is_mappable(&product->axes[i], farthest_corner(product)))
+            return false;
     /* Channels past a group's last would be the next group's, not zeros. */
-    return product->rank <= 2 && can_have_map(product, product->a.tensor) && pc_is_const(product->channels) &&
-           pc_is_const(product->pixel_stride) && axis_is_mappable(&product->axes[0]) &&
-           axis_is_mappable(&product->axes[1]) &&
+    return (has_fixed_windows(product) || can_map_in_block(product)) && pc_is_const(product->channels) &&
+           pc_is_const(product->pixel_stride) &&
            (pc_is_int(product->batches, 1) || product->channels->value.i % tile_depth(product) == 0);
 }
 
@@ -89,36 +120,38 @@ static void set_axis(pc_tensor_map *map, int axis, pc_expr size, int64_t stride,
     map->box[axis] = box;
 }
 
-static void write_map(pc_writer *w, const char *name, const pc_gemm_operand *operand, const pc_tensor_map *map,
-                      int64_t offset) {
-    const pc_arg_kind kind = pc_has_fixed_address(operand->tensor) ? PC_ARG_TENSOR_MAP : PC_ARG_TENSOR_MAP_SLOT;
-    pc_write_arg(w, "const TensorMap *", name, (pc_arg){kind, operand->tensor, pc_muli(map->strides[0], offset), map});
+static void write_map(pc_writer *w, const char *name, pc_tensor *tensor, const pc_tensor_map *map, int64_t offset,
+                      bool fixed) {
+    const pc_arg_kind kind = fixed ? PC_ARG_TENSOR_MAP : PC_ARG_TENSOR_MAP_SLOT;
+    pc_write_arg(w, "const TensorMap *", name, (pc_arg){kind, tensor, pc_muli(map->strides[0], offset), map});
 }
 
 static void write_windows(pc_writer *w, const pc_gemm *product, int pixels) {
-    const pc_conv_axis *x = &product->axes[0], *y = &product->axes[1];
-    const int64_t pixel = product->pixel_stride->value.i;
-    const int64_t line = pixel * product->a.tensor->shape.dims[product->rank]->value.i;
-    const int64_t image = line * y->size->value.i;
-    pc_tensor_map *map = new_map(product, 4);
+    pc_tensor *image = product->a.tensor;
+    const int axes = mapped_axes(product);
+    pc_tensor_map *map = new_map(product, axes + 2);
     map->im2col = true;
     map->sizes[0] = pc_mul(product->batches, product->channels);
-    set_axis(map, 1, x->size, pixel, pixels);
-    set_axis(map, 2, y->size, line, 0);
-    set_axis(map, 3, pc_max(pc_divi(room(product, product->a.tensor), image), pc_int(product->pool, 1)), image, 0);
-    for (int i = 0; i < 2; i++) {
-        map->steps[1 + i] = (int)product->axes[i].stride;
-        map->lower[i] = (int)-product->axes[i].pad->value.i;
-        map->upper[i] = (int)upper_corner(&product->axes[i]);
+    map->box[1] = pixels;
+    map->strides[1] = pc_mul(map->strides[0], product->pixel_stride);
+    for (int i = 0; i < axes; i++) {
+        const pc_conv_axis *axis = &product->axes[i];
+        map->sizes[1 + i] = axis->size;
+        map->strides[2 + i] = pc_mul(map->strides[1 + i], i ? axis->size : image->shape.dims[product->rank]);
+        map->steps[1 + i] = (int)axis->stride;
+        map->lower[i] = (int)-axis->pad->value.i;
+        map->upper[i] = (int)upper_corner(axis);
     }
-    write_map(w, "a_map", &product->a, map, 0);
+    const bool fixed = has_fixed_windows(product);
+    map->sizes[axes + 1] = fixed ? pc_capacity(image->shape.dims[0]) : image->shape.dims[0];
+    write_map(w, "a_map", image, map, 0, fixed);
     pc_write_start(w, "a_start", product->a.start);
 }
 
 static void write_mapped_rows(pc_writer *w, const pc_hopper_product *h, int rows) {
     pc_tensor_map *map = new_map(&h->product, 2);
     set_axis(map, 1, h->a.lines, h->a.stride, rows);
-    write_map(w, "a_map", &h->product.a, map, h->a.offset);
+    write_map(w, "a_map", h->product.a.tensor, map, h->a.offset, pc_has_fixed_address(h->product.a.tensor));
     pc_write_start(w, "a_start", h->a.first_line);
 }
 
@@ -134,14 +167,14 @@ static void write_mapped_columns(pc_writer *w, const pc_hopper_product *h, int c
         set_axis(map, 1 + i, pc_int(pool, size), h->b.stride * (shuffled ? strides[i] : 1), size);
     }
     set_axis(map, 4, pc_max(pc_divi(h->b.lines, unit), pc_int(pool, 1)), h->b.stride * unit, columns / unit);
-    write_map(w, "b_map", &h->product.b, map, h->b.offset);
+    write_map(w, "b_map", h->product.b.tensor, map, h->b.offset, pc_has_fixed_address(h->product.b.tensor));
     pc_write_start(w, "b_start", h->b.first_line);
 }
 
 void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_tiling *tiling, int box_columns) {
     const pc_gemm *product = &h->product;
-    pc_write_define(w, "A_MAPPED_WINDOWS", h->windows);
-    pc_write_define(w, "A_BOUND", !pc_has_fixed_address(product->a.tensor));
+    pc_write_define(w, "A_MAPPED_WINDOWS", h->windows ? mapped_axes(product) : 0);
+    pc_write_define(w, "A_BOUND", h->windows ? !has_fixed_windows(product) : !pc_has_fixed_address(product->a.tensor));
     pc_write_define(w, "B_BOUND", !pc_has_fixed_address(product->b.tensor));
     if (h->windows)
         write_windows(w, product, tiling->rows);
@@ -154,14 +187,17 @@ void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_til
 static void map_windows(pc_hopper_product *h) {
     pc_gemm folded = h->product;
     fold_kernel_rows(&folded);
-    const pc_expr taps = pc_mul(folded.axes[0].kernel, folded.axes[1].kernel);
+    const pc_expr taps = pc_mul(folded.axes[0].kernel, pc_mul(folded.axes[1].kernel, folded.axes[2].kernel));
     const pc_expr steps = pc_mul(taps, pc_ceil_divi(folded.channels, tile_depth(&folded)));
     /* With few channels the copy engine would bring mostly zeros. */
-    if (2 * steps->value.i <= 3 * h->steps->value.i) {
-        h->windows = true;
-        h->product = folded;
-        h->steps = steps;
-    }
+    if (2 * steps->value.i > 3 * h->steps->value.i || !windows_are_mappable(&folded))
+        return;
+    h->windows = true;
+    h->product = folded;
+    h->steps = steps;
+    /* The driver takes no map without a window. */
+    for (int i = 0; i < folded.rank; i++)
+        h->guard = pc_and(h->guard, pc_lt(pc_int(folded.pool, 0), pc_min(folded.axes[i].size, folded.axes[i].output)));
 }
 
 void pc_map_operands(pc_hopper_product *h) {
