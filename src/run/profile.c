@@ -1,21 +1,16 @@
 /* Timing a request step by step. */
-#include <stdlib.h>
-
 #include "base/json.h"
-#include "run/segment/segment.h"
+#include "run/segment/stopwatch.h"
 #include "run/segment/work.h"
 
 #define CPU_SAMPLES 3
-#define SAMPLES 9
-#define LONG_LAUNCH 12.0 /* microseconds on average, from which events between the steps cost little */
 
 typedef struct entry {
     const pc_task *task;
     const pc_tactic *tactic;
     int calls, launches;
     double once, total; /* microseconds */
-    double samples[SAMPLES];
-    pc_work work; /* of its first call */
+    pc_work work;       /* of its first call */
 } entry;
 
 typedef struct pc_profiler {
@@ -57,99 +52,6 @@ static pc_status time_on_cpu(const pc_segment_run *run) {
     return NULL;
 }
 
-static int compare_doubles(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-static double median(double times[SAMPLES]) {
-    qsort(times, SAMPLES, sizeof *times, compare_doubles);
-    return times[SAMPLES / 2];
-}
-
-/* A segment being timed on a GPU. Each sample follows a replay of the whole, which leaves the caches as
- * a request finds them and keeps the GPU busy while the host enqueues. */
-typedef struct stopwatch {
-    const pc_segment_run *run;
-    pc_device *device;
-    pc_stream *stream;
-    pc_recording *whole;
-    entry *entries; /* by position */
-    pc_event **marks;
-    int mark_count;
-} stopwatch;
-
-static pc_status time_graph(const stopwatch *w, pc_recording *graph, double *time) {
-    pc_device *device = w->device;
-    for (int i = 0; i < SAMPLES; i++) {
-        PC_TRY(device->replay(device, w->stream, w->whole));
-        PC_TRY(device->mark(device, w->stream, w->marks[i]));
-        PC_TRY(device->replay(device, w->stream, graph));
-        PC_TRY(device->mark(device, w->stream, w->marks[SAMPLES + i]));
-    }
-    PC_TRY(device->wait(device, w->stream));
-    double times[SAMPLES];
-    for (int i = 0; i < SAMPLES; i++)
-        PC_TRY(device->elapsed(device, w->marks[i], w->marks[SAMPLES + i], &times[i]));
-    *time = median(times);
-    return NULL;
-}
-
-/* Events between short kernels would stop them from overlapping. So a step's time is the difference
- * between the graph that ends with it and the one that ends before it, and the times sum to the whole. */
-static pc_status time_by_prefixes(const stopwatch *w) {
-    double before = 0;
-    for (int position = 0; position < w->run->stage->task_count; position++) {
-        entry *found = &w->entries[position];
-        if (!found->launches)
-            continue;
-        PC_TRY(pc_check_cancelled(w->run->context));
-        pc_recording *part = NULL;
-        PC_TRY(pc_record_tasks(w->run, position + 1, false, &part));
-        double time = 0;
-        pc_status status = time_graph(w, part, &time);
-        w->device->destroy_recording(w->device, part);
-        PC_TRY(status);
-        found->once = PC_MAX(time - before, 0);
-        before += found->once;
-    }
-    return NULL;
-}
-
-/* For long kernels those differences would drown in the changes of the GPU's clock. */
-static pc_status time_by_events(const stopwatch *w) {
-    pc_device *device = w->device;
-    int count = w->run->stage->task_count;
-    for (int sample = 0; sample < SAMPLES; sample++) {
-        PC_TRY(device->replay(device, w->stream, w->whole));
-        PC_TRY(device->mark(device, w->stream, w->marks[count]));
-        for (int position = 0; position < count; position++)
-            if (w->entries[position].launches) {
-                PC_TRY(pc_launch_task(w->run, position, w->stream, &(bool){false}));
-                PC_TRY(device->mark(device, w->stream, w->marks[position]));
-            }
-        PC_TRY(device->wait(device, w->stream));
-        for (int position = 0, last = count; position < count; position++)
-            if (w->entries[position].launches) {
-                PC_TRY(
-                    device->elapsed(device, w->marks[last], w->marks[position], &w->entries[position].samples[sample]));
-                last = position;
-            }
-    }
-    for (int position = 0; position < count; position++)
-        w->entries[position].once = median(w->entries[position].samples);
-    return NULL;
-}
-
-static pc_status time_launches(stopwatch *w) {
-    for (int i = 0; i < w->mark_count; i++)
-        PC_TRY(w->device->create_event(w->device, true, &w->marks[i]));
-    PC_TRY(pc_record_tasks(w->run, w->run->stage->task_count, false, &w->whole));
-    double total = 0;
-    PC_TRY(time_graph(w, w->whole, &total));
-    return total < LONG_LAUNCH * w->run->variant->launch_count ? time_by_prefixes(w) : time_by_events(w);
-}
-
 static pc_status time_on_gpu(const pc_segment_run *run) {
     precast_context *context = run->context;
     for (int position = 0; position < run->stage->task_count; position++) {
@@ -162,19 +64,13 @@ static pc_status time_on_gpu(const pc_segment_run *run) {
     }
     if (!run->variant->launch_count)
         return NULL;
-    stopwatch w = {.run = run,
-                   .device = context->device,
-                   .stream = context->stream,
-                   .entries = &context->profiler->entries[run->stage->tasks->index],
-                   .mark_count = PC_MAX(2 * SAMPLES, run->stage->task_count + 1)};
-    w.marks = (pc_event **)pc_calloc((size_t)w.mark_count, sizeof(pc_event *));
-    if (!w.marks)
+    double *times = pc_calloc((size_t)run->stage->task_count, sizeof *times);
+    if (!times)
         return pc_out_of_memory();
-    pc_status status = time_launches(&w);
-    w.device->destroy_recording(w.device, w.whole);
-    for (int i = 0; i < w.mark_count; i++)
-        w.device->destroy_event(w.device, w.marks[i]);
-    pc_free((void *)w.marks);
+    pc_status status = pc_time_tasks(run, times);
+    for (int position = 0; position < run->stage->task_count; position++)
+        context->profiler->entries[run->stage->tasks[position].index].once = times[position];
+    pc_free(times);
     return status;
 }
 

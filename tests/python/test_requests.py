@@ -209,6 +209,16 @@ def test_a_profile_lists_the_steps_and_leaves_the_answer(device):
     assert all((step["tactic"] is not None) == (device == "cuda") for step in report["steps"])
 
 
+def test_a_profile_of_a_long_segment_times_each_step(gpu):
+    chain = " ".join(f"x{i + 1} = Cos(x{i})" for i in range(200))
+    context = Context(Engine(parse(f"(float[64] x0) => (float[64] x200) {{ {chain} }}"), gpu, disable_passes="*"))
+    expected = context.run(random(64))[0]
+    times = [step["microseconds"] for step in context.profile()["steps"]]
+    assert_array_equal(context.view(0).numpy(), expected)
+    assert len(times) == 200
+    assert all(sum(times[first : first + 40]) > 0 for first in range(0, 200, 40))
+
+
 def in_child(work):
     """Runs `work` in the child of a fork, and gives whether it returned True within ten seconds."""
     gc.collect()

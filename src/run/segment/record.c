@@ -4,7 +4,7 @@
 typedef struct recorder {
     const pc_segment_run *run;
     pc_device *device;
-    int count; /* of the tasks to record */
+    int first, count; /* the tasks to record; lanes start at 0 */
     pc_stream *streams[PC_LANES];
     bool after_kernel[PC_LANES];
     pc_event **events; /* by task, then one for the start and the ends of lanes */
@@ -12,7 +12,7 @@ typedef struct recorder {
 
 static pc_status record_chain(void *user) {
     recorder *r = user;
-    for (int position = 0; position < r->count; position++)
+    for (int position = r->first; position < r->first + r->count; position++)
         if (r->run->variant->decisions[position].choice)
             PC_TRY(pc_launch_task(r->run, position, r->streams[0], &r->after_kernel[0]));
     return NULL;
@@ -58,6 +58,13 @@ static pc_status equip(recorder *r) {
         if (i == r->count || r->run->variant->jobs[i].awaited)
             PC_TRY(r->device->create_event(r->device, false, &r->events[i]));
     return NULL;
+}
+
+pc_status pc_record_chain(const pc_segment_run *run, int first, int count, pc_recording **recording) {
+    pc_device *device = run->context->device;
+    recorder r = {.run = run, .device = device, .first = first, .count = count, .streams = {run->context->own_stream}};
+    pc_place_locals(run);
+    return device->record(device, r.streams[0], record_chain, &r, recording);
 }
 
 pc_status pc_record_tasks(const pc_segment_run *run, int count, bool ahead, pc_recording **recording) {

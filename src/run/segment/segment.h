@@ -14,6 +14,8 @@ typedef struct pc_segment_run {
 void pc_place_locals(const pc_segment_run *run);
 /* `after_kernel` is as for the device's `launch`, and is kept up to date. */
 PC_MUST_USE pc_status pc_launch_task(const pc_segment_run *run, int position, pc_stream *stream, bool *after_kernel);
+/* Records the launches of some tasks, one after another. */
+PC_MUST_USE pc_status pc_record_chain(const pc_segment_run *run, int first, int count, pc_recording **recording);
 /* Records the launches of the segment's first `count` tasks; with `ahead`, for a later run. */
 PC_MUST_USE pc_status pc_record_tasks(const pc_segment_run *run, int count, bool ahead, pc_recording **recording);
 /* Runs one task on the CPU. The segment must have started. */
