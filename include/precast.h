@@ -549,6 +549,10 @@ PRECAST_CHECKED precast_status *precast_generator_create(precast_engine *engine,
                                                          precast_generator **generator);
 /* Ends the requests that are left. */
 PRECAST_API void precast_generator_free(precast_generator *generator);
+/* Swaps the engine's weights once the requests so far have ended. Later ones wait, and get the new weights. After a
+ * swap on the engine itself, requests under way keep their tokens and go on with the new weights. */
+PRECAST_CHECKED precast_status *precast_generator_update_weights(precast_generator *generator,
+                                                                 const precast_weights *weights);
 
 #define PRECAST_MAX_TOP_LOGPROBS 20
 

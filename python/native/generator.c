@@ -81,6 +81,16 @@ static PyObject *cancel(PyObject *self, PyObject *id) {
     return PyErr_Occurred() ? NULL : none_or_raise(precast_generator_cancel(generator_of(self), number));
 }
 
+static PyObject *update_weights(PyObject *self, PyObject *args) {
+    precast_weights weights;
+    bool is_read = read_weights(args, &weights);
+    PyThreadState *thread = PyEval_SaveThread();
+    precast_status *status = is_read ? precast_generator_update_weights(generator_of(self), &weights) : NULL;
+    PyEval_RestoreThread(thread);
+    PyMem_Free((void *)weights.tensors);
+    return is_read ? none_or_raise(status) : NULL;
+}
+
 static PyObject *to_token(const precast_token *token) {
     PyObject *best = PyTuple_New(token->top_count);
     for (int i = 0; best && i < token->top_count; i++) {
@@ -132,6 +142,7 @@ static PyObject *counters(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"add", add, METH_O},
     {"cancel", cancel, METH_O},
+    {"update_weights", update_weights, METH_VARARGS},
     {"read", read_tokens, METH_O},
     {"raise_failure", raise_failure, METH_NOARGS},
     {"counters", counters, METH_NOARGS},

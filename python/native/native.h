@@ -96,6 +96,8 @@ PyObject *value_to_dlpack(PyObject *self, PyObject *unused);
 PyObject *options_create(PyObject *module, PyObject *unused);
 PyObject *options_add_weight(PyObject *object, PyObject *args);
 PyObject *options_add_file(PyObject *object, PyObject *args);
+/* From a path that may be empty, and a tuple of (name, value). Its `tensors` are for PyMem_Free. */
+bool read_weights(PyObject *given, precast_weights *weights);
 PyObject *engine_weights(PyObject *self, PyObject *unused);
 PyObject *engine_lend_model(PyObject *object, PyObject *bytes);
 PyObject *engine_update_weights(PyObject *self, PyObject *args);

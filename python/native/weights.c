@@ -40,8 +40,7 @@ PyObject *engine_weights(PyObject *self, PyObject *unused) {
     return list;
 }
 
-/* From a path that may be empty, and a tuple of (name, value). Its `tensors` are for PyMem_Free. */
-static bool read_weights(PyObject *given, precast_weights *weights) {
+bool read_weights(PyObject *given, precast_weights *weights) {
     PyObject *pairs = NULL;
     *weights = (precast_weights){sizeof *weights};
     if (!PyArg_ParseTuple(given, "yO!", &weights->path, &PyTuple_Type, &pairs))

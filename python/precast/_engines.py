@@ -98,13 +98,18 @@ class Engines:
 
     # Swapping.
 
-    def update(self, source: WeightSource) -> None:
+    def _read(self, source: WeightSource) -> tuple[bytes, dict[str, Value]]:
         if isinstance(source, Mapping):
-            path, values = b"", self._convert(source)
-        elif isinstance(source, (str, os.PathLike)) and os.fspath(source):
-            path, values = os.fsencode(source), {}
-        else:
-            raise TypeError(f"weights are a mapping of names to tensors or a file's path, not {source!r:.40}")
+            return b"", self._convert(source)
+        if isinstance(source, (str, os.PathLike)) and os.fspath(source):
+            return os.fsencode(source), {}
+        raise TypeError(f"weights are a mapping of names to tensors or a file's path, not a {type(source).__name__}")
+
+    def for_library(self, source: WeightSource) -> _Given:
+        return _given(*self._read(source))
+
+    def update(self, source: WeightSource) -> None:
+        path, values = self._read(source)
         if self.pool.in_hook():
             raise InvalidArgument("a hook cannot swap the weights of the session that called it")
         with self._lock:

@@ -75,7 +75,7 @@ static const struct counter {
     COUNTER(builds), COUNTER(cache_hits), COUNTER(cache_misses), COUNTER(kernels_compiled), COUNTER(tactics_timed),
     COUNTER(runs), COUNTER(runs_out_of_range), COUNTER(wide_runs), COUNTER(graph_captures), COUNTER(graph_replays),
     COUNTER(graph_evictions), COUNTER(launches_direct), COUNTER(launches_replayed), COUNTER(host_waits),
-    COUNTER(weight_bytes), COUNTER(working_bytes), COUNTER(live_graphs),
+    COUNTER(weight_swaps), COUNTER(weight_bytes), COUNTER(working_bytes), COUNTER(live_graphs),
 };
 /* clang-format on */
 

@@ -33,6 +33,7 @@ typedef struct opening {
     char **json;
     pc_settled_source settled;
     pc_engine_image image;
+    bool is_loaded; /* only the options' weights are still to come */
 } opening;
 
 static pc_build_request request_for(pc_arena *arena, const opening *job, bool must_run) {
@@ -196,12 +197,32 @@ static void open_source(pc_arena *arena, void *user) {
     pc_capture_end(engine->capture,
                    &(pc_capture_result){engine->file, engine->manifest, engine->device, engine->program}, status);
     pc_check(status);
+    job->is_loaded = true;
+    if (job->from_memory && !job->is_engine)
+        precast_engine_lend_model(engine, job->source.bytes.data, job->source.bytes.size);
     pc_take_option_weights(arena, engine, &job->settled);
+}
+
+/* For weights that a swap has refused. */
+static pc_status build_with_option_weights(opening *job, pc_status refusal) {
+    precast_engine *built = NULL;
+    const precast_weights weights = {sizeof weights, job->engine->options->weights};
+    pc_status status = precast_engine_rebuild(job->engine, &weights, NULL, &built);
+    status = pc_annotate(status, "%s. That build failed", precast_status_message(refusal));
+    precast_status_free(refusal);
+    precast_engine_free(job->engine);
+    job->engine = built;
+    return status;
 }
 
 static pc_status open_engine(opening *job, const precast_options *options) {
     PC_TRY(create_engine(options, &job->engine));
-    return pc_with_arena(open_source, job);
+    pc_status status = pc_with_arena(open_source, job);
+    if (status && job->is_loaded && !job->is_engine && precast_status_code(status) == PRECAST_UNSUPPORTED)
+        status = build_with_option_weights(job, status);
+    if (!status)
+        precast_engine_lend_model(job->engine, NULL, 0);
+    return status;
 }
 
 static pc_status finish_opening(opening job, const precast_options *options, precast_engine **engine) {

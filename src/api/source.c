@@ -89,7 +89,7 @@ static void restore(pc_arena *scratch, void *user) {
     pc_pieces_add(scratch, &whole, p->bytes);
     pc_bytes file = pc_pieces_gather(scratch, &whole);
     pc_engine_file_verify(scratch, file, engine->threads);
-    whole = pc_restore_weights(scratch, file, path, engine->options, engine->threads);
+    whole = pc_restore_weights(scratch, file, path, engine->threads);
     job->settled->restored = pc_pieces_gather(&engine->arena, &whole);
 }
 

@@ -2,10 +2,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "api/engine.h"
 #include "debug/tools.h"
 #include "format/file.h"
-#include "onnx/onnx.h"
+#include "resolve/model.h"
 #include "run/context.h"
+#include "weights/holdings.h"
 
 /* ---- The float32 reference ---- */
 
@@ -266,17 +268,21 @@ static json_t *first_departure(const checker *c) {
 
 /* ---- The check ---- */
 
-static pc_model *import_for(pc_arena *arena, const pc_program *program, const char *path) {
+/* With the weights that the engine was given since. No swap can change them for as long as the arena lasts. */
+static pc_model *import_for(pc_arena *arena, precast_engine *engine, const char *path) {
+    const pc_program *program = engine->program;
     pc_bytes bytes = pc_map_file(arena, path);
     if (pc_is_engine_file(bytes))
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s is an engine file; a check needs the ONNX model", path);
-    pc_model *model = pc_onnx_import(arena, bytes, path);
+    pc_model *model = pc_read_model(arena, &(pc_source){path, bytes}, engine->options);
     bool matches =
         model->graph->inputs.count == program->inputs.count && model->graph->outputs.count == program->outputs.count;
     for (int i = 0; matches && i < program->inputs.count; i++)
         matches = !strcmp(model->graph->inputs.items[i].name, program->inputs.items[i].name);
     if (!matches)
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s does not have the engine's inputs and outputs", path);
+    pc_hold_latch(arena, &engine->holdings->swapping);
+    pc_apply_swaps(arena, engine->holdings, model);
     return model;
 }
 
@@ -294,7 +300,7 @@ static pc_status run_watched(checker *c) {
 }
 
 json_t *pc_check_request(pc_arena *arena, precast_context *context, const char *path, double tolerance) {
-    pc_model *model = import_for(arena, context->runner->program, path);
+    pc_model *model = import_for(arena, context->engine, path);
     precast_value **inputs = PC_ARRAY(arena, precast_value *, context->input_count);
     for (int i = 0; i < context->input_count; i++) {
         inputs[i] = pc_peek_input(arena, context, i);

@@ -17,6 +17,7 @@ typedef struct creation {
 static void create(void *user) {
     const creation *c = user;
     precast_generator *g = c->generator;
+    g->engine = c->engine;
     g->stepper = pc_stepper_create(&g->arena, c->engine, &c->setup, &g->sizes);
     g->scheduler = (pc_scheduler){.most_sequences = g->sizes.most_sequences, .most_tokens = g->sizes.most_tokens};
     pc_pages_init(&g->arena, &g->scheduler.pages, g->sizes.pages);
@@ -42,6 +43,7 @@ precast_status *precast_generator_create(precast_engine *engine, const precast_g
     pthread_mutex_init(&c.generator->lock, NULL);
     pthread_cond_init(&c.generator->has_work, NULL);
     pthread_cond_init(&c.generator->has_tokens, NULL);
+    pthread_cond_init(&c.generator->is_idle, NULL);
     pc_status status = pc_catch(create, &c);
     if (status)
         precast_generator_free(c.generator);
@@ -67,6 +69,7 @@ void precast_generator_free(precast_generator *g) {
     pc_arena_free(&g->arena);
     pc_arena_free(&g->queue_arena);
     precast_status_free(g->failure);
+    pthread_cond_destroy(&g->is_idle);
     pthread_cond_destroy(&g->has_tokens);
     pthread_cond_destroy(&g->has_work);
     pthread_mutex_destroy(&g->lock);
@@ -133,6 +136,27 @@ static void note_cancellation(void *user) {
 precast_status *precast_generator_cancel(precast_generator *g, int64_t request) {
     PC_TRY(lock(g));
     pc_status status = pc_catch(note_cancellation, &(cancellation){g, request});
+    pthread_cond_signal(&g->has_work);
+    pthread_mutex_unlock(&g->lock);
+    return status;
+}
+
+/* ---- Weights ---- */
+
+precast_status *precast_generator_update_weights(precast_generator *g, const precast_weights *weights) {
+    PC_TRY(lock(g));
+    while (g->swapping)
+        pthread_cond_wait(&g->is_idle, &g->lock);
+    pc_take_arrivals(g);
+    g->swapping = true;
+    pthread_cond_signal(&g->has_work);
+    while (pc_has_work(g))
+        pthread_cond_wait(&g->is_idle, &g->lock);
+    pthread_mutex_unlock(&g->lock);
+    pc_status status = precast_engine_update_weights(g->engine, weights);
+    pthread_mutex_lock(&g->lock);
+    g->swapping = false;
+    pthread_cond_broadcast(&g->is_idle);
     pthread_cond_signal(&g->has_work);
     pthread_mutex_unlock(&g->lock);
     return status;

@@ -15,6 +15,8 @@ typedef struct pc_generator_counters {
 struct precast_generator {
     /* The thread's own once it has started. */
     pc_arena arena;
+    precast_engine *engine; /* which the stepper keeps alive */
+    int64_t swaps;          /* of its weights, before those that the cache was filled with */
     pc_stepper *stepper;
     pc_stepper_sizes sizes;
     pc_scheduler scheduler;
@@ -27,8 +29,9 @@ struct precast_generator {
     /* Under the lock. The thread holds that but for while it starts a step or waits for one, so the scheduler's lists
      * are under it too. */
     pthread_mutex_t lock;
-    pthread_cond_t has_work, has_tokens;
+    pthread_cond_t has_work, has_tokens, is_idle;
     bool stopping;
+    bool swapping; /* the arrivals wait for new weights */
     int64_t last_id;
     pc_sequence_list arrivals;
     pc_arena queue_arena;
@@ -38,6 +41,10 @@ struct precast_generator {
     pc_status failure; /* the last that ended requests */
     pc_generator_counters counters;
 };
+
+/* These two are called under the lock. */
+void pc_take_arrivals(precast_generator *generator);
+bool pc_has_work(const precast_generator *generator);
 
 /* The body of the thread. */
 void *pc_generate(void *generator);

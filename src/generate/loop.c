@@ -83,14 +83,29 @@ static pc_sequence *find(const pc_sequence_list *list, int64_t id) {
     return s;
 }
 
+static void take_arrival(precast_generator *g, pc_sequence *s) {
+    pc_list_remove(&g->arrivals, s);
+    pc_list_insert(&g->scheduler.waiting, s, NULL);
+}
+
+void pc_take_arrivals(precast_generator *g) {
+    while (g->arrivals.first)
+        take_arrival(g, g->arrivals.first);
+}
+
+bool pc_has_work(const precast_generator *g) {
+    return g->scheduler.waiting.count || g->scheduler.running.count || g->batches[0].tokens || g->batches[1].tokens;
+}
+
 static void take_requests(precast_generator *g) {
-    for (pc_sequence *s; (s = g->arrivals.first);) {
-        pc_list_remove(&g->arrivals, s);
-        pc_list_insert(&g->scheduler.waiting, s, NULL);
-    }
+    if (!g->swapping)
+        pc_take_arrivals(g);
     while (g->cancelled.count) {
         int64_t id = g->cancelled.items[--g->cancelled.count];
-        pc_sequence *s = find(&g->scheduler.running, id);
+        pc_sequence *s = find(&g->arrivals, id);
+        if (s)
+            take_arrival(g, s);
+        s = find(&g->scheduler.running, id);
         s = s ? s : find(&g->scheduler.waiting, id);
         if (s)
             end_sequence(g, s, PRECAST_FINISH_CANCELLED);
@@ -131,20 +146,32 @@ static pc_status collect(precast_generator *g, int slot) {
     return status;
 }
 
-/* The step in the other slot may be under way. */
-static pc_status advance(precast_generator *g, int slot) {
-    bool may_look_ahead = true;
-    pc_plan_batch(&g->scheduler, &g->batches[slot]);
-    if (g->batches[slot].tokens)
-        PC_TRY(start(g, slot, &may_look_ahead));
-    PC_TRY(collect(g, !slot));
-    return may_look_ahead ? NULL : collect(g, slot);
-}
-
 static void drop_steps(precast_generator *g) {
     pc_abandon_steps(g->stepper);
     for (int slot = 0; slot < 2; slot++)
         settle(g, &g->batches[slot], NULL);
+}
+
+/* What the cache holds is of no use to other weights, and neither is a step that has read it. */
+static void follow_swaps(precast_generator *g) {
+    int64_t swaps = precast_engine_counter(g->engine, "weight_swaps");
+    if (swaps == g->swaps)
+        return;
+    g->swaps = swaps;
+    drop_steps(g);
+    pc_restart_sequences(&g->scheduler);
+}
+
+/* The step in the other slot may be under way. */
+static pc_status advance(precast_generator *g, int slot) {
+    bool may_look_ahead = true;
+    follow_swaps(g);
+    pc_plan_batch(&g->scheduler, &g->batches[slot]);
+    if (g->batches[slot].tokens)
+        PC_TRY(start(g, slot, &may_look_ahead));
+    follow_swaps(g);
+    PC_TRY(collect(g, !slot));
+    return may_look_ahead ? NULL : collect(g, slot);
 }
 
 /* Requests that wait are not touched. */
@@ -170,10 +197,12 @@ void *pc_generate(void *generator) {
         take_requests(g);
         publish(g);
         pc_status failure = NULL;
-        if (scheduler->waiting.count || scheduler->running.count || g->batches[!slot].tokens)
+        if (pc_has_work(g)) {
             failure = advance(g, slot);
-        else
+        } else {
+            pthread_cond_broadcast(&g->is_idle);
             pthread_cond_wait(&g->has_work, &g->lock);
+        }
         if (failure)
             recover(g, failure);
     }

@@ -33,7 +33,7 @@ typedef struct pc_program {
 typedef struct pc_stats {
     atomic_llong builds, cache_hits, cache_misses, kernels_compiled, tactics_timed;
     atomic_llong runs, runs_out_of_range, wide_runs, graph_captures, graph_replays, graph_evictions;
-    atomic_llong launches_direct, launches_replayed, host_waits;
+    atomic_llong launches_direct, launches_replayed, host_waits, weight_swaps;
     atomic_llong weight_bytes, working_bytes, live_graphs; /* now, on the engine's device */
 } pc_stats;
 

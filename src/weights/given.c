@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "build/generator_model.h"
 #include "format/file.h"
 #include "format/names.h"
 #include "ir/value.h"
@@ -10,8 +11,29 @@
 #include "resolve/model.h"
 #include "tensorio/safetensors.h"
 
+/* Those that decide which graph a build sees. An engine file need not be opened with them. */
+static const precast_options *options_of_build(pc_arena *arena, const json_t *manifest) {
+    const json_t *built = json_object_get(json_object_get(manifest, "key"), "options");
+    precast_options *options = pc_options_clone(arena, NULL);
+    options->log_level = PRECAST_LOG_OFF;
+    for (size_t i = 0; precast_option(i); i++) {
+        const precast_option_info *info = precast_option(i);
+        const char *value = json_string_value(json_object_get(built, info->name));
+        if (strstr(" weight_inputs context_length precision ", pc_format(arena, " %s ", info->name)))
+            pc_check(precast_options_set(options, info->name, value ? value : info->default_value));
+    }
+    return options;
+}
+
+/* The two share their initializers. */
+static const pc_model *as_built(pc_arena *arena, const json_t *manifest, const pc_model *model) {
+    const precast_options *options = options_of_build(arena, manifest);
+    return options->context_length ? pc_generator_model(arena, model, options) : model;
+}
+
 pc_initializer **pc_match_initializers(pc_arena *arena, const pc_program *program, const json_t *manifest,
                                        const pc_model *model) {
+    model = as_built(arena, manifest, model);
     pc_hash graph;
     pc_model_hash(arena, model, &graph, NULL);
     if (strcmp(pc_hash_hex(graph).digits, pc_json_string(json_object_get(manifest, "key"), "graph")) != 0)
@@ -38,7 +60,6 @@ typedef struct reading {
     pc_arena *arena;
     const pc_program *program;
     const json_t *manifest;
-    const precast_options *options;
     const char *path;
     int32_t device;
     pc_table sources; /* by name; an unread initializer has the preparation */
@@ -85,10 +106,7 @@ static void read_safetensors(void *user) {
 static void read_model(reading *r, pc_bytes file) {
     const pc_preparation *p = r->program->preparation;
     pc_model *model = r->given.model = pc_onnx_import(r->arena, file, r->path);
-    const json_t *built = json_object_get(json_object_get(r->manifest, "key"), "options");
-    precast_options *options = pc_options_clone(r->arena, r->options);
-    pc_check(precast_options_set(options, "weight_inputs", pc_json_string(built, "weight_inputs")));
-    pc_make_weight_inputs(r->arena, model, options);
+    pc_make_weight_inputs(r->arena, model, options_of_build(r->arena, r->manifest));
     pc_initializer **found = pc_match_initializers(r->arena, r->program, r->manifest, model);
     if (!found)
         pc_fail(PRECAST_INVALID_ARGUMENT,
@@ -96,8 +114,9 @@ static void read_model(reading *r, pc_bytes file) {
                 r->path);
     for (int i = 0; i < p->source_count; i++)
         r->given.tensors[i] = &found[i]->tensor;
-    pc_named named = pc_named_initializers(r->arena, model->graph);
-    r->given.others_differ = !pc_hash_equal(pc_hash_unnamed(model->graph, &named), p->rest);
+    const pc_graph *graph = as_built(r->arena, r->manifest, model)->graph;
+    pc_named named = pc_named_initializers(r->arena, graph);
+    r->given.others_differ = !pc_hash_equal(pc_hash_unnamed(graph, &named), p->rest);
 }
 
 static void read_file(reading *r) {
@@ -113,7 +132,7 @@ static void read_file(reading *r) {
 }
 
 pc_given pc_read_given(pc_arena *arena, const pc_program *program, const json_t *manifest,
-                       const precast_options *options, const precast_weights *weights, int32_t device) {
+                       const precast_weights *weights, int32_t device) {
     const pc_preparation *p = program->preparation;
     if (!p && !weights->path && !weights->count)
         return (pc_given){0};
@@ -121,8 +140,13 @@ pc_given pc_read_given(pc_arena *arena, const pc_program *program, const json_t 
         pc_fail(PRECAST_INVALID_ARGUMENT, "the engine has no names to swap: %s",
                 json_object_get(manifest, "weights") ? "its model has no initializers"
                                                      : "an earlier Precast built it, so build it again");
-    reading r = {arena,         program, manifest,         options,
-                 weights->path, device,  {.arena = arena}, {PC_ARRAY(arena, const precast_tensor *, p->source_count)}};
+    reading r = {arena,
+                 program,
+                 manifest,
+                 weights->path,
+                 device,
+                 {.arena = arena},
+                 {PC_ARRAY(arena, const precast_tensor *, p->source_count)}};
     for (int i = 0; i < p->unread.count; i++)
         pc_table_put_text(&r.sources, p->unread.items[i], p);
     for (int i = 0; i < p->source_count; i++)

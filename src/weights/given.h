@@ -17,7 +17,7 @@ typedef struct pc_given {
 /* Checks names, types and shapes. `manifest` is the program's. `device` is the ordinal on which tensors may lie, or
  * PRECAST_HOST. */
 pc_given pc_read_given(pc_arena *arena, const pc_program *program, const json_t *manifest,
-                       const precast_options *options, const precast_weights *weights, int32_t device);
+                       const precast_weights *weights, int32_t device);
 
 /* Who may read neither. */
 pc_privacy pc_join_privacy(pc_privacy a, pc_privacy b);

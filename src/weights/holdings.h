@@ -79,6 +79,8 @@ typedef struct pc_present_model {
 /* That model with the engine's present weights, and the given ones over them. The caller holds `changing` for as long
  * as it uses the result. Raises PRECAST_UNSUPPORTED, with the reason, if there is no such model. */
 pc_present_model pc_model_with_weights(pc_arena *arena, pc_holdings *holdings, const precast_weights *weights);
+/* Gives a model of the engine's graph the weights that swaps have changed. The caller holds `swapping` meanwhile. */
+void pc_apply_swaps(pc_arena *arena, const pc_holdings *holdings, pc_model *model);
 /* For an engine that was just built from it: keeps what its file lacks. */
 void pc_keep_replaced(pc_arena *scratch, pc_holdings *holdings, const pc_present_model *from);
 
@@ -90,7 +92,6 @@ pc_pieces pc_present_file(pc_arena *arena, pc_holdings *holdings);
 pc_pieces pc_strip_weights(pc_arena *arena, pc_bytes file, const char *model, pc_threads *threads);
 bool pc_is_stripped(const json_t *manifest);
 /* A stripped file made whole, from the weights in the file at `path`. */
-pc_pieces pc_restore_weights(pc_arena *arena, pc_bytes file, const char *path, const precast_options *options,
-                             pc_threads *threads);
+pc_pieces pc_restore_weights(pc_arena *arena, pc_bytes file, const char *path, pc_threads *threads);
 
 #endif

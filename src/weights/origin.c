@@ -48,7 +48,7 @@ static const void *given_bytes(pc_arena *arena, const pc_holdings *h, const pc_w
 pc_present_model pc_model_with_weights(pc_arena *arena, pc_holdings *h, const precast_weights *weights) {
     const pc_runner *runner = h->runner;
     const json_t *manifest = pc_manifest_of(arena, h);
-    pc_given given = pc_read_given(arena, runner->program, manifest, runner->options, weights,
+    pc_given given = pc_read_given(arena, runner->program, manifest, weights,
                                    runner->device ? runner->device->ordinal : PRECAST_HOST);
     pc_origin_model origin = {given.model};
     if (given.model && h->has_model)
@@ -78,6 +78,14 @@ pc_present_model pc_model_with_weights(pc_arena *arena, pc_holdings *h, const pr
         pc_fail(PRECAST_UNSUPPORTED, "it cannot be built again without %s: %s", pc_name_weights(arena, &lacking),
                 origin.problem);
     return present;
+}
+
+void pc_apply_swaps(pc_arena *arena, const pc_holdings *h, pc_model *model) {
+    pc_initializer **found =
+        h->preparation ? pc_match_initializers(arena, h->runner->program, pc_manifest_of(arena, h), model) : NULL;
+    for (int i = 0; found && i < h->preparation->source_count; i++)
+        if (h->weights[i].swapped || h->weights[i].kept)
+            found[i]->tensor.data = (void *)pc_held_bytes(arena, h, h->preparation->weights.items[i]);
 }
 
 void pc_keep_replaced(pc_arena *scratch, pc_holdings *h, const pc_present_model *from) {

@@ -103,11 +103,10 @@ static bool take_sources(pc_evaluation *e, const pc_given *given, const char *pa
     return differ;
 }
 
-pc_pieces pc_restore_weights(pc_arena *arena, pc_bytes file, const char *path, const precast_options *options,
-                             pc_threads *threads) {
+pc_pieces pc_restore_weights(pc_arena *arena, pc_bytes file, const char *path, pc_threads *threads) {
     json_t *manifest = pc_engine_file_manifest(arena, file);
     pc_program *program = pc_engine_file_read(arena, arena, file, false);
-    pc_given given = pc_read_given(arena, program, manifest, options, &(precast_weights){.path = path}, PRECAST_HOST);
+    pc_given given = pc_read_given(arena, program, manifest, &(precast_weights){.path = path}, PRECAST_HOST);
     const pc_preparation *p = program->preparation;
     pc_evaluation *e = pc_evaluation_create(arena, p, threads);
     for (int i = 0; i < program->plans.count; i++)

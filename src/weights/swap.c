@@ -233,6 +233,7 @@ static void commit_on_host(const swap *s) {
     /* What overflowed was the old weights' doing. */
     atomic_store(s->runner->widened, false);
     s->runner->gate->version++;
+    atomic_fetch_add(&s->runner->stats->weight_swaps, 1);
 }
 
 static pc_status keep_sources(const swap *s) {
@@ -289,7 +290,7 @@ static void run_swap(pc_arena *arena, void *user) {
     swap *s = user;
     pc_holdings *h = s->holdings;
     s->arena = arena;
-    s->given = pc_read_given(arena, s->runner->program, pc_manifest_of(arena, h), s->runner->options, s->weights,
+    s->given = pc_read_given(arena, s->runner->program, pc_manifest_of(arena, h), s->weights,
                              s->device ? s->device->ordinal : PRECAST_HOST);
     if (!s->preparation)
         return;

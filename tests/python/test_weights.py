@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import quantised
+from decoders import Decoder, prompt_of
 from graphs import Graph, assert_near
 from small_workloads import WORKLOADS
 from support import ROOT, assert_close, command, make_model, open_session, random, reference
@@ -309,6 +310,48 @@ def test_a_saved_engine_and_a_capture_have_the_new_weights(device, tmp_path):
     command("replay", tmp_path / "capture")
     loaded.update_weights(later)
     assert_runs_as(loaded, with_weights(model, later), feeds)
+
+
+def test_weights_at_load_are_checked_completed_and_built_again(tmp_path):
+    model, feeds = convolution()
+    new = {"gain": retrained(model)["gain"]}
+    path = safetensors(new, tmp_path / "gain.safetensors")
+    assert_runs_as(open_session(model, weights=path), with_weights(model, new), feeds)
+    command("run", saved(model, tmp_path / "model.onnx"), "--device", "cpu", "--weights", path, "--check")
+
+    scaled = with_weights(affine(), {"factor": np.float32(11)})
+    path = saved(scaled, tmp_path / "scaled.onnx")
+    open_session(affine())
+    with pytest.raises(precast.CacheMiss, match="'factor' need a new build"):
+        open_session(affine(), weights=path, cache_mode="frozen")
+    assert_runs_as(open_session(affine(), weights=path), scaled, X)
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum"])
+def test_a_generators_requests_see_one_version_and_no_stale_prefix(device, tmp_path, form):
+    def reply_of(generator):
+        return generator.submit([prompt_of(70)], max_new_tokens=8)[0]
+
+    def start(decoder, name):
+        return precast.Generator(decoder.save(tmp_path / name), device=device, precision="fp32", cache_tokens=1024)
+
+    def assert_same(request, expected):
+        assert request.result().tokens == expected.tokens
+        assert request.result().reused_tokens == 0
+
+    old = Decoder(form)
+    new = Decoder(form, weights=old.weights | {"k0": old.weights["k0"][::-1], "v0": -old.weights["v0"]})
+    generator, expected = start(old, "old"), [reply_of(start(*each)).result() for each in ((old, "a"), (new, "new"))]
+    assert expected[0].tokens != expected[1].tokens
+    before = reply_of(generator)
+    generator.update_weights({name: new.weights[name] for name in ("k0", "v0")})
+    assert_same(before, expected[0])
+    assert_same(reply_of(generator), expected[1])
+    with pytest.raises(precast.InvalidArgument, match="did you mean 'head'"):
+        generator.update_weights({"heda": old.weights["head"]})
+    generator._session.update_weights(tmp_path / "old/model.onnx")  # on the engine, as a C program may
+    assert_same(reply_of(generator), expected[0])
+    assert generator.stats()["weight_swaps"] == 2
 
 
 # What a swap cannot do.

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _native
+from .._engines import WeightSource
 from ..errors import FileError, InvalidArgument
-from ..session import InferenceSession
+from ..session import InferenceSession, NodeArg
 from .dispatch import Dispatcher
 from .folder import NEEDS_EXTRA, open_folder
 from .request import Listener, Reply, Request, Settings
@@ -175,6 +176,15 @@ class Generator:
     def explain(self, *arguments: Any, **keywords: Any) -> Any:
         """As `InferenceSession.explain`, for the plan of one step."""
         return self._session.explain(*arguments, **keywords)
+
+    def weights(self) -> list[NodeArg]:
+        """As `InferenceSession.weights`."""
+        return self._session.weights()
+
+    def update_weights(self, source: WeightSource) -> None:
+        """As `InferenceSession.update_weights`, once the requests so far have ended; later ones wait for it. Values
+        that need a new build are refused."""
+        self._dispatcher.native.update_weights(*self._session._engines.for_library(source))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the engine file, which `model_file` takes."""
