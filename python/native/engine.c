@@ -56,12 +56,22 @@ static PyObject *axes_of(const precast_port *port) {
     return axes;
 }
 
+static PyObject *keys_of(const precast_port *port) {
+    PyObject *keys = PyTuple_New(port->key_count);
+    for (int i = 0; keys && i < port->key_count; i++) {
+        PyObject *key = to_str(port->keys[i]);
+        if (!key || PyTuple_SetItem(keys, i, key))
+            Py_CLEAR(keys);
+    }
+    return keys;
+}
+
 static PyObject *ports(PyObject *self, const precast_port *(*port_at)(const precast_engine *, size_t)) {
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && port_at(engine_of(self), i); i++) {
         const precast_port *port = port_at(engine_of(self), i);
-        PyObject *row = Py_BuildValue("NNNiiN", to_str(port->name), to_str(port->type), axes_of(port), (int)port->kind,
-                                      (int)port->dtype, PyBool_FromLong(port->optional));
+        PyObject *row = Py_BuildValue("NNNiiNN", to_str(port->name), to_str(port->type), axes_of(port), (int)port->kind,
+                                      (int)port->dtype, PyBool_FromLong(port->optional), keys_of(port));
         if (!row || PyList_Append(list, row))
             Py_CLEAR(list);
         Py_XDECREF(row);

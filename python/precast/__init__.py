@@ -40,7 +40,7 @@ from .options import (
     set_seed,
 )
 from .session import InferenceSession, ModelMetadata, NodeArg, build
-from .values import OrtValue
+from .values import OrtDevice, OrtValue
 
 __version__: str = _native.version
 
@@ -67,6 +67,7 @@ __all__ = [
     "ModelMetadata",
     "NoDevice",
     "NodeArg",
+    "OrtDevice",
     "OrtValue",
     "OutOfMemory",
     "OutOfRange",

@@ -29,6 +29,7 @@ class Port(NamedTuple):
     kind: int
     dtype: int
     optional: bool
+    keys: tuple[str, ...] = ()  # of a map
 
 
 @cache

@@ -3,7 +3,7 @@ from typing import Any, final
 
 version: str
 
-_PortRow = tuple[str, str, list[int | str | None] | None, int, int, bool]
+_PortRow = tuple[str, str, list[int | str | None] | None, int, int, bool, tuple[str, ...]]
 
 @final
 class Value:

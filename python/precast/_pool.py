@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _convert, _native
 from ._convert import HOST, STRING, TENSOR, Port
+from ._maps import MapPort
 from ._native import Context, Value
 from .errors import Cancelled, InvalidArgument
 from .options import RunOptions
@@ -48,6 +49,8 @@ class Pool:
         self.input_index = {port.name: i for i, port in enumerate(self.inputs)}
         self.output_index = {port.name: i for i, port in enumerate(self.outputs)}
         self.scalar_inputs = frozenset(i for i, port in enumerate(self.inputs) if port.shape == [])
+        self.map_inputs = {port.name: MapPort(port) for port in self.inputs if port.keys}
+        self.map_outputs = {port.name: MapPort(port) for port in self.outputs if port.keys}
         self.all_outputs = tuple(range(len(self.outputs)))
         # Replaced as a whole, so that a worker can tell by identity whether it is up to date.
         self.hooks: tuple[_NativeHook, ...] | None = None
@@ -59,6 +62,11 @@ class Pool:
 
     def find_output(self, name: str) -> int:
         return _find(self.output_index, name, "output")
+
+    def with_dictionaries(self, names: Iterable[str], arrays: list[Any]) -> list[Any]:
+        """Outputs as ONNX Runtime gives them."""
+        maps = self.map_outputs
+        return [maps[name].to_dictionaries(x) if name in maps else x for name, x in zip(names, arrays, strict=True)]
 
     def acquire(self) -> Worker:
         """The most recently used worker, whose graphs are the likeliest to serve."""
@@ -134,14 +142,11 @@ class Pool:
         self.hooks = tuple(hooks)
 
 
-def run_cancellable(context: Context, options: RunOptions, wait: bool) -> None:
+def run_cancellable(context: Context, options: RunOptions, run: Callable[[Context], object]) -> None:
     options._running.add(context)
     try:
         if options.terminate:
             raise Cancelled("the run was cancelled: its options have `terminate` set")
-        if wait:
-            context.run()
-        else:
-            context.enqueue()
+        run(context)
     finally:
         options._running.discard(context)

@@ -126,7 +126,7 @@ class IOBinding:
         """Binds an OrtValue, an array, or any tensor that has `__dlpack__`."""
         is_default = name in self._engines.defaults
         port = self._engines.weights[name] if is_default else self._pool.inputs[self._pool.find_input(name)]
-        self._bind_input(name, to_value(ortvalue, port, self._context))
+        self._bind_input(name, to_value(ortvalue, port, self._context, self._pool.map_inputs.get(name)))
 
     def bind_output(
         self,
@@ -180,9 +180,10 @@ class IOBinding:
     def copy_outputs_to_cpu(self) -> list[Any]:
         self._context.wait()
         arrays = [(value, value.numpy()) for value in self.get_outputs()]
-        return [
+        copies = [
             array.copy() if value.is_tensor() and value.device_name() == "cpu" else array for value, array in arrays
         ]
+        return self._pool.with_dictionaries((self._pool.outputs[index].name for index in self._bound_outputs), copies)
 
     def synchronize_inputs(self) -> None:
         """Waits for the default stream, on which the inputs may be in the making."""

@@ -57,9 +57,9 @@ class ExecutionOrder(IntEnum):
 
 
 class SessionOptions:
-    """ONNX Runtime's. `intra_op_num_threads` and `log_severity_level` take effect, as do the entries named
-    "precast.OPTION", and `optimized_model_filepath` gets a copy of the model. The rest change nothing, and those
-    that would change results or what a session accepts say so once."""
+    """ONNX Runtime's. `intra_op_num_threads`, `log_severity_level` and `enable_profiling` take effect, as do the
+    entries named "precast.OPTION", and `optimized_model_filepath` gets a copy of the model. The rest change nothing,
+    and those that would change results or what a session accepts say so once."""
 
     def __init__(self) -> None:
         self.intra_op_num_threads = 0
@@ -138,7 +138,6 @@ class SessionOptions:
             "graph_optimization_level": int(self.graph_optimization_level) <= GraphOptimizationLevel.ORT_ENABLE_BASIC,
             "use_deterministic_compute": self.use_deterministic_compute,
             "free_dimension_override": self._fixes_sizes,
-            "enable_profiling": self.enable_profiling,
         }
         foreign = (key for key in self._entries if "." in key and not key.startswith(_ENTRY_PREFIX))
         return [name for name in asked if asked[name]] + [key for key in foreign if not _TUNING_ENTRY.match(key)]

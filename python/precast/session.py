@@ -14,9 +14,10 @@ import numpy as np
 from . import _convert, _native
 from ._convert import HOST, LEGACY_STREAM, TENSOR, Port
 from ._engines import Engines, WeightSource
-from ._native import Value
+from ._native import Context, Value
 from ._pool import Hook, Pool, Worker, run_cancellable
 from ._saved_model import save_model
+from ._trace import Trace
 from .binding import IOBinding
 from .custom import CustomOp
 from .errors import InvalidArgument
@@ -59,7 +60,10 @@ class ModelMetadata:
 
 
 def _node_args(ports: Iterable[Port]) -> list[NodeArg]:
-    return [NodeArg(port.name, port.type, list(port.shape or ()) if port.kind == TENSOR else []) for port in ports]
+    return [
+        NodeArg(port.name, port.type, list(port.shape or ()) if port.kind == TENSOR and not port.keys else [])
+        for port in ports
+    ]
 
 
 def _stream_of(settings: Mapping[str, Any]) -> int | None:
@@ -121,7 +125,13 @@ class InferenceSession:
         self._custom_ops = list(custom_ops)
         self._progress = progress
         self._engines: Engines = None  # type: ignore[assignment]
+        profiles = self._sess_options.enable_profiling
+        self._trace = Trace(self._sess_options.profile_file_prefix) if profiles else None
+        self._profiling_start = self._trace.start_time_ns if self._trace else 0
+        self._execute: Callable[[Context], object] = self._trace.run if self._trace else Context.run
         self._open(providers, provider_options)
+        if self._trace:
+            self._trace.note_opened()
 
     @property
     def _pool(self) -> Pool:
@@ -156,7 +166,7 @@ class InferenceSession:
             if type(given) is np.ndarray and given.dtype.kind in "fiub" and index not in pool.scalar_inputs:
                 values[index] = _convert.from_array(given)
             else:
-                values[index] = to_value(given, pool.inputs[index], worker.context)
+                values[index] = to_value(given, pool.inputs[index], worker.context, pool.map_inputs.get(name))
         if pool.device and OrtValue in map(type, feed.values()):
             pool.follow_default_stream()
         worker.context.borrow_inputs(values)
@@ -189,9 +199,9 @@ class InferenceSession:
             held = self._bind(pool, worker, feed, wanted if to_host else ())
             context = worker.context
             if options is None:
-                context.run()
+                self._execute(context)
             else:
-                run_cancellable(context, options, wait=True)
+                run_cancellable(context, options, self._execute)
             results = [context.take(index) for index in wanted]
             del held
             return results
@@ -204,9 +214,11 @@ class InferenceSession:
         """Runs one request and gives the named outputs, or all, as arrays that later runs leave alone.
 
         An input is an array, an OrtValue, or any tensor that has `__dlpack__`, which is used where it lies. A
-        sequence is a list, and an empty optional is None.
+        sequence is a list, a map is a dictionary, and an empty optional is None.
         """
-        return [_convert.to_python(value) for value in self._run(output_names, input_feed, run_options, True)]
+        arrays = [_convert.to_python(value) for value in self._run(output_names, input_feed, run_options, True)]
+        pool = self._engines.pool
+        return pool.with_dictionaries(output_names or pool.output_index, arrays) if pool.map_outputs else arrays
 
     def run_with_ort_values(
         self,
@@ -250,10 +262,10 @@ class InferenceSession:
         if not iobinding._has_stream:
             pool.follow_default_stream()
         if run_options is None:
-            iobinding._context.run()
+            self._execute(iobinding._context)
         else:
             iobinding._enqueued = not run_options._waits
-            run_cancellable(iobinding._context, run_options, run_options._waits)
+            run_cancellable(iobinding._context, run_options, self._execute if run_options._waits else Context.enqueue)
 
     @staticmethod
     def _shaped(pool: Pool, shapes: Mapping[str, Sequence[int]]) -> list[Value | None]:
@@ -386,8 +398,13 @@ class InferenceSession:
         """Changes nothing, as `disable_fallback`."""
 
     def end_profiling(self) -> str:
-        """Gives no file; see `profile`."""
-        return ""
+        """Ends what `enable_profiling` began, and gives the file's path; "" if there is nothing to end."""
+        trace, self._trace, self._execute = self._trace, None, Context.run
+        return trace.end() if trace else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """Since 1970; 0 without `enable_profiling`."""
+        return self._profiling_start
 
 
 def build(

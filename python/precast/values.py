@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from . import _convert, _native
 from ._convert import HOST, NONE, SEQUENCE, STRING, TENSOR, Port
+from ._maps import MapPort
 from ._native import Device, Value
 from .errors import InvalidArgument
 
+_NVIDIA = 0x10DE  # on the PCI bus
 _ONNX_NAMES = {"float32": "float", "float64": "double", "float8_e8m0fnu": "float8e8m0"}
 
 
@@ -25,6 +27,49 @@ def open_device(device_type: str, device_id: int = 0) -> Device | None:
     if kind == "cpu":
         return None
     return _native.open_device(f"cuda:{max(device_id, 0)}" if kind in ("cuda", "gpu") else kind)
+
+
+class OrtDevice:
+    """Where memory lies, in ONNX Runtime's numbers. Use `make`."""
+
+    def __init__(self, device_type: int, memory_type: int, device_id: int) -> None:
+        if device_type not in (self.cpu(), self.cuda()) or memory_type != self.default_memory():
+            raise InvalidArgument("an OrtDevice is the default memory of the CPU or of a GPU")
+        self._type, self._id = device_type, device_id
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        kinds = {"cpu": OrtDevice.cpu(), "cuda": OrtDevice.cuda(), "gpu": OrtDevice.cuda()}
+        if ort_device_name not in kinds:
+            raise InvalidArgument(f"the device type '{ort_device_name}' is neither cpu nor cuda")
+        device = OrtDevice(kinds[ort_device_name], OrtDevice.default_memory(), device_id)
+        if vendor_id > 0 and vendor_id != device.device_vendor_id():
+            raise InvalidArgument(f"Precast has no {ort_device_name} of the vendor {vendor_id:#x}")
+        return device
+
+    @staticmethod
+    def cpu() -> int:
+        return 0
+
+    @staticmethod
+    def cuda() -> int:
+        return 1
+
+    @staticmethod
+    def default_memory() -> int:
+        return 0
+
+    def device_type(self) -> int:
+        return self._type
+
+    def device_id(self) -> int:
+        return self._id
+
+    def device_vendor_id(self) -> int:
+        return _NVIDIA if self._type == self.cuda() else 0
+
+    def device_mem_type(self) -> int:
+        return self.default_memory()
 
 
 class _Writer(Protocol):
@@ -185,11 +230,13 @@ def to_tensor(given: Any, port: Port, stream: Callable[[], int]) -> Value:
     return _convert.from_array(array)
 
 
-def to_value(given: Any, port: Port, context: _native.Context) -> Value:
+def to_value(given: Any, port: Port, context: _native.Context, as_map: MapPort | None = None) -> Value:
     """What a caller gives for an input. A tensor of another framework is made ready on the context's stream."""
     try:
         if given is None:
             return _native.from_items(None)
+        if as_map:
+            given = as_map.to_matrix(given)
         if port.kind == SEQUENCE and isinstance(given, (list, tuple)):
             return _native.from_items([to_tensor(item, port, context.stream) for item in given])
         # ONNX Runtime takes `np.array([step])` for a scalar, and programs rely on it.

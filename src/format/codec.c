@@ -622,6 +622,9 @@ static void port(codec *c, precast_port *p) {
         pc_wire_i64(wire, &p->shape[i]);
         pc_wire_text_or_null(wire, &p->axis_names[i]);
     }
+    pc_strings keys = {(const char **)p->keys, p->key_count};
+    strings(c, &keys);
+    p->keys = keys.items, p->key_count = keys.count;
     pc_wire_end(wire, record);
 }
 

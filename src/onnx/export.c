@@ -4,6 +4,7 @@
 
 #include "ir/dtype.h"
 #include "ir/value.h"
+#include "onnx/maps.h"
 #include "onnx/schema.h"
 #include "onnx/wire.h"
 
@@ -113,12 +114,27 @@ static void write_type(pc_text *out, uint32_t number, const precast_port *port, 
     pc_end_message(out, type);
 }
 
+static void write_map_type(pc_text *out, uint32_t number, const precast_port *port, bool in_sequence) {
+    size_t type = pc_begin_message(out, number),
+           content = pc_begin_message(out, in_sequence ? TYPE_SEQUENCE : TYPE_MAP);
+    if (in_sequence) {
+        write_map_type(out, TYPE_ELEMENT, port, false);
+    } else {
+        pc_write_int(out, TYPE_KEY, pc_key_dtype(port));
+        write_type(out, TYPE_VALUE, &(precast_port){.dtype = port->dtype, .rank = -1}, TYPE_TENSOR);
+    }
+    pc_end_message(out, content);
+    pc_end_message(out, type);
+}
+
 static void write_ports(pc_text *out, uint32_t number, const pc_ports *ports) {
     for (int i = 0; i < ports->count; i++) {
         const precast_port *port = &ports->items[i];
         size_t start = pc_begin_message(out, number);
         pc_write_text(out, PORT_NAME, port->name);
-        if (port->dtype != PRECAST_UNDEFINED || port->kind == PRECAST_SEQUENCE || port->optional)
+        if (port->key_count)
+            write_map_type(out, PORT_TYPE, port, !strncmp(port->type, "seq(", 4));
+        else if (port->dtype != PRECAST_UNDEFINED || port->kind == PRECAST_SEQUENCE || port->optional)
             write_type(out, PORT_TYPE, port, TYPE_OPTIONAL);
         pc_end_message(out, start);
     }

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <string.h>
 
+#include "onnx/maps.h"
 #include "onnx/schema.h"
 #include "onnx/tensor.h"
 
@@ -445,6 +446,7 @@ static void read_model(void *user) {
     if (!graph.size)
         pc_fail(PRECAST_INVALID_MODEL, "the file holds no graph: it is cut short, or is not an ONNX model");
     call->model->graph = read_graph(im, &(context){.opsets = &im->opsets}, graph, false);
+    pc_resolve_maps(im->arena, call->model->graph);
     metadata->producer = find_text(im->arena, bytes, MODEL_PRODUCER);
     metadata->domain = find_text(im->arena, bytes, MODEL_DOMAIN);
     metadata->description = find_text(im->arena, bytes, MODEL_DOC);

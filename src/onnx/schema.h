@@ -90,6 +90,7 @@ enum { PORT_NAME = 1, PORT_TYPE = 2 };
 enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_MAP = 5, TYPE_SPARSE_TENSOR = 8, TYPE_OPTIONAL = 9 };
 /* Inside a tensor's, a sequence's or an optional's type. */
 enum { TYPE_ELEMENT = 1, TYPE_SHAPE = 2 };
+enum { TYPE_KEY = 1, TYPE_VALUE = 2 }; /* of a map */
 enum { SHAPE_DIM = 1 };
 enum { DIM_SIZE = 1, DIM_NAME = 2 };
 

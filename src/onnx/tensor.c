@@ -294,7 +294,15 @@ static void read_type(pc_arena *arena, precast_port *port, pc_bytes message, int
         if (field.number == TYPE_TENSOR || field.number == TYPE_SPARSE_TENSOR) {
             read_tensor_type(arena, port, pc_field_bytes(&field));
         } else if (field.number == TYPE_MAP) {
-            port->type = "map";
+            pc_bytes map = pc_field_bytes(&field);
+            precast_dtype key = PRECAST_UNDEFINED;
+            for (pc_field inner; pc_wire_next(&map, &inner);) {
+                if (inner.number == TYPE_KEY)
+                    key = checked_dtype(pc_field_int(&inner), port->name);
+                else if (inner.number == TYPE_VALUE)
+                    read_type(arena, port, pc_field_bytes(&inner), depth + 1);
+            }
+            port->type = pc_format(arena, "map(%s,%s)", pc_onnx_type_name(key), port->type);
         } else if (field.number == TYPE_SEQUENCE || field.number == TYPE_OPTIONAL) {
             pc_bytes wrapper = pc_field_bytes(&field);
             for (pc_field inner; pc_wire_next(&wrapper, &inner);)

@@ -52,7 +52,7 @@ static const output_rule rules[] = {
     {" OptionalHasElement ", 0, SCALAR, PRECAST_BOOL},
     {" TfIdfVectorizer ", 0, SAME_RANK, PRECAST_FLOAT32},
     {" StringNormalizer ", 0, SAME_RANK},
-    {" StringSplit ", 0, ONE_MORE},
+    {" StringSplit Tokenizer ", 0, ONE_MORE},
     {" StringSplit ", 1, SAME_RANK, PRECAST_INT64},
     {" SplitToSequence ", 0, SPLIT, PRECAST_UNDEFINED, true},
     {" SequenceErase ", 0, SAME_RANK, PRECAST_UNDEFINED, true},
@@ -125,7 +125,9 @@ static pc_item known_output(pc_lower *l, int output) {
     const pc_node *node = l->node;
     pc_item known = {.rank = -1};
     bool is_ml = !strcmp(node->domain, PC_ML);
-    if ((*node->domain && !is_ml) || !pc_input_count(l) || !l->inputs[0] || pc_find_custom(&l->state->setup, node))
+    bool is_tokenizer = !strcmp(node->domain, PC_MICROSOFT) && !strcmp(node->op_type, "Tokenizer");
+    if ((*node->domain && !is_ml && !is_tokenizer) || !pc_input_count(l) || !l->inputs[0] ||
+        pc_find_custom(&l->state->setup, node))
         return known;
     if (!strcmp(node->op_type, "Cast"))
         return (pc_item){.dtype = pc_dtype_numbered(pc_attr_int(l, "to", 0)), .rank = l->inputs[0]->rank};

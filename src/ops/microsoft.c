@@ -47,6 +47,7 @@ static const struct {
     {"SkipGroupNorm", GROUP_NORM},
     {"SkipLayerNormalization", "epsilon "},
     {"SkipSimplifiedLayerNormalization", "epsilon "},
+    {"Tokenizer", "mark mincharnum pad_value separators tokenexp "},
 };
 
 static bool is_among(const char *name, const char *names) {

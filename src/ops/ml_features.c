@@ -247,7 +247,8 @@ static void lower_map(pc_lower *l) {
         PC_ML_LIST(l, "classlabels_strings", "classlabels_int64s", "string_vocabulary", "int64_vocabulary");
     if (!keys)
         pc_invalid(l, "it has no keys");
-    if (l->state->walk->parent)
+    const pc_walk *around = l->state->walk->parent; /* the model's own graph lies inside one walk */
+    if (around && around->parent)
         pc_unsupported(l, "a map must be an input or an output of the model itself");
     if (pc_input(l, 0)->dtype == PRECAST_STRING)
         pc_unsupported(l, "a map's values must be numbers");
@@ -271,5 +272,6 @@ const pc_operator pc_feature_operators[] = {
     {"OneHotEncoder", lower_one_hot_encoder, 0, PC_ML,
      STRINGS_NOTE " With `zeros=0`, an unknown category is an index out of range."},
     {"Scaler", lower_scaler, 0, PC_ML},
+    {"ZipMap", lower_map, 0, PC_ML, "Only for an output of the model."},
     {0},
 };

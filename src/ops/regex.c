@@ -1,4 +1,4 @@
-/* Regular expressions for RegexFullMatch. ONNX gives them RE2's syntax. PCRE2 parses and matches them, with its
+/* Regular expressions for RegexFullMatch and Tokenizer, in RE2's syntax. PCRE2 parses and matches them, with its
  * automaton, which never backtracks. This file only respells what the two read differently, and refuses what RE2 lacks,
  * such as lookaheads, since the automaton would take more than linear time for those. */
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -182,18 +182,29 @@ pc_regex *pc_regex_compile(pc_lower *l, precast_string pattern) {
     return regex;
 }
 
-bool pc_regex_matches(pc_regex *regex, precast_string string) {
-    pc_text text = as_unicode(regex->l->arena, string, NULL);
+precast_string pc_as_unicode(pc_arena *arena, precast_string string) {
+    pc_text text = as_unicode(arena, string, NULL);
+    return (precast_string){pc_text_string(&text), text.length};
+}
+
+bool pc_regex_matches_at(pc_regex *regex, precast_string text, size_t start, size_t *end) {
     for (;;) {
         /* The first match that it gives is the longest. */
         int result =
-            pcre2_dfa_match(regex->code, (PCRE2_SPTR)pc_text_string(&text), text.length, 0,
-                            PCRE2_NO_UTF_CHECK | PCRE2_NOTEOL, regex->found, NULL, regex->workspace, regex->room);
+            pcre2_dfa_match(regex->code, (PCRE2_SPTR)text.data, text.size, start, PCRE2_NO_UTF_CHECK | PCRE2_NOTEOL,
+                            regex->found, NULL, regex->workspace, regex->room);
+        *end = result >= 0 ? pcre2_get_ovector_pointer(regex->found)[1] : start;
         if (result >= 0 || result == PCRE2_ERROR_NOMATCH)
-            return result >= 0 && pcre2_get_ovector_pointer(regex->found)[1] == text.length;
+            return result >= 0;
         if (result != PCRE2_ERROR_DFA_WSSIZE || regex->room >= MAX_WORKSPACE)
             refuse(regex->l, result);
         regex->room *= 4;
         regex->workspace = PC_ARRAY(regex->l->arena, int, regex->room);
     }
+}
+
+bool pc_regex_matches(pc_regex *regex, precast_string string) {
+    precast_string text = pc_as_unicode(regex->l->arena, string);
+    size_t end;
+    return pc_regex_matches_at(regex, text, 0, &end) && end == text.size;
 }

@@ -194,7 +194,7 @@ bool pc_lower_with_strings(pc_lower *l, const pc_operator *op) {
     bool has_strings = to == PRECAST_STRING;
     for (int i = 0; i < pc_input_count(l); i++)
         has_strings |= string_tensors(l, l->inputs[i]).count > 0;
-    if (!has_strings || !strcmp(l->node->domain, PC_ML) ||
+    if (!has_strings || !strcmp(l->node->domain, PC_ML) || !strcmp(l->node->op_type, "Tokenizer") ||
         is_listed(l, " Identity If Loop Scan Optional OptionalGetElement OptionalHasElement SequenceAt "
                      "SequenceConstruct SequenceErase SequenceInsert SequenceLength SequenceMap RegexFullMatch "
                      "StringConcat StringNormalizer StringSplit TfIdfVectorizer "))

@@ -20,5 +20,9 @@ locale_t pc_open_locale(pc_lower *l, const char *name);
 typedef struct pc_regex pc_regex;
 pc_regex *pc_regex_compile(pc_lower *l, precast_string pattern);
 bool pc_regex_matches(pc_regex *regex, precast_string text);
+/* The text as the next function takes it: a byte that is not UTF-8 becomes the replacement character. */
+precast_string pc_as_unicode(pc_arena *arena, precast_string string);
+/* Whether a match starts at the offset `start`, and where the longest ends. */
+bool pc_regex_matches_at(pc_regex *regex, precast_string text, size_t start, size_t *end);
 
 #endif

@@ -4,6 +4,7 @@
 #include <wctype.h>
 
 #include "base/utf8.h"
+#include "ops/common.h"
 #include "ops/strings.h"
 #include "ops/table.h"
 
@@ -98,27 +99,127 @@ static string_list split_at(pc_lower *l, precast_string text, precast_string del
     return parts;
 }
 
-static void lower_string_split(pc_lower *l) {
-    const precast_string *strings = string_input(l, 0);
-    precast_string delimiter = string_attribute(l, "delimiter");
+/* From a list for each string of the input. */
+static pc_tensor *padded_lists(pc_lower *l, const string_list *lists, precast_string padding) {
     pc_shape shape = pc_input(l, 0)->shape;
     if (shape.rank == PRECAST_MAX_RANK)
         pc_fail(PRECAST_LIMIT, "the result has more axes than the limit of %d", PRECAST_MAX_RANK);
-    int64_t count = pc_static_size(l, pc_input(l, 0)), most = pc_attr_int(l, "maxsplit", -1), width = 0;
+    int64_t count = pc_static_size(l, pc_input(l, 0)), width = 0;
+    for (int64_t i = 0; i < count; i++)
+        width = PC_MAX(width, lists[i].count);
+    precast_string *padded = PC_ARRAY(l->arena, precast_string, count * width);
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t j = 0; j < width; j++)
+            padded[i * width + j] = j < lists[i].count ? lists[i].items[j] : padding;
+    shape.dims[shape.rank++] = pc_int(l->pool, width);
+    return pc_constant(l, PRECAST_STRING, &shape, padded);
+}
+
+static void lower_string_split(pc_lower *l) {
+    const precast_string *strings = string_input(l, 0);
+    precast_string delimiter = string_attribute(l, "delimiter");
+    int64_t count = pc_static_size(l, pc_input(l, 0)), most = pc_attr_int(l, "maxsplit", -1);
     string_list *parts = PC_ARRAY(l->arena, string_list, count);
     int64_t *lengths = PC_ARRAY(l->arena, int64_t, count);
     for (int64_t i = 0; i < count; i++) {
         parts[i] = delimiter.size ? split_at(l, strings[i], delimiter, most) : split_at_spaces(l, strings[i], most);
         lengths[i] = parts[i].count;
-        width = PC_MAX(width, lengths[i]);
     }
-    precast_string *padded = PC_ARRAY(l->arena, precast_string, count * width);
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t j = 0; j < width; j++)
-            padded[i * width + j] = j < lengths[i] ? parts[i].items[j] : (precast_string){"", 0};
-    pc_output(l, 1, pc_constant(l, PRECAST_INT64, &shape, lengths));
-    shape.dims[shape.rank++] = pc_int(l->pool, width);
-    pc_output(l, 0, pc_constant(l, PRECAST_STRING, &shape, padded));
+    pc_output(l, 0, padded_lists(l, parts, (precast_string){"", 0}));
+    pc_output(l, 1, pc_constant(l, PRECAST_INT64, &pc_input(l, 0)->shape, lengths));
+}
+
+/* ---- Tokenizer, with which skl2onnx starts a pipeline over text ---- */
+
+typedef struct tokenizer {
+    pc_arena *arena;
+    int64_t least_characters;
+    pc_regex *token; /* or else the separators, of which each cuts what those before it have left */
+    PC_VEC(pc_regex *) separators;
+} tokenizer;
+
+static size_t character_size(precast_string text, size_t at) {
+    uint32_t code;
+    return pc_read_code_point(text.data + at, text.size - at, &code);
+}
+
+static bool add_if_long(const tokenizer *t, string_list *tokens, precast_string text, size_t start, size_t end) {
+    int64_t characters = 0;
+    for (size_t at = start; at < end; at += character_size(text, at))
+        characters++;
+    if (characters >= t->least_characters)
+        PC_PUSH(t->arena, *tokens, (precast_string){text.data + start, end - start});
+    return characters >= t->least_characters;
+}
+
+static string_list find_tokens(const tokenizer *t, precast_string text) {
+    string_list tokens = {0};
+    for (size_t at = 0, end; at < text.size;) {
+        bool is_token = pc_regex_matches_at(t->token, text, at, &end) && add_if_long(t, &tokens, text, at, end);
+        at = is_token ? end : at + character_size(text, at);
+    }
+    return tokens;
+}
+
+/* An empty match takes one character with it. */
+static void cut_at(const tokenizer *t, pc_regex *separator, precast_string text, string_list *tokens) {
+    size_t start = 0;
+    for (size_t at = 0, end; at < text.size;) {
+        bool is_cut = pc_regex_matches_at(separator, text, at, &end);
+        if (is_cut)
+            add_if_long(t, tokens, text, start, at);
+        at = end > at ? end : at + character_size(text, at);
+        start = is_cut ? at : start;
+    }
+    add_if_long(t, tokens, text, start, text.size);
+}
+
+static string_list cut_tokens(const tokenizer *t, precast_string text) {
+    string_list tokens = {0};
+    PC_PUSH(t->arena, tokens, text);
+    for (int i = 0; i < t->separators.count; i++) {
+        string_list pieces = {0};
+        for (int j = 0; j < tokens.count; j++)
+            cut_at(t, t->separators.items[i], tokens.items[j], &pieces);
+        tokens = pieces;
+    }
+    return tokens;
+}
+
+static tokenizer read_tokenizer(pc_lower *l) {
+    tokenizer t = {l->arena, pc_attr_int(l, "mincharnum", 1)};
+    const pc_attribute *separators = pc_attr(l, "separators", PC_ATTRIBUTE_STRINGS);
+    precast_string pattern = string_attribute(l, "tokenexp");
+    if (t.least_characters < 1 || (separators ? !separators->count : !pattern.size))
+        pc_invalid(l, "it needs `separators` or `tokenexp`, and a `mincharnum` of 1 or more");
+    bool is_by_character = separators ? separators->count == 1 && !separators->strings[0].size
+                                      : pattern.size == 1 && *pattern.data == '.'; /* which takes line breaks too */
+    if (!separators || is_by_character)
+        t.token = pc_regex_compile(l, is_by_character ? (precast_string){"(?s).", 5} : pattern);
+    for (int i = 0; separators && !t.token && i < separators->count; i++)
+        PC_PUSH(l->arena, t.separators, pc_regex_compile(l, separators->strings[i]));
+    return t;
+}
+
+static void lower_tokenizer(pc_lower *l) {
+    tokenizer t = read_tokenizer(l);
+    const precast_string *strings = string_input(l, 0);
+    int64_t count = pc_static_size(l, pc_input(l, 0));
+    string_list *rows = PC_ARRAY(l->arena, string_list, count);
+    bool marks = false; /* the start and the end of each text, unless none has a token */
+    for (int64_t i = 0; i < count; i++) {
+        rows[i] = (t.token ? find_tokens : cut_tokens)(&t, pc_as_unicode(l->arena, strings[i]));
+        marks |= rows[i].count && pc_attr_int(l, "mark", 0);
+    }
+    for (int64_t i = 0; marks && i < count; i++) {
+        string_list marked = {0};
+        PC_PUSH(l->arena, marked, (precast_string){"\2", 1});
+        for (int j = 0; j < rows[i].count; j++)
+            PC_PUSH(l->arena, marked, rows[i].items[j]);
+        PC_PUSH(l->arena, marked, (precast_string){"\3", 1});
+        rows[i] = marked;
+    }
+    pc_output(l, 0, padded_lists(l, rows, string_attribute(l, "pad_value")));
 }
 
 /* ---- StringNormalizer ---- */
@@ -269,10 +370,11 @@ static void lower_tfidf(pc_lower *l) {
 }
 
 const pc_operator pc_text_operators[] = {
-    {"RegexFullMatch", lower_regex_full_match, .note = "late; no Unicode or POSIX classes, and only the flags i and s"},
+    {"RegexFullMatch", lower_regex_full_match, .note = "late"},
     {"StringConcat", lower_string_concat, .note = "late"},
     {"StringNormalizer", lower_string_normalizer, .note = "late; Unicode's default cases whatever the `locale`"},
     {"StringSplit", lower_string_split, .note = "late"},
     {"TfIdfVectorizer", lower_tfidf, .note = "late"},
+    {"Tokenizer", lower_tokenizer, 0, PC_MICROSOFT, "late"},
     {0},
 };

@@ -104,7 +104,6 @@ static const foreign_option foreign[] = {
      .value = "an engine always repeats its bits, but another build may choose other kernels"},
     {"free_dimension_override", .value = "an engine takes every size, unless it has ranges and out_of_range=refuse"},
     {"read_config_from_model", .value = "options in a model's metadata are not read"},
-    {"enable_profiling", .value = "session.profile gives each step's time"},
     {"only_execute_path_to_fetches", .value = "every run computes all outputs"},
 };
 

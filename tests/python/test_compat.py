@@ -1,5 +1,6 @@
 """Programs that were written for ONNX Runtime, with Precast under its name."""
 
+import json
 import subprocess
 import sys
 
@@ -143,3 +144,37 @@ def test_a_scalar_input_takes_an_array_of_one_element(device):
     assert_close(binding.copy_outputs_to_cpu(), reference(model, request))
     with pytest.raises(precast.InvalidArgument, match="'step' has the shape"):
         session.run(None, request | {"step": np.float32([2, 3])})
+
+
+def test_an_ortdevice_has_onnx_runtimes_numbers():
+    peer = pytest.importorskip("onnxruntime")
+    for name, number in ("cpu", 0), ("cuda", 1):
+        ours, theirs = (package.OrtDevice.make(name, number) for package in (precast, peer))
+        for method in "device_type", "device_id", "device_vendor_id", "device_mem_type":
+            assert getattr(ours, method)() == getattr(theirs, method)()
+    with pytest.raises(precast.InvalidArgument, match="'dml' is neither"):
+        precast.OrtDevice.make("dml", 0)
+
+
+def test_enable_profiling_writes_each_runs_steps_until_it_is_ended(device, tmp_path):
+    model = make_model("g (float[N,8] x) => (float[N,8] y) { z = MatMul(x, w)\n y = Relu(z) }", w=random(8, 8))
+    options, feed = precast.SessionOptions(), {"x": random(2, 8)}
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = precast.InferenceSession(model.SerializeToString(), options, device=device, precision="fp32")
+    for run_options in None, precast.RunOptions():
+        assert_close(session.run(None, feed, run_options), [np.maximum(feed["x"] @ random(8, 8), 0)])
+    path = session.end_profiling()
+    session.run(None, feed)
+    assert (session.end_profiling(), list(map(str, tmp_path.glob("trace_*.json")))) == ("", [path])
+
+    with open(path) as file:
+        events = json.load(file)
+    names = [event["name"] for event in events if event["cat"] == "Session"]
+    assert names == ["session_initialization", "model_run", "model_run"]
+    products = [event for event in events if event["cat"] == "Node" and "MatMul" in event["args"]["op_name"]]
+    assert len(products) == 2 and all(event["name"].endswith("_kernel_time") for event in products)
+    assert products[0]["ts"] < products[1]["ts"] and session.get_profiling_start_time_ns() > 0
+
+    options.profile_file_prefix = str(tmp_path / "missing" / "trace")
+    with pytest.raises(precast.FileError, match="cannot write the profile"):
+        precast.InferenceSession(model.SerializeToString(), options)

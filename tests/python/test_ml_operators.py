@@ -322,3 +322,76 @@ def test_a_malformed_tree_is_refused(change, message):
     stump |= {"target_treeids": [0, 0], "target_nodeids": [1, 2], "target_ids": [0, 0], "target_weights": [1.0, 2.0]}
     with pytest.raises(precast.Error, match=message):
         open_session(single("TreeEnsembleRegressor", **stump | change))
+
+
+# Maps.
+
+
+def zipping(**labels):
+    return single("ZipMap", shape=("N", 3), **labels)
+
+
+def vectorizing(key, value, **vocabulary):
+    mapping = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, [1]))
+    return model_of([node("DictVectorizer", "x", "y", **vocabulary)], {"x": mapping}, "y")
+
+
+def peer_of(model):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+
+
+def described(session):
+    return [(port.type, port.shape) for port in session.get_inputs() + session.get_outputs()]
+
+
+@pytest.mark.parametrize("labels", [{"classlabels_int64s": [10, -2, 9]}, {"classlabels_strings": ["b", "é", "10"]}])
+def test_zipmap_gives_onnx_runtimes_dictionaries_also_from_an_engine_file(device, labels, tmp_path):
+    model, feed = zipping(**labels), {"x": random(2, 3)}
+    session, peer = open_session(model, device), peer_of(model)
+    expected = [list(row.items()) for row in peer.run(None, feed)[0]]
+    assert [list(row.items()) for row in session.run(["y"], feed)[0]] == expected
+    assert described(session) == described(peer)
+    assert session.run(None, {"x": random(0, 3)}) == [[]]
+
+    session.save(tmp_path / "engine")
+    loaded = precast.InferenceSession(tmp_path / "engine", device=device)
+    binding = loaded.io_binding()
+    binding.bind_cpu_input("x", feed["x"])
+    binding.bind_output("y")
+    loaded.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu() == peer.run(None, feed)
+
+
+@pytest.mark.parametrize(
+    ("model", "given"),
+    [
+        (vectorizing(STRING, FLOAT, string_vocabulary=["b", "a", "c"]), {"a": 1.5, "b": -2.0, "unknown": 7.0}),
+        (vectorizing(INT64, FLOAT, int64_vocabulary=[7, 3]), {3: 0.5}),
+    ],
+)
+def test_a_dictionary_is_vectorized(device, model, given):
+    session, peer = open_session(model, device), peer_of(model)
+    (expected,) = peer.run(None, {"x": given})
+    np.testing.assert_array_equal(session.run(None, {"x": given})[0], expected, strict=True)
+    np.testing.assert_array_equal(session.run(None, {"x": [{}, given]})[0], np.concatenate([0 * expected, expected]))
+    assert described(session)[0] == described(peer)[0]
+    with pytest.raises(precast.InvalidArgument, match="input 'x': a key does not have the type"):
+        session.run(None, {"x": {1.5: 1}})
+
+
+def test_a_map_inside_a_branch_is_refused():
+    branch = zipping(classlabels_int64s=[1, 2, 3]).graph
+    del branch.input[:]
+    choice = helper.make_node("If", ["c"], ["z"], then_branch=branch, else_branch=branch)
+    with pytest.raises(precast.Unsupported, match="an input or an output of the model itself"):
+        open_session(model_of([choice], {"x": (FLOAT, ("N", 3)), "c": (TensorProto.BOOL, ())}, "z"), "cpu")
+
+
+def test_a_map_that_is_not_only_vectorized_is_refused():
+    model = vectorizing(STRING, FLOAT, string_vocabulary=["a"])
+    model.graph.node.append(node("DictVectorizer", "x", "other", string_vocabulary=["b"]))
+    with pytest.raises(precast.Unsupported, match=r"the input 'x' has the type map\(string,tensor\(float\)\)"):
+        open_session(model, "cpu")
+    with pytest.raises(precast.InvalidModel, match="ZipMap.*no keys"):
+        open_session(zipping(), "cpu")

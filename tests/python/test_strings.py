@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
-from support import assert_close, check, make_model, open_session, random
+from support import assert_close, check, make_model, open_session, random, reference
 
 import precast
 
@@ -162,3 +162,22 @@ def test_what_re2_lacks_is_refused(pattern):
 def test_a_malformed_pattern_is_refused_in_the_build(pattern):
     with pytest.raises(precast.InvalidModel, match="pattern"):
         matcher(pattern)
+
+
+@pytest.mark.parametrize("mark", [0, 1])
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        'mincharnum=1, tokenexp="[a-zA-Z0-9_]+"',
+        'mincharnum=2, tokenexp="a|ab|[^ ab]*"',
+        'mincharnum=1, tokenexp="."',
+        'mincharnum=2, separators=[" +", "[.,]"]',
+        'mincharnum=1, separators=[""]',
+    ],
+)
+def test_a_tokenizer_cuts_as_onnx_runtimes(attributes, mark):
+    node = f'com.microsoft.Tokenizer<{attributes}, mark={mark}, pad_value="#">(x)'
+    model = make_model(f"g (string[N] x) => (y) {{ y = {node} }}", domains={"com.microsoft": 1})
+    session = open_session(model)
+    for x in text("ab, a  größer.x\n東京 b", "", " abab_9,"), text("", ""):
+        assert session.run(None, {"x": x})[0].tolist() == reference(model, {"x": x})[0].tolist()
