@@ -133,7 +133,7 @@ def test_flags_mean_what_they_do_for_the_other_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = "m.onnx --keep-fp32 a --keep-fp32 b --threads 1 --threads 2 --ptx --capture a,b --max-request-bytes 1.5MiB"
     arguments = serve._parser().parse_args(words.split())
-    options = serve._options(arguments)
+    options = serve.read_options(arguments)
     assert options == {"keep_fp32": "a,b", "threads": "2", "ptx": "on", "capture": "a,b"}
     assert serve._options_of_replicas(options)["capture"] == str(tmp_path / "a,b")
     assert arguments.max_request_bytes == 3 << 19
@@ -151,7 +151,7 @@ def test_a_type_that_the_protocol_lacks_is_named_before_ray_starts(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(make_model("g (float[N] x) => (seq(float[N]) y) { y = SequenceConstruct(x) }").SerializeToString())
     with pytest.raises(ValueError, match=r"'y' is a seq\(tensor\(float\)\), which"):
-        serve._engine_file(path, {"device": "cpu"}, tmp_path)
+        serve._engine_file(serve.Source(path, {"device": "cpu"}), tmp_path)
     assert protocol.datatype_of("x", "optional(tensor(double))") == "FP64"
     assert protocol.datatype_of("y", "seq(map(int64,tensor(float)))") == "FP32"
 
@@ -188,3 +188,21 @@ def test_an_empty_key_never_means_an_open_server(monkeypatch):
     monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
     monkeypatch.setenv("PRECAST_API_KEY", "")
     assert "not empty" in command("serve", "m.onnx", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("host", "is_open"),
+    [("127.0.0.1", False), ("[::1]", False), ("localhost", False), ("0.0.0.0", True), ("[::]", True), ("gpu7", True)],
+)
+def test_a_host_other_than_loopback_with_no_key_gets_a_warning(host, is_open, capsys):
+    for has_key in False, True:
+        serve._warn_if_open(f"http://{host}:8000/v1", has_key)
+        assert ("with no key" in capsys.readouterr().err) == (is_open and not has_key)
+
+
+def test_a_map_passes_as_the_matrix_of_its_values():
+    text = 'g (float[N,2] x) => (y) { y = ai.onnx.ml.ZipMap<classlabels_strings=["no", "yes"]>(x) }'
+    session, x = open_session(make_model(text, domains={"ai.onnx.ml": 3}), "cpu"), random(3, 2)
+    described = {"name": "y", "datatype": "FP32", "shape": [-1, 2], "parameters": {"keys": ("no", "yes")}}
+    assert protocol.describe(session._pool.outputs[0]) == described
+    np.testing.assert_array_equal(asyncio.run(Batcher(session, 8).run({"x": x}, ("y",)))["y"], x)

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import onnx
@@ -14,8 +15,8 @@ import tritonclient.http as triton
 
 
 class Server:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
+    def __init__(self, process, port, url=None):
+        self.process, self.port, self.url, self.headers = process, port, url, {}
 
     def client(self):
         return triton.InferenceServerClient(f"127.0.0.1:{self.port}", network_timeout=120)
@@ -23,7 +24,7 @@ class Server:
     def request(self, method, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         try:
-            connection.request(method, path, body)
+            connection.request(method, path, body, self.headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
         finally:
@@ -38,6 +39,14 @@ class Server:
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return result
 
 
 def free_port():
@@ -62,9 +71,10 @@ def serving(folder, model, *flags, port_of_cluster=None):
         process = subprocess.Popen([*line, "--cache-dir=cache", *flags], cwd=folder, start_new_session=True, **streams)
     try:
         ready, port = first_json(process), port_of_cluster or port
-        assert ready["url"] == f"http://127.0.0.1:{port}/v2/models/my_model"
+        path = "v2/models/my_model" if isinstance(model, onnx.ModelProto) else "v1"
+        assert ready["url"] == f"http://127.0.0.1:{port}/{path}"
         (folder / "my model.onnx").unlink(missing_ok=True)
-        server = Server(process, port)
+        server = Server(process, port, ready["url"])
         family = server.family()
         yield server
         family += server.family() if process.poll() is None else []

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.http as triton
-from servers import Server, first_json, free_port, serving
+from servers import Server, first_json, free_port, serving, wait_until
 from support import BUILD, ROOT, assert_close, make_model, random
 
 TABLE, W = random(50, 16), random(16, 8)
@@ -36,14 +36,6 @@ def infer(client, ids, binary=True, **keywords):
     tensor = triton.InferInput("ids", ids.shape, "INT64").set_data_from_numpy(ids, binary_data=binary)
     wanted = [triton.InferRequestedOutput("y", binary_data=binary)]
     return client.infer("my_model", [tensor], outputs=wanted, **keywords)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 180
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return result
 
 
 def assert_on_loopback_with_no_dashboard(server):

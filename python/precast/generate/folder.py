@@ -1,17 +1,30 @@
 """A language model's folder: its ONNX file, and what its configuration says about generating."""
 
 import json
+import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import FileError, InvalidModel
+from ..errors import FileError, InvalidArgument, InvalidModel
 
 MODEL_FILES = ("model.onnx", "onnx/model.onnx", "decoder_with_past_model.onnx", "onnx/decoder_with_past_model.onnx")
+SMALL_FILES = ("*.json", "*.jinja", "*_Dense/model.safetensors")  # the last of a sentence-transformers model
 CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 NEEDS_EXTRA = "text needs the packages of precast[generate]"
+UNSTATED_CONTEXT = 2048
+ENGINE_MAGIC = b"\x89PRECAST"
+RANGE_OPTIONS = {"min_shapes", "opt_shapes", "max_shapes", "ranges"}
+# The tokens and the sampled rows of a step: one sequence, a batch of them, and a chunk of a prompt.
+HINTS = {"min_shapes": (1, 1), "opt_shapes": (16, 16), "max_shapes": (2048, 256)}
+
+
+def is_engine_file(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(ENGINE_MAGIC)) == ENGINE_MAGIC
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,6 +46,18 @@ class Folder:
     end_tokens: list[int]
     sampling: dict[str, Any]  # the model's own defaults
 
+    def engine_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The given ones, and what makes the model a generator's."""
+        options = dict(given)
+        length = options.pop("context_length", None)
+        if str(length).isdecimal() and int(str(length)) > (self.context_length or math.inf):
+            raise InvalidArgument(f"context_length is {length}, but the model's own is {self.context_length}")
+        if is_engine_file(self.model):
+            return options | {"context_length": length} if length else options
+        if not RANGE_OPTIONS & options.keys():
+            options |= {name: f"generator.tokens:{n},generator.rows:{rows}" for name, (n, rows) in HINTS.items()}
+        return options | {"context_length": length or self.context_length or UNSTATED_CONTEXT}
+
 
 def _find_model(folder: Path, model_file: str | os.PathLike[str] | None) -> Path | None:
     named = model_file or read_json(folder / "genai_config.json").get("model", {}).get("decoder", {}).get("filename")
@@ -47,7 +72,7 @@ def _download(name: str, model_file: str | os.PathLike[str] | None) -> Path:
         raise FileError(f"there is no folder {name}, and the Hugging Face Hub needs precast[generate]") from error
     for candidate in [os.fspath(model_file)] if model_file else MODEL_FILES:
         try:
-            folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", f"{candidate}*"]))
+            folder = Path(snapshot_download(name, allow_patterns=[*SMALL_FILES, f"{candidate}*"]))
         except Exception as error:
             raise FileError(f"{name} is no folder here, and the Hugging Face Hub does not give it: {error}") from error
         if _find_model(folder, model_file):
@@ -55,7 +80,7 @@ def _download(name: str, model_file: str | os.PathLike[str] | None) -> Path:
     return folder
 
 
-def _locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> tuple[Path, Path]:
+def locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> tuple[Path, Path]:
     path = Path(model).expanduser()
     if path.is_file():
         return path.parent.parent if path.parent.name == "onnx" else path.parent, path
@@ -78,7 +103,7 @@ def _locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | 
 
 def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> Folder:
     """`model` is a folder, a file in one, or a repository of the Hugging Face Hub."""
-    path, found = _locate(model, model_file)
+    path, found = locate(model, model_file)
     genai, config = read_json(path / "genai_config.json"), read_json(path / "config.json")
     settings = config | config.get("text_config", {}) | read_json(path / "generation_config.json")
     settings |= genai.get("search", {}) | genai.get("model", {})

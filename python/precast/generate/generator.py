@@ -1,7 +1,6 @@
 """A language model that serves many requests at once."""
 
 import dataclasses
-import math
 import os
 import queue
 import weakref
@@ -23,11 +22,6 @@ if TYPE_CHECKING:
     from .text import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-UNSTATED_CONTEXT = 2048
-ENGINE_MAGIC = b"\x89PRECAST"
-RANGE_OPTIONS = {"min_shapes", "opt_shapes", "max_shapes", "ranges"}
-# The tokens and the sampled rows of a step: one sequence, a batch of them, and a chunk of a prompt.
-HINTS = {"min_shapes": (1, 1), "opt_shapes": (16, 16), "max_shapes": (2048, 256)}
 
 
 def _is_one_prompt(prompts: Any) -> bool:
@@ -53,16 +47,8 @@ class Generator:
         **options: Any,
     ) -> None:
         self._folder = folder = open_folder(model, model_file)
-        with open(folder.model, "rb") as file:
-            is_engine = file.read(len(ENGINE_MAGIC)) == ENGINE_MAGIC
-        if str(context_length).isdecimal() and int(str(context_length)) > (folder.context_length or math.inf):
-            raise InvalidArgument(f"context_length is {context_length}, but the model's own is {folder.context_length}")
-        if context_length or not is_engine:
-            options["context_length"] = context_length or folder.context_length or UNSTATED_CONTEXT
-        if not is_engine and not RANGE_OPTIONS & options.keys():
-            options |= {
-                name: f"generator.tokens:{tokens},generator.rows:{rows}" for name, (tokens, rows) in HINTS.items()
-            }
+        self._has_tokenizer = (folder.path / "tokenizer.json").is_file()
+        options = folder.engine_options(options | {"context_length": context_length})
         self._session = InferenceSession(folder.model, **options)
         native = _native.create_generator(self._session._pool.engine, max_sequences, max_step_tokens, cache_tokens)
         self._open_dispatcher: Dispatcher | None = Dispatcher(native)
@@ -90,7 +76,7 @@ class Generator:
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self._folder.path / "tokenizer.json").is_file()
+        return self._has_tokenizer
 
     @cached_property
     def vocabulary(self) -> "Vocabulary":

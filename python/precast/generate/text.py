@@ -18,6 +18,9 @@ from .folder import read_json
 
 # A noncharacter, which no text should hold. It keeps a message's words apart from the template's control tokens.
 MARK = "\U0010ffff"
+# In a byte-level vocabulary a visible character of Latin-1 stands for itself, and the other bytes are from U+0100 on.
+_UNSEEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTES_BY_LETTER = {chr(0x100 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(0x100)}
 
 
 def _refuse(message: str) -> NoReturn:
@@ -46,6 +49,18 @@ def _checked(text: str) -> str:
     return text
 
 
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    """Only the form for batches releases the GIL, which other requests need for their tokens."""
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _bytes_of(piece: str) -> bytes:
+    """For a token that is no whole character: SentencePiece's <0xC3>, or letters that each stand for a byte."""
+    if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(fallback[1])
+    return bytes(map(BYTES_BY_LETTER.__getitem__, piece)) if set(piece) <= BYTES_BY_LETTER.keys() else piece.encode()
+
+
 class Decoding:
     """One reply's text, as its tokens come. A character that spans tokens comes with its last."""
 
@@ -69,7 +84,6 @@ class Decoding:
 
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         try:
             self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:
@@ -77,6 +91,9 @@ class Vocabulary:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        file = folder / "chat_template.jinja"
+        self._template_source = file.read_text("utf-8-sig") if file.is_file() else self._config.get("chat_template")
+        self._spellings: dict[int, bytes] = {}
         self._named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in self._config.items()
@@ -88,10 +105,23 @@ class Vocabulary:
         return [] if token is None else [token]
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(_checked(text)).ids)
+        return _encode(self._tokenizer, _checked(text), add_special_tokens=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+    def spell(self, token: int) -> bytes:
+        """A token's text in UTF-8, as it stands inside a text. It may be part of a character."""
+        if token not in self._spellings:
+            # A decoder may drop the space that starts a text, so the token's second copy counts.
+            text = self.decode([token, token])[len(alone := self.decode([token])) :]
+            piece = self._tokenizer.id_to_token(token) or ""
+            self._spellings[token] = _bytes_of(piece) if "\ufffd" in alone else text.encode()
+        return self._spellings[token]
+
+    def longest_token(self) -> int:
+        """No token stands for more characters."""
+        return max(map(len, self._tokenizer.get_vocab()))
 
     def start_decoding(self, prompt: Sequence[int]) -> Decoding:
         return Decoding(self._tokenizer, prompt)
@@ -100,13 +130,15 @@ class Vocabulary:
 
     @cached_property
     def _template(self) -> Template:
-        file = self._folder / "chat_template.jinja"
-        source = file.read_text("utf-8-sig") if file.is_file() else self._config.get("chat_template")
+        source = self._template_source
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
         if not source:
             raise InvalidArgument("the model has no chat template, so its prompts are text and not messages")
-        return _compile(source)
+        try:
+            return _compile(source)
+        except TemplateError as error:
+            raise InvalidModel(f"the model's chat template is not valid: {error}") from None
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
@@ -130,15 +162,15 @@ class Vocabulary:
         """A control token that a message spells out stays text, so no message can end its own turn."""
         if not all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in messages):
             raise InvalidArgument("each message must be a mapping with a 'role' and a 'content'")
-        given = self._named_tokens | {"add_generation_prompt": True} | self._marked({**variables, "messages": messages})
+        template, given = self._template, self._named_tokens | {"add_generation_prompt": True}
         try:
-            text = _checked(self._template.render(given))
-        except (TemplateError, TypeError) as error:
+            text = _checked(template.render(given | self._marked({**variables, "messages": messages})))
+        except Exception as error:  # a template is a program, and may fail on its input in any way
             raise InvalidArgument(f"the chat template refuses the messages: {error}") from None
         if MARK not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+            return _encode(self._tokenizer, text)
         tokens: list[int] = []
         for i, part in enumerate(self._control_tokens.split(text)):
             tokenizer = self._tokenizer if i % 2 else self._literal_tokenizer
-            tokens += tokenizer.encode(part.replace(MARK, ""), add_special_tokens=False).ids
+            tokens += _encode(tokenizer, part.replace(MARK, ""))
         return tokens

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import ipaddress
 import json
 import os
 import re
@@ -12,37 +13,31 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+from urllib.parse import urlsplit
 
 from .. import _native
-from ..errors import Error
+from .._flags import FAILED, WRONG_USAGE, Parser, add_options, fail, flag, read_options
+from ..errors import Error, InvalidArgument
+from ..generate.folder import is_engine_file
 from ..options import create_options
 from . import openai
 from .embeddings import check_ports
 from .protocol import datatype_of
-from .sentence_folder import Recipe, encoder_of, is_sentence_folder, read_recipe
+from .source import Source, read_source
 
 _RUN_OPTION = 2
-_FAILED, _WRONG_USAGE = 1, 2
-_LISTS = ("PATTERNS", "FILES")
+_GENERATOR_FLAGS = {
+    "max_sequences": "that run at one time on a replica",
+    "max_step_tokens": "in one step; a longer prompt goes in chunks",
+    "cache_tokens": "the room of a replica's cache; by default from the free memory",
+}
 # Ray reads these as it is imported. The first keeps all of a local Ray on loopback, as it is on macOS by default.
 _LOCAL_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
 }
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    if "--json" in sys.argv:
-        print(json.dumps({"error": message, "exit_status": status}))
-    print(f"precast: error: {message}", file=sys.stderr)
-    sys.exit(status)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _fail(message, _WRONG_USAGE)
 
 
 def _positive(text: str) -> int:
@@ -60,37 +55,32 @@ def _size(text: str) -> int:
     return size
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False)
+    parser = Parser("precast serve", description="Serves a model over HTTP, on Ray Serve.", allow_abbrev=False)
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file, an engine file, or a sentence-transformers folder")
+    add(
+        "model",
+        metavar="MODEL",
+        help="an ONNX file or an engine file; or the folder of a language model or a sentence-transformers model, or "
+        "its name on the Hugging Face Hub",
+    )
     add("--model-file", type=Path, metavar="FILE", help="an ONNX file or an engine file, in place of the folder's own")
-    add("--name", help="the model's name in URLs; by default the file's")
+    add("--name", help="the model's name in URLs; by default the file's or the folder's")
     add("--host", default="127.0.0.1", help="where to listen; default %(default)s")
     add("--port", type=_positive, default=8000, help="default %(default)s")
     add("--api-key", metavar="KEY", help=f"which requests must bear; {openai.KEY_VARIABLE} keeps it out of `ps`")
-    add("--route-prefix", default="/", help="the path before /v2, for several models on one cluster")
+    add("--route-prefix", default="/", help="the path before /v1 and /v2, for several models on one cluster")
     add("--address", help="a Ray cluster to join; by default a local Ray is started")
     add("--replicas", type=_positive, help="by default one for each GPU, or one on the CPU")
     add("--max-batch", type=_positive, default=32, help="the most rows that are joined; default %(default)s")
     add("--max-queued", type=_positive, default=256, help="waiting requests, past which 503; default %(default)s")
     add("--max-request-bytes", type=_size, default="64M", help="past which 413; default %(default)s")
     add("--json", action="store_true", help="prints the line that says that it is ready as JSON")
-    group = parser.add_argument_group("options of the engine")
-    for name, _, values, _, help_text in _native.option_table():
-        switch: dict[str, Any] = {"nargs": "?", "const": "on"} if values == "on|off" else {}
-        group.add_argument(_flag(name), action="append", metavar=values, help=help_text, **switch)
+    group = parser.add_argument_group("for a language model")
+    for name, meaning in _GENERATOR_FLAGS.items():
+        group.add_argument(flag(name), type=_positive, metavar="N", help=meaning)
+    add_options(parser)
     return parser
-
-
-def _options(arguments: argparse.Namespace) -> dict[str, str]:
-    """Lists add up when their flag is repeated; any other option takes its last value."""
-    given = ((name, values, getattr(arguments, name)) for name, _, values, _, _ in _native.option_table())
-    return {name: ",".join(uses) if values in _LISTS else uses[-1] for name, values, uses in given if uses}
 
 
 def _precast(*words: str) -> str:
@@ -104,33 +94,29 @@ def _precast(*words: str) -> str:
     return done.stdout
 
 
-def _engine_file(model: Path, options: dict[str, str], folder: Path, embeds: bool = False) -> tuple[Path, str]:
-    """The file and its target. Refuses a model whose inputs and outputs do not suit its routes."""
-    flags = [f"{_flag(name)}={value}" for name, value in options.items()]
-    with open(model, "rb") as file:
-        is_engine = file.read(8) == b"\x89PRECAST"
-    if not is_engine:
-        _precast("build", str(model.absolute()), "--output", str(folder / "model.precast"), *flags)
-        model = folder / "model.precast"
-    report = json.loads(_precast("explain", str(model.absolute()), *flags))
-    for port in report["inputs"] + report["outputs"]:
-        datatype_of(port["name"], port["type"])
-    if embeds:
-        check_ports(*([port["name"] for port in report[side]] for side in ("inputs", "outputs")))
-    return model, report["target"]
-
-
-def _find_model(arguments: argparse.Namespace) -> tuple[Path, Recipe | None]:
-    """The file to run, and for a sentence-transformers folder what else it holds."""
-    if is_sentence_folder(arguments.model):
-        return arguments.model_file or encoder_of(arguments.model), read_recipe(arguments.model)
-    if arguments.model.is_dir():
+def _check_ports(report: dict[str, Any], source: Source) -> None:
+    inputs, outputs = ([port["name"] for port in report[side]] for side in ("inputs", "outputs"))
+    if source.generates != ("generator.tokens" in inputs):
         raise ValueError(
-            f"{arguments.model} has no modules.json, so it is no sentence-transformers folder; name a file"
+            f"{source.model} is no generator's engine; `precast generate FOLDER --save-engine FILE` writes one"
+            if source.generates
+            else f"{source.model} is for a generator, which needs its tokenizer: serve FOLDER --model-file FILE"
         )
-    if arguments.model_file:
-        _fail("--model-file goes with a folder", _WRONG_USAGE)
-    return arguments.model, None
+    if source.recipe:
+        check_ports(inputs, outputs)
+    for port in [] if source.generates else report["inputs"] + report["outputs"]:
+        datatype_of(port["name"], port["type"])
+
+
+def _engine_file(source: Source, folder: Path) -> tuple[Path, str]:
+    """The file and its target. Refuses a model whose inputs and outputs do not suit its routes."""
+    flags, engine = [f"{flag(name)}={value}" for name, value in source.options.items()], source.model.absolute()
+    if not is_engine_file(engine):
+        _precast("build", str(engine), "--output", str(folder / "model.precast"), *flags)
+        engine = folder / "model.precast"
+    report = json.loads(_precast("explain", str(engine), *flags))
+    _check_ports(report, source)
+    return engine, report["target"]
 
 
 def _key_digest(given: str | None) -> bytes | None:
@@ -138,7 +124,7 @@ def _key_digest(given: str | None) -> bytes | None:
     inherited = os.environ.pop(openai.KEY_VARIABLE, None)
     key = inherited if given is None else given
     if key is not None and not (key.strip() and key.isascii()):
-        _fail("the API key must be ASCII, and not empty", _WRONG_USAGE)
+        fail("the API key must be ASCII, and not empty", WRONG_USAGE)
     return None if key is None else openai.digest_of_key(key)
 
 
@@ -159,20 +145,39 @@ def _check_port(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
-        _fail(f"cannot listen on port {port} of {host}: {error}", _FAILED)
+        fail(f"cannot listen on port {port} of {host}: {error}", FAILED)
 
 
-def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_options: dict[str, str]) -> None:
+def _warn_if_open(url: str, has_key: bool) -> None:
+    """It takes the URL that holds, since a cluster that was joined may have a host of its own."""
+    host = urlsplit(url).hostname or ""
+    try:
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host == "localhost"
+    if not (is_loopback or has_key):
+        advice = f"whoever can reach it can use the model; set {openai.KEY_VARIABLE} or --api-key"
+        print(
+            f"precast: warning: the server listens on {host or 'every address'} with no key, so {advice}",
+            file=sys.stderr,
+        )
+
+
+def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_options: dict[str, Any]) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not arguments.address:
         _check_port(arguments.host, arguments.port)
         os.environ.update(_LOCAL_RAY)
-    model, recipe = _find_model(arguments)
+    source = read_source(arguments.model, arguments.model_file, options)
+    sizes = {name: size for name in _GENERATOR_FLAGS if (size := getattr(arguments, name))}
+    if sizes and not source.generates:
+        fail(f"{flag(next(iter(sizes)))} goes with the folder of a language model", WRONG_USAGE)
     with tempfile.TemporaryDirectory() as folder:
-        engine, target = _engine_file(model, options, Path(folder), recipe is not None)
+        engine, target = _engine_file(source, Path(folder))
         from .cluster import serving
 
-        with serving(arguments, engine, target.startswith("sm_"), replica_options, recipe) as (url, replicas):
+        with serving(arguments, engine, target.startswith("sm_"), replica_options | sizes, source) as (url, replicas):
+            _warn_if_open(url, arguments.key_digest is not None)
             stop = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
@@ -185,24 +190,29 @@ def main() -> None:
     parser = _parser()
     arguments = parser.parse_args()
     arguments.key_digest = _key_digest(arguments.api_key)
-    stem = Path(os.path.abspath(arguments.model)).name if arguments.model.is_dir() else arguments.model.stem
+    path = Path(os.path.abspath(arguments.model))
+    if arguments.model_file and path.is_file():
+        parser.error("--model-file goes with a folder")
+    stem = path.stem if path.is_file() else path.name
     arguments.name = arguments.name or re.sub(r"[^\w.-]", "_", stem, flags=re.ASCII)
     if not re.fullmatch(r"[\w.-]+", arguments.name, flags=re.ASCII):
         parser.error("a name may hold only letters, digits, and _ . -")
     arguments.route_prefix = "/" + arguments.route_prefix.strip("/")
-    options = _options(arguments)
+    options = read_options(arguments)
     try:
         replica_options = _options_of_replicas(options)
     except Error as error:
         parser.error(str(error))
     if not all(map(importlib.util.find_spec, ("ray", "starlette", "prometheus_client"))):
-        _fail("serving needs Ray Serve: pip install 'precast[serve]'", _FAILED)
+        fail("serving needs Ray Serve: pip install 'precast[serve]'", FAILED)
     try:
         _serve(arguments, options, replica_options)
     except ModuleNotFoundError as error:
-        _fail(f"serving this model needs {error.name}: pip install 'precast[serve]'", _FAILED)
+        fail(f"serving this model needs {error.name}: pip install 'precast[serve]'", FAILED)
+    except InvalidArgument as error:
+        parser.error(str(error))
     except (OSError, RuntimeError, ValueError) as error:
-        _fail(str(error), _FAILED)
+        fail(str(error), FAILED)
 
 
 if __name__ == "__main__":

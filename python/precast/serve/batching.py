@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from .._convert import to_python
 from ..errors import DeviceFault, Error
 from ..session import InferenceSession
 from .protocol import Tensors
@@ -116,11 +117,15 @@ class Batcher(Queue[_Request, Tensors]):
                 rows += job.rows
         return batch
 
+    def _run(self, outputs: tuple[str, ...], inputs: Tensors) -> list[Any]:
+        """Maps stay the matrix of their values, since the protocol has only tensors."""
+        return [to_python(value) for value in self._session._run(outputs, inputs, None, to_host=True)]
+
     def run_joined(self, batch: list[_Request]) -> list[Tensors]:
         first = batch[0]
         if len(batch) == 1:
-            return [dict(zip(first.outputs, self._session.run(first.outputs, first.inputs), strict=True))]
+            return [dict(zip(first.outputs, self._run(first.outputs, first.inputs), strict=True))]
         joined = {name: np.concatenate([job.inputs[name] for job in batch]) for name in first.inputs}
         cuts = np.cumsum([job.rows for job in batch[:-1]])
-        pieces = [np.split(array, cuts) for array in self._session.run(first.outputs, joined)]
+        pieces = [np.split(array, cuts) for array in self._run(first.outputs, joined)]
         return [dict(zip(first.outputs, own, strict=True)) for own in zip(*pieces, strict=True)]

@@ -9,14 +9,19 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 
 from .metrics import Board
-from .replica import Replica, Setup
-from .sentence_folder import Recipe
+from .replica import Setup
+from .source import Source
+from .tensor_replica import TensorReplica
+from .text_replica import TextReplica
 from .watch import reporting_deaths
+
+_SEQUENCES = 256  # the most that a generator runs by default
 
 
 def _start_local_ray(replicas: int) -> None:
@@ -42,17 +47,18 @@ def _replica_count(arguments: Namespace, on_gpu: bool) -> int:
     return int(arguments.replicas or (gpus if on_gpu else 1))
 
 
-def _url(arguments: Namespace) -> str:
+def _url(arguments: Namespace, source: Source) -> str:
     """Where Serve already ran, it keeps its own host and port."""
     client: Any = _get_global_client()
     http = client.http_config
     host = f"[{http.host}]" if ":" in http.host else http.host
-    return f"http://{host}:{http.port}{arguments.route_prefix.rstrip('/')}/v2/models/{arguments.name}"
+    path = "v1" if source.generates or source.recipe else f"v2/models/{arguments.name}"
+    return f"http://{host}:{http.port}{arguments.route_prefix.rstrip('/')}/{path}"
 
 
 @contextmanager
 def serving(
-    arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, str], recipe: Recipe | None
+    arguments: Namespace, engine: Path, on_gpu: bool, options: dict[str, Any], source: Source
 ) -> Iterator[tuple[str, int]]:
     """Gives the model's URL and the number of replicas once they are all ready, and takes them down at the end."""
     if arguments.address:
@@ -68,18 +74,19 @@ def serving(
         board: Any = ray.remote(Board).options(num_cpus=0, max_restarts=-1).remote(arguments.name)
         setup = Setup(
             arguments.name,
-            ray.put(engine.read_bytes()),
+            ray.put(np.asarray(np.memmap(engine, mode="r"))),  # an array goes in and out with no further copy
+            ray.put(source),
             options,
             arguments.max_batch,
             arguments.max_request_bytes,
             board,
             arguments.key_digest,
-            recipe,
         )
-        deployment: Any = serve.deployment(Replica).options(
+        at_once = options.get("max_sequences", _SEQUENCES) if source.generates else arguments.max_batch
+        deployment: Any = serve.deployment(TextReplica if source.generates else TensorReplica).options(
             num_replicas=replicas,
             ray_actor_options={"num_gpus": int(on_gpu)},
-            max_ongoing_requests=2 * arguments.max_batch,
+            max_ongoing_requests=2 * at_once,
             max_queued_requests=arguments.max_queued,
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.5,
@@ -93,7 +100,7 @@ def serving(
         try:
             with reporting_deaths(arguments.name):
                 serve.run(deployment.bind(setup), name=arguments.name, route_prefix=arguments.route_prefix)
-                yield _url(arguments), replicas
+                yield _url(arguments, source), replicas
         finally:
             serve.delete(arguments.name)
     finally:

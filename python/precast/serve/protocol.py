@@ -65,7 +65,8 @@ def datatype(port: Port) -> str:
 
 def describe(port: Port) -> dict[str, Any]:
     shape = [size if isinstance(size, int) else -1 for size in port.shape or ()]
-    return {"name": port.name, "datatype": datatype(port), "shape": shape}
+    keys = {"parameters": {"keys": port.keys}} if port.keys else {}
+    return {"name": port.name, "datatype": datatype(port), "shape": shape, **keys}
 
 
 def decompress(body: bytes, encoding: str, limit: int) -> bytes:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_MODEL_FILES = ("onnx/model.onnx", "model.onnx")
 # Each takes one text's [tokens, width]. They are in the order in which sentence-transformers joins them.
 _POOLINGS: dict[str, Callable[[Array], Array]] = {
     "cls": lambda tokens: tokens[0],
@@ -66,13 +65,6 @@ class Recipe:
 
 def is_sentence_folder(path: Path) -> bool:
     return (path / "modules.json").is_file()
-
-
-def encoder_of(folder: Path) -> Path:
-    for name in _MODEL_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    raise ValueError(f"{folder} has no {' or '.join(_MODEL_FILES)}; export one, or name it with --model-file")
 
 
 def _read_json(path: Path, needed: bool = False) -> Any:
