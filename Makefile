@@ -10,7 +10,7 @@ HEADERS = "-DPRECAST_CUDA_INCLUDE=$$(find $(VIRTUAL_ENV) -type d -path '*/nvidia
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPRECAST_TESTS=ON $(HEADERS)
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 
-.PHONY: build setup run test test-gpu test-emulator build-sanitized test-sanitized fuzz test-threads
+.PHONY: build setup run test test-gpu test-emulator test-emulator-sample build-sanitized test-sanitized fuzz test-threads
 .PHONY: test-packages test-serve test-models test-small-models test-torch bench lint format clean
 
 build: setup
@@ -36,9 +36,19 @@ test-gpu: build
 	$(PYTEST) -n $(JOBS) -k cuda
 
 # The GPU tests on the CPU, through tests/emulator.
+EMULATOR = LD_LIBRARY_PATH=$(CURDIR)/build/tests/emulator
 EMULATED ?= cuda
 test-emulator: build
-	LD_LIBRARY_PATH=$(CURDIR)/build/tests/emulator $(PYTEST) -n $(JOBS) -k "$(EMULATED)"
+	$(EMULATOR) $(PYTEST) -n $(JOBS) -k "$(EMULATED)"
+
+# The emulator keeps the source of each kernel that it has launched.
+SAMPLED = $(CURDIR)/build/sampled
+test-emulator-sample: build
+	rm -rf "$(SAMPLED)"
+	PRECAST_EMULATOR_CACHE="$(SAMPLED)" $(EMULATOR) $(PYTEST) -n $(JOBS) --sample=tests/emulator/sample.txt
+	@for body in $(notdir $(wildcard src/backend/cuda/kernels/*.cu)); do \
+	    grep -qF "\"$$body\"" "$(SAMPLED)"/*/kernel.cpp || \
+	        { echo "no test in tests/emulator/sample.txt launches $$body"; exit 1; }; done
 
 SANITIZED = $(CONFIGURE) -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O1 -g1" >/dev/null
 

@@ -1,11 +1,29 @@
 """Fixtures that all of the Python tests share."""
 
 import os
+import re
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 import precast
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=Path, help="runs only the first GPU case for each pattern in this file")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (path := config.getoption("sample", None)):
+        return
+    on_gpu = [item for item in items if "cuda" in item.name]
+    items.clear()
+    for pattern in re.findall(r"^test_\S*", path.read_text(), re.MULTILINE):
+        expression = ".*".join(map(re.escape, pattern.split("*")))
+        if not (matches := [item for item in on_gpu if re.match(expression, item.name)]):
+            raise pytest.UsageError(f"{path}: no GPU test matches {pattern}")
+        items.append(matches[0])
 
 
 @cache
