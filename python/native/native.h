@@ -89,7 +89,7 @@ PyObject *value_from_pointer(PyObject *module, PyObject *args);
 PyObject *value_from_strings(PyObject *module, PyObject *args);
 PyObject *value_from_items(PyObject *module, PyObject *items);
 PyObject *value_from_dlpack(PyObject *module, PyObject *capsule);
-PyObject *value_to_dlpack(PyObject *self, PyObject *unused);
+PyObject *value_to_dlpack(PyObject *self, PyObject *versioned);
 
 /* ---- The rest of the module's functions ---- */
 

@@ -118,7 +118,7 @@ static pc_status encode_maps(const pc_segment_run *run, int *count) {
         variant->mapped[i] = address;
         const int slot = pc_first_map_slot(&segment->slots) + i * PC_MAP_SLOTS;
         pc_scalar *shadow = context->shadow + segment->first_slot + slot;
-        if (!known || memcmp(shadow, values, sizeof values) != 0)
+        if (!known || memcmp((const char *)shadow, (const char *)values, sizeof values) != 0)
             *count = slot + PC_MAP_SLOTS;
         memcpy(shadow, values, sizeof values);
     }
