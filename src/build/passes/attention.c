@@ -77,6 +77,14 @@ static bool is_zero(pc_expr x) {
     return pc_is_const(x) && x->value.f == 0;
 }
 
+/* Adding 0 changes only the sign of a zero, which a product does not show. */
+static pc_expr without_added_zero(pc_expr x) {
+    for (int side = 0; x->op == PC_ADD && side < 2; side++)
+        if (is_zero(x->args[side]))
+            return x->args[1 - side];
+    return x;
+}
+
 /* `p` from Where(IsNaN(p), 0, p); NULL if `x` is something else. */
 static pc_expr under_nan_guard(pc_expr x) {
     if (x->op != PC_SELECT)
@@ -171,7 +179,7 @@ static bool find_softmax(match *m) {
             return false;
         weight = pc_expand_all(m->pass, store, weight);
     }
-    weight = unrounded(m, weight);
+    weight = unrounded(m, without_added_zero(weight));
     weight = pc_without_pair(weight); /* the weights never reach memory, so rounding them would gain nothing */
     m->zero_empty_rows = under_nan_guard(weight) != NULL;
     pc_expr score = softmax_argument(m, m->zero_empty_rows ? unrounded(m, under_nan_guard(weight)) : weight);
@@ -197,10 +205,10 @@ static pc_expr trace(const match *m, pc_step *attention, pc_expr read, pc_expr *
         const pc_store *store = pc_plain_store(writer);
         if (!store || tensor->pinned || !pc_may_fuse(m->pass, m->first, writer))
             break;
-        pc_expr value = store->value;
+        pc_expr value = store->value->type == PC_F32 ? without_added_zero(store->value) : store->value;
         bool scaled = scale && (value->op == PC_MUL || value->op == PC_DIV) && !(value->flags & PC_HAS_REDUCE);
         int side = scaled && value->op == PC_MUL && !value->args[0]->vars;
-        if (scaled ? value->args[1 - side]->vars != 0 : !pc_is_view(writer))
+        if (scaled ? value->args[1 - side]->vars != 0 : value == store->value && !pc_is_view(writer))
             break;
         pc_expr source = pc_substitute(scaled ? value->args[side] : value, read->args + 1, read->count - 1);
         if (!is_float_element(m->pass, source))
