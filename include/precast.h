@@ -672,6 +672,8 @@ PRECAST_CHECKED precast_status *precast_stream_create(precast_device *device, vo
 PRECAST_API void precast_stream_free(precast_device *device, void *stream);
 /* NULL is the default stream. */
 PRECAST_CHECKED precast_status *precast_stream_wait(precast_device *device, void *stream);
+/* Waits for every stream of the device, also those of other frameworks. None of those may be in a stream capture. */
+PRECAST_CHECKED precast_status *precast_device_wait(precast_device *device);
 /* The CUstream on which the context runs; NULL on the CPU. */
 PRECAST_API void *precast_context_stream(const precast_context *context);
 

@@ -85,6 +85,14 @@ static PyObject *wait_for_stream(PyObject *self, PyObject *argument) {
     return none_or_raise(status);
 }
 
+static PyObject *wait_for_all(PyObject *self, PyObject *unused) {
+    (void)unused;
+    PyThreadState *thread = PyEval_SaveThread();
+    precast_status *status = precast_device_wait(device_of(self));
+    PyEval_RestoreThread(thread);
+    return none_or_raise(status);
+}
+
 static PyObject *get_ordinal(PyObject *self, void *unused) {
     (void)unused;
     return PyLong_FromLong(precast_device_ordinal(device_of(self)));
@@ -103,6 +111,7 @@ static PyMethodDef methods[] = {
     {"create_stream", create_stream, METH_NOARGS},
     {"free_stream", free_stream, METH_O},
     {"wait", wait_for_stream, METH_O},
+    {"wait_for_all", wait_for_all, METH_NOARGS},
     {NULL},
 };
 

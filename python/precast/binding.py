@@ -186,9 +186,9 @@ class IOBinding:
         return self._pool.with_dictionaries((self._pool.outputs[index].name for index in self._bound_outputs), copies)
 
     def synchronize_inputs(self) -> None:
-        """Waits for the default stream, on which the inputs may be in the making."""
+        """Waits for the whole GPU, since the inputs may be in the making on any stream."""
         if self._pool.device:
-            self._pool.device.wait(None)
+            self._pool.device.wait_for_all()
 
     def synchronize_outputs(self) -> None:
         """Waits for runs that were only enqueued, and reports an index that was out of range in them."""

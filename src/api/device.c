@@ -119,3 +119,7 @@ void precast_stream_free(precast_device *device, void *stream) {
 precast_status *precast_stream_wait(precast_device *device, void *stream) {
     return inner(device)->wait(inner(device), stream);
 }
+
+precast_status *precast_device_wait(precast_device *device) {
+    return inner(device)->wait_for_all ? inner(device)->wait_for_all(inner(device)) : NULL;
+}

@@ -128,6 +128,7 @@ struct pc_device {
                       size_t size);
     pc_status (*zero)(pc_device *device, pc_stream *stream, void *address, size_t size);
     pc_status (*wait)(pc_device *device, pc_stream *stream);
+    pc_status (*wait_for_all)(pc_device *device); /* NULL on the mirror */
     /* Whether someone is recording the stream. */
     pc_status (*is_recording)(pc_device *device, pc_stream *stream, bool *recording);
 

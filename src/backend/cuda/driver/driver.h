@@ -23,6 +23,7 @@
     X(cuCtxGetCurrent, "cuCtxGetCurrent")                                                                              \
     X(cuCtxPushCurrent, "cuCtxPushCurrent_v2")                                                                         \
     X(cuCtxPopCurrent, "cuCtxPopCurrent_v2")                                                                           \
+    X(cuCtxSynchronize, "cuCtxSynchronize")                                                                            \
     X(cuThreadExchangeStreamCaptureMode, "cuThreadExchangeStreamCaptureMode")                                          \
     X(cuMemGetInfo, "cuMemGetInfo_v2")                                                                                 \
     X(cuMemAlloc, "cuMemAlloc_v2")                                                                                     \

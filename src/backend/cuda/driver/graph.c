@@ -1,5 +1,7 @@
 /* A GPU's graphs. Making one ready to replay takes longer than launching its kernels directly, so another
  * thread can do that while requests go on. */
+#include <pthread.h>
+
 #include "backend/cuda/driver/gpu.h"
 #include "backend/cuda/driver/worker.h"
 
@@ -10,18 +12,24 @@ struct pc_recording {
     pc_driver_job job; /* that makes it ready */
 };
 
+/* A wait for a whole device would invalidate the captures of other threads. So those share this, and it takes it. */
+static pthread_rwlock_t capturing = PTHREAD_RWLOCK_INITIALIZER;
+
 /* The capture ends whatever `body` does, so that the stream stays usable. */
 static pc_status capture(pc_device *device, CUstream stream, pc_status (*body)(void *user), void *user,
                          CUgraph *graph) {
     pc_visit_state state;
     PC_TRY(pc_gpu_enter(pc_gpu_of(device), &state));
+    pthread_rwlock_rdlock(&capturing);
     pc_status status = PC_CUDA(device, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
     if (status) {
+        pthread_rwlock_unlock(&capturing);
         pc_gpu_leave(&state);
         return status;
     }
     status = body(user);
     CUresult ended = pc_driver.cuStreamEndCapture(stream, graph);
+    pthread_rwlock_unlock(&capturing);
     return pc_first_error(status, pc_gpu_after(pc_gpu_of(device), &state, "cuStreamEndCapture", ended));
 }
 
@@ -91,7 +99,17 @@ static pc_status replay(pc_device *device, pc_stream *stream, pc_recording *reco
     return PC_CUDA(device, cuGraphLaunch, recording->ready, (CUstream)stream);
 }
 
+static pc_status wait_for_all(pc_device *device) {
+    pc_visit_state state;
+    PC_TRY(pc_gpu_before(pc_gpu_of(device), &state, "cuCtxSynchronize"));
+    pthread_rwlock_wrlock(&capturing);
+    CUresult result = pc_driver.cuCtxSynchronize();
+    pthread_rwlock_unlock(&capturing);
+    return pc_gpu_after(pc_gpu_of(device), &state, "cuCtxSynchronize", result);
+}
+
 void pc_gpu_add_graphs(pc_device *device) {
+    device->wait_for_all = wait_for_all;
     device->record = record;
     device->record_ahead = record_ahead;
     device->replay = replay;
