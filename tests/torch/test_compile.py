@@ -107,7 +107,8 @@ def test_a_float_argument_may_change(place, engines):
     assert len(engines()) == 1
 
 
-def test_convolutions_take_and_give_channels_last(place, engines):
+def test_convolutions_take_and_give_channels_last(place, engines, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU6(), nn.MaxPool2d(2, ceil_mode=True)]
     layers += [nn.ConvTranspose2d(8, 4, 3, 2, groups=2), nn.GroupNorm(2, 4), nn.SiLU(), nn.AvgPool2d(3, 1, 1)]
     model = nn.Sequential(*layers).eval().to(place, memory_format=torch.channels_last)
@@ -291,11 +292,12 @@ def test_a_bad_index_is_eagers_error_by_the_next_call(place, name):
 
 
 @pytest.mark.parametrize("function", [lambda x, y: x // y, lambda x, y: x % y], ids=["quotient", "remainder"])
-def test_an_integer_divided_by_zero_is_eagers_error(place, function):
+@pytest.mark.parametrize("following", [[3, 1], [3]], ids=["the_same_graph", "another_graph"])
+def test_an_integer_divided_by_zero_is_eagers_error(place, function, following):
     fast, x, y = compiled(function), torch.tensor([5, 7], device=place), torch.tensor([2, 0], device=place)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         fast(x, y)
-        fast(x, x)
+        fast(x, torch.tensor(following, device=place))
     check(function, fast, (x, y + 1))
 
 
@@ -309,9 +311,10 @@ def test_float64_keeps_its_constants(place):
         narrow = heads[..., :3].contiguous()
         return results + [F.scaled_dot_product_attention(*[narrow] * 3, scale=scale) for scale in (None, 0.1)]
 
-    check(
-        model, compiled(model, dynamic=False), [torch.randn(4, 4, dtype=torch.float64, device=place)], tolerance=1e-12
-    )
+    # PyTorch's own GPU kernels have some of these constants in float32.
+    x = torch.randn(4, 4, dtype=torch.float64)
+    results = compiled(model, dynamic=False)(x.to(place))
+    torch.testing.assert_close(results, model(x), rtol=1e-12, atol=1e-12, check_device=False)
 
 
 @pytest.mark.parametrize("place", ["cuda"], indirect=True)
@@ -410,13 +413,7 @@ def test_a_decoder_with_a_static_cache_is_one_engine_for_each_graph(place, engin
     config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, **sizes)
     model = transformers.LlamaForCausalLM(config).eval().to(place)
     outcomes = []
-    for forward in (
-        model.forward,
-        compiled(
-            model.forward,
-            dynamic=False,
-        ),
-    ):
+    for forward in model.forward, compiled(model.forward, dynamic=False):
         cache = transformers.StaticCache(config, max_cache_len=16)
         cache.early_initialization(1, 1, 32, torch.float32, torch.device(place))
         steps = [torch.tensor([ids], device=place) for ids in ([5, 6, 7], [8], [9], [10])]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +32,14 @@ def _value_of(x: torch.Tensor, port: Port) -> _native.Value:
     return _native.from_pointer(DTYPES[x.dtype], shape, x.data_ptr(), x.get_device() if x.is_cuda else HOST)
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.unchecked: weakref.WeakSet[Caller] = weakref.WeakSet()  # their last call may yet report an error
+
+
+_thread = _ThreadState()
+
+
 class Caller:
     """A context on one stream. A model has hundreds of weights, so they are bound again only when one has moved."""
 
@@ -37,6 +47,7 @@ class Caller:
         self, context: _native.Context, exported: Exported, fed: Sequence[int], stream: int | None, may_fail: bool
     ) -> None:
         self._context, self._exported, self._on_gpu = context, exported, stream is not None
+        self._lock = threading.Lock()  # a context serves one run at a time
         if stream is not None:
             context.set_stream(stream)
         # An input of the engine, its position among the region's, and its port.
@@ -72,20 +83,35 @@ class Caller:
         self._context.enqueue()
         ends.reverse()
         ends[0].record(torch.cuda.current_stream(self._exported.device))
+        _thread.unchecked.add(self)
         ends[1].synchronize()
         self._context.poll()
 
+    def _check_if_ended(self) -> None:
+        """For other callers: after a guard has failed, Dynamo may never call this graph again."""
+        with self._lock:
+            if self._ends and self._ends[0].query():
+                _thread.unchecked.discard(self)
+                self._context.poll()
+
     def __call__(self, tensors: Sequence[torch.Tensor], symbols: Sequence[int], outputs: list[torch.Tensor]) -> None:
+        try:
+            others = [caller for caller in _thread.unchecked if caller is not self] if self._on_gpu else []
+            for caller in others if others and not torch.cuda.is_current_stream_capturing() else ():
+                caller._check_if_ended()
+            with self._lock:
+                self._run(tensors, symbols, outputs)
+        except errors.OutOfRange as error:
+            raise _as_in_eager(error, self._on_gpu) from None
+
+    def _run(self, tensors: Sequence[torch.Tensor], symbols: Sequence[int], outputs: list[torch.Tensor]) -> None:
         held = self._bind_inputs(tensors, symbols)
         for index, (output, port) in enumerate(zip(outputs, self._exported.outputs, strict=True)):
             self._context.set_output(index, _value_of(output, port))
-        try:
-            if not self._on_gpu:
-                self._context.run()
-            elif self._ends and not torch.cuda.is_current_stream_capturing():
-                self._enqueue_checked(self._ends)
-            else:
-                self._context.enqueue()
-        except errors.OutOfRange as error:
-            raise _as_in_eager(error, self._on_gpu) from None
+        if not self._on_gpu:
+            self._context.run()
+        elif self._ends and not torch.cuda.is_current_stream_capturing():
+            self._enqueue_checked(self._ends)
+        else:
+            self._context.enqueue()
         del held

@@ -132,7 +132,7 @@ class Region:
             if stream not in engine.callers:
                 context = engine.session._pool.engine.create_context()
                 engine.callers[stream] = Caller(context, exported, engine.fed, stream, self._may_fail)
-            engine.callers[stream](tensors, symbols, outputs)
+        engine.callers[stream](tensors, symbols, outputs)
         return outputs
 
 
