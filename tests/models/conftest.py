@@ -4,4 +4,4 @@ import runpy
 from pathlib import Path
 
 _fixtures = runpy.run_path(str(Path(__file__).resolve().parents[1] / "python" / "conftest.py"))
-_private_environment, device = _fixtures["_private_environment"], _fixtures["device"]
+_private_environment, device, place = (_fixtures[name] for name in ("_private_environment", "device", "place"))

@@ -14,9 +14,14 @@ PROMPTS = [
     "Summarize: The storm closed every road into the valley on Monday, and schools will stay shut until Friday.",
 ]
 
-if __name__ == "__main__":
-    # Optimum imports these where it finds them, and they need a later huggingface_hub than it can take.
+
+def hide_what_optimum_cannot_import():
+    """It imports these where it finds them, and they need a later huggingface_hub than it can take."""
     sys.modules.update(dict.fromkeys(["accelerate", "diffusers", "kernels", "peft", "sentence_transformers", "timm"]))
+
+
+if __name__ == "__main__":
+    hide_what_optimum_cannot_import()
     from optimum.onnxruntime import ORTModelForSeq2SeqLM
     from transformers import AutoTokenizer
 

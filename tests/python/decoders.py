@@ -170,3 +170,8 @@ def save_tokenizer(folder, **config):
     config = {"eos_token": "<end>", "chat_template": template} | config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return tokenizer
+
+
+def save_chat_model(folder):
+    save_tokenizer(Decoder().save(folder))
+    return folder

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from decoders import Decoder, save_tokenizer
+from decoders import save_chat_model, save_tokenizer
 from support import command
 
 import precast
@@ -15,9 +15,7 @@ GREEDY = {"max_new_tokens": 16, "end_tokens": []}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = Decoder().save(tmp_path_factory.mktemp("decoder"))
-    save_tokenizer(folder)
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("decoder"))
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from decoders import save_chat_model
 from support import BUILD, ROOT, command, make_model, python, random
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -66,6 +67,7 @@ FILES = {
         ),
         "three.npz": {"x": np.float32([3])},
     },
+    "generation.md": {"decoder": save_chat_model},
     "running.md": {"model.onnx": TOKENS},
     "weights.md": {"model.onnx": CLASSIFIER, "tuned.onnx": CLASSIFIER},
     "debugging.md": {
@@ -111,6 +113,7 @@ void check(precast_status *status) { if (status) fputs(precast_status_message(st
 int64_t data[128];
 """
 C_PROGRAMS = {
+    "generation.md": "int main(void) { BLOCK return token.finish != PRECAST_FINISH_LENGTH; }",
     "c-api.md": "int main(void) { BLOCK return hidden.rank != 3; }",
     "weights.md": """int main(void) {
         precast_engine *engine; precast_tensor tensor = {PRECAST_FLOAT32, PRECAST_HOST, 1, {2}, data};
@@ -228,6 +231,8 @@ def make_folder(page):
     for name, content in FILES.get(page, {"model.onnx": IMAGES}).items():
         if isinstance(content, onnx.ModelProto):
             onnx.save(content, name)
+        elif callable(content):
+            content(Path(name))
         elif isinstance(content, dict):
             np.savez(name, **content)
         else:
