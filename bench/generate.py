@@ -1,6 +1,6 @@
 """Language models on a GPU in fp16: one step through a session, the generator's step, and its rate under traffic.
 
-    python generate.py FOLDER [--size 1.2b|8b] [--int4] [--only write|build|time] [--peer] [--steps N]
+    python generate.py FOLDER [--size 1.2b|8b] [--int4] [--only STAGE...] [--peer] [--steps N]
 
 `write` makes the model, `build` its two engine files, and `time` prints microseconds.
 docs/performance.md has the method.
@@ -24,6 +24,7 @@ import precast
 
 FILLED, BATCHES, BYTES_PER_MICROSECOND = 1024, (1, 16, 64), 3e6
 REQUESTS, AT_A_TIME = 1000, 128
+STAGES = ("write", "build", "time")
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 
 
@@ -149,7 +150,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=SIZES, default="1.2b")
     parser.add_argument("--int4", action="store_true", help="weights as MatMulNBits")
-    parser.add_argument("--only", choices=["write", "build", "time"])
+    parser.add_argument("--only", choices=STAGES, nargs="+", default=STAGES)
     parser.add_argument("--batches", type=int, nargs="*", default=BATCHES)
     parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--peer", action="store_true", help="also times torch.compile in a CUDA graph")
@@ -158,12 +159,12 @@ def main() -> None:
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
-    if args.only in (None, "write"):
+    if "write" in args.only:
         sizes = SIZES[args.size]
         write_decoder(args.folder / "model.onnx", sizes, seeded_weights(sizes, args.device), args.int4)
-    if args.only in (None, "build"):
+    if "build" in args.only:
         build(args)
-    if args.only in (None, "time"):
+    if "time" in args.only:
         time_session(args)
         time_generator(args)
 

@@ -14,7 +14,8 @@ import precast
 BUILD = Path(precast.__file__).resolve().parents[2]
 KEPT = BUILD / "decoders"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-BUILDABLE = [family for family in FAMILIES if family != "gpt2"]
+# The builder has no GPT-2, and fails on the configuration that transformers 5 gives Gemma 3.
+BUILDABLE = [family for family in FAMILIES if family not in ("gpt2", "gemma3_text")]
 IN_FLOAT32 = {"optimum": [*FAMILIES, SMOL, GPT2], "genai": [*BUILDABLE, SMOL], "genai-cuda": ["llama", "phi3"]}
 IN_FLOAT16 = {"genai-fp16": BUILDABLE, "genai-paged": ["llama", "qwen3", "gemma2"], "optimum": ["llama", "gpt2"]}
 FLOAT16_MARGIN = 0.1
@@ -29,19 +30,23 @@ def exported(writer, name):
     folder = KEPT / writer / name
     if not (folder / "expected.json").exists():
         command = [sys.executable, Path(__file__).with_name("export_decoders.py"), KEPT, writer, name]
-        # Its transformers is also the one that the builder needs for Gemma 3.
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(BUILD / "optimum")}, check=True, timeout=900)
+        path = {"PYTHONPATH": str(BUILD / "optimum")} if writer == "optimum" else {}
+        subprocess.run(command, env=os.environ | path, check=True, timeout=900)
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-def generate(generator, cases):
-    prompts = [case["prompt"] for case in cases]
-    return generator.generate(prompts, max_new_tokens=NEW_TOKENS, temperature=0, repetition_penalty=1, end_tokens=[])
+def generate(generator, cases, **settings):
+    greedy = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "repetition_penalty": 1, "end_tokens": []}
+    return generator.generate([case["prompt"] for case in cases], **greedy, **settings)
 
 
 def check(generator, cases):
-    replies = generate(generator, cases)
-    assert [reply.tokens for reply in replies] == [case["tokens"] for case in cases]
+    """The margins see a fault that leaves the most likely token as it is."""
+    replies = generate(generator, cases, logprobs=2)
+    for case, reply in zip(cases, replies, strict=True):
+        assert reply.tokens == case["tokens"]
+        margins = [score.best[0][1] - score.best[1][1] for score in reply.logprobs]
+        assert margins == pytest.approx(case["margins"], abs=1e-3)
     return replies
 
 
