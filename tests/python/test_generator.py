@@ -142,8 +142,11 @@ def test_a_cancelled_request_frees_its_pages(folder):
 # ---- Sampling ----
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.6), (12, 0.7), (1, 1)])
-def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "precision"),
+    [(0, 1, "fp32"), (5, 1, "fp32"), (0, 0.6, "fp32"), (12, 0.7, "fp32"), (1, 1, "fp32"), (70, 0.9, "fp16")],
+)
+def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p, precision):
     prompt, count, temperature = prompt_of(1), 400, 1.5
     probabilities = np.exp(log_softmax(DECODER.logits(prompt)[0] / temperature))
     order = np.argsort(-probabilities)[: top_k or WORDS]
@@ -151,7 +154,7 @@ def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p):
     kept = order[np.cumsum(shares) - shares < top_p]
     expected = np.zeros(WORDS)
     expected[kept] = probabilities[kept] / probabilities[kept].sum()
-    generator = start(folder, device, max_sequences=48, cache_tokens=48 * 64)
+    generator = start(folder, device, max_sequences=48, cache_tokens=48 * 64, precision=precision)
     settings = {"max_new_tokens": 1, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     requests = [generator.submit([prompt], seed=seed, **settings)[0] for seed in range(count)]
     seen = np.bincount([request.result().tokens[0] for request in requests], minlength=WORDS)

@@ -2,11 +2,15 @@
 // sort. Those hold integers, so the order of the atomic additions changes nothing.
 #include "prefix.cuh"
 
-constexpr int DIGIT = 11, BINS = 1 << DIGIT, EACH = BINS / THREADS;
+constexpr int DIGIT = 10; // a thread has each bin
+static_assert(THREADS == 1 << DIGIT);
+// The leading bits of a float32 in which scores can differ.
+constexpr int BITS = sizeof(Element) == 2 ? 2 * DIGIT : 32;
 constexpr float WHOLE = 0x1p31f; // the weight of all that top-k keeps
 
 struct Shared {
-    u32 bins[BINS], slots[THREADS / WARP];
+    u32 bins[THREADS][COPIES]; // most scores fall in a few bins, so the lanes of a warp spread over copies of each
+    u32 slots[THREADS / WARP];
     u32 digit, still_wanted;
 };
 
@@ -29,36 +33,34 @@ template <typename Visit> INLINE void for_each_score(const Element *row, int len
 template <typename Weigh>
 INLINE float score_at(Shared &shared, const Element *row, int length, float share, u32 wanted, Weigh weigh) {
     u32 found = 0;
-    for (int shift = 2 * DIGIT; shift >= 0; shift -= DIGIT) {
-        for (int i = 0; i < EACH; i++)
-            shared.bins[threadIdx.x * EACH + i] = 0;
+    for (int known = 0; known < BITS; known += DIGIT) {
+        const auto own_copy = [&](int i) -> u32 & { return shared.bins[threadIdx.x][(threadIdx.x / 2 + i) % COPIES]; };
+        for (int i = 0; i < COPIES; i++)
+            own_copy(i) = 0;
         if (threadIdx.x == 0)
             shared.digit = shared.still_wanted = 0;
         __syncthreads();
         for_each_score(row, length, [&](float score) {
-            const u32 digits = flipped(__float_as_uint(score)) >> shift;
-            if (const u32 weight = digits >> DIGIT == found ? weigh(score) : 0)
-                atomicAdd(&shared.bins[digits % BINS], weight);
+            const u32 key = flipped(__float_as_uint(score));
+            if (((key ^ found) & ~(~0u >> known)) == 0)
+                atomicAdd(&shared.bins[key << known >> (32 - DIGIT)][threadIdx.x % COPIES], weigh(score));
         });
         __syncthreads();
         u32 own = 0;
-        for (int i = 0; i < EACH; i++)
-            own += shared.bins[threadIdx.x * EACH + i];
+        for (int i = 0; i < COPIES; i++)
+            own += own_copy(i);
         const Prefix<u32> prefix = block_prefix<Add, THREADS / WARP, u32>(own, 0, shared.slots);
         wanted = wanted ? wanted : minimum(maximum((u32)(share * prefix.total), 1u), prefix.total);
-        u32 before = prefix.before;
-        for (int bin = threadIdx.x * EACH; bin < (threadIdx.x + 1) * EACH; before += shared.bins[bin++]) {
-            if (before < wanted && wanted - before <= shared.bins[bin]) {
-                shared.digit = bin;
-                shared.still_wanted = wanted - before;
-            }
+        if (prefix.before < wanted && wanted - prefix.before <= own) {
+            shared.digit = threadIdx.x;
+            shared.still_wanted = wanted - prefix.before;
         }
         __syncthreads();
-        found = found << DIGIT | shared.digit;
+        found |= shared.digit << (32 - DIGIT) >> known;
         wanted = shared.still_wanted;
         __syncthreads();
     }
-    return __uint_as_float(flipped(found));
+    return __uint_as_float(flipped(found) & ~0u << (32 - BITS));
 }
 
 template <typename Operation> INLINE float over_block(Shared &shared, float value, float identity) {

@@ -1,7 +1,7 @@
 /* The tactic of kernels/cutoff.cu. */
 #include "backend/cuda/tactics/map/map.h"
 
-enum { THREADS = 1024, BINS = 2048, MOST_WIDTH = 8 };
+enum { THREADS = 1024, COPIES = 16, MOST_WIDTH = 8 };
 
 void pc_offer_cutoff(pc_offer *offer) {
     const pc_step *step = offer->step;
@@ -10,6 +10,7 @@ void pc_offer_cutoff(pc_offer *offer) {
     pc_tactic *tactic = pc_new_tactic(offer, "cutoff.radix");
     pc_writer *w = pc_writer_create(offer, true);
     pc_write_define(w, "THREADS", THREADS);
+    pc_write_define(w, "COPIES", COPIES);
     pc_write_define(w, "WIDTH",
                     pc_width_dividing(PC_MIN(MOST_WIDTH, 16 / (int)precast_dtype_size(scores->dtype)), length));
     pc_write_type(w, "Element", scores->dtype);
@@ -20,5 +21,5 @@ void pc_offer_cutoff(pc_offer *offer) {
     pc_write_pointer(w, "cutoffs", step->outputs.items[0]);
     pc_launch *launch = pc_writer_finish(w, tactic, "cutoff.cu", THREADS, 1);
     launch->grid[0] = pc_capacity(rows);
-    launch->shared_bytes = 4 * (BINS + THREADS / 32 + 2);
+    launch->shared_bytes = 4 * (THREADS * COPIES + THREADS / 32 + 2);
 }
