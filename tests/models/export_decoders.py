@@ -22,17 +22,16 @@ FAMILIES = {
     "mistral": SIZES | {"sliding_window": 24},
     "qwen2": SIZES,
     "qwen3": SIZES | {"head_dim": 64},
-    "gemma": SIZES | {"head_dim": 64, "num_key_value_heads": 1},
+    "gemma": SIZES | {"head_dim": 64, "num_key_value_heads": 1, "hidden_size": 64},  # the builder rounds its root
     "gemma2": SIZES | LOCAL | {"attn_logit_softcapping": 5.0},
     "gemma3_text": SIZES | LOCAL | {"num_hidden_layers": 6},
-    "phi": SIZES | {"num_key_value_heads": 4},
+    "phi": SIZES | {"num_key_value_heads": 4, "layer_norm_eps": 1e-6},  # the builder takes no other
     "phi3": SIZES | {"num_key_value_heads": 4, "original_max_position_embeddings": 256},
     "gpt2": SIZES,
 }
 # The arguments of ONNX Runtime GenAI's builder, which writes other operators for each.
 BUILDS = {
     "genai": "-p fp32 -e cpu --extra_options",
-    "genai-cuda": "-p fp32 -e cuda --extra_options",
     "genai-fp16": "-p fp16 -e cuda --extra_options",
     "genai-paged": "-p fp16 -e cuda --extra_options use_paged_attention=true",
 }

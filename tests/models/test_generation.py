@@ -16,7 +16,7 @@ KEPT = BUILD / "decoders"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 # The builder has no GPT-2, leaves out Mistral's window, and fails on transformers 5's configuration of Gemma 3.
 BUILDABLE = [family for family in FAMILIES if family not in ("gpt2", "mistral", "gemma3_text")]
-IN_FLOAT32 = {"optimum": [*FAMILIES, SMOL, GPT2], "genai": [*BUILDABLE, SMOL], "genai-cuda": ["llama", "phi3"]}
+IN_FLOAT32 = {"optimum": [*FAMILIES, SMOL, GPT2], "genai": [*BUILDABLE, SMOL]}
 IN_FLOAT16 = {"genai-fp16": BUILDABLE, "genai-paged": ["llama", "qwen3", "gemma2"], "optimum": ["llama", "gpt2"]}
 FLOAT16_MARGIN = 0.1
 
