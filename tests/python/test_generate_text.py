@@ -93,3 +93,18 @@ def test_the_command_continues_a_prompt_and_holds_a_chat(generator, folder, monk
     said = command(*flags, "--chat", input="Hi\n\nMore\n").stdout
     assert said == f"{messages[1]['content']}\n{messages[3]['content']}\n"
     assert "temperature is -1" in command(*flags, "--prompt", "a", "--temperature=-1", status=2).stderr
+
+
+def test_a_name_on_the_hub_with_a_folder_for_each_form(generator, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--maker--chat"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("a" * 40)
+    form = repository / "snapshots" / ("a" * 40) / "cuda"
+    form.parent.mkdir(parents=True)
+    (save_chat_model(form) / "genai_config.json").write_text("{}")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
+    flags = ["--device", "cpu", "--prompt", "Once", "--max-new-tokens", "5", "--json"]
+    reply = json.loads(command("generate", "maker/chat", "--model-file", "cuda/model.onnx", *flags).stdout)
+    assert reply["text"] == generator.generate("Once", max_new_tokens=5)[0].text

@@ -98,7 +98,8 @@ def locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | N
             f"{model} has no {model_file or ' or '.join(MODEL_FILES)}; ONNX Runtime GenAI's builder or Optimum "
             "exports one, and model_file names another"
         )
-    return path, found
+    # A repository may have a folder of the builder's for each device and precision.
+    return found.parent if (found.parent / "genai_config.json").is_file() else path, found
 
 
 def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> Folder:
