@@ -149,8 +149,48 @@ static const char *approximate_division(const formula *f) {
     return pc_format(f->w->arena, "%s * fast_reciprocal(%s)", dividend, arg(f, 1));
 }
 
+static bool is_number(pc_expr x, double value) {
+    return pc_is_const(x) && x->value.f == value;
+}
+
+/* The operand of `x` beside one that is `other`; NULL if `x` is no such `op`. */
+static pc_expr operand_beside(pc_expr x, pc_op op, pc_expr other) {
+    return x->op != op ? NULL : x->args[0] == other ? x->args[1] : x->args[1] == other ? x->args[0] : NULL;
+}
+
+/* k where `gate` is 1 + erf(k x), and otherwise 0. */
+static double gelu_factor(pc_expr gate, pc_expr x) {
+    const pc_expr erf = operand_beside(gate, PC_ADD, pc_like(gate, 1));
+    if (!erf || erf->op != PC_ERF)
+        return 0;
+    const pc_expr scaled = erf->args[0], factor = operand_beside(scaled, PC_MUL, x);
+    if (scaled->op == PC_DIV && scaled->args[0] == x && pc_is_const(scaled->args[1]))
+        return 1 / scaled->args[1]->value.f;
+    return factor && pc_is_const(factor) ? factor->value.f : 0;
+}
+
+/* Exporters multiply GELU's three factors in any order, and round its constant to the model's type. */
+static const char *approximate_gelu(const formula *f) {
+    for (int side = 0; side < 2; side++) {
+        const pc_expr pair = f->x->args[side];
+        if (pair->op != PC_MUL)
+            continue;
+        const pc_expr factors[] = {pair->args[0], pair->args[1], f->x->args[!side]};
+        for (int order = 0; order < 6; order++) {
+            const int half = order / 2, input = (half + 1 + order % 2) % 3;
+            const double k = is_number(factors[half], 0.5) ? gelu_factor(factors[3 - half - input], factors[input]) : 0;
+            if (k > 0.5 && k < 1)
+                return pc_format(f->w->arena, "fast_gelu(%s, %s)", pc_function_value(f->code, factors[input]),
+                                 pc_literal(f->w->arena, PC_F32, pc_like(f->x, k)->value));
+        }
+    }
+    return NULL;
+}
+
 static const char *approximate_formula(const formula *f) {
     switch (f->x->op) {
+    case PC_MUL:
+        return approximate_gelu(f);
     case PC_DIV:
         return approximate_division(f);
     case PC_SQRT:

@@ -269,15 +269,24 @@ INLINE float fast_exp(float x) {
     return fast_exp2(x * LOG2E);
 }
 
-// 1 - erf(|x|) is 2 to the power of a polynomial, a minimax fit. Its relative error is 3e-5 in erf, and 2e-4 in the
-// tail itself, on which GELU of a negative number depends.
+// log2(1 - erf(k |x|)) / |x| for a positive constant k, which folds into the coefficients of a minimax fit. The relative
+// error is 3e-5 in erf, and 2e-4 in the tail itself, on which GELU of a negative number depends.
+INLINE float erf_tail_slope(float x, float k) {
+    const float a = fabsf(x), k2 = k * k;
+    float slope = fmaf(-0.00235630313f * k * k2 * k2, a, 0.0271047901f * k2 * k2);
+    slope = fmaf(slope, a, -0.145579333f * k * k2);
+    slope = fmaf(slope, a, -0.919532822f * k2);
+    return fmaf(slope, a, -1.62785485f * k);
+}
+
 INLINE float fast_erf(float x) {
-    const float a = fabsf(x);
-    float power = fmaf(-0.00235630313f, a, 0.0271047901f);
-    power = fmaf(power, a, -0.145579333f);
-    power = fmaf(power, a, -0.919532822f);
-    power = fmaf(power, a, -1.62785485f);
-    return copysignf(1.0f - fast_exp2(power * a), x);
+    return copysignf(1.0f - fast_exp2(erf_tail_slope(x, 1) * fabsf(x)), x);
+}
+
+// x (1 + erf(k x)) / 2, in three quarters of the instructions that it would take through fast_erf.
+INLINE float fast_gelu(float x, float k) {
+    const float half_tail = fast_exp2(fmaf(erf_tail_slope(x, k), fabsf(x), -1.0f));
+    return fmaf(fabsf(x), 0.5f - half_tail, 0.5f * x);
 }
 
 // ---- Reductions ----

@@ -16,7 +16,7 @@ static const configuration configurations[] = {
     {128, 64, PC_TOGETHER, 1, 1}, {128, 96, PC_TOGETHER, 1, 1}, {128, 128, PC_TOGETHER, 1, 1},
     {128, 160, PC_TOGETHER, 1, 1}, {128, 192, PC_TOGETHER, 1, 1}, {128, 256, PC_TOGETHER, 1, 1},
     {256, 128, PC_TOGETHER, 1, 1},
-    {128, 128, PC_TOGETHER, 1, 1, true}, {128, 256, PC_TOGETHER, 1, 1, true},
+    {128, 128, PC_TOGETHER, 1, 1, true}, {128, 192, PC_TOGETHER, 1, 1, true}, {128, 256, PC_TOGETHER, 1, 1, true},
     {128, 64, PC_TOGETHER, 1, 2}, {128, 96, PC_TOGETHER, 1, 2}, {128, 128, PC_TOGETHER, 1, 2},
     {128, 96, PC_TOGETHER, 1, 3}, {128, 64, PC_TOGETHER, 1, 4},
     {128, 64, PC_ALTERNATE, 1, 1}, {128, 96, PC_ALTERNATE, 1, 1}, {128, 128, PC_ALTERNATE, 1, 1},
