@@ -350,6 +350,34 @@ def test_a_product_absorbs_the_statistics(gpu, tactic, residual):
     assert max(errors) < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("tactic", "rows", "columns", "depth"),
+    [
+        ("matvec.stream.1x*.norm.gated", 1, 48, 256),
+        ("matvec.stream.16x*.split*.norm.gated", 13, 96, 2048),
+        ("matvec.stream.64x*.norm.gated", 50, 2048, 192),
+        ("gemm.wgmma.64x64.norm.gated", 70, 96, 200),
+    ],
+)
+def test_a_gated_product_absorbs_the_statistics(gpu, tactic, rows, columns, depth):
+    """The last row is so far from zero that its raw sums cancel, and a later step needs the statistics too."""
+    text = f"""g (T[M,{depth}] x) => (T[M,{depth}] y) {{
+        n = LayerNormalization(x, scale)
+        p = MatMul(n, w)
+        gate, up = Split<axis = 1, num_outputs = 2>(p)
+        open = Tanh(gate)
+        g = Mul(open, up)
+        o = MatMul(g, v)
+        y = Add(o, n) }}"""
+    w, v = random(depth, 2 * columns) / depth**0.5, random(columns, depth) / columns**0.5
+    weights = {name: a.astype(np.float16) for name, a in {"scale": 1 + random(depth) / 4, "w": w, "v": v}.items()}
+    x = random(rows, depth).astype(np.float16)
+    x[-1] += 100
+    [[y]] = run_tactic(tactic, make_model(text.replace("T[", "float16["), **weights), [{"x": x}], precision="fp16")
+    exact = make_model(text.replace("T[", "float["), **{name: w.astype(np.float32) for name, w in weights.items()})
+    assert max(map(relative_error, y, reference(exact, {"x": x.astype(np.float32)})[0])) < 2e-3
+
+
 def test_a_norm_does_not_copy_shared_weights(accelerator):
     text = """g (float16[M,64] x) => (float16[M,64] y) {
         p = MatMul(x, w)

@@ -1,6 +1,8 @@
 // The STATISTICS of a norm that a product has absorbed. A part of gemm_hopper.cu.
 #pragma once
 
+#include "statistics.cuh"
+
 // The sums of each row of the first operand and of its squares, which the lanes add up while they wait for wgmma.
 // mma.sync would need fewer instructions, but between wgmma calls it measured twice as slow.
 struct Moments {
@@ -22,34 +24,10 @@ struct Moments {
         }
     }
 
-    // The sum of the squares about the mean. In a row far from zero the raw sums cancel, so it is read again.
-    static INLINE float spread_of(const Step &s, index_t row, float sum, float squares) {
-        const float mean = sum * (1.0f / s.depth);
-        float spread = squares - sum * mean;
-        if (__builtin_expect(!(spread >= squares * 0x1p-10f) && row < s.rows, false)) {
-            const Element *elements = s.normed + s.normed_row(row);
-            spread = 0;
-#pragma unroll 1
-            for (index_t k = 0; k < s.depth; k++) {
-                const float deviation = widen(elements[k]) - mean;
-                spread += deviation * deviation;
-            }
-        }
-        return spread;
-    }
-
     INLINE void finish(const Step &s, Finisher &finisher, bool stores) const {
 #pragma unroll
-        for (int line = 0; line < Sums::LINES; line++) {
-            const index_t row = finisher.corner.row + Sums::row(line);
-            const float sum = warp_sum<4>(sums[line]);
-            s.find_statistics(sum, spread_of(s, row, sum, warp_sum<4>(squares[line])), finisher.statistics[line]);
-            if (stores && threadIdx.x % 4 == 0 && row < s.rows) {
-                s.statistic0[row] = finisher.statistics[line][0];
-#if STATISTICS == 2
-                s.statistic1[row] = finisher.statistics[line][1];
-#endif
-            }
-        }
+        for (int line = 0; line < Sums::LINES; line++)
+            find_statistics(s, finisher.corner.row + Sums::row(line), warp_sum<4>(sums[line]),
+                            warp_sum<4>(squares[line]), stores && threadIdx.x % 4 == 0, finisher.statistics[line]);
     }
 };

@@ -269,8 +269,8 @@ INLINE float fast_exp(float x) {
     return fast_exp2(x * LOG2E);
 }
 
-// log2(1 - erf(k |x|)) / |x| for a positive constant k, which folds into the coefficients of a minimax fit. The relative
-// error is 3e-5 in erf, and 2e-4 in the tail itself, on which GELU of a negative number depends.
+// log2(1 - erf(k |x|)) / |x| for a positive constant k, which folds into the coefficients of a minimax fit. The
+// relative error is 3e-5 in erf, and 2e-4 in the tail itself, on which GELU of a negative number depends.
 INLINE float erf_tail_slope(float x, float k) {
     const float a = fabsf(x), k2 = k * k;
     float slope = fmaf(-0.00235630313f * k * k2 * k2, a, 0.0271047901f * k2 * k2);

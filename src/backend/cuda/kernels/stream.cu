@@ -7,6 +7,7 @@
 // fragment, but it is the same disorder on both sides, which a sum does not notice.
 //
 // The generated `stage` computes into shared memory, PITCH apart, the lines (STAGES_LINES) or NUMBERS for the epilogue.
+// A kernel with STATISTICS makes such numbers from the lines as they pass.
 // With two PARTS, each result needs the sums of two columns, COLUMNS apart.
 #include "team.cuh"
 #include "weights.cuh"
@@ -41,7 +42,8 @@ INLINE u32 line_place(u32 line, u32 byte) {
 
 // Shared memory: the ring, whose place the warps' sums take in the end; the cluster's sums and their barrier; the
 // scales and the zeros; and what `stage` needs.
-constexpr int INBOX = RING_BYTES, INBOX_BYTES = SPLIT > 1 ? LINES *BLOCK_COLUMNS * 4 : 0;
+constexpr int INBOX = RING_BYTES,
+              INBOX_BYTES = SPLIT > 1 ? LINES *(BLOCK_COLUMNS * 4 + (STATISTICS ? SPLIT * 16 : 0)) : 0;
 constexpr int SCALES = INBOX + INBOX_BYTES + 16, ZEROS = SCALES + SCALES_BYTES, EXCHANGE = ZEROS + ZEROS_BYTES;
 
 #if STAGES_LINES || NUMBERS
@@ -239,6 +241,15 @@ struct Sums {
 };
 #endif
 
+#if STATISTICS
+#include "stream_moments.cuh"
+#else
+struct Moments {
+    INLINE void add(const Chunk (&)[Sums::HELD]) {}
+    template <typename F> INLINE void publish(const Lane &, F) const {}
+};
+#endif
+
 INLINE const u8 *line_chunk(const Share &share, int turn, int line, int chunk) {
 #if STAGES_LINES
     return (const u8 *)(staged() + line * PITCH + share.depth(turn) + chunk * CHUNK);
@@ -248,7 +259,8 @@ INLINE const u8 *line_chunk(const Share &share, int turn, int line, int chunk) {
 }
 
 // Adds the products of the warp's units in one stage.
-template <typename S> INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int turn, S &sums) {
+template <typename S>
+INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int turn, S &sums, Moments &moments) {
     constexpr int UNITS_IN_GROUP = ceil_div(GROUP, UNIT);
     const int first_chunk = lane.deep * UNITS * 4 + lane.t;
     float scales[COLUMNS_EACH][GROUPS], zeros[COLUMNS_EACH][GROUPS];
@@ -266,6 +278,7 @@ template <typename S> INLINE void multiply(const Step &s, const Share &share, co
             held[i] = load_vector<4>((const u32 *)line_chunk(share, turn, S::line(lane, i), chunk));
             held[i] = INTERLEAVED ? interleave(held[i]) : held[i];
         }
+        moments.add(held);
 #pragma unroll
         for (int i = 0; i < COLUMNS_EACH; i++) {
             const u8 *at = stage_of(turn) + weight_place(lane.column, chunk * CHUNK_CODE_BYTES) + 8 * i * WEIGHT_BYTES;
@@ -322,12 +335,13 @@ INLINE void run(const Step &s) {
 #endif
 
     Sums sums = {};
+    Moments moments = {};
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn++) {
         copy_wait<STAGES - 1>();
         __syncthreads();
         if (is_inside(share.depth(turn) + lane.deep * WARP_DEPTH))
-            multiply(s, share, lane, turn, sums);
+            multiply(s, share, lane, turn, sums, moments);
         if (turn + STAGES < TURNS) {
             __syncthreads();
             load_weights(s, share, turn + STAGES);
@@ -337,5 +351,5 @@ INLINE void run(const Step &s) {
         }
         copy_commit();
     }
-    results.finish(s, share, lane, sums);
+    results.finish(s, share, lane, sums, moments);
 }

@@ -66,7 +66,7 @@ void pc_offer_matvec(pc_offer *offer) {
 
 pc_tactic *pc_new_few_rows_tactic(const pc_few_rows *few, const pc_few_rows_kernel *kernel, const char *name) {
     pc_tactic *tactic = pc_new_tactic(few->offer, "%s", name);
-    tactic->absorbs = few->product->absorbs + (kernel->prologue != NULL);
+    tactic->absorbs = few->product->absorbs + (kernel->prologue || kernel->statistics);
     tactic->guard = pc_and(pc_le(pc_capacity(few->lines), pc_int(few->pool, kernel->lines)),
                            pc_product_fits_32_bits(few->product, kernel->prologue != NULL));
     return tactic;
@@ -85,12 +85,18 @@ static void write_operands(pc_writer *w, const pc_few_rows *few, const pc_prolog
     pc_write_index(w, &(pc_signature){"line_offset", {PC_VAR_OUTER}, 1}, few->line_offset);
 }
 
-static void write_epilogue(pc_writer *w, const pc_few_rows *few, const pc_prologue *prologue, int width) {
-    pc_signature signature = {"store", {PC_VAR_OUTER, PC_VAR_COLUMN}, 2, PC_VAR_COLUMN, width};
+static void write_epilogue(pc_writer *w, const pc_few_rows *few, const pc_few_rows_kernel *kernel) {
+    const pc_prologue *prologue = kernel->prologue;
+    pc_signature signature = {"store", {PC_VAR_OUTER, PC_VAR_COLUMN}, 2, PC_VAR_COLUMN, kernel->width};
     for (int i = 0; prologue && !prologue->makes_lines && i < prologue->map.stores.count; i++)
         signature.given[signature.given_count++] = pc_number_of_line(few, prologue->map.stores.items[i].tensor);
-    pc_write_stores(w, &signature, few->stores.items, few->stores.count, true);
     pc_write_define(w, "NUMBERS", signature.given_count);
+    pc_write_define(w, "STATISTICS", kernel->statistics ? kernel->statistics->stores.count : 0);
+    if (kernel->statistics)
+        pc_write_statistics(w, few->product, kernel->statistics, &signature);
+    for (int i = 0; kernel->statistics && i < signature.given_count; i++)
+        signature.given[i] = pc_number_of_line(few, kernel->statistics->stores.items[i].tensor);
+    pc_write_stores(w, &signature, few->stores.items, few->stores.count, true);
 }
 
 /* The weights of the next product are on their way to L2 while this one runs. Each warp asks for a share. */
@@ -111,7 +117,7 @@ pc_writer *pc_start_few_rows(const pc_few_rows *few, const pc_few_rows_kernel *k
     pc_write_define(w, "WARPS", kernel->warps);
     pc_write_dim(w, "lines", kernel->lines == 1 ? pc_int(few->pool, 1) : few->lines);
     write_operands(w, few, kernel->prologue);
-    write_epilogue(w, few, kernel->prologue, kernel->width);
+    write_epilogue(w, few, kernel);
     write_next_weights(w, few, kernel->blocks * kernel->warps);
     return w;
 }

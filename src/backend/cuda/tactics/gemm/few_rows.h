@@ -40,6 +40,7 @@ typedef struct pc_few_rows_kernel {
     int width;                   /* of the stores */
     int warps;
     int64_t blocks;
+    const pc_step *statistics; /* from pc_find_statistics, in place of a prologue; may be NULL */
 } pc_few_rows_kernel;
 
 /* Adds a tactic with its guard. */

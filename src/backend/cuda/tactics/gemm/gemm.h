@@ -138,7 +138,7 @@ bool pc_weights_fit_cache(const pc_gemm *product);
 
 /* The step before the product, if it makes one or two numbers from each row of the first operand; otherwise NULL. */
 const pc_step *pc_find_statistics(const pc_gemm *product);
-/* The members that Moments in kernels/gemm_moments.cuh needs. The epilogue is then given the numbers. */
+/* The members that kernels/statistics.cuh needs. The epilogue is then given the numbers. */
 void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *step, pc_signature *epilogue);
 
 /* ---- Sizes and times ---- */

@@ -211,9 +211,8 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     pc_write_dim(w, "steps", h->steps);
     pc_write_tensor_maps(w, h, tiling, box_columns(product, c));
 
-    const char *absorbed = tiling->statistics ? ".norm" : product->parts > 1 ? ".gated" : "";
-    pc_tactic *tactic =
-        pc_new_tactic(product->offer, "gemm.wgmma.%dx%d%s%s", c->rows, c->columns, suffix(product, c), absorbed);
+    pc_tactic *tactic = pc_new_tactic(product->offer, "gemm.wgmma.%dx%d%s%s%s", c->rows, c->columns, suffix(product, c),
+                                      tiling->statistics ? ".norm" : "", product->parts > 1 ? ".gated" : "");
     tactic->absorbs = product->absorbs + (tiling->statistics != NULL);
     tactic->guard = h->guard;
     tactic->estimate = pc_hopper_estimate(h, c, tiling);

@@ -69,10 +69,10 @@ static bool can_absorb(const pc_gemm *product, const pc_store *store) {
 
 const pc_step *pc_find_statistics(const pc_gemm *product) {
     const pc_offer *offer = product->offer;
-    if (!offer->position || product->absorbs || product->rank || !pc_is_half(product->dtype) ||
+    if (offer->position <= product->absorbs || product->rank || !pc_is_half(product->dtype) ||
         !pc_is_int(product->batches, 1) || !pc_is_int(product->a.depth_stride, 1) || product->columns->lo < 1)
         return NULL;
-    const pc_step *step = offer->block->steps.items[offer->position - 1];
+    const pc_step *step = offer->block->steps.items[offer->position - 1 - product->absorbs];
     if (step->kind != PC_STEP_MAP || step->segment != offer->step->segment || !step->stores.count ||
         step->stores.count > 2 || pc_shape_elements(product->pool, &step->domain) != product->rows)
         return NULL;
@@ -98,6 +98,8 @@ void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *st
         pc_function_line(code, "out[%d] = %s;", i, pc_function_value(code, values[i]));
     pc_function_end_function(code, "void find_statistics(float sum, float spread, float (&out)[2])");
     pc_write_pointer(w, "normed", product->a.tensor);
+    pc_write_dim(w, "normed_rows", product->rows);
+    pc_write_dim(w, "normed_depth", product->depth);
     const pc_expr start = pc_add(product->a.start, pc_mul(pc_var(0, product->rows), product->a.line_stride));
     pc_write_index(w, &(pc_signature){.name = "normed_row", .vars = {0}, .var_count = 1}, start);
 }

@@ -12,6 +12,7 @@ enum { RING_BYTES = 96 << 10, STAGE_BYTES = 24 << 10, FEWEST_STAGES = 2 };
 /* As in kernels/stream.cu. */
 typedef struct layout {
     int lines, columns, split;
+    const pc_step *statistics;
     int tiles, warps_deep, units;
     int stage_depth, stage_bytes, turns, stages;
     int64_t blocks;
@@ -61,8 +62,8 @@ static bool lay_out(const pc_few_rows *few, const pc_prologue *prologue, layout 
 /* ---- Estimates, in microseconds ---- */
 
 /* The latency of the first loads and of the last stores; a turn's barriers; what a cluster's exchange adds, each sum
- * that goes through shared memory, and a prologue's line. */
-static const double START = 1.3, TURN = 0.06, EXCHANGE = 0.4, SUM = 8e-5, STAGED_LINE = 0.3;
+ * that goes through shared memory, a prologue's line, and a norm's statistics. */
+static const double START = 1.3, TURN = 0.06, EXCHANGE = 0.4, SUM = 8e-5, STAGED_LINE = 0.3, STATISTICS = 0.15;
 /* For each multiprocessor: its share of memory, where loads start before the wait, and of the L2 cache. */
 static const double MEMORY_BYTES = 38e3, CACHE_BYTES = 70e3;
 /* The weights that a multiprocessor widens, and those that it multiplies with eight lines or, in float32, with one. */
@@ -95,7 +96,8 @@ static double estimate(const pc_few_rows *few, const pc_prologue *prologue, cons
     const double compute = rounds * block_weights * each_weight * crowding + waves * each_block;
 
     const double longest = fmax(memory, fmax(cache, compute));
-    const double latency = (l->split > 1 ? EXCHANGE : 0) + (prologue ? STAGED_LINE * l->lines : 0);
+    const double latency =
+        (l->split > 1 ? EXCHANGE : 0) + (prologue ? STAGED_LINE * l->lines : 0) + (l->statistics ? STATISTICS : 0);
     return START + sqrt(waves) * latency + longest + UNHIDDEN_SHARE * (memory + cache + compute - longest);
 }
 
@@ -114,13 +116,16 @@ static int write_factors(pc_writer *w, const pc_few_rows *few, const layout *l) 
 
 static const char *name_of(pc_arena *arena, const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
     return pc_format(arena, "matvec.stream.%dx%d%s%s%s", l->lines, l->columns,
-                     l->split > 1 ? pc_format(arena, ".split%d", l->split) : "", prologue ? ".staged" : "",
+                     l->split > 1 ? pc_format(arena, ".split%d", l->split) : "",
+                     prologue        ? ".staged"
+                     : l->statistics ? ".norm"
+                                     : "",
                      few->product->parts > 1 ? ".gated" : "");
 }
 
 static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
     const pc_gemm *product = few->product;
-    const pc_few_rows_kernel kernel = {l->lines, prologue, few->columns % 4 ? 1 : 4, WARPS, l->blocks};
+    const pc_few_rows_kernel kernel = {l->lines, prologue, few->columns % 4 ? 1 : 4, WARPS, l->blocks, l->statistics};
     const int sums_bytes = l->warps_deep * l->lines * (l->columns + 4) * 4;
     const int ring_bytes = PC_MAX(l->stages * l->stage_bytes, sums_bytes);
     pc_writer *w = pc_start_few_rows(few, &kernel);
@@ -134,7 +139,8 @@ static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, cons
     pc_write_define(w, "PARTS", product->parts);
     pc_write_define(w, "TENSOR_CORES", pc_is_half(product->dtype));
     const int factor_bytes = write_factors(w, few, l);
-    const int cluster_bytes = (l->split > 1 ? l->lines * l->columns * 4 : 0) + 16;
+    const int cluster_bytes =
+        (l->split > 1 ? l->lines * (l->columns * 4 + (l->statistics ? l->split * 16 : 0)) : 0) + 16;
     const int prologue_bytes = prologue ? pc_write_prologue(w, few, prologue, l->lines, WARPS) : 0;
     const int shared_bytes = ring_bytes + cluster_bytes + factor_bytes + prologue_bytes;
     if (shared_bytes > few->offer->target->shared_bytes)
@@ -149,7 +155,7 @@ static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, cons
 }
 
 /* Offers the layouts for this many lines whose estimates are near the best. */
-static void offer_lines(const pc_few_rows *few, const pc_prologue *prologue, int lines) {
+static void offer_lines(const pc_few_rows *few, const pc_prologue *prologue, const pc_step *statistics, int lines) {
     static const double WORTH_OFFERING = 1.3;
     enum { WIDTHS = 4, SPLITS = 3 };
     if (few->lines->lo > lines || (prologue && pc_staged_bytes(few, prologue, lines) > MOST_STAGED_BYTES))
@@ -160,7 +166,8 @@ static void offer_lines(const pc_few_rows *few, const pc_prologue *prologue, int
     const bool may_split = few->offer->target->hopper && few->columns % 4 == 0;
     for (int i = 0; i < WIDTHS * (may_split ? SPLITS : 1); i++) {
         layout *l = &layouts[count];
-        *l = (layout){.lines = lines, .columns = TILE_COLUMNS << i % WIDTHS, .split = 1 << i / WIDTHS};
+        *l = (layout){
+            .lines = lines, .columns = TILE_COLUMNS << i % WIDTHS, .split = 1 << i / WIDTHS, .statistics = statistics};
         const int pieces = lines * l->columns / few->product->parts / 4;
         if (2 * l->columns < lines || pieces % l->split || !lay_out(few, prologue, l))
             continue;
@@ -176,6 +183,10 @@ void pc_offer_streamed_weights(const pc_few_rows *few, const pc_prologue *prolog
     static const int with_prologue[] = {1, 4, 0}, in_float32[] = {1, 4, 8, 0},
                      on_tensor_cores[] = {1, 8, 16, 32, 64, 0};
     const int *lines = prologue ? with_prologue : pc_is_half(few->product->dtype) ? on_tensor_cores : in_float32;
-    for (int i = 0; lines[i] && (!i || few->lines->hi > lines[i - 1]); i++)
-        offer_lines(few, prologue, lines[i]);
+    const pc_step *statistics = prologue ? NULL : pc_find_statistics(few->product);
+    for (int i = 0; lines[i] && (!i || few->lines->hi > lines[i - 1]); i++) {
+        offer_lines(few, prologue, NULL, lines[i]);
+        if (statistics)
+            offer_lines(few, NULL, statistics, lines[i]);
+    }
 }
