@@ -8,6 +8,11 @@ static const int64_t batches[] = {1, 4, 8, 32, 2, 16, 64, 3, 6, 12, 24, 48, 128,
 static const int64_t lengths[] = {128, 256, 512, 64, 32, 1, 2048, 16, 8, 4, 384, 192, 96, 1024, 768, 4096, 16384};
 enum { COARSE_BATCHES = 4, COARSE_LENGTHS = 7 };
 
+/* How common a batch is beside the others, where no hint says. */
+static double weight_of(int64_t batch) {
+    return batch == 1 ? 3 : batch & (batch - 1) ? 0.5 : 1;
+}
+
 static bool is_batch(const pc_symbol_info *symbol) {
     return symbol->input >= 0 && symbol->axis == 0;
 }
@@ -43,7 +48,7 @@ pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges) {
 
     for (int b = 0; b < PC_COUNT(batches); b++) {
         for (int l = 0; l < PC_COUNT(lengths); l++) {
-            pc_sample_point point = {PC_ARRAY(plan->arena, pc_scalar, count), unhinted, false,
+            pc_sample_point point = {PC_ARRAY(plan->arena, pc_scalar, count), unhinted * weight_of(batches[b]), false,
                                      b < COARSE_BATCHES && l < COARSE_LENGTHS};
             for (int s = 0; s < count; s++) {
                 const pc_symbol_info *symbol = &plan->symbols.items[s];

@@ -48,7 +48,7 @@ static bool weights_are_cold(const pc_tuner *t) {
 }
 
 static pc_trial trial_of(const measurement *m, const pc_contest *contest, const pc_tactic *tactic) {
-    double best = contest->candidates.items[0].estimate;
+    double best = pc_candidate_estimate(contest->candidates.items);
     return (pc_trial){tactic, contest->point->symbols, best < 8 ? 16 : best < 40 ? 8 : best < 200 ? 3 : 1, m->cold};
 }
 
@@ -68,16 +68,12 @@ static bool is_worth_timing(const pc_family *family, const pc_contest *contest, 
            pc_candidate_estimate(candidate) <= WORTH_TIMING * pc_candidate_estimate(contest->candidates.items);
 }
 
-static bool can_time(const pc_builder *b) {
-    return b->setup->device && b->options->tuning_seconds > 0;
-}
-
 static void ask_for(measurement *m, pending next) {
     const pc_builder *b = m->tuner->builder;
     int64_t nanoseconds = 0;
     if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds)) {
         *next.time = microseconds(nanoseconds);
-    } else if (can_time(b)) {
+    } else if (pc_can_time(b)) {
         PC_PUSH(b->arena, m->pending, next);
         pc_start_compiling(b->compiler, next.trial.tactic, false);
     }
@@ -105,7 +101,7 @@ static void add_library_calls(measurement *m, pc_member *member, pc_contest *con
 /* Without a device, any stored time counts. With one, only those that it would have taken itself. */
 static void look_up(measurement *m, const pc_family *family, pc_contest *contest) {
     pc_member *member = family->members.items[0];
-    bool timing = can_time(m->tuner->builder);
+    bool timing = pc_can_time(m->tuner->builder);
     int rivals = 0, absorbs = 0;
     for (int i = 0; i < contest->candidates.count; i++) {
         rivals += is_worth_timing(family, contest, &contest->candidates.items[i]);
@@ -128,12 +124,16 @@ static void look_up(measurement *m, const pc_family *family, pc_contest *contest
     }
 }
 
-static pc_tensors written_by(pc_arena *arena, const pc_member *member, int absorbs) {
-    pc_tensors all = {0};
+static void add_tensors(pc_arena *arena, pc_tensors *all, pc_tensors more) {
+    for (int i = 0; i < more.count; i++)
+        PC_PUSH(arena, *all, more.items[i]);
+}
+
+static pc_trial_tensors tensors_of(pc_arena *arena, const pc_member *member, int absorbs) {
+    pc_trial_tensors all = {0};
     for (int i = 0; i <= absorbs; i++, member = member->previous) {
-        pc_tensors writes = pc_step_writes(arena, member->step);
-        for (int j = 0; j < writes.count; j++)
-            PC_PUSH(arena, all, writes.items[j]);
+        add_tensors(arena, &all.read, pc_step_reads(arena, member->offer.plan, member->step));
+        add_tensors(arena, &all.written, pc_step_writes(arena, member->step));
     }
     return all;
 }
@@ -160,8 +160,8 @@ static void time_one(measurement *m, pc_arena *arena, const pending *next) {
         if (!m->timer)
             m->timer = pc_timer_create(arena, b->setup->device, m->tuner->plan);
         nanoseconds = PC_NEW(b->arena, int64_t);
-        *nanoseconds =
-            pc_time_trial(m->timer, &next->trial, written_by(arena, next->member, next->trial.tactic->absorbs));
+        const pc_trial_tensors tensors = tensors_of(arena, next->member, next->trial.tactic->absorbs);
+        *nanoseconds = pc_time_trial(m->timer, &next->trial, &tensors);
         pc_table_put(&m->known, &key, sizeof key, nanoseconds);
         pc_timings_put(b->setup->timings, key, *nanoseconds);
         b->setup->stats->tactics_timed++;

@@ -45,7 +45,7 @@ static bool is_covered(const pc_tuner *t, const pc_family *family, const pc_cont
 
 /* Lists few tactics such that each size has one near its best estimate: greedily, the one that serves
  * the most sizes, or one that is compiled anyway. */
-static void cover(pc_tuner *t, pc_family *family) {
+void pc_shortlist_needed(pc_tuner *t, pc_family *family) {
     const pc_tactics *tactics = pc_family_tactics(family);
     double *served = PC_ARRAY(t->plan->arena, double, tactics->count);
     for (;;) {
@@ -69,6 +69,8 @@ static void cover(pc_tuner *t, pc_family *family) {
         if (served[best] == 0)
             return;
         list_tactic(t->builder, family, best);
+        if (t->hot && pc_can_time(t->builder))
+            pc_start_compiling(t->builder->compiler, tactics->items[best], false);
     }
 }
 
@@ -120,7 +122,7 @@ static double promise_of(const pc_family *family, int tactic) {
 
 /* Promise grows with the root of a family's share of the time, so that a model of many kinds of step gets
  * more trials than a model of few. */
-static void explore(pc_tuner *t) {
+void pc_shortlist_promising(pc_tuner *t) {
     pc_builder *b = t->builder;
     double model_time = 0;
     for (int i = 0; i < t->families.count; i++)
@@ -142,11 +144,4 @@ static void explore(pc_tuner *t) {
         if ((double)b->wanted.count < budget || !new_kernels(b, pc_family_tactics(next->family)->items[next->tactic]))
             list_tactic(b, next->family, next->tactic);
     }
-}
-
-void pc_shortlist(pc_tuner *t) {
-    for (int i = 0; i < t->families.count; i++)
-        cover(t, t->families.items[i]);
-    if (t->hot && t->builder->setup->device && t->builder->options->tuning_seconds > 0)
-        explore(t);
 }

@@ -60,67 +60,6 @@ static bool may_round_to_tf32(const precast_options *options, const pc_plan *pla
     return plan->tf32;
 }
 
-/* Expressions are interned, so equal ones have equal ids. */
-static pc_hash family_key(const pc_member *member, pc_step_size size) {
-    pc_hash key = {0};
-    pc_hash_add_int(&key, (int64_t)size.length->id << 32 | size.work->id);
-    for (int i = 0; i < member->offer.tactics.count; i++) {
-        const pc_tactic *tactic = member->offer.tactics.items[i];
-        pc_hash_add_text(&key, tactic->name);
-        pc_hash_add_int(&key, (int64_t)tactic->guard->id << 32 | (tactic->estimate ? tactic->estimate->id : 0));
-        for (int j = 0; j < tactic->launches.count; j++)
-            pc_hash_add(&key, &tactic->launches.items[j].kernel->key, sizeof(pc_hash));
-    }
-    return key;
-}
-
-static void join_family(pc_tuner *t, pc_table *families, pc_member *member) {
-    pc_arena *arena = t->plan->arena;
-    pc_step_size size = pc_size_of_step(t->plan, member->step);
-    pc_hash key = family_key(member, size);
-    pc_family *family = pc_table_get(families, &key, sizeof key);
-    if (!family) {
-        family = PC_NEW(arena, pc_family);
-        family->size = size;
-        family->listed = PC_ARRAY(arena, bool, member->offer.tactics.count);
-        pc_table_put(families, &key, sizeof key, family);
-        PC_PUSH(arena, t->families, family);
-    }
-    member->family = family;
-    PC_PUSH(arena, family->members, member);
-}
-
-static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block, const int *readers) {
-    pc_builder *b = t->builder;
-    const pc_member *previous = NULL;
-    for (int i = 0; i < block->steps.count; i++) {
-        pc_step *step = block->steps.items[i];
-        pc_block *blocks[2];
-        for (int j = 0, count = pc_step_blocks(step, blocks); j < count; j++)
-            survey_block(t, families, blocks[j], readers);
-        if (!pc_is_kernel(step) || step->place != PC_ON_DEVICE) {
-            previous = NULL;
-            continue;
-        }
-        if (block == &t->plan->main)
-            pc_check_progress(b, "writing kernels", i, block->steps.count);
-        pc_member *member = PC_NEW(b->arena, pc_member);
-        *member = (pc_member){.step = step, .previous = previous};
-        member->offer = (pc_offer){.plan = t->plan,
-                                   .target = &b->target,
-                                   .block = block,
-                                   .position = i,
-                                   .step = step,
-                                   .readers = readers,
-                                   .kernels = &b->kernels,
-                                   .tf32 = may_round_to_tf32(b->options, t->plan, step)};
-        pc_offer_tactics(&member->offer);
-        drop_unusable(b->options, &member->offer);
-        join_family(t, families, member);
-        previous = member;
-    }
-}
-
 /* ---- Contests ---- */
 
 static double estimate_at(const pc_tactic *tactic, const pc_scalar *symbols) {
@@ -253,11 +192,76 @@ static void hold_contests(pc_tuner *t, pc_family *family) {
         qsort(family->contests.items, (size_t)family->contests.count, sizeof(pc_contest), compare_contests);
 }
 
+/* ---- Families ---- */
+
+/* Expressions are interned, so equal ones have equal ids. */
+static pc_hash family_key(const pc_member *member, pc_step_size size) {
+    pc_hash key = {0};
+    pc_hash_add_int(&key, (int64_t)size.length->id << 32 | size.work->id);
+    for (int i = 0; i < member->offer.tactics.count; i++) {
+        const pc_tactic *tactic = member->offer.tactics.items[i];
+        pc_hash_add_text(&key, tactic->name);
+        pc_hash_add_int(&key, (int64_t)tactic->guard->id << 32 | (tactic->estimate ? tactic->estimate->id : 0));
+        for (int j = 0; j < tactic->launches.count; j++)
+            pc_hash_add(&key, &tactic->launches.items[j].kernel->key, sizeof(pc_hash));
+    }
+    return key;
+}
+
+static void join_family(pc_tuner *t, pc_table *families, pc_member *member) {
+    pc_arena *arena = t->plan->arena;
+    pc_step_size size = pc_size_of_step(t->plan, member->step);
+    pc_hash key = family_key(member, size);
+    pc_family *family = pc_table_get(families, &key, sizeof key);
+    if (!family) {
+        family = PC_NEW(arena, pc_family);
+        family->size = size;
+        family->listed = PC_ARRAY(arena, bool, member->offer.tactics.count);
+        pc_table_put(families, &key, sizeof key, family);
+        PC_PUSH(arena, t->families, family);
+    }
+    member->family = family;
+    PC_PUSH(arena, family->members, member);
+    if (family->members.count == 1) {
+        hold_contests(t, family);
+        pc_shortlist_needed(t, family);
+    }
+}
+
+static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block, const int *readers) {
+    pc_builder *b = t->builder;
+    const pc_member *previous = NULL;
+    for (int i = 0; i < block->steps.count; i++) {
+        pc_step *step = block->steps.items[i];
+        pc_block *blocks[2];
+        for (int j = 0, count = pc_step_blocks(step, blocks); j < count; j++)
+            survey_block(t, families, blocks[j], readers);
+        if (!pc_is_kernel(step) || step->place != PC_ON_DEVICE) {
+            previous = NULL;
+            continue;
+        }
+        if (block == &t->plan->main)
+            pc_check_progress(b, "writing kernels", i, block->steps.count);
+        pc_member *member = PC_NEW(b->arena, pc_member);
+        *member = (pc_member){.step = step, .previous = previous};
+        member->offer = (pc_offer){.plan = t->plan,
+                                   .target = &b->target,
+                                   .block = block,
+                                   .position = i,
+                                   .step = step,
+                                   .readers = readers,
+                                   .kernels = &b->kernels,
+                                   .tf32 = may_round_to_tf32(b->options, t->plan, step)};
+        pc_offer_tactics(&member->offer);
+        drop_unusable(b->options, &member->offer);
+        join_family(t, families, member);
+        previous = member;
+    }
+}
+
 void pc_survey(pc_tuner *t) {
     int *readers = PC_ARRAY(t->plan->arena, int, t->plan->tensors.count);
     count_readers(t->plan, &t->plan->main, readers);
     pc_table families = {.arena = t->plan->arena};
     survey_block(t, &families, &t->plan->main, readers);
-    for (int i = 0; i < t->families.count; i++)
-        hold_contests(t, t->families.items[i]);
 }

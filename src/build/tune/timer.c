@@ -162,14 +162,21 @@ static bool may_be_random(precast_dtype dtype) {
     return pc_is_float(dtype) || dtype == PRECAST_INT8 || dtype == PRECAST_UINT8;
 }
 
-static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
+static bool is_among(const pc_tensor *tensor, pc_tensors list) {
+    for (int i = 0; i < list.count; i++)
+        if (list.items[i] == tensor)
+            return true;
+    return false;
+}
+
+/* In a model each weight comes from memory once. So where a trial's own are cold, those that it prefetches are not. */
+static void place(trial_run *run, const pc_tensor *tensor, const pc_trial_tensors *tensors) {
     pc_timer *t = run->timer;
     for (int i = 0; i < run->placements.count; i++)
         if (run->placements.items[i].tensor == tensor)
             return;
-    bool is_written = false;
-    for (int i = 0; i < written.count; i++)
-        is_written |= written.items[i] == tensor;
+    const bool is_written = is_among(tensor, tensors->written);
+    const bool is_cold = run->trial->cold && tensor->storage == PC_CONSTANT && is_among(tensor, tensors->read);
     int64_t bytes = bytes_of(t->plan, tensor, run->trial->symbols);
     placement where = {.tensor = tensor};
     if (is_written || !may_be_random(tensor->dtype)) {
@@ -177,7 +184,7 @@ static void place(trial_run *run, const pc_tensor *tensor, pc_tensors written) {
         if (run->fits && !is_written && bytes)
             fill_with_ones(t, where.address, tensor->dtype, bytes);
     } else {
-        where.stride = run->trial->cold && tensor->storage == PC_CONSTANT ? padded(bytes) : 0;
+        where.stride = is_cold ? padded(bytes) : 0;
         where.address = take(run, &t->reads, bytes + (int64_t)where.stride * (run->trial->repeats - 1));
     }
     t->addresses[tensor->id] = where.address;
@@ -198,7 +205,7 @@ static const pc_executable *code_for(pc_timer *t, const pc_launch *launch) {
     return *code;
 }
 
-static void bind(trial_run *run, pc_tensors written) {
+static void bind(trial_run *run, const pc_trial_tensors *tensors) {
     pc_timer *t = run->timer;
     const pc_tactic *tactic = run->trial->tactic;
     const pc_scalar *symbols = run->trial->symbols;
@@ -208,7 +215,7 @@ static void bind(trial_run *run, pc_tensors written) {
         const pc_launch *launch = &tactic->launches.items[i];
         for (int j = 0; j < launch->args.count; j++)
             if (launch->args.items[j].tensor)
-                place(run, launch->args.items[j].tensor, written);
+                place(run, launch->args.items[j].tensor, tensors);
         run->codes[i] = code_for(t, launch);
         run->fits &= run->codes[i] != NULL;
     }
@@ -279,12 +286,15 @@ static double least_time(trial_run *run) {
     return least;
 }
 
-int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, pc_tensors written) {
+int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors) {
     pc_device *device = timer->device;
     trial_run run = {.timer = timer, .trial = trial, .slots.positions.arena = timer->arena};
-    bind(&run, written);
-    if (!run.fits)
-        return PC_UNTIMED;
+    bind(&run, tensors);
+    if (!run.fits) {
+        pc_trial shorter = *trial;
+        shorter.repeats /= 2;
+        return trial->cold && shorter.repeats ? pc_time_trial(timer, &shorter, tensors) : PC_UNTIMED;
+    }
     pc_check(device->record(device, timer->stream, launch_repeats, &run, &timer->recording));
     double microseconds = least_time(&run);
     device->destroy_recording(device, timer->recording);

@@ -20,9 +20,14 @@ pc_hash pc_trial_key(const pc_plan *plan, const pc_trial *trial);
 /* Raises. The device's memory is held until `arena` is freed. */
 pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *plan);
 
-/* Nanoseconds for one run of the tactic, whose kernels are compiled and which writes `written`. It is
- * PC_UNTIMED if the tensors are too large or a library declines. Raises if the device fails. */
-int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, pc_tensors written);
+/* Of the steps that a tactic stands for. It may only prefetch any other constant. */
+typedef struct pc_trial_tensors {
+    pc_tensors read, written;
+} pc_trial_tensors;
+
+/* Nanoseconds for one run of the tactic, whose kernels are compiled. It is PC_UNTIMED if the tensors are too large
+ * even for one repeat, or a library declines. Raises if the device fails. */
+int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors);
 #define PC_UNTIMED INT64_MAX
 
 #endif

@@ -180,7 +180,8 @@ pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
     pc_tuner *t = PC_NEW(b->arena, pc_tuner);
     *t = (pc_tuner){.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
     pc_survey(t);
-    pc_shortlist(t);
+    if (hot && pc_can_time(b))
+        pc_shortlist_promising(t);
     if (hot)
         pc_start_measuring(t);
     for (int i = 0; i < t->families.count; i++)

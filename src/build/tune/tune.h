@@ -75,10 +75,18 @@ static inline bool pc_was_timed(const pc_contest *contest) {
     return false;
 }
 
+static inline bool pc_can_time(const pc_builder *b) {
+    return b->setup->device && b->options->tuning_seconds > 0;
+}
+
 void pc_survey(pc_tuner *t);
 /* From the times of the steps before the member where they are known by now, and otherwise from their estimates. */
 void pc_set_charges(const pc_member *member, pc_contest *contest);
-void pc_shortlist(pc_tuner *t);
+/* Lists what a family needs even without timing. The survey calls it at the first member, so that those kernels
+ * compile while the rest of the plan is written. */
+void pc_shortlist_needed(pc_tuner *t, pc_family *family);
+/* Lists what else is worth a try. */
+void pc_shortlist_promising(pc_tuner *t);
 /* Looks the times up, and sets the compiler to work on the tactics that have none. */
 void pc_start_measuring(pc_tuner *t);
 void pc_finish_measuring(pc_tuner *t);
