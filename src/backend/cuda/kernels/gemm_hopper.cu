@@ -10,8 +10,10 @@
 //   EARLY_STEPS the second operand is constant, and this many buffers get it while the previous kernel still runs
 //   UNROLLED    the steps along the depth that are spelled out
 //   STATISTICS  it also makes this many numbers from each row of the first operand, such as a norm needs
-//   PROMOTED    for fp8, the steps after which the short sums of the tensor cores move to float32; otherwise 0
-#define USES_WGMMA(N) (N == TILE_N)
+//   ONES        the tensor cores sum the rows for those, by so many lines of ones; WGMMA_N is then more than TILE_N
+//   PROMOTED    for fp8: after each step the short sums of the tensor cores move to float32
+//   LOOKAHEAD   the steps by which weights are asked into the L2 cache ahead of the ring; ROLLING if that is not all
+#define USES_WGMMA(N) (N == WGMMA_N)
 #include "gemm_gather.cuh"
 #include "pipeline.cuh"
 
@@ -22,12 +24,14 @@ constexpr int GROUP_M = TILE_M / SHARERS, SLABS = ceil_div(GROUP_M, 64);
 constexpr int WARPS = 4 * SHARERS, LIVE_WARPS = GROUP_M < 64 ? GROUP_M / 16 : WARPS;
 constexpr bool ONE_TILE = CONSUMERS == 1 || SPLIT > 1;
 constexpr int PAIR = PAIRED ? 2 : 1, CLUSTER = PAIR * SPLIT;
-constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES, STAGE_BYTES = A_BYTES + B_BYTES;
+constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES,
+              STAGE_BYTES = A_BYTES + B_BYTES + ONES * ROW_BYTES;
 constexpr bool A_MAPPED = A_LOADER == TENSOR_MAP, B_MAPPED = B_LOADER == TENSOR_MAP;
 constexpr bool GATHERS = !A_MAPPED || !B_MAPPED, COPIES = !A_MAPPED || B_LOADER == VECTORS_ALONG_DEPTH;
 constexpr int MAPPED_BYTES = A_MAPPED * A_BYTES + B_MAPPED * B_BYTES;
 
 typedef Fragments<SLABS, 64, TILE_N> Sums;
+typedef Fragments<SLABS, 64, WGMMA_N> Products;
 
 // A split tile's sums are dealt out to the cluster's blocks in parcels, each one piece from every lane of a warp.
 constexpr int PARCELS = LIVE_WARPS * Sums::LINES * Sums::PIECES, PARCEL_BYTES = WARP * PIECE_SUMS * 4;
@@ -87,7 +91,12 @@ INLINE void set_up_barriers(const Work &work) {
 
 #include "gemm_mapped.cuh"
 
-// Fills the ring with the first tile's weights, and asks for the rest of them to come into the L2 cache if they fit.
+// Weights that do not fit the cache can only be asked for a little ahead, and that pays where one block reads them.
+INLINE bool looks_ahead(const Work &work, const Tile &tile) {
+    return LOOKAHEAD && work.tiling.count <= work.stride && (ROLLING ? work.tiling.down == 1 : tile.row == 0);
+}
+
+// Fills the ring with the first tile's weights, and asks for more of them to come into the L2 cache.
 template <typename S> INLINE void load_weights_early(const S &s, const Work &work, int count) {
     const Tile tile = work.tile(s, work.first);
     const MappedB b(s, tile, work.rank);
@@ -95,9 +104,9 @@ template <typename S> INLINE void load_weights_early(const S &s, const Work &wor
         stage.expect(MAPPED_BYTES);
         b.load(s, stage, work.begin + stage.index);
     }
-    if (PREFETCHES_OWN && tile.row == 0 && work.tiling.count <= work.stride) {
+    if (looks_ahead(work, tile)) {
 #pragma unroll 1
-        for (int step = count; step < work.steps; step++)
+        for (int step = count; step < minimum(count + LOOKAHEAD, work.steps); step++)
             b.prefetch(s, work.begin + step);
     }
 }
@@ -161,9 +170,12 @@ template <typename S> INLINE void produce(const S &s, const Work &work, bool lea
                     stage.wait_until_empty();
                 if (MAPPED_BYTES && leader)
                     stage.expect(MAPPED_BYTES);
-                if constexpr (B_MAPPED)
+                if constexpr (B_MAPPED) {
                     if (leader)
                         b.load(s, stage, step);
+                    if (ROLLING && leader && looks_ahead(work, tile) && i + LOOKAHEAD < work.steps)
+                        b.prefetch(s, step + LOOKAHEAD);
+                }
             }
             if constexpr (!A_MAPPED)
                 a.load(stage.data(), step * TILE_K);
@@ -195,14 +207,35 @@ struct Finisher : Epilogue<Sums> {
 };
 #endif
 
+// What a norm's statistics add to the work: before the first step, at each, during the last and after it.
+struct NoMoments {
+    static INLINE void set_up() {}
+    INLINE void add(const Stage &, int) {}
+    INLINE void finish(const Step &, Finisher &, bool) const {}
+    static INLINE Products &separate(const Step &, Products &products, Finisher &, bool) {
+        return products;
+    }
+};
+
 #if STATISTICS
 #include "gemm_moments.cuh"
 #else
-struct Moments {
-    INLINE void add(const Stage &, int) {}
-    INLINE void finish(const Step &, Finisher &, bool) const {}
-};
+typedef NoMoments Moments;
 #endif
+
+// An epilogue has registers for few loads at a time, so what it will load, such as a residual, should be in the cache.
+INLINE void prefetch_epilogue_input(const Step &s, const Tile &tile, int first_row) {
+#if PREFETCHES_INPUT
+    constexpr int GRAIN = 64 / sizeof(*s.input), ACROSS = ceil_div(TILE_COLUMNS, GRAIN);
+#pragma unroll
+    for (int first = 0; first < GROUP_M * ACROSS; first += WARPGROUP) {
+        const u32 n = first + threadIdx.x % WARPGROUP;
+        const index_t row = tile.row + first_row + n / ACROSS, column = tile.column + n % ACROSS * GRAIN;
+        if (row < s.rows && column < s.columns)
+            prefetch_l2(s.input + s.input_offset(tile.batch, row, column));
+    }
+#endif
+}
 
 // A warpgroup's way through the ring.
 struct Consumer {
@@ -210,11 +243,11 @@ struct Consumer {
     int row, warp_row; // of the warpgroup and of the warp, in the tile
     Stage stage;
 
-    INLINE void start_products(Sums &sums, bool accumulate) const {
+    INLINE void start_products(Products &sums, bool accumulate) const {
         stage.wait_until_full();
         if constexpr (COPIES)
             async_proxy_fence();
-        const u64 a = stage.descriptor() + row * (ROW_BYTES / 16), b = stage.descriptor() + A_BYTES / 16;
+        const u64 a = stage.descriptor() + row * (ROW_BYTES / 16), b = stage.descriptor() + (ONES ? 0 : A_BYTES / 16);
         wgmma_fence();
 #pragma unroll
         for (int slice = 0; slice < ROW_BYTES / 32; slice++) {
@@ -240,7 +273,7 @@ struct Consumer {
     }
 
     // Sums the steps [begin, end), and calls `meanwhile` when the last of them is under way.
-    template <typename F> INLINE void sum_steps(Sums &sums, Moments &moments, int begin, int end, F meanwhile) {
+    template <typename F> INLINE void sum_steps(Products &sums, Moments &moments, int begin, int end, F meanwhile) {
         Stage previous = stage;
 #pragma unroll UNROLLED
         for (int step = begin; step < end; step++, stage.advance()) {
@@ -261,15 +294,14 @@ struct Consumer {
             release(previous);
     }
 
-    template <typename F> INLINE void sum_tile(Sums &sums, Moments &moments, F meanwhile) {
+    template <typename F> INLINE void sum_tile(Products &sums, Moments &moments, F meanwhile) {
 #if PROMOTED
         sums = {};
 #pragma unroll 1
-        for (int begin = 0; begin < work.steps; begin += PROMOTED) {
-            const int end = minimum(begin + PROMOTED, work.steps);
-            Sums part;
-            sum_steps(part, moments, begin, end, [&] {
-                if (end == work.steps)
+        for (int step = 0; step < work.steps; step++) {
+            Products part;
+            sum_steps(part, moments, step, step + 1, [&] {
+                if (step + 1 == work.steps)
                     meanwhile();
             });
             sums.add(part);
@@ -297,20 +329,22 @@ INLINE void consume(const Step &s, const Work &work, int warpgroup) {
             let_next_start();
         }
         finisher.start<LATE>(s);
+        prefetch_epilogue_input(s, tile, row);
         if constexpr (ALTERNATE) {
             barrier_wait(turn_barrier(team), turn);
             turn ^= 1;
         }
 
-        Sums sums;
+        Products products;
         Moments moments = {};
-        consumer.sum_tile(sums, moments, [&] {
+        consumer.sum_tile(products, moments, [&] {
             if (ALTERNATE && threadIdx.x % WARP == 0)
                 barrier_arrive(turn_barrier(team ^ 1));
             moments.finish(s, finisher, tile.column == 0);
         });
         if constexpr (ALTERNATE)
             consumer.stage.skip(work.steps);
+        auto &&sums = moments.separate(s, products, finisher, tile.column == 0);
         finisher.finish(s, sums);
         if constexpr (ONE_TILE)
             break;
@@ -321,6 +355,7 @@ INLINE void run(const Step &s) {
     if (threadIdx.x == CONSUMERS * WARPGROUP)
         prepare_tensor_maps(s);
     const Work work(s);
+    Moments::set_up();
     set_up_barriers(work);
     if (work.first >= work.tiling.count) {
         wait_for_previous();

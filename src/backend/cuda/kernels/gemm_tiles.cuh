@@ -1,8 +1,9 @@
 // What the GEMM kernels share: the order of tiles, and the epilogue, which works straight from the accumulators.
 //
 // Defines: TILE_M, TILE_N; PANEL, the column tiles that are finished before the next ones start; WIDTH, the columns
-// that s.store handles at once; WHOLE_TILES if the tiles fill the columns; FETCH_AHEAD, see Epilogue. PARTS is 2 where
-// each result needs two sums, as a gate and what it gates do: a tile's second half then has the partners of its first.
+// that s.store handles at once; WHOLE_TILES if the tiles fill the columns; FETCH_AHEAD and PASSES, see Epilogue. PARTS
+// is 2 where each result needs two sums, as a gate and what it gates do: a tile's second half then has the partners of
+// its first.
 #pragma once
 
 #include "operands.cuh"
@@ -54,7 +55,7 @@ INLINE int shuffled_column(int position) {
 // A warp's accumulators: SLABS of 16 rows, PITCH rows apart, and COLUMNS wide. A lane has LINES rows in them, and
 // PIECES pieces of WIDTH columns in each row.
 template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
-    static constexpr int LINES = 2 * SLABS, PIECES = COLUMNS / 4 / PIECE_SUMS;
+    static constexpr int LINES = 2 * SLABS, PIECES = COLUMNS / 4 / PIECE_SUMS, HEIGHT = SLABS * PITCH;
     Sum values[SLABS][COLUMNS / 2];
 
     static INLINE int row(int line) {
@@ -71,6 +72,12 @@ template <int SLABS, int PITCH, int COLUMNS> struct Fragments {
             const int n = (i / WIDTH * PIECES + piece) * WIDTH + i % WIDTH;
             out[i] = values[line / 2][n / 2 * 4 + line % 2 * 2 + n % 2];
         }
+    }
+
+    INLINE void move_lower_half_up() {
+#pragma unroll
+        for (int i = 0; i < SLABS / 2 * (COLUMNS / 2); i++)
+            values[i / (COLUMNS / 2)][i % (COLUMNS / 2)] = values[SLABS / 2 + i / (COLUMNS / 2)][i % (COLUMNS / 2)];
     }
 
     INLINE void add(const Fragments &other) {
@@ -105,46 +112,63 @@ INLINE void finish_piece(const Step &s, index_t batch, index_t row, index_t colu
         s.store_finish(batch, row, column, inputs, totals, statistics...);
 }
 
-// Keeps the loads of FETCH_AHEAD columns of pieces in flight, the first of them during the main loop.
+// Keeps the loads of FETCH_AHEAD columns of pieces in flight, the first of them during the main loop. With two PASSES,
+// the same code finishes each half of the rows: spelled out for all, it would not fit the instruction cache.
 template <typename Sums> struct Epilogue {
+    static_assert(PASSES == 1 || !STATISTICS, "only the sums move between passes");
+    static constexpr int LINES = Sums::LINES / PASSES, PIECES = Sums::PIECES;
+    static constexpr int AHEAD = FETCH_AHEAD < PIECES ? FETCH_AHEAD : PIECES;
     Tile corner;
-    Step::store_inputs inputs[Sums::PIECES][Sums::LINES];
-    float statistics[Sums::LINES][2]; // of each row, for a kernel that has STATISTICS
+    Step::store_inputs inputs[PIECES][LINES];
+    float statistics[LINES][2]; // of each row, for a kernel that has STATISTICS
 
     INLINE Epilogue(const Tile &warp_corner) : corner(warp_corner) {}
 
-    template <Loads LOADS> INLINE void fetch(const Step &s, int piece) {
+    template <Loads LOADS> INLINE void fetch(const Step &s, index_t first_row, int piece) {
 #pragma unroll
-        for (int line = 0; line < Sums::LINES; line++)
-            fetch_piece<LOADS>(s, corner.batch, corner.row + Sums::row(line), corner.column + Sums::column(piece),
+        for (int line = 0; line < LINES; line++)
+            fetch_piece<LOADS>(s, corner.batch, first_row + Sums::row(line), corner.column + Sums::column(piece),
                                inputs[piece][line]);
     }
 
     template <Loads LOADS> INLINE void start(const Step &s) {
 #pragma unroll
-        for (int piece = 0; piece < FETCH_AHEAD && piece < Sums::PIECES; piece++)
-            fetch<LOADS>(s, piece);
+        for (int piece = 0; piece < AHEAD; piece++)
+            fetch<LOADS>(s, corner.row, piece);
     }
 
-    INLINE void finish(const Step &s, const Sums &sums) {
+    INLINE void store(const Step &s, const Sums &sums, int piece) const {
 #pragma unroll
-        for (int piece = 0; piece < Sums::PIECES; piece++) {
-#pragma unroll
-            for (int line = 0; line < Sums::LINES; line++) {
-                const index_t row = corner.row + Sums::row(line), column = corner.column + Sums::column(piece);
-                Sum values[PIECE_SUMS];
-                sums.get(line, piece, values);
+        for (int line = 0; line < LINES; line++) {
+            const index_t row = corner.row + Sums::row(line), column = corner.column + Sums::column(piece);
+            Sum values[PIECE_SUMS];
+            sums.get(line, piece, values);
 #if STATISTICS == 2
-                finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0],
-                             statistics[line][1]);
+            finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0],
+                         statistics[line][1]);
 #elif STATISTICS == 1
-                finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0]);
+            finish_piece(s, corner.batch, row, column, inputs[piece][line], values, statistics[line][0]);
 #else
-                finish_piece(s, corner.batch, row, column, inputs[piece][line], values);
+            finish_piece(s, corner.batch, row, column, inputs[piece][line], values);
 #endif
+        }
+    }
+
+    INLINE void finish(const Step &s, Sums &sums) {
+#pragma unroll 1
+        for (int left = PASSES - 1;; left--) {
+#pragma unroll
+            for (int piece = 0; piece < PIECES; piece++) {
+                store(s, sums, piece);
+                if (piece + AHEAD < PIECES)
+                    fetch<ALL_LOADS>(s, corner.row, piece + AHEAD);
+                else if (left)
+                    fetch<ALL_LOADS>(s, corner.row + Sums::HEIGHT / 2, piece + AHEAD - PIECES);
             }
-            if (piece + FETCH_AHEAD < Sums::PIECES)
-                fetch<ALL_LOADS>(s, piece + FETCH_AHEAD);
+            if (!left)
+                return;
+            corner.row += Sums::HEIGHT / 2;
+            sums.move_lower_half_up();
         }
     }
 };

@@ -199,9 +199,12 @@ template <int COUNT> INLINE void wgmma_settle(int (&d)[COUNT]) {
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_160 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256 NAMES_192 \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
@@ -211,8 +214,11 @@ template <int COUNT> INLINE void wgmma_settle(int (&d)[COUNT]) {
 #define BIND_32(C, d) BIND_16(C, d), BIND_16(C, d + 8)
 #define BIND_48(C, d) BIND_32(C, d), BIND_16(C, d + 16)
 #define BIND_64(C, d) BIND_32(C, d), BIND_32(C, d + 16)
+#define BIND_80(C, d) BIND_64(C, d), BIND_16(C, d + 32)
 #define BIND_96(C, d) BIND_64(C, d), BIND_32(C, d + 32)
+#define BIND_112(C, d) BIND_96(C, d), BIND_16(C, d + 48)
 #define BIND_128(C, d) BIND_64(C, d), BIND_64(C, d + 32)
+#define BIND_144(C, d) BIND_128(C, d), BIND_16(C, d + 64)
 #define BIND_160(C, d) BIND_128(C, d), BIND_32(C, d + 64)
 #define BIND_192(C, d) BIND_128(C, d), BIND_64(C, d + 64)
 #define BIND_256(C, d) BIND_128(C, d), BIND_128(C, d + 64)
@@ -280,11 +286,20 @@ DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28, %29, %30")
 #if USES_WGMMA(64)
 DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36, %37, %38")
 #endif
+#if USES_WGMMA(80)
+DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44, %45, %46")
+#endif
 #if USES_WGMMA(96)
 DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52, %53, %54")
 #endif
+#if USES_WGMMA(112)
+DEFINE_WGMMA(112, "%56", "%57", "%58", "%59", "%60, %61, %62")
+#endif
 #if USES_WGMMA(128)
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68, %69, %70")
+#endif
+#if USES_WGMMA(144)
+DEFINE_WGMMA(144, "%72", "%73", "%74", "%75", "%76, %77, %78")
 #endif
 #if USES_WGMMA(160)
 DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84, %85, %86")

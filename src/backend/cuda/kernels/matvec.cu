@@ -93,6 +93,11 @@ INLINE void publish(const float (&sums)[TILES][2][4], float *partial) {
     }
 }
 
+INLINE void prefetch_next_weights(const Step &s) {
+    if (threadIdx.x % WARP == 0 && s.next_share)
+        prefetch_l2_range(s.next_weights + (blockIdx.x * WARPS + threadIdx.x / WARP) * s.next_share, s.next_share);
+}
+
 // One of the block's results, and what its epilogue loads.
 struct Result {
     int number;
@@ -110,8 +115,8 @@ INLINE void run(const Step &s) {
 #endif
     Piece weights[TILES][STEPS];
     load_weights(s, 0, weights);
-    if (threadIdx.x % WARP == 0 && s.next_share)
-        prefetch_l2_range(s.next_weights + (blockIdx.x * WARPS + threadIdx.x / WARP) * s.next_share, s.next_share);
+    if (!LATE_PREFETCH)
+        prefetch_next_weights(s);
 
     Result results[RESULTS_EACH];
 #pragma unroll
@@ -157,6 +162,8 @@ INLINE void run(const Step &s) {
         load_weights(s, round, weights);
         accumulate(lines, round, weights, sums);
     }
+    if (LATE_PREFETCH)
+        prefetch_next_weights(s);
     publish(sums, partial);
     __syncthreads();
 #pragma unroll

@@ -4,11 +4,13 @@
 
 #include "prelude.cuh"
 
-// The sum of the squares about the mean. In a row far from zero the raw sums cancel, so it is read again.
+// The sum of the squares about the mean. In a row far from zero the raw sums cancel, so it is read again. Tensor
+// cores truncate each term, so the sums of a long row are the first to be too poor.
 INLINE float spread_of(const Step &s, index_t row, float sum, float squares) {
     const float mean = sum * (1.0f / s.normed_depth);
+    const float least_share = fminf(fmaxf(s.normed_depth * 0x1p-16f, 0x1p-10f), 0.25f);
     float spread = squares - sum * mean;
-    if (__builtin_expect(!(spread >= squares * 0x1p-10f) && row < s.normed_rows, false)) {
+    if (__builtin_expect(!(spread >= squares * least_share) && row < s.normed_rows, false)) {
         const Element *elements = s.normed + s.normed_row(row);
         spread = 0;
 #pragma unroll 1

@@ -313,7 +313,7 @@ INLINE void run(const Step &s) {
         if (STAGES_LINES)
             copy_commit();
     }
-    if (STAGES == TURNS)
+    if (STAGES == TURNS && !LATE_PREFETCH)
         prefetch_next_weights(s);
     Results results(s, share);
     FactorTable::load(s, share);
@@ -340,6 +340,8 @@ INLINE void run(const Step &s) {
     for (int turn = 0; turn < TURNS; turn++) {
         copy_wait<STAGES - 1>();
         __syncthreads();
+        if (STAGES == TURNS && LATE_PREFETCH && turn == 0)
+            prefetch_next_weights(s);
         if (is_inside(share.depth(turn) + lane.deep * WARP_DEPTH))
             multiply(s, share, lane, turn, sums, moments);
         if (turn + STAGES < TURNS) {

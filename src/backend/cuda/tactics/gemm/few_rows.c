@@ -103,6 +103,7 @@ static void write_epilogue(pc_writer *w, const pc_few_rows *few, const pc_few_ro
 static void write_next_weights(pc_writer *w, const pc_few_rows *few, int64_t warps) {
     int64_t bytes;
     pc_tensor *next = pc_weights_to_prefetch(few->product, PREFETCH_REACH, &bytes);
+    pc_write_define(w, "LATE_PREFETCH", 0);
     const pc_expr share = pc_int(few->pool, bytes / warps / 16 * 16);
     pc_write_arg(w, "const char *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
     pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = share});

@@ -58,6 +58,7 @@ typedef struct pc_gemm {
     int stored_bytes;
     int fetched_bytes; /* by loads that depend on the row and the column */
     int fetched_row_bytes, fetched_column_bytes;
+    pc_expr fetched_matrix; /* one of those loads that runs along the columns, at an address that no tensor decides */
 } pc_gemm;
 
 /* How a kernel cuts up the product and reads its operands. */
@@ -65,6 +66,7 @@ typedef struct pc_tiling {
     int rows, columns, stages;
     int width;       /* adjacent columns that a lane stores */
     int fetch_ahead; /* see Epilogue in kernels/gemm_tiles.cuh */
+    bool two_passes; /* likewise */
     pc_tile_loader a, b;
     const pc_step *statistics; /* absorbed; may be NULL */
 } pc_tiling;

@@ -10,7 +10,7 @@ static const configuration configurations[] = {
     {64, 96, PC_SINGLE, 2, 1}, {64, 128, PC_SINGLE, 2, 1}, {64, 128, PC_SINGLE, 3, 1},
     {128, 64, PC_SINGLE, 2, 1}, {128, 96, PC_SINGLE, 2, 1},
     {32, 32, PC_SINGLE, 2, 2}, {32, 64, PC_SINGLE, 2, 2}, {64, 32, PC_SINGLE, 2, 2}, {64, 64, PC_SINGLE, 2, 2},
-    {64, 96, PC_SINGLE, 2, 3},
+    {64, 96, PC_SINGLE, 2, 3}, {64, 96, PC_SINGLE, 2, 4}, {64, 96, PC_SINGLE, 2, 5}, {64, 128, PC_SINGLE, 2, 4},
     {32, 32, PC_SINGLE, 2, 4}, {32, 64, PC_SINGLE, 2, 4}, {64, 32, PC_SINGLE, 2, 4}, {64, 64, PC_SINGLE, 2, 4},
     {32, 32, PC_SINGLE, 2, 8}, {64, 32, PC_SINGLE, 2, 8},
     {128, 64, PC_TOGETHER, 1, 1}, {128, 96, PC_TOGETHER, 1, 1}, {128, 128, PC_TOGETHER, 1, 1},
@@ -26,17 +26,9 @@ static const configuration configurations[] = {
 // clang-format on
 
 enum { WARPGROUP = 128, MOST_STAGES = 16 };
-/* fp8 sums keep about 14 bits on the tensor cores. Past MOST_UNPROMOTED_STEPS, which is 1024 terms, they move to
- * float32 every PROMOTED_STEPS. That takes twice the registers. */
-enum { MOST_UNPROMOTED_STEPS = 8, PROMOTED_STEPS = 2 };
 
 static bool makes_one_tile(const configuration *c) {
     return c->schedule == PC_SINGLE || c->split > 1;
-}
-
-static int promoted_steps(const pc_hopper_product *h, const configuration *c) {
-    const bool is_fp8 = h->product.element_bytes == 1 && pc_is_float(h->product.dtype);
-    return is_fp8 && h->steps->hi > (int64_t)MOST_UNPROMOTED_STEPS * c->split ? PROMOTED_STEPS : 0;
 }
 
 /* ---- Registers ---- */
@@ -53,7 +45,7 @@ static int sums(const configuration *c) {
 }
 
 static int sum_registers(const pc_hopper_product *h, const configuration *c) {
-    return promoted_steps(h, c) ? 2 * sums(c) : sums(c);
+    return pc_promotes_sums(h, c) ? 2 * sums(c) : sums(c);
 }
 
 /* What the producer keeps where it gives registers to the consumers, and otherwise 0. */
@@ -72,7 +64,7 @@ static int spare_registers(const pc_hopper_product *h, const configuration *c, c
     const int producer = producer_registers(h, c, tiling);
     const int warpgroups = (c->blocks * threads(h, c, tiling) + WARPGROUP - 1) / WARPGROUP;
     const int consumer = producer ? (MOVABLE_REGISTERS - producer) / 2 : REGISTERS / warpgroups / 8 * 8;
-    return consumer - sum_registers(h, c) - WORKING_REGISTERS;
+    return consumer - sum_registers(h, c) - (pc_wgmma_columns(c, tiling) - c->columns) / 2 - WORKING_REGISTERS;
 }
 
 /* ---- Shared memory ---- */
@@ -83,7 +75,7 @@ static int shared_bytes(const pc_gemm *product, const configuration *c, const pc
     const int inbox = c->split > 1 ? (parcels + c->split - 1) / c->split * c->split * parcel_bytes : 0;
     /* wgmma reads 64 rows of even a lower tile. */
     const int overhang = PC_MAX(64 - c->rows - c->columns, 0) * PC_GEMM_ROW_BYTES;
-    const int stage = (c->rows + c->columns) * PC_GEMM_ROW_BYTES + STAGE_BARRIER_BYTES;
+    const int stage = (c->rows + c->columns + pc_lines_of_ones(c, tiling)) * PC_GEMM_ROW_BYTES + STAGE_BARRIER_BYTES;
     return stages * stage + inbox + OTHER_BARRIER_BYTES + overhang;
 }
 
@@ -124,15 +116,29 @@ static int choose_width(const pc_hopper_product *h, const configuration *c) {
     return width;
 }
 
-static pc_tiling choose_tiling(const pc_hopper_product *h, const configuration *c) {
+/* The instruction cache holds 2048 instructions, and the main loop and the producer need some of them. */
+static bool needs_two_passes(const pc_gemm *product, const configuration *c) {
+    enum { MOST_INSTRUCTIONS = 1300 };
+    return pc_consumer_rows(c) > 64 && sums(c) > MOST_SUMS_UNAIDED &&
+           sums(c) * product->epilogue_instructions / product->parts > MOST_INSTRUCTIONS;
+}
+
+/* The rows that a lane finishes in one pass. */
+static int lane_lines(const configuration *c, const pc_tiling *tiling) {
+    return pc_consumer_rows(c) / (tiling->two_passes ? 64 : 32);
+}
+
+static pc_tiling choose_tiling(const pc_hopper_product *h, const configuration *c, const pc_step *statistics) {
     const pc_tile_loader gathered = pc_widens_weights(&h->product) ? PC_WIDENING : PC_VECTORS_ALONG_DEPTH;
     pc_tiling tiling = {.rows = c->rows,
                         .columns = c->columns,
                         .width = choose_width(h, c),
+                        .two_passes = needs_two_passes(&h->product, c),
+                        .statistics = statistics,
                         .a = h->windows || h->a.possible ? PC_TENSOR_MAP : PC_VECTORS_ALONG_DEPTH,
                         .b = h->b.possible ? PC_TENSOR_MAP : gathered};
     const int registers = PC_MIN(spare_registers(h, c, &tiling), MOST_FETCHED_REGISTERS);
-    tiling.fetch_ahead = pc_fetch_ahead(&h->product, tiling.width, pc_consumer_rows(c) / 32, registers);
+    tiling.fetch_ahead = pc_fetch_ahead(&h->product, tiling.width, lane_lines(c, &tiling), registers);
     tiling.stages = choose_stages(h, c, &tiling);
     return tiling;
 }
@@ -140,6 +146,8 @@ static pc_tiling choose_tiling(const pc_hopper_product *h, const configuration *
 static bool can_serve(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     /* wgmma truncates float32 operands. The copy engine rounds them first, and so does the loader that widens. */
     if (h->product.dtype == PRECAST_FLOAT32 && (tiling->a != PC_TENSOR_MAP || tiling->b == PC_VECTORS_ALONG_DEPTH))
+        return false;
+    if (tiling->statistics && (c->split > 1 || sums(c) > MOST_SUMS_UNAIDED))
         return false;
     if (c->split > 1 && (tiling->width < 4 || h->steps->lo < 2 * c->split))
         return false;
@@ -149,7 +157,7 @@ static bool can_serve(const pc_hopper_product *h, const configuration *c, const 
 /* Whether another configuration is sure to be better, mostly because this one would spill. */
 static bool is_outdone(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     const int spare = spare_registers(h, c, tiling);
-    const int fetched = pc_fetch_registers(&h->product, tiling->width, pc_consumer_rows(c) / 32);
+    const int fetched = pc_fetch_registers(&h->product, tiling->width, lane_lines(c, tiling));
     if (spare < 0 || (sum_registers(h, c) > MOST_SUMS_UNAIDED && fetched > spare + BEARABLE_SHORTFALL))
         return true;
     if (pc_gathers(tiling) && (c->blocks > 2 || spare < BEARABLE_SHORTFALL))
@@ -180,17 +188,41 @@ static int early_steps(const pc_hopper_product *h, const configuration *c, const
 /* A small tile's step is so short that the loop around it counts. */
 static int unrolled_steps(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     enum { MOST = 18 };
-    if (c->schedule != PC_SINGLE || c->rows * c->columns > 64 * 64 || tiling->statistics || promoted_steps(h, c))
+    if (c->schedule != PC_SINGLE || c->rows * c->columns > 64 * 64 ||
+        (tiling->statistics && !pc_lines_of_ones(c, tiling)) || pc_promotes_sums(h, c))
         return 1;
     return pc_is_const(h->steps) && h->steps->value.i <= MOST * c->split && h->steps->value.i % c->split == 0 ? MOST
                                                                                                               : 1;
 }
 
-static void write_prefetches(pc_writer *w, const pc_gemm *product) {
+/* The steps by which a block asks for its weights ahead of its ring: all, if they fit the cache. Otherwise the rings of
+ * a product with few tiles have too few bytes in flight to keep memory busy. */
+static int64_t lookahead_steps(const pc_hopper_product *h, const configuration *c) {
+    enum { BYTES = 96 << 10 };
+    if (!h->b.possible || !pc_is_settled(h->product.b.tensor))
+        return 0;
+    if (pc_weights_fit_cache(&h->product))
+        return h->steps->hi;
+    return h->product.rows->lo <= c->rows && !c->paired ? BYTES / (c->columns * PC_GEMM_ROW_BYTES) : 0;
+}
+
+static void write_input_prefetch(pc_writer *w, const pc_gemm *product, const configuration *c) {
+    const pc_expr load = makes_one_tile(c) ? NULL : product->fetched_matrix;
+    pc_write_define(w, "PREFETCHES_INPUT", load != NULL);
+    if (!load)
+        return;
+    pc_write_pointer(w, "input", pc_tensor_of(product->offer->plan, load));
+    pc_write_index(w, &(pc_signature){"input_offset", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3}, load->args[1]);
+}
+
+static void write_prefetches(pc_writer *w, const pc_hopper_product *h, const configuration *c) {
     enum { REACH = 3 };
+    const pc_gemm *product = &h->product;
     int64_t bytes;
     pc_tensor *next = pc_weights_to_prefetch(product, REACH, &bytes);
-    pc_write_define(w, "PREFETCHES_OWN", pc_weights_fit_cache(product));
+    write_input_prefetch(w, product, c);
+    pc_write_define(w, "LOOKAHEAD", lookahead_steps(h, c));
+    pc_write_define(w, "ROLLING", !pc_weights_fit_cache(product));
     pc_write_arg(w, "const u8 *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
     pc_write_arg(w, "u32", "next_bytes", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, bytes)});
 }
@@ -203,11 +235,13 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     pc_write_define(w, "PAIRED", c->paired);
     pc_write_define(w, "SPLIT", c->split);
     pc_write_define(w, "EIGHT_BITS", product->element_bytes == 1);
-    pc_write_define(w, "PROMOTED", promoted_steps(h, c));
+    pc_write_define(w, "PROMOTED", pc_promotes_sums(h, c));
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(h, c, tiling));
     pc_write_define(w, "EARLY_STEPS", early_steps(h, c, tiling));
     pc_write_define(w, "UNROLLED", unrolled_steps(h, c, tiling));
-    write_prefetches(w, product);
+    pc_write_define(w, "ONES", pc_lines_of_ones(c, tiling));
+    pc_write_define(w, "WGMMA_N", pc_wgmma_columns(c, tiling));
+    write_prefetches(w, h, c);
     pc_write_dim(w, "steps", h->steps);
     pc_write_tensor_maps(w, h, tiling, box_columns(product, c));
 
@@ -226,6 +260,12 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     launch->shared_bytes = shared_bytes(product, c, tiling, tiling->stages);
 }
 
+static void offer_configuration(const pc_hopper_product *h, const configuration *c, const pc_step *statistics) {
+    const pc_tiling tiling = choose_tiling(h, c, statistics);
+    if (can_serve(h, c, &tiling) && !is_outdone(h, c, &tiling))
+        write_tactic(h, c, &tiling);
+}
+
 /* The producer finds its operands before it waits for the previous kernel, so no tensor may say where they are. */
 static bool is_loadable(const pc_gemm *product, const pc_gemm_operand *operand, pc_expr *guard) {
     const pc_tile_loader loader = pc_gather_loader(product, operand, guard);
@@ -241,13 +281,8 @@ void pc_offer_gemm_hopper(const pc_gemm *product) {
     pc_map_operands(&h);
     const pc_step *statistics = pc_find_statistics(product);
     for (int i = 0; i < PC_COUNT(configurations); i++) {
-        const configuration *c = &configurations[i];
-        pc_tiling tiling = choose_tiling(&h, c);
-        if (!can_serve(&h, c, &tiling) || is_outdone(&h, c, &tiling))
-            continue;
-        write_tactic(&h, c, &tiling);
-        tiling.statistics = statistics;
-        if (statistics && c->split == 1 && sums(c) <= MOST_SUMS_UNAIDED)
-            write_tactic(&h, c, &tiling);
+        offer_configuration(&h, &configurations[i], NULL);
+        if (statistics)
+            offer_configuration(&h, &configurations[i], statistics);
     }
 }

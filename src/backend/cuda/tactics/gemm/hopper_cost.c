@@ -18,16 +18,21 @@ static const double UNHIDDEN_SHARE = 0.04;
 static const double SHORTEST_STEP = 0.085;
 /* For each row of a consumer that sums it for a norm. */
 static const double STATISTICS_ROW = 1.6e-3;
+/* The tensor cores idle while a consumer adds up promoted sums, unless another keeps them busy. */
+static const double PROMOTION_ALONE = 1.6, PROMOTION_TOGETHER = 1.1;
 
-static double step_time(const pc_hopper_configuration *c, const pc_tiling *tiling) {
+static double step_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const double lines = c->rows + (c->paired ? SHARED_LINE_FACTOR : 1) * c->columns;
     double loads = lines * (pc_gathers(tiling) ? GATHERED_LINE : MAPPED_LINE);
     if (tiling->b == PC_WIDENING)
         loads = PC_MAX(c->columns * WIDENED_LINE, WIDENED_STEP_LATENCY);
     const double each = c->schedule == PC_SINGLE ? PRODUCT_IN_BURSTS : PRODUCT_SUSTAINED;
-    const double products = PC_MAX(c->rows, 64) * c->columns * each;
+    double products = PC_MAX(c->rows, 64) * pc_wgmma_columns(c, tiling) * each;
+    if (pc_promotes_sums(h, c))
+        products *= c->schedule == PC_TOGETHER ? PROMOTION_TOGETHER : PROMOTION_ALONE;
     const double step = PC_MAX(loads, products) + UNHIDDEN_SHARE * PC_MIN(loads, products);
-    return PC_MAX(step, SHORTEST_STEP) + (tiling->statistics ? STATISTICS_ROW * pc_consumer_rows(c) : 0);
+    const bool lanes_sum_rows = tiling->statistics && !pc_lines_of_ones(c, tiling);
+    return PC_MAX(step, SHORTEST_STEP) + (lanes_sum_rows ? STATISTICS_ROW * pc_consumer_rows(c) : 0);
 }
 
 /* ---- The epilogue of one tile ---- */
@@ -36,13 +41,15 @@ static double step_time(const pc_hopper_configuration *c, const pc_tiling *tilin
 static const double INSTRUCTION = 2.7e-6, STORE_INSTRUCTIONS = 16, FETCHED_BYTE_INSTRUCTIONS = 6;
 /* A cluster's sums: the latency of their way between blocks, and each that a warpgroup sends. */
 static const double EXCHANGE_LATENCY = 0.45, EXCHANGED_SUM = 1.1e-4;
+/* From a row's sums to its statistics. */
+static const double STATISTICS_LATENCY = 0.15;
 
 static double epilogue_time(const pc_gemm *product, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const double sums = c->rows * c->columns, results = sums / product->parts / c->split;
     const double instructions = product->epilogue_instructions + STORE_INSTRUCTIONS / tiling->width +
                                 FETCHED_BYTE_INSTRUCTIONS * product->fetched_bytes;
     const double exchange = c->split > 1 ? EXCHANGE_LATENCY + EXCHANGED_SUM * sums / pc_consumers(c) : 0;
-    return results * instructions * INSTRUCTION + exchange;
+    return results * instructions * INSTRUCTION + exchange + (tiling->statistics ? STATISTICS_LATENCY : 0);
 }
 
 /* ---- The kernel ---- */
@@ -50,6 +57,15 @@ static double epilogue_time(const pc_gemm *product, const pc_hopper_configuratio
 /* Blocks that share a multiprocessor get in each other's way. Those that must wait for room start with nothing in
  * flight: each further wave costs so many main loops more, and a block's start. */
 static const double CROWDING = 1.04, LATER_WAVE_LOOPS = 1.3, LATER_WAVE_START = 0.05;
+/* A consumer that takes turns finishes its tile alone, and each load that it could not fetch ahead is waited for. */
+static const double LONE_EPILOGUE = 1.6, FETCH_LATENCY = 0.5;
+
+static double alternating_epilogue_time(const pc_gemm *product, const pc_hopper_configuration *c,
+                                        const pc_tiling *tiling) {
+    const int pieces = (tiling->two_passes ? 2 : 1) * c->columns / product->parts / (4 * tiling->width);
+    const int waits = product->fetched_bytes + product->fetched_column_bytes ? (pieces - 1) / tiling->fetch_ahead : 0;
+    return LONE_EPILOGUE * epilogue_time(product, c, tiling) + FETCH_LATENCY * waits;
+}
 
 static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const pc_gemm *product = &h->product;
@@ -57,14 +73,16 @@ static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configur
     const pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
     const pc_expr blocks = pc_muli(clusters, pc_cluster_blocks(c));
     const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(blocks, usable));
-    const pc_expr loop = pc_affine(pc_ceil_divi(h->steps, c->split), step_time(c, tiling), 0);
+    const pc_expr loop = pc_affine(pc_ceil_divi(h->steps, c->split), step_time(h, c, tiling), 0);
     const pc_expr epilogue = pc_like(loop, epilogue_time(product, c, tiling));
     if (c->schedule == PC_TOGETHER)
         return pc_mul(rounds, pc_add(loop, epilogue));
-
+    if (c->schedule == PC_ALTERNATE) {
+        /* Each consumer has two turns' time for its main loop and its epilogue. */
+        const pc_expr tile = pc_affine(loop, 1, alternating_epilogue_time(product, c, tiling));
+        return pc_add(pc_mul(pc_affine(rounds, 1, -1), pc_max(loop, pc_affine(tile, 0.5, 0))), tile);
+    }
     const pc_expr overlapped = pc_add(pc_mul(rounds, pc_max(loop, epilogue)), pc_min(loop, epilogue));
-    if (c->schedule == PC_ALTERNATE)
-        return overlapped;
     const pc_expr later_waves = pc_affine(pc_ceil_divi(blocks, (int64_t)usable * c->blocks), 1, -1);
     return pc_add(pc_affine(overlapped, CROWDING, 0),
                   pc_mul(later_waves, pc_affine(loop, LATER_WAVE_LOOPS, LATER_WAVE_START)));

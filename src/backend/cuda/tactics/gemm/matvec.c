@@ -9,6 +9,9 @@ enum { MOST_STAGED_BYTES = 40 << 10 };
 /* In microseconds. Much of the weights' way from memory is behind them when the kernel's turn comes, so a
  * multiprocessor seems to take in more than its share. Each line adds a share of the whole. */
 static const double START = 1, BYTES_A_MICROSECOND = 40000, STAGED_LINE_SHARE = 0.2, DIRECT_LINE_SHARE = 0.02;
+/* A multiprocessor's registers hold so many bytes. Its later blocks start with nothing in flight, and each further byte
+ * costs so much more. */
+static const double HELD_BYTES = 90e3, LATER_BYTE_SHARE = 0.55;
 
 /* A warp takes `rounds` times `steps` steps of each of the block's `tiles`. */
 typedef struct division {
@@ -31,8 +34,9 @@ static division divide_work(const pc_few_rows *few) {
 }
 
 static double estimate(const pc_few_rows *few, const pc_few_rows_kernel *kernel) {
-    const double bytes = (double)(few->depth * few->columns * few->product->element_bytes);
-    const double alone = START + bytes / (BYTES_A_MICROSECOND * few->offer->target->multiprocessors);
+    const double bytes =
+        (double)(few->depth * few->columns * few->product->element_bytes) / few->offer->target->multiprocessors;
+    const double alone = START + (bytes + LATER_BYTE_SHARE * PC_MAX(bytes - HELD_BYTES, 0)) / BYTES_A_MICROSECOND;
     return alone * (1 + kernel->lines * (kernel->prologue ? STAGED_LINE_SHARE : DIRECT_LINE_SHARE));
 }
 

@@ -38,6 +38,10 @@ static pc_expr replace_reduction(void *user, pc_expr x) {
 static pc_expr from_moments(const pc_gemm *product, pc_expr value, pc_expr sum, pc_expr spread) {
     reader r = {product, sum, spread, true};
     value = pc_rewrite(value, PC_HAS_REDUCE, 0, replace_reduction, &r);
+    /* An exact division would stand between the last product and the first store. */
+    if (pc_is_const(product->depth))
+        value = pc_replace(value, pc_div(sum, pc_cast(PC_F32, product->depth)),
+                           pc_mul(sum, pc_like(sum, 1 / (double)product->depth->value.i)));
     return r.understood && !value->vars && !(value->flags & PC_HAS_TENSOR) ? value : NULL;
 }
 

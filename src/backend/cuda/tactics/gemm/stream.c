@@ -67,7 +67,7 @@ static const double START = 1.3, TURN = 0.06, EXCHANGE = 0.4, SUM = 8e-5, STAGED
 /* For each multiprocessor: its share of memory, where loads start before the wait, and of the L2 cache. */
 static const double MEMORY_BYTES = 38e3, CACHE_BYTES = 70e3;
 /* The weights that a multiprocessor widens, and those that it multiplies with eight lines or, in float32, with one. */
-static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 250e3, FLOAT_WEIGHTS = 100e3;
+static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 190e3, FLOAT_WEIGHTS = 100e3;
 /* The warps of one block wait for their barriers together, and leave the multiprocessor idle. */
 static const double LONE_BLOCK_FACTOR = 1.4;
 /* Of the times that overlap the longest, this much shows. */
