@@ -1,6 +1,6 @@
 """Language models on a GPU in fp16: one step through a session, the generator's step, and its rate under traffic.
 
-    python generate.py FOLDER [--size 1.2b|8b] [--int4] [--only STAGE...] [--peer] [--steps N]
+    python generate.py FOLDER [--size 1.2b|8b] [--int4] [--only STAGE...] [--ways WAY...] [--peer] [--steps N]
 
 `write` makes the model, `build` its two engine files, and `time` prints microseconds.
 docs/performance.md has the method.
@@ -136,13 +136,16 @@ def time_generator(args: argparse.Namespace) -> None:
             time_traffic(args, generator)
 
 
-def build(args: argparse.Namespace) -> None:
-    options: dict[str, Any] = {"precision": "fp16", "device": args.device}
-    start = time.perf_counter()
-    precast.build(args.folder / "model.onnx", args.folder / "session.precast", **options)
-    print(f"the session's engine builds in {time.perf_counter() - start:.0f} s")
-    with open_generator(args, "model.onnx", context_length=ROOM, **options) as generator:
+def build_session(args: argparse.Namespace) -> None:
+    precast.build(args.folder / "model.onnx", args.folder / "session.precast", precision="fp16", device=args.device)
+
+
+def build_generator(args: argparse.Namespace) -> None:
+    with open_generator(args, "model.onnx", context_length=ROOM, precision="fp16", device=args.device) as generator:
         generator.save(args.folder / "generator.precast")
+
+
+WAYS = {"session": (build_session, time_session), "generator": (build_generator, time_generator)}
 
 
 def main() -> None:
@@ -151,6 +154,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="1.2b")
     parser.add_argument("--int4", action="store_true", help="weights as MatMulNBits")
     parser.add_argument("--only", choices=STAGES, nargs="+", default=STAGES)
+    parser.add_argument("--ways", choices=WAYS, nargs="+", default=list(WAYS))
     parser.add_argument("--batches", type=int, nargs="*", default=BATCHES)
     parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--peer", action="store_true", help="also times torch.compile in a CUDA graph")
@@ -162,11 +166,14 @@ def main() -> None:
     if "write" in args.only:
         sizes = SIZES[args.size]
         write_decoder(args.folder / "model.onnx", sizes, seeded_weights(sizes, args.device), args.int4)
-    if "build" in args.only:
-        build(args)
-    if "time" in args.only:
-        time_session(args)
-        time_generator(args)
+    for way in args.ways:
+        build, measure = WAYS[way]
+        if "build" in args.only:
+            start = time.perf_counter()
+            build(args)
+            print(f"the {way}'s engine builds in {time.perf_counter() - start:.0f} s")
+        if "time" in args.only:
+            measure(args)
 
 
 if __name__ == "__main__":
