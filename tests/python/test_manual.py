@@ -279,3 +279,9 @@ def test_links_lead_somewhere(page):
             re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings, f"{name}#{anchor}"
+
+
+def test_the_table_of_passes_has_those_that_can_be_disabled():
+    optional = re.findall(r'\{"(\w+)", \w+, true\}', (ROOT / "src/build/passes/pipeline.c").read_text())
+    table = PAGES["passes.md"].read_text().split("## The passes, in order")[1].split("\n## ")[0]
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", table)) == set(optional)

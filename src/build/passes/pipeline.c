@@ -66,7 +66,7 @@ static const stage stages[] = {
     {"norms", pc_defer_norms, true},
     {"rescale", pc_rescale_sums, true},
     {"shuffles", pc_store_shuffled, true},
-    {"retile", pc_retile_convs, true},
+    {"upsampling", pc_fold_upsampling, true},
     {"weights", pc_lay_out_weights, true},
     {"dead", pc_remove_dead},
     {"inline", pc_inline_constants, true},

@@ -6,7 +6,7 @@
 
 void pc_separate_statistics(pc_pass *pass);
 void pc_store_shuffled(pc_pass *pass);
-void pc_retile_convs(pc_pass *pass);
+void pc_fold_upsampling(pc_pass *pass);
 void pc_store_in_parts(pc_pass *pass);
 
 #endif

@@ -183,7 +183,7 @@ static void fold_in_step(pc_pass *pass, pc_step *step, pc_steps *before, pc_step
         fold_upsampling(pass, step, before);
 }
 
-void pc_retile_convs(pc_pass *pass) {
+void pc_fold_upsampling(pc_pass *pass) {
     if (!pass->setup->has_device)
         return;
     pc_index_usage(pass);
