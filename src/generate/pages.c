@@ -3,6 +3,7 @@
 typedef struct pc_page {
     pc_hash prefix;
     bool known;
+    int64_t step; /* in which it became known */
     int32_t users;
     int32_t next_known;    /* in its bucket */
     int32_t before, after; /* in the ring, while it is idle */
@@ -83,5 +84,10 @@ void pc_pages_publish(pc_pages *pages, int32_t page, pc_hash prefix) {
     *link = page;
     pages->items[page].prefix = prefix;
     pages->items[page].known = true;
+    pages->items[page].step = pages->step;
     pages->items[page].next_known = PC_NO_PAGE;
+}
+
+bool pc_pages_is_new(const pc_pages *pages, int32_t page) {
+    return pages->items[page].step == pages->step;
 }

@@ -11,6 +11,7 @@ typedef struct pc_pages {
     struct pc_page *items; /* and one more, the head of the ring of idle pages */
     int32_t *buckets;      /* `count` chains of known pages */
     int32_t count, idle;
+    int64_t step; /* counts the steps that have been planned */
 } pc_pages;
 
 /* Raises. */
@@ -24,6 +25,8 @@ int32_t pc_pages_take(pc_pages *pages);
 int32_t pc_pages_share(pc_pages *pages, pc_hash prefix);
 /* Says what a page in use holds. */
 void pc_pages_publish(pc_pages *pages, int32_t page, pc_hash prefix);
+/* Whether it was published while this step was planned. */
+bool pc_pages_is_new(const pc_pages *pages, int32_t page);
 void pc_pages_release(pc_pages *pages, int32_t page);
 
 #endif

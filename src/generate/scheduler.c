@@ -69,7 +69,9 @@ static bool admit(pc_scheduler *scheduler, pc_sequence *s) {
     if (s->awaited)
         return false;
     share_pages(scheduler, s);
-    if (!take_pages(scheduler, s)) {
+    /* Attention appends and reads in one kernel, so a page that this step fills can be shared only from the next. */
+    bool is_early = s->page_count && pc_pages_is_new(&scheduler->pages, s->pages[s->page_count - 1]);
+    if (is_early || !take_pages(scheduler, s)) {
         release_pages(scheduler, s);
         return false;
     }
@@ -125,6 +127,7 @@ static bool make_room(pc_scheduler *scheduler, pc_sequence *s) {
 
 void pc_plan_batch(pc_scheduler *scheduler, pc_batch *batch) {
     batch->run_count = batch->tokens = batch->rows = 0;
+    scheduler->pages.step++;
     int64_t preemptions = scheduler->preemptions;
     for (pc_sequence *s = scheduler->running.first; s && batch->tokens < scheduler->most_tokens; s = s->next) {
         if (planned_length(s) == s->most)
