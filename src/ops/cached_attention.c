@@ -156,7 +156,9 @@ typedef struct appending {
     pc_expr valid;      /* false for a length that fails the run, and must not harm the cache */
 } appending;
 
-static appending read_lengths(pc_lower *l, const pc_tensor *q) {
+/* Appending checks the lengths, so that all else can read the caller's own tensor: that takes no launch, and a kernel
+ * may do it early. A layer that may append nothing has a map for the check. */
+static appending read_lengths(pc_lower *l, const pc_tensor *q, bool appends) {
     pc_shape rows = PC_SHAPE(q->shape.dims[0]);
     pc_index row = pc_vars(&rows);
     pc_expr tokens = q->shape.dims[2], zero = pc_int(l->pool, 0);
@@ -165,9 +167,10 @@ static appending read_lengths(pc_lower *l, const pc_tensor *q) {
     appending at = {.total = pc_as_dim(l, pc_host_value(l, pc_integer_input(l, TOTAL)), "the total length")};
     pc_require_that(l, pc_le(tokens, at.total), "the total length {} is below the {} new tokens", at.total, tokens);
     pc_expr last = pc_at_offset(l, lasts, row.at[0]);
-    at.valid = pc_within(last, at.total);
-    pc_tensor *ends = pc_emit_map(l, PRECAST_INT64, &rows, pc_addi(pc_position(l, last, at.total, &rows, false), 1));
-    at.end = pc_at(l, ends, row);
+    pc_expr checked = pc_position(l, last, at.total, &rows, false);
+    at.valid = appends ? pc_eq(checked, last) : pc_within(last, at.total);
+    at.end = appends ? pc_min(pc_addi(pc_max(last, zero), 1), at.total)
+                     : pc_at(l, pc_emit_map(l, PRECAST_INT64, &rows, pc_addi(checked, 1)), row);
     if (pc_optional_input(l, TOKEN_COUNTS)) {
         pc_tensor *counts = pc_with_shape(l, pc_integer_input(l, TOKEN_COUNTS), rows, "'query_seqlens'");
         at.count = pc_clamp(pc_at(l, counts, row), zero, pc_min(tokens, at.end));
@@ -243,7 +246,7 @@ static void lower_group_query_attention(pc_lower *l) {
     const pc_expr *dims = h.q->shape.dims, fresh = h.k->shape.dims[2];
     pc_require_that(l, pc_or(pc_eq(fresh, dims[2]), pc_eq(fresh, pc_int(l->pool, 0))),
                     "{} new keys fit neither {} queries nor a shared cache", fresh, dims[2]);
-    appending at = read_lengths(l, h.q);
+    appending at = read_lengths(l, h.q, fresh == dims[2]);
     pc_norm_and_rotate(l, &h, &pc_group_query_places, token_position(l, &at, h.q));
 
     pc_tensor *pasts[] = {past_of(l, PAST_KEYS, h.k), past_of(l, PAST_KEYS + 1, h.v)};
