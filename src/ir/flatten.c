@@ -124,7 +124,7 @@ static pc_expr define_attention(const pc_attention *attention) {
     term = pc_mul(weight, cached(attention, attention->v, seen));
     pc_expr mean = pc_div(reduce_over(PC_ADD, PC_VAR_KEY, attention->keys, term), total);
     pc_expr empty = attention->zero_empty_rows ? pc_eq(top, pc_like(top, -INFINITY)) : pc_le(end, first);
-    return pc_select(empty, pc_like(mean, 0), mean);
+    return pc_select(attention->zero_nan_rows ? pc_or(empty, pc_ne(total, total)) : empty, pc_like(mean, 0), mean);
 }
 
 static pc_expr replace_acc(void *user, pc_expr x) {

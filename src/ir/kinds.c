@@ -92,7 +92,7 @@ static const pc_kind kinds[] = {
          FIELD(NUMBER, attention, group), FIELD(FLAG, attention, zero_empty_rows),
          FIELD(OPTIONAL, attention, first_key), FIELD(OPTIONAL, attention, end_key), FIELD(OPTIONAL, attention, sink),
          FIELD(OPTIONAL, attention, page), FIELD(NUMBER, attention, page_size),
-         FIELD(OPTIONAL, attention, runs), FIELD(OPTIONAL, attention, run_start)},
+         FIELD(OPTIONAL, attention, runs), FIELD(OPTIONAL, attention, run_start), FIELD(FLAG, attention, zero_nan_rows)},
         TAKES(PC_ANY, PC_ANY, 4, PC_ANY), attention_is_consistent},
     [PC_STEP_SCATTER] = {
         "scatter", {FIELD(OP, scatter, combine)},

@@ -155,6 +155,7 @@ typedef struct pc_attention {
     pc_expr q, k, v, score, keys, features;
     int64_t group;        /* this many consecutive heads share k and v */
     bool zero_empty_rows; /* a row whose scores are all -inf gives 0, not NaN */
+    bool zero_nan_rows;   /* so does any other row whose weights are NaN; only with `zero_empty_rows` */
 
     /* The rest may be NULL, and may read tensors. */
 
@@ -174,6 +175,9 @@ typedef struct pc_attention {
      * have the same pages, and ends that do not fall. Tables that break this may give wrong values, but a kernel
      * must clamp so that it stays inside its tensors. */
     pc_expr runs, run_start;
+    /* Only in a build: what a map just before appends for a query is that query's last key, and no other run sees it.
+     */
+    bool new_rows_are_private;
 } pc_attention;
 
 /* outputs[0] is a copy of inputs[0], to which stores[0] is then applied over the domain as if in

@@ -100,11 +100,13 @@ static void give_scores(pc_lower *l, int output, const pc_scores *s, precast_dty
 
 /* With `zero_empty_rows`, a row that allows no key gives zeros. */
 static pc_tensor *emit_weights(pc_lower *l, const pc_scores *s, bool zero_empty_rows) {
-    pc_tensor *weights = pc_emit_softmax(l, pc_emit_map(l, s->dtype, &s->shape, s->value), 1U << KEY, false);
+    pc_tensor *scores = pc_emit_map(l, s->dtype, &s->shape, s->value);
+    pc_tensor *weights = pc_emit_softmax(l, scores, 1U << KEY, false);
     if (!zero_empty_rows)
         return weights;
-    pc_expr weight = pc_at(l, weights, s->index);
-    return pc_emit_map(l, s->dtype, &s->shape, pc_select(pc_is_nan(weight), pc_like(weight, 0), weight));
+    pc_expr score = pc_at(l, scores, s->index), weight = pc_at(l, weights, s->index);
+    pc_expr hidden = pc_eq(score, pc_like(score, -INFINITY));
+    return pc_emit_map(l, s->dtype, &s->shape, pc_select(hidden, pc_like(weight, 0), weight));
 }
 
 static pc_tensor *emit_mixture(pc_lower *l, const pc_heads *h, pc_tensor *weights) {

@@ -28,6 +28,7 @@ void pc_attend_over_pages(pc_plan *plan, pc_step *step, pc_expr shared_head, con
     row.at[3] = at.at[PC_VAR_CHANNEL];
     a->v = pc_operand_at(plan, values, row);
     a->page_size = rows->value.i;
+    a->new_rows_are_private = paging->is_private;
     a->page =
         page_inside(plan, paging, keys, at.at[PC_VAR_QUERY], pc_var(PC_VAR_PAGE, pc_ceil_div(paging->context, rows)));
     a->runs = pc_addi(paging->starts->shape.dims[0], -1);
@@ -172,6 +173,7 @@ static pc_paging generator_paging(pc_lower *l, int first_input) {
     p.pages = pc_integer_input(l, first_input + 2);
     p.starts = pc_with_rank(l, pc_integer_input(l, first_input + 3), 1, 1, "the starts");
     p.context = pc_int(l->pool, pc_attr_count(l, "context_length", 0));
+    p.is_private = true;
     pc_require_that(l, pc_lt(pc_int(l->pool, 0), p.starts->shape.dims[0]), "the starts are empty");
     return p;
 }

@@ -12,6 +12,7 @@ typedef struct pc_paging {
     pc_tensor *starts;      /* [runs + 1]: the first token of each run */
     pc_expr context;        /* a dim: no sequence is longer */
     pc_tensor *slots;       /* [tokens]: the rows that take them, or -1; NULL where the pages decide */
+    bool is_private;        /* no run reads a row that another appends in the same step */
 } pc_paging;
 
 /* The page with this number in a token's sequence, as the table has it. */

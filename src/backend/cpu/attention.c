@@ -134,7 +134,8 @@ static void normalise(const query_block *block) {
         bool empty = memory->peaks[row] == -INFINITY;
         if (attention->sink)
             total += expf((float)field_at(block, attention->sink, row, 0).f - memory->peaks[row]);
-        if (empty && (attention->zero_empty_rows || attention->sink || memory->firsts[row] >= memory->ends[row]))
+        bool zero_if_empty = attention->zero_empty_rows || attention->sink || memory->firsts[row] >= memory->ends[row];
+        if ((empty && zero_if_empty) || (attention->zero_nan_rows && isnan(total)))
             memset(values, 0, (size_t)run->channels * sizeof *values);
         else
             block->isa->products->scale(run->channels, values, empty ? NAN : 1 / total);

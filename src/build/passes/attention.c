@@ -1,5 +1,7 @@
 /* Finds attention by its meaning: a product whose elements reach, through maps alone, nothing but the
  * left operand of a second product, and arrive there as a softmax along its depth. */
+#include <math.h>
+
 #include "build/passes/codes.h"
 #include "ir/key_range.h"
 
@@ -11,7 +13,7 @@ typedef struct match {
     pc_steps chain; /* the maps between them, in order */
     pc_expr score;  /* over the second product's variables, with ACC for the first one's element */
     pc_expr batch;  /* the first product's, over the second one's */
-    bool zero_empty_rows;
+    bool zero_empty_rows, zero_nan_rows;
 } match;
 
 static pc_tensor *output_of(const pc_step *step) {
@@ -85,15 +87,12 @@ static pc_expr without_added_zero(pc_expr x) {
     return x;
 }
 
-/* `p` from Where(IsNaN(p), 0, p); NULL if `x` is something else. */
-static pc_expr under_nan_guard(pc_expr x) {
-    if (x->op != PC_SELECT)
-        return NULL;
-    bool negated = x->args[0]->op == PC_NOT;
-    pc_expr test = negated ? x->args[0]->args[0] : x->args[0], kept = x->args[negated ? 2 : 1];
-    bool fits =
-        test->op == PC_EQ && test->args[0] == kept && test->args[1] == kept && is_zero(x->args[negated ? 1 : 2]);
-    return fits ? kept : NULL;
+/* `kept` from select(*zeroed, 0, kept), or else `x`. */
+static pc_expr without_zeros(pc_expr x, pc_expr *zeroed) {
+    if (x->op != PC_SELECT || is_zero(x->args[1]) == is_zero(x->args[2]))
+        return x;
+    *zeroed = is_zero(x->args[1]) ? x->args[0] : pc_not(x->args[0]);
+    return x->args[is_zero(x->args[1]) ? 2 : 1];
 }
 
 static pc_expr key_of(const match *m) {
@@ -181,9 +180,13 @@ static bool find_softmax(match *m) {
     }
     weight = unrounded(m, without_added_zero(weight));
     weight = pc_without_pair(weight); /* the weights never reach memory, so rounding them would gain nothing */
-    m->zero_empty_rows = under_nan_guard(weight) != NULL;
-    pc_expr score = softmax_argument(m, m->zero_empty_rows ? unrounded(m, under_nan_guard(weight)) : weight);
-    return score && mark_accumulator(m, score);
+    pc_expr zeroed = NULL, kept = without_zeros(weight, &zeroed);
+    pc_expr score = softmax_argument(m, zeroed ? unrounded(m, kept) : weight);
+    if (!score)
+        return false;
+    m->zero_nan_rows = zeroed == pc_ne(kept, kept);
+    m->zero_empty_rows = m->zero_nan_rows || zeroed == pc_eq(score, pc_like(score, -INFINITY));
+    return (!zeroed || m->zero_empty_rows) && mark_accumulator(m, score);
 }
 
 /* ---- The operands ---- */
@@ -290,8 +293,10 @@ static pc_step *make_attention(const match *m, pc_steps *steps) {
     step->domain = PC_SHAPE(pc_divi(old->dims[PC_VAR_BATCH], heads), pc_int(pass->pool, heads), old->dims[PC_VAR_ROW],
                             old->dims[PC_VAR_COLUMN]);
     pc_attention *a = &step->attention;
-    *a = (pc_attention){
-        .keys = m->second->matmul.depth, .features = m->first->matmul.depth, .zero_empty_rows = m->zero_empty_rows};
+    *a = (pc_attention){.keys = m->second->matmul.depth,
+                        .features = m->first->matmul.depth,
+                        .zero_empty_rows = m->zero_empty_rows,
+                        .zero_nan_rows = m->zero_nan_rows};
     pc_index at = pc_index_of_domain(&step->domain);
     pc_expr batch = pc_add(pc_muli(at.at[PC_VAR_BATCH], heads), at.at[PC_VAR_HEAD]), key = pc_var(PC_VAR_KEY, a->keys);
     pc_expr first[] = {batch, at.at[PC_VAR_QUERY], key, pc_var(PC_VAR_FEATURE, a->features)};

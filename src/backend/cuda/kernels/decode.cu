@@ -268,7 +268,8 @@ INLINE void run(const Step &s) {
     if (s.parts > 1 && !merge_parts(s, line, part, merged, (u32 *)(summaries + ALL_WARPS * SUMMARY_FLOATS)))
         return;
     if (channel < CHANNELS) {
-        const bool empty = merged.total == 0 && (ZERO_EMPTY_ROWS || s.no_keys);
+        const bool empty =
+            merged.total == 0 ? ZERO_EMPTY_ROWS || s.no_keys : ZERO_NAN_ROWS && merged.total != merged.total;
         const float result[1] = {empty ? 0 : merged.sum * fast_reciprocal(merged.total)};
         s.store_finish(at.batch, at.head, at.query, channel, inputs, result);
     }

@@ -153,6 +153,7 @@ static void add_tactic(const decode *d, int trips) {
     pc_write_define(w, "TRIPS", trips);
     pc_write_define(w, "HAS_NEW", has_new);
     pc_write_define(w, "ZERO_EMPTY_ROWS", step->attention.zero_empty_rows);
+    pc_write_define(w, "ZERO_NAN_ROWS", step->attention.zero_nan_rows);
     pc_write_dim(w, "no_keys", pc_cast(PC_INT, pc_eq(step->attention.keys, pc_int(d->pool, 0))));
     pc_write_dim(w, "lines", lines);
     pc_write_dim(w, "heads", dims[PC_VAR_HEAD]);
