@@ -12,6 +12,7 @@ import argparse
 import fnmatch
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -81,7 +82,9 @@ def open_case(case: Case, tactic: str | None) -> precast.InferenceSession | None
         f"""<ir_version: 10, opset_import: ["": 23]>
         attention ({operand} q, {operand} k, {operand} v{mask}) => ({operand} y) {{ {nodes} }}"""
     )
-    options = {"prefer_tactics": tactic, "disable_tactics": "decode*", "tuning_seconds": 0} if tactic else {}
+    options: dict[str, Any] = (
+        {"prefer_tactics": tactic, "disable_tactics": "decode*", "tuning_seconds": 0} if tactic else {}
+    )
     session = precast.InferenceSession(model.SerializeToString(), device="cuda", **options)
     return session if not tactic or fnmatch.filter(session.explain().replace(",", " ").split(), tactic) else None
 
@@ -125,7 +128,7 @@ def time_peer(case: Case, feed: dict[str, Any]) -> tuple[float, str]:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    times = []
+    times: list[tuple[float, str]] = []
     for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
         if len(times) == 2:
             break
@@ -174,9 +177,10 @@ def main() -> None:
     parser.add_argument("--tactics", nargs="+", default=[None])
     parser.add_argument("--build-only", action="store_true")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore")  # PyTorch warns of each back end that refuses
     cases = [case for pattern in arguments.cases for case in CASES if fnmatch.fnmatch(str(case), pattern)]
     for case in cases:
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(2) as pool:
             opened = pool.map(open_case, [case] * len(arguments.tactics), arguments.tactics)
         sessions = {tactic or chosen_tactic(s): s for tactic, s in zip(arguments.tactics, opened, strict=True) if s}
         if not arguments.build_only:

@@ -93,9 +93,8 @@ def check_sizes(session, score, precision, features, channels, sizes):
 @pytest.mark.parametrize("score", ["none", "by_key"])
 @pytest.mark.parametrize(
     "tactic",
-    [f"pipelined.{t}" for t in ("128x128.turns", "192x128.turns", "64x64")]
+    [f"pipelined.{t}" for t in ("128x128", "192x128", "64x64")]
     + [f"wgmma.{t}.mapped" for t in ("64x64s2", "64x64s3", "64x128s2", "128x64s3")]
-    + [f"wgmma.{t}.mapped.overlap" for t in ("64x64s2", "64x128s2", "128x64s3")]
     + [f"wgmma.{t}" for t in ("64x64s2", "64x128s2", "128x64s3")]
     + [f"mma.{t}" for t in ("64x64s2", "128x64s3", "32x128s2", "64x32s2", "64x32s2.wide")],
 )
@@ -144,7 +143,7 @@ def test_the_widest_head_has_a_kernel_where_shared_memory_is_smallest(tmp_path):
     assert "tactic attention.mma" in command("explain", engine).stdout
 
 
-@pytest.mark.parametrize("tactic", ["pipelined.128x128.turns", "wgmma.64x64s2.mapped", "wgmma.64x64s2", "mma.64x64s2"])
+@pytest.mark.parametrize("tactic", ["pipelined.128x128", "wgmma.64x64s2.mapped", "wgmma.64x64s2", "mma.64x64s2"])
 def test_growing_scores_beside_a_sequence_of_nans(gpu, tactic):
     session = open_with(f"attention.{tactic}", attention_model("none", 64, 64), gpu, "fp16")
     feeds = request(2, 20, 300, 64, 64)
@@ -201,3 +200,29 @@ def test_a_row_hidden_by_infinity(device, zero):
     y = open_session(attention_model("by_pair", 16, 16, zero), device, precision="fp16").run(None, feeds)[0]
     np.testing.assert_array_equal(y[:, :, 4], np.full((1, 2, 16), 0 if zero else np.nan))
     assert relative_error(np.delete(y, 4, 2), np.delete(expected("by_pair", feeds), 4, 2)) < BOUNDS["fp16"]
+
+
+@pytest.mark.parametrize("tactic", ["attention.pipelined*", "attention.mma*", "decode.grouped*", "decode.plain*"])
+def test_a_where_after_the_softmax_turns_rows_of_nans_into_zeros(device, tactic):
+    if device != "cuda" and tactic != "attention.mma*":
+        pytest.skip("a tactic of the GPU")
+    model = attention_model("none", 16, 16, zero_empty_rows=True)
+    session = open_with(tactic, model, device, "fp16") if device == "cuda" else open_session(model, device)
+    feeds = request(1, 5, 150, 16, 16)
+    feeds["xq"][0, 0, 3] = feeds["xk"][0, 1, 140] = np.nan
+    np.testing.assert_allclose(session.run(None, feeds)[0], np.nan_to_num(expected("none", feeds)), atol=2e-3)
+
+
+@pytest.mark.parametrize("passes", ["", "attention"])
+def test_the_operator_gives_zeros_for_a_hidden_row_and_keeps_a_nan(device, passes):
+    operand = "float[1,1,6,8]"
+    model = make_model(
+        f"g ({operand} q, {operand} k, {operand} v, bool[6,6] mask) => (y) {{ y = Attention(q, k, v, mask) }}", 23
+    )
+    feeds = {name: random(1, 1, 6, 8, seed=ord(name)) for name in "qkv"} | {"mask": np.tri(6, k=-1, dtype=bool)}
+    feeds["q"][0, 0, 4] = np.nan
+    session = open_session(model, device, disable_passes=passes)
+    assert any(step["kind"] == "attention" for step in session.profile(feeds)["steps"]) == (not passes)
+    y = session.run(None, feeds)[0][0, 0]
+    np.testing.assert_array_equal(y[0], 0)
+    np.testing.assert_array_equal(np.isnan(y).all(-1), np.arange(6) == 4)

@@ -8,7 +8,7 @@ import pytest
 from support import make_model, open_session, random, relative_error
 from test_attention import open_with
 
-TACTICS = ["pipelined.128x128.turns", "wgmma.64x64s2.mapped", "mma.64x32s2"]
+TACTICS = ["pipelined.128x128", "wgmma.64x64s2.mapped", "mma.64x32s2"]
 WIDTH = 16
 
 
@@ -63,6 +63,8 @@ def test_a_mask_given_as_a_tensor(gpu, tactic):
     feeds["q"][0, 0, 5], feeds["k"][0, 0, 650] = 8, 400
     feeds["mask"][1, 0, 66] = -10000
     assert_right(session, feeds, expected(feeds, lambda s: s + feeds["mask"]))
+    feeds["mask"][0], feeds["mask"][1, 0, :64] = -10000, -10000
+    assert_right(session, feeds, expected(feeds, lambda s: s + feeds["mask"]))
 
 
 @pytest.mark.parametrize("tactic", TACTICS[:2])
@@ -105,6 +107,8 @@ def test_scores_near_the_greatest(gpu, tactic):
 
 
 def test_a_static_cache_is_read_as_far_as_its_positions(device):
+    if device == "mirror":
+        pytest.skip("the mirror has neither the CPU's pass nor the GPU's kernels")
     nodes = """rooms = Shape<start=2, end=3>(k)
                room = Squeeze(rooms)
                places = Range(zero, room, one)
@@ -117,3 +121,21 @@ def test_a_static_cache_is_read_as_far_as_its_positions(device):
     feeds["v"][:, :, 141:] = np.nan
     y = open_session(model, device, precision="fp16").run(None, feeds)[0]
     np.testing.assert_allclose(y, right, atol=2e-3)
+
+
+def test_a_bias_for_each_pair_under_padding(gpu):
+    operand = f"float16[b,2,136,{WIDTH}]"
+    model = make_model(
+        f"""t5 ({operand} q, {operand} k, {operand} v, int64[b,1,1,136] mask) => ({operand} y) {{
+            kept = Cast<to=9>(mask)
+            bias = Where(kept, table, low)
+            y = Attention(q, k, v, bias)
+        }}""",
+        23,
+        table=(table := 3 * random(1, 2, 136, 136, dtype=np.float16)),
+        low=np.float16(-65504),
+    )
+    feeds = {name: x.reshape(2, 2, 136, WIDTH) for name, x in operands(4, 136, 136).items()}
+    feeds["mask"] = (np.arange(136) < np.array([136, 50]).reshape(2, 1, 1, 1)).astype(np.int64)
+    session = open_with(f"attention.{TACTICS[0]}", model, gpu, "fp16")
+    assert_right(session, feeds, expected(feeds, lambda s: s + np.where(feeds["mask"], table, -65504)))

@@ -2,33 +2,49 @@
 
 import numpy as np
 import pytest
-from support import make_model, open_session, random, relative_error
-from test_kv_cache import CACHES, MICROSOFT, attend, ints, paged, paged_step, run_in_place
+from support import assert_close, make_model, open_session, random, relative_error
+from test_kv_cache import (
+    CACHES,
+    MICROSOFT,
+    TABLES,
+    WIDTH,
+    attend,
+    group_query,
+    ints,
+    paged,
+    paged_step,
+    run_in_place,
+    step,
+)
 
 BOUNDS = {np.float16: 2e-3, np.float32: 1e-5}
 NAMES = {np.float16: "float16", np.float32: "float"}
 
 
-def open_with(tactic, model, device, dtype):
-    session = open_session(model, device, precision="fp16" if dtype == np.float16 else "fp32", prefer_tactics=tactic)
+def run_with(tactic, model, device, feeds):
+    """Gives all outputs. With the feeds' sizes fixed, the build compiles few kernels and the step has one tactic."""
+    for value in model.graph.input:
+        for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True):
+            dim.dim_value = size
+    precision = "fp16" if feeds["q"].dtype == np.float16 else "fp32"
+    session = open_session(model, device, precision=precision, prefer_tactics=tactic)
     if "pipelined" in tactic and "sm_90a" not in session.explain():
         pytest.skip("needs sm_90a")
-    return session
-
-
-def assert_ran(session, feeds, tactic):
-    assert any(str(step["tactic"]).startswith(tactic.rstrip("*")) for step in session.profile(feeds)["steps"])
+    assert f"tactic {tactic.rstrip('*')}" in session.explain()
+    return run_in_place(session, device, feeds, CACHES)
 
 
 @pytest.mark.parametrize(
     ("tactic", "dtype", "heads", "width", "window", "tokens", "lengths"),
     [
-        ("decode.grouped.2", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
-        ("decode.grouped.2", np.float16, (3, 1), 128, 70, 7, (7, 300)),
-        ("decode.grouped.2", np.float32, (20, 1), 24, None, 2, (200, 3)),
-        ("decode.grouped.1", np.float16, (2, 2), 256, None, 1, (150,)),
-        ("decode.grouped.2", np.float16, (1, 1), 16, None, 1, (*range(1, 131), *[290] * 50)),
-        ("attention.pipelined.128x128.turns", np.float16, (2, 1), 64, 100, 150, (150, 420)),
+        ("decode.grouped", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
+        ("decode.grouped", np.float16, (3, 1), 128, 70, 7, (7, 300)),
+        ("decode.grouped.fused", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
+        ("decode.grouped.fused", np.float32, (20, 1), 24, 50, 9, (200, 9, 36)),
+        ("decode.grouped", np.float32, (20, 1), 24, None, 2, (200, 3)),
+        ("decode.grouped", np.float16, (2, 2), 256, None, 1, (150,)),
+        ("decode.grouped", np.float16, (1, 1), 16, None, 1, (*[2] * 129, 140)),
+        ("attention.pipelined.128x128", np.float16, (2, 1), 64, 100, 150, (150, 420)),
         ("attention.mma*", np.float32, (2, 1), 16, 50, 70, (70, 300)),
     ],
 )
@@ -53,20 +69,21 @@ def test_a_row_of_the_cache_for_each_sequence(gpu, tactic, dtype, heads, width, 
         for row, end in enumerate(lengths):
             feeds[f"past_{name}"][row, :, end - tokens :] = np.nan
             feeds[f"past_{name}"][row, :, : max(end - tokens + 1 - (window or end), 0)] = np.nan
-    session = open_with(tactic, model, gpu, dtype)
-    y = run_in_place(session, gpu, feeds, CACHES)["y"]
+    y, *caches = run_with(tactic, model, gpu, feeds).values()
     for row, end in enumerate(lengths):
+        for cache, x in zip(caches, whole, strict=True):
+            np.testing.assert_array_equal(cache[row, :, end - tokens : end], x[row, end - tokens : end].swapaxes(0, 1))
         assert relative_error(y[row], attend(q[row], whole[0][row, :end], whole[1][row, :end], window)) < BOUNDS[dtype]
-    assert_ran(session, feeds, tactic)
 
 
 @pytest.mark.parametrize(
     ("tactic", "page", "window", "sequences"),
     [
-        ("decode.grouped.2", 5, None, [(200, 1), (0, 37), (5, 0), (16, 1), (130, 9)]),
-        ("attention.pipelined.128x128.turns", 64, None, [(200, 1), (3, 8), (0, 9), (5, 0), (70, 150)]),
-        ("attention.pipelined.128x128.turns", 16, 3, [(200, 1), (33, 10), (70, 150)]),
-        ("attention.pipelined.128x128.turns", 16, None, [(row % 20, 1) for row in range(140)]),
+        ("decode.grouped", 5, None, [(200, 1), (0, 37), (5, 0), (16, 1), (130, 9)]),
+        ("attention.pipelined.128x128", 64, None, [(200, 1), (3, 8), (0, 9), (5, 0), (70, 150)]),
+        ("attention.pipelined.128x128", 16, 3, [(200, 1), (33, 10), (70, 150)]),
+        ("attention.pipelined.128x128", 16, 3, [(row % 3, 1) for row in range(36)] + [(0, 100)]),
+        ("attention.mma.64x32s2", 5, 40, [(50, 1), (33, 17), (70, 130)]),
     ],
 )
 def test_pages(gpu, tactic, page, window, sequences):
@@ -74,14 +91,13 @@ def test_pages(gpu, tactic, page, window, sequences):
     for row, (old, _) in enumerate(sequences if window else []):
         unseen = np.arange(old + 1 - window)
         feeds["past_v"][feeds["table"][row, unseen // page], unseen % page] = np.nan
-    session = open_with(tactic, paged(page, window, "float16"), gpu, np.float16)
+    y = run_with(tactic, paged(page, window, "float16"), gpu, feeds)["y"]
     expected = np.concatenate([attend(*parts, window) for parts in whole if len(parts[0])])
-    assert relative_error(run_in_place(session, gpu, feeds, CACHES)["y"], expected) < BOUNDS[np.float16]
-    assert_ran(session, feeds, tactic)
+    assert relative_error(y, expected) < BOUNDS[np.float16]
 
 
 @pytest.mark.parametrize(
-    ("tactic", "tokens"), [("decode.grouped.2", 2), ("attention.pipelined*", 40), ("attention.mma*", 40)]
+    ("tactic", "tokens"), [("decode.grouped", 2), ("attention.pipelined*", 40), ("attention.mma*", 40)]
 )
 def test_sinks_a_cap_and_a_bias(gpu, tactic, tokens):
     model = make_model(
@@ -98,6 +114,21 @@ def test_sinks_a_cap_and_a_bias(gpu, tactic, tokens):
     shapes |= {"past_k": (2, 2, 171, 16), "past_v": (2, 2, 171, 16)}
     feeds = {name: random(*shape, dtype=np.float16, seed=i) for i, (name, shape) in enumerate(shapes.items())}
     feeds |= {"lasts": ints(170, 50), "total": np.array(171, np.int32)}
-    session = open_with(tactic, model, gpu, np.float16)
-    assert relative_error(session.run(None, feeds)[0], open_session(model).run(None, feeds)[0]) < BOUNDS[np.float16]
-    assert_ran(session, feeds, tactic)
+    expected = open_session(model).run(None, feeds)[0]
+    assert relative_error(run_with(tactic, model, gpu, feeds)["y"], expected) < BOUNDS[np.float16]
+
+
+@pytest.mark.parametrize("norms", [False, True])
+def test_a_decoding_step_norms_rotates_and_appends_in_one_launch(gpu, norms):
+    gains = {"qn": random(WIDTH, seed=5), "kn": random(WIDTH, seed=6)} if norms else {}
+    more = ', cos, sin, "", "", "", "", "", qn, kn' if norms else ", cos, sin"
+    model = group_query(more=more, initializers=TABLES | gains, do_rotary=1)
+    for fresh in model.graph.input[1:3]:
+        fresh.type.tensor_type.shape.dim[1].dim_param = "S"
+    session, cpu = open_session(model, gpu, prefer_tactics="decode.grouped.fused"), open_session(model)
+    assert f"absorbs {4 if norms else 2} before it" in session.explain()
+    feeds = step((130, 3, 65), 2, 140)
+    assert_close(
+        list(run_in_place(session, gpu, feeds, CACHES).values()), list(run_in_place(cpu, "cpu", feeds, CACHES).values())
+    )
+    assert_close(session.run(None, feeds)[0], cpu.run(None, feeds)[0])

@@ -5,6 +5,7 @@
 // Q_VECTORS, K_VECTORS and V_VECTORS; STORE_WIDTH, the channels that s.store takes; BIAS_EARLY if s.bias reads nothing
 // that a kernel writes.
 #include "attention_products.cuh"
+#include "attention_queries.cuh"
 
 // The last keys that matter in a tile may fit a cheaper product.
 constexpr int FEW_KEYS = MASK == BIAS_BY_KEY || KEYS > 64 ? 32 : 16;
@@ -29,7 +30,7 @@ typedef KeyWalk<QUERIES, KEYS, GUARDED ? 1 : KEYS> Walk;
 struct Block {
     const Step &s;
     Shared &shared;
-    index_t batch, head, query, channel;
+    index_t batch, head, query, end, channel; // its queries stop before `end`
     const Element *k, *v;
     index_t window = -BIAS_WINDOW; // the first key whose bias is kept
     float floor = -infinity();     // a bias that every query has seen
@@ -40,12 +41,14 @@ struct Block {
     // Under a causal mask the last queries have the most keys, so they go first.
     INLINE Block(const Step &s) : s(s), shared(*(Shared *)shared_memory()) {
         constexpr u32 slices = ceil_div<int>(Step::channels, CHANNELS);
-        const u32 query_tiles = maximum<index_t>(ceil_div<index_t>(s.queries, QUERIES), 1),
-                  heads = maximum<index_t>(s.heads, 1), tile = blockIdx.x / slices % query_tiles;
+        const u32 tiles = maximum<index_t>(count_query_tiles(s), 1), heads = maximum<index_t>(s.heads, 1),
+                  tile = blockIdx.x / slices % tiles;
+        const QueryTileRange queries = find_query_tile(s, RANGED || SURVEYED ? tiles - 1 - tile : tile);
         channel = blockIdx.x % slices * CHANNELS;
-        query = (index_t)(RANGED || SURVEYED ? query_tiles - 1 - tile : tile) * QUERIES;
-        head = blockIdx.x / slices / query_tiles % heads;
-        batch = blockIdx.x / slices / query_tiles / heads;
+        query = queries.first;
+        end = queries.end;
+        head = blockIdx.x / slices / tiles % heads;
+        batch = blockIdx.x / slices / tiles / heads;
         softmax.restart();
     }
 
@@ -54,7 +57,7 @@ struct Block {
     }
 
     INLINE Place place_of(int half) const {
-        return {batch, head, minimum<index_t>(query_of(half), s.queries - 1)};
+        return {batch, head, minimum<index_t>(query_of(half), end - 1)};
     }
 
 #if MAPPED
@@ -78,7 +81,7 @@ struct Block {
             return;
         barrier_arrive_expecting(barrier(stage), KeyTile::BYTES + ValueTile::BYTES + with_queries * QueryTile::BYTES);
         if (with_queries)
-            QueryTile{shared.q}.fetch(s, s.q_map, barrier(stage), first_query(), s.q_row_stride, s.queries - query);
+            QueryTile{shared.q}.fetch(s, s.q_map, barrier(stage), first_query(), s.q_row_stride, end - query);
         KeyTile{shared.k[stage]}.fetch(s, s.k_map, barrier(stage), k + walk.key * s.k_row_stride, s.k_row_stride,
                                        walk.count());
         ValueTile{shared.v[stage]}.fetch(s, s.v_map, barrier(stage), v + walk.key * s.v_row_stride, s.v_row_stride,
@@ -98,13 +101,18 @@ struct Block {
     INLINE void load_tile(int stage, const Walk &walk, bool with_queries = false) const {
         if (walk.has_tile()) {
             if (with_queries)
-                QueryTile{shared.q}.load<Q_VECTORS, THREADS>(first_query(), s.q_row_stride, s.q_stride,
-                                                             s.queries - query, s.features);
-            KeyTile{shared.k[stage]}.load<K_VECTORS, THREADS>(k + walk.key * s.k_row_stride, s.k_row_stride, s.k_stride,
-                                                              walk.count(), s.features);
-            ValueTile{shared.v[stage]}.load<V_VECTORS, THREADS>(v + (walk.key * s.v_row_stride + channel * s.v_stride),
-                                                                s.v_row_stride, s.v_stride, walk.count(),
-                                                                s.channels - channel);
+                QueryTile{shared.q}.load<Q_VECTORS, THREADS>(first_query(), s.q_row_stride, s.q_stride, end - query,
+                                                             s.features);
+            const auto row = [&](int i) {
+                return PAGED ? (choose<PAGED, i64, index_t>)cache_row(s, query,
+                                                                      walk.key + minimum<index_t>(i, walk.count() - 1))
+                             : walk.key + i;
+            };
+            KeyTile{shared.k[stage]}.load<K_VECTORS, THREADS>([&](int i) { return k + row(i) * s.k_row_stride; },
+                                                              s.k_stride, walk.count(), s.features);
+            ValueTile{shared.v[stage]}.load<V_VECTORS, THREADS>(
+                [&](int i) { return v + (row(i) * s.v_row_stride + channel * s.v_stride); }, s.v_stride, walk.count(),
+                s.channels - channel);
         }
         copy_commit();
     }
@@ -185,7 +193,7 @@ struct Block {
     INLINE void attend_all() {
         k = s.k + s.k_start(batch, head);
         v = s.v + s.v_start(batch, head);
-        Walk walk(s, batch, head, query, s.queries), ahead = walk;
+        Walk walk(s, batch, head, query, end), ahead = walk;
 #pragma unroll(MAPPED ? STAGES : 1)
         for (int stage = 0; stage < STAGES; stage++)
             load_next(stage, ahead, stage == 0);
@@ -219,7 +227,7 @@ struct Block {
     INLINE void store(int half) const {
         store_row<STORE_WIDTH>(
             sums, half, normaliser<Element>(s, place_of(half), softmax.tops[half], warp_sum<4>(softmax.totals[half])),
-            query_of(half) < s.queries, [&](int column, const float(&values)[STORE_WIDTH]) {
+            query_of(half) < end, [&](int column, const float(&values)[STORE_WIDTH]) {
                 if (Step::channels % CHANNELS == 0 || channel + column < s.channels)
                     s.store(batch, head, query_of(half), channel + column, values);
             });
@@ -227,8 +235,10 @@ struct Block {
 };
 
 INLINE void run(const Step &s) {
+    if (PAGED)
+        wait_for_previous();
     Block block(s);
-    const bool has_work = block.batch < s.batches && block.head < s.heads && block.query < s.queries;
+    const bool has_work = block.batch < s.batches && block.head < s.heads && block.query < block.end;
     block.prepare();
 #if MASK == BIAS_BY_KEY && BIAS_EARLY
     if (has_work)

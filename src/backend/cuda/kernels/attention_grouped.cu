@@ -4,8 +4,10 @@
 // memory of its own. Where blocks share a line, the last to finish merges their parts.
 //
 // Defines, besides those of attention_products.cuh and attention_mask.cuh: STAGES of keys in flight; GROUP,
-// the heads that share keys; RUNS, the most that a row of the grid takes; Q_VECTORS, K_VECTORS and V_VECTORS;
-// STORE_WIDTH; RANGES_EARLY if runs, ranges and pages read nothing that a kernel writes.
+// the heads that share keys; RUNS, the most that a row of the grid takes; K_VECTORS and V_VECTORS;
+// STORE_WIDTH; RANGES_EARLY if runs, ranges and pages read nothing that a kernel writes. s.stage_query computes
+// QUERY_WIDTH features into that place of shared memory. With APPENDS, s.append stores as many of a query's own key and
+// value in the cache, at s.own_key.
 #include "attention_products.cuh"
 #include "prefix.cuh"
 
@@ -17,10 +19,41 @@ constexpr int SPLITS = ceil_div(GROUP, HEADS), SLICES = ceil_div<int>(Step::chan
 struct Run {
     index_t first_unit, query, queries;
     KeyRange keys;
+    index_t own_key; // of the first query
 
-    // Queries that see no key still have results.
+    // Queries that see no key still have results. One more unit comes first, and stands for the cost of starting a
+    // line.
     INLINE index_t units_per_line() const {
-        return maximum<index_t>(ceil_div<index_t>(keys.end - keys.first, UNIT), 1);
+        return maximum<index_t>(ceil_div<index_t>(keys.end - keys.first, UNIT), 1) + 1;
+    }
+};
+
+// A place among the units. A whole warp moves it.
+struct Cursor {
+    index_t unit, line_start, line_end;  // in units
+    index_t batch, head, query, channel; // where the line starts
+    int heads, tokens;
+    KeyRange keys;
+    const Run *run;
+
+    INLINE void seek(const Step &s, index_t to);
+
+    INLINE void advance(const Step &s, index_t end) {
+        if (++unit == line_end && unit < end)
+            seek(s, unit);
+    }
+
+    INLINE index_t first_key(int warp) const {
+        return keys.first + (unit - line_start) * UNIT + warp * KEYS;
+    }
+
+    // Rows that the line lacks repeat one that it has.
+    INLINE bool has_row(int row) const {
+        return row % HEADS < heads && row / HEADS < tokens;
+    }
+
+    INLINE Place place(int row) const {
+        return {batch, head + minimum(row % HEADS, heads - 1), query + minimum(row / HEADS, tokens - 1)};
     }
 };
 
@@ -76,7 +109,8 @@ struct Shared {
     unsigned char q[QueryTile::BYTES];
     Run runs[RUNS + 1]; // the last only ends the units
     index_t slots[WARPS];
-    u32 ticket;
+    Cursor shared_lines[2]; // the one that starts before the block's share, and the one that starts in it
+    bool arrived_last[2];
 };
 
 INLINE Shared &shared() {
@@ -94,19 +128,33 @@ INLINE index_t lines_per_token(const Step &s) {
     return s.heads / GROUP * SPLITS * SLICES;
 }
 
-// Without pages each row of the batch is a run.
-INLINE Run read_run(const Step &s, index_t number) {
+INLINE index_t own_key(const Step &s, index_t batch, index_t query) {
+#if APPENDS
+    return s.own_key(batch, query);
+#else
+    return 0;
+#endif
+}
+
+// Without pages each row of the batch is a run. A guess reads no tensor.
+template <bool GUESS> INLINE Run read_run(const Step &s, index_t number) {
 #if PAGED
     if (number >= s.runs)
         return {};
     const index_t query = s.run_start(number), queries = s.run_start(number + 1) - query;
     if (queries <= 0 || queries > s.longest_run)
         return {};
-    return {0, query, queries, {keys_of(s, 0, 0, query).first, keys_of(s, 0, 0, query + queries - 1).end}};
+    return {0,
+            query,
+            queries,
+            {keys_of(s, 0, 0, query).first, keys_of(s, 0, 0, query + queries - 1).end},
+            own_key(s, 0, query)};
 #else
     if (number >= s.batches)
         return {};
-    Run run = {0, 0, s.queries, {s.keys, 0}};
+    if (GUESS)
+        return {0, 0, s.queries, {0, s.keys}};
+    Run run = {0, 0, s.queries, {s.keys, 0}, own_key(s, number, 0)};
 #pragma unroll 1
     for (index_t query = 0; query < (RANGED ? s.queries : 1); query++) {
         const KeyRange own = keys_of(s, number, 0, query);
@@ -117,13 +165,13 @@ INLINE Run read_run(const Step &s, index_t number) {
 }
 
 // Fills the table of runs, and gives the number of units.
-INLINE index_t list_runs(const Step &s) {
+template <bool GUESS> INLINE index_t list_runs(const Step &s) {
     constexpr int EACH = RUNS / THREADS;
     Run runs[EACH];
     index_t units = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        runs[i] = read_run(s, blockIdx.y * RUNS + threadIdx.x * EACH + i);
+        runs[i] = read_run<GUESS>(s, blockIdx.y * RUNS + threadIdx.x * EACH + i);
         runs[i].first_unit = units;
         units += ceil_div<index_t>(runs[i].queries, TOKENS) * lines_per_token(s) * runs[i].units_per_line();
     }
@@ -138,51 +186,25 @@ INLINE index_t list_runs(const Step &s) {
     return prefix.total;
 }
 
-// A place among the units. A whole warp moves it.
-struct Cursor {
-    index_t unit, line_start, line_end;  // in units
-    index_t batch, head, query, channel; // where the line starts
-    int heads, tokens;
-    KeyRange keys;
-
-    INLINE void seek(const Step &s, index_t to) {
-        int number = -1;
+INLINE void Cursor::seek(const Step &s, index_t to) {
+    int number = -1;
 #pragma unroll
-        for (int i = 0; i < RUNS; i += WARP)
-            number += __popc(__ballot_sync(ALL_LANES, shared().runs[i + threadIdx.x % WARP].first_unit <= to));
-        const Run run = shared().runs[number];
-        const index_t line = (to - run.first_unit) / run.units_per_line(), kind = line % lines_per_token(s);
-        const int split = kind / SLICES % SPLITS;
-        unit = to;
-        line_start = run.first_unit + line * run.units_per_line();
-        line_end = line_start + run.units_per_line();
-        batch = PAGED ? 0 : blockIdx.y * RUNS + number;
-        head = kind / SLICES / SPLITS * GROUP + split * HEADS;
-        query = run.query + line / lines_per_token(s) * TOKENS;
-        channel = kind % SLICES * CHANNELS;
-        heads = minimum(HEADS, GROUP - split * HEADS);
-        tokens = minimum<index_t>(TOKENS, run.query + run.queries - query);
-        keys = run.keys;
-    }
-
-    INLINE void advance(const Step &s, index_t end) {
-        if (++unit == line_end && unit < end)
-            seek(s, unit);
-    }
-
-    INLINE index_t first_key(int warp) const {
-        return keys.first + (unit - line_start) * UNIT + warp * KEYS;
-    }
-
-    // Rows that the line lacks repeat one that it has.
-    INLINE bool has_row(int row) const {
-        return row % HEADS < heads && row / HEADS < tokens;
-    }
-
-    INLINE Place place(int row) const {
-        return {batch, head + minimum(row % HEADS, heads - 1), query + minimum(row / HEADS, tokens - 1)};
-    }
-};
+    for (int i = 0; i < RUNS; i += WARP)
+        number += __popc(__ballot_sync(ALL_LANES, shared().runs[i + threadIdx.x % WARP].first_unit <= to));
+    run = shared().runs + number;
+    const index_t line = (to - run->first_unit) / run->units_per_line(), kind = line % lines_per_token(s);
+    const int split = kind / SLICES % SPLITS;
+    line_start = run->first_unit + line * run->units_per_line() + 1;
+    line_end = line_start + run->units_per_line() - 1;
+    unit = maximum(to, line_start);
+    batch = PAGED ? 0 : blockIdx.y * RUNS + number;
+    head = kind / SLICES / SPLITS * GROUP + split * HEADS;
+    query = run->query + line / lines_per_token(s) * TOKENS;
+    channel = kind % SLICES * CHANNELS;
+    heads = minimum(HEADS, GROUP - split * HEADS);
+    tokens = minimum<index_t>(TOKENS, run->query + run->queries - query);
+    keys = run->keys;
+}
 
 // ---- One block's share ----
 
@@ -196,8 +218,27 @@ struct Block {
 
     INLINE Block(const Step &s) : s(s) {}
 
+#if APPENDS
+    // A warp appends the new keys among those that it is about to load, so it waits for no other. Where lines share a
+    // run, each stores the same numbers. The first and the last tile also take those that no query sees.
+    INLINE void append(const Cursor &at, index_t first) const {
+        constexpr int VECTORS = Step::features / QUERY_WIDTH;
+        const Run &run = *at.run;
+        const index_t from = first == at.keys.first ? 0 : maximum<index_t>(first - run.own_key, 0);
+        const index_t to = first + KEYS >= at.keys.end ? run.queries : minimum(first + KEYS - run.own_key, run.queries);
+#pragma unroll 1
+        for (index_t i = from * VECTORS + lane; i < to * VECTORS; i += WARP)
+            s.append(at.batch, at.head / GROUP, run.query + i / VECTORS, i % VECTORS * QUERY_WIDTH);
+        __syncwarp();
+    }
+#endif
+
     INLINE void load_keys(const Cursor &at, int stage) const {
         const index_t first = at.first_key(warp), count = at.keys.end - first;
+#if APPENDS
+        if (at.unit < end && (count > 0 || first == at.keys.first))
+            append(at, first);
+#endif
         if (at.unit < end && count > 0) {
             const Element *k = s.k + s.k_start(at.batch, at.head);
             const Element *v = s.v + (s.v_start(at.batch, at.head) + at.channel * s.v_stride);
@@ -213,15 +254,16 @@ struct Block {
 
     // The queries do not take the asynchronous way, where they would queue behind the next keys.
     INLINE void start_line(const Cursor &at) {
-        constexpr int WIDTH = Q_VECTORS ? PER_CHUNK : 1;
-#pragma unroll(Q_VECTORS ? 2 : 1)
-        for (int i = threadIdx.x * WIDTH; i < ROWS * FEATURES; i += THREADS * WIDTH) {
+#pragma unroll 1
+        for (int i = threadIdx.x * QUERY_WIDTH; i < ROWS * FEATURES; i += THREADS * QUERY_WIDTH) {
             const int row = i / FEATURES, column = i % FEATURES;
             const Place place = at.place(row);
-            const index_t offset =
-                s.q_start(place.batch, place.head) + place.query * s.q_row_stride + column * s.q_stride;
-            store_vector((Element *)QueryTile{shared().q}.chunk(row, column / PER_CHUNK) + column % PER_CHUNK,
-                         column < s.features ? load_vector<WIDTH>(s.q + offset) : Vector<Element, WIDTH>{});
+            Element *to = (Element *)QueryTile{shared().q}.chunk(row, column / PER_CHUNK) + column % PER_CHUNK;
+            if (column < s.features && at.has_row(row))
+                s.stage_query(place.batch, place.head, place.query, column,
+                              (to - (Element *)shared_memory()) / QUERY_WIDTH);
+            else
+                store_vector(to, Vector<Element, QUERY_WIDTH>{});
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -273,11 +315,10 @@ struct Block {
         const float factor = normaliser<Element>(s, place, part.top, part.total);
 #pragma unroll
         for (int i = 0; i < STORE_WIDTH; i++)
-            part.sums[i] *= factor;
+            part.sums[i] = normalised(part.sums[i], factor);
         s.store(place.batch, place.head, place.query, at.channel + column, part.sums);
     }
 
-    // A block shares at most two lines: one that starts before it, and one that starts in it.
     static INLINE Summary &summary_of(const Step &s, index_t block, bool starts_line) {
         return ((Summary *)s.summaries)[2 * (blockIdx.y * gridDim.x + block) + starts_line];
     }
@@ -297,9 +338,13 @@ struct Block {
             else
                 summary_of(s, blockIdx.x, blockIdx.x == first).put(row, column, part);
         });
+        if (first < last && threadIdx.x == 0)
+            shared().shared_lines[blockIdx.x == first] = at;
         __syncthreads();
-        if (first == last || !arrives_last(first, last))
-            return;
+    }
+
+    INLINE void merge_line(const Cursor &at) const {
+        const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
         each_piece(at, [&](int row, int column) {
             constexpr int AT_ONCE = 10;
             Part all = {-infinity()};
@@ -318,30 +363,69 @@ struct Block {
         });
     }
 
-    // One thread's fences order the accesses of all, since the block meets before the first and after the second.
-    INLINE bool arrives_last(index_t first, index_t last) const {
-        if (threadIdx.x == 0) {
-            __threadfence();
-            shared().ticket = atomicInc(s.arrivals + blockIdx.y * gridDim.x + first, last - first);
-            __threadfence();
+    // The fences would wait for the keys in flight, so both shared lines are left to the end. One thread's fences order
+    // the accesses of all, since the block meets before the first and after the second.
+    INLINE void merge_shared_lines() const {
+        if (warp < 2) {
+            const Cursor &at = shared().shared_lines[warp];
+            const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
+            bool merges = first < last;
+            if (merges && lane == 0) {
+                __threadfence();
+                merges = atomicInc(s.arrivals + blockIdx.y * gridDim.x + first, last - first) == last - first;
+                __threadfence();
+            }
+            if (lane == 0)
+                shared().arrived_last[warp] = merges;
         }
         __syncthreads();
-        return shared().ticket == last - first;
+#pragma unroll 1
+        for (int i = 0; i < 2; i++)
+            if (shared().arrived_last[i])
+                merge_line(Cursor(shared().shared_lines[i]));
     }
 
-    INLINE void run() {
-        if (!RANGES_EARLY)
-            wait_for_previous();
-        const index_t units = list_runs(s);
+    // Finds the block's share, and its first unit. False if it has none.
+    template <bool GUESS> INLINE bool take_share(Cursor &at) {
+        const index_t units = list_runs<GUESS>(s);
         each = ceil_div<index_t>(units, gridDim.x);
         begin = blockIdx.x * each;
         end = minimum(units, begin + each);
-        if (begin >= end)
-            return wait_for_previous();
+        if (begin < end)
+            at.seek(s, begin);
+        return begin < end && at.unit < end;
+    }
+
+    // The cache may not be read while the kernel before still appends to it, but it may come into the L2 cache.
+    INLINE void prefetch(Cursor at) const {
+        constexpr int LINE = 128 / sizeof(Element);
+#pragma unroll 1
+        for (int i = 0; i < STAGES && at.unit < end; i++, at.advance(s, end)) {
+            const index_t key = at.first_key(warp) + lane % KEYS;
+            if (key >= at.keys.end)
+                continue;
+            const i64 row = cache_row(s, at.query, key);
+            for (int column = lane / KEYS * LINE; column < s.features; column += WARP / KEYS * LINE)
+                prefetch_l2(s.k + (s.k_start(at.batch, at.head) + row * s.k_row_stride + column));
+            for (int column = lane / KEYS * LINE; column < s.channels; column += WARP / KEYS * LINE)
+                prefetch_l2(s.v + (s.v_start(at.batch, at.head) + row * s.v_row_stride + column));
+        }
+    }
+
+    INLINE void run() {
+        constexpr bool PREFETCHES = K_VECTORS && V_VECTORS;
         Cursor at;
-        at.seek(s, begin);
-        Cursor ahead = at;
+        bool has_work = false;
+        if (RANGES_EARLY || (PREFETCHES && !PAGED && !WINDOWED))
+            has_work = take_share<!RANGES_EARLY>(at);
+        if (PREFETCHES && has_work)
+            prefetch(at);
         wait_for_previous();
+        if (!(RANGES_EARLY ? has_work : take_share<false>(at)))
+            return;
+        if (threadIdx.x < 2)
+            shared().shared_lines[threadIdx.x] = {};
+        Cursor ahead = at;
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance(s, end))
             load_keys(ahead, stage);
@@ -359,6 +443,7 @@ struct Block {
                 finish_line(at, shared().stages[stage]);
             __syncwarp();
         }
+        merge_shared_lines();
     }
 };
 

@@ -1,15 +1,20 @@
 // Flash attention on sm_90a. A block stays on its multiprocessor and takes tiles of QUERIES queries until none is left.
 // One warp decides which tiles of keys they need, and has the copy engine bring them. CONSUMERS warpgroups have 64
-// queries each. A consumer weighs the scores of one tile while the tensor cores add the values of the tile before, and
-// the consumers take turns to start their products. The stream of tiles runs on from one tile of queries to the next.
+// queries each, and take turns at the tensor cores: one adds a tile's values and makes the next tile's scores while the
+// others weigh theirs. The stream of tiles runs on from one tile of queries to the next.
 //
-// Defines, besides those of attention_mask.cuh: Element; CONSUMERS; KEYS; FEATURES and CHANNELS, a tile's widths,
-// padded with zeros; STAGES of keys and of values, and QUERY_STAGES; PRODUCER_REGISTERS and CONSUMER_REGISTERS; TURNS;
-// UNEVEN if tiles of queries differ in their work; SCORE_WIDTH and STORE_WIDTH, for s.score and s.store;
-// BOX, the keys of one copy; with pages, RUNS, the most that there may be, and RANGES_EARLY if they are settled.
+// Defines, besides those of attention_mask.cuh: Element; CONSUMERS; QUERIES and KEYS, a tile's rows; FEATURES and
+// CHANNELS, its widths, padded with zeros; BOX, the keys of one copy; STAGES of keys and of values, and QUERY_STAGES;
+// PRODUCER_REGISTERS and CONSUMER_REGISTERS; UNEVEN if tiles of queries differ in their work; MAPPED_RESULTS if
+// the copy engine stores rows of s.y, or else s.store takes STORE_WIDTH channels. RANGES_EARLY if no kernel writes the
+// runs of a step with pages.
+//
+// A score of pairs may have its loads made for it: PAIR_TERM if the copy engine brings a tile of s.pairs with the keys,
+// and KEY_TERM if the producer computes s.key_term for each key. s.score then takes those after the product.
 #define USES_WGMMA(N) (N == KEYS || N == CHANNELS)
+#include "attention_queries.cuh"
 #include "attention_softmax.cuh"
-#include "prefix.cuh"
+#include "pipeline.cuh"
 #include "rows_map.cuh"
 
 constexpr int GROUP = 4 * WARP;
@@ -29,6 +34,8 @@ struct alignas(16) Note {
     int key, flags;
 #if MASK == BIAS_BY_KEY
     KeyBiases<KEYS> biases;
+#elif KEY_TERM
+    float2 terms[KEYS / 2];
 #endif
 };
 
@@ -36,79 +43,35 @@ struct alignas(16) Note {
 constexpr int NOTES = 8;
 static_assert(STAGES + 3 <= NOTES, "a note would be overwritten");
 
-template <int COUNT, int BYTES> struct Buffers { alignas(1024) unsigned char data[COUNT][BYTES]; };
+// ---- Shared memory: the three rings, their barriers, and the rest ----
 
-template <int COUNT> struct Barriers { u64 full[COUNT], empty[COUNT]; };
+constexpr int Q_BYTES = FEATURE_PANELS * QUERY_PANEL, V_BYTES = CHANNEL_PANELS * KEY_PANEL;
+// A stage of keys ends with their pairs.
+constexpr int PAIRS = FEATURE_PANELS * KEY_PANEL, PAIR_BYTES = PAIR_TERM * KEYS / 64 * QUERY_PANEL,
+              K_BYTES = PAIRS + PAIR_BYTES;
+constexpr int K_DATA = QUERY_STAGES * Q_BYTES, V_DATA = K_DATA + STAGES * K_BYTES;
+constexpr int Q_BARRIERS = V_DATA + STAGES * V_BYTES, K_BARRIERS = Q_BARRIERS + QUERY_STAGES * STAGE_BARRIER_BYTES;
+constexpr int V_BARRIERS = K_BARRIERS + STAGES * STAGE_BARRIER_BYTES, REST = V_BARRIERS + STAGES * STAGE_BARRIER_BYTES;
+
+typedef RingStage<QUERY_STAGES, Q_BYTES, 0, Q_BARRIERS> QueryStage;
+typedef RingStage<STAGES, K_BYTES, K_DATA, K_BARRIERS> KeyStage;
+typedef RingStage<STAGES, V_BYTES, V_DATA, V_BARRIERS> ValueStage;
 
 struct Shared {
-    Buffers<QUERY_STAGES, FEATURE_PANELS * QUERY_PANEL> q;
-    Buffers<STAGES, FEATURE_PANELS * KEY_PANEL> k;
-    Buffers<STAGES, CHANNEL_PANELS * KEY_PANEL> v;
-    Barriers<QUERY_STAGES> q_barriers;
-    Barriers<STAGES> k_barriers, v_barriers;
     u64 turns[CONSUMERS];
     Note notes[NOTES];
-#if PAGED
-    int run_ends[RUNS]; // in tiles of queries
-#endif
 };
 
 INLINE Shared &shared() {
-    return *(Shared *)shared_memory();
+    return *(Shared *)(shared_memory() + REST);
 }
 
-// A position in a ring of buffers that the producer fills and the consumers release.
-template <int COUNT, int BYTES> struct Stream {
-    const u32 buffers, barriers;
-    u32 index = 0, lap = 0;
-
-    INLINE Stream(Buffers<COUNT, BYTES> &buffers, Barriers<COUNT> &barriers)
-        : buffers(shared_address(&buffers)), barriers(shared_address(&barriers)) {}
-
-    INLINE u32 data() const {
-        return buffers + index * BYTES;
-    }
-    INLINE u32 full() const {
-        return barriers + 8 * index;
-    }
-    INLINE u32 empty() const {
-        return full() + 8 * COUNT;
-    }
-    INLINE void advance() {
-        lap ^= index == COUNT - 1;
-        index = index == COUNT - 1 ? 0 : index + 1;
-    }
-
-    INLINE void set_up() {
-        for (int i = 0; i < COUNT; i++, advance()) {
-            barrier_init(full(), 1);
-            barrier_init(empty(), 4 * CONSUMERS);
-        }
-    }
-    // The producer's warp waits for room, and one lane calls `load(to, barrier)`.
-    template <typename Load> INLINE void fill(Load load) {
-        barrier_wait(empty(), lap ^ 1);
-        if (elect_one()) {
-            barrier_arrive_expecting(full(), BYTES);
-            load(data(), full());
-        }
-        advance();
-    }
-    INLINE void wait() const {
-        barrier_wait(full(), lap);
-    }
-    INLINE void release() {
-        if (threadIdx.x % WARP == 0)
-            barrier_arrive(empty());
-        advance();
-    }
-};
-
+// Where the producer or a consumer has come to.
 struct Streams {
-    Stream<QUERY_STAGES, FEATURE_PANELS * QUERY_PANEL> q{shared().q, shared().q_barriers};
-    Stream<STAGES, FEATURE_PANELS * KEY_PANEL> k{shared().k, shared().k_barriers};
-    Stream<STAGES, CHANNEL_PANELS * KEY_PANEL> v{shared().v, shared().v_barriers};
-    u32 tiles = 0; // so far
+    QueryStage q = {};
+    KeyStage k = {};
+    ValueStage v = {};
+    u32 tiles = 0;
 
     INLINE Note &note(int back = 0) const {
         return shared().notes[(tiles - back) % NOTES];
@@ -119,58 +82,21 @@ struct Streams {
 
 // Heads go in sections whose keys and values stay in the L2 cache. Within one the last queries go first, since under a
 // causal mask they have the most keys. The last batch goes first too: the kernel before wrote it last.
-// With pages, runs of up to s.longest_short_run queries are left to attention_grouped.cu. A whole warp schedules.
+// A whole warp schedules.
 struct Schedule {
     u32 lines, query_tiles, count;
 
     INLINE Schedule(const Step &s)
         : lines(s.batches * s.heads * SLICES), query_tiles(count_query_tiles(s)), count(lines * query_tiles) {}
 
-#if PAGED
-    static INLINE u32 count_query_tiles(const Step &s) {
-        const int lane = threadIdx.x % WARP;
-        int ends[RUNS / WARP], tiles = 0;
-#pragma unroll
-        for (int i = 0; i < RUNS / WARP; i++) {
-            const int run = lane * (RUNS / WARP) + i;
-            const int queries = run < s.runs ? s.run_start(run + 1) - s.run_start(run) : 0;
-            ends[i] = tiles += queries > s.longest_short_run ? ceil_div(queries, QUERIES) : 0;
-        }
-        const int through = warp_prefix<Add>(tiles);
-#pragma unroll
-        for (int i = 0; i < RUNS / WARP; i++)
-            shared().run_ends[lane * (RUNS / WARP) + i] = through - tiles + ends[i];
-        __syncwarp();
-        return __shfl_sync(ALL_LANES, through, WARP - 1);
-    }
-
-    static INLINE void find_queries(const Step &s, int tile, Task &task) {
-        int run = 0;
-#pragma unroll
-        for (int i = 0; i < RUNS; i += WARP)
-            run += __popc(__ballot_sync(ALL_LANES, shared().run_ends[i + threadIdx.x % WARP] <= tile));
-        task.query = s.run_start(run) + (tile - (run ? shared().run_ends[run - 1] : 0)) * QUERIES;
-        task.end = s.run_start(run + 1);
-    }
-#else
-    static INLINE u32 count_query_tiles(const Step &s) {
-        return ceil_div<u32>(s.queries, QUERIES);
-    }
-
-    static INLINE void find_queries(const Step &s, int tile, Task &task) {
-        task.query = tile * QUERIES;
-        task.end = s.queries;
-    }
-#endif
-
     INLINE Task task(const Step &s, u32 number) const {
         const u32 section = UNEVEN ? s.section : 1, back = count - 1 - number;
         const u32 first = back / (section * query_tiles) * section, place = back - first * query_tiles;
         const u32 width = UNEVEN ? minimum(section, lines - first) : 1, line = first + place % width;
         const u32 heads = maximum<index_t>(s.heads, 1);
-        Task task = {(int)(line / SLICES / heads), (int)(line / SLICES % heads), 0, 0, (int)(line % SLICES * CHANNELS)};
-        find_queries(s, place / width, task);
-        return task;
+        const QueryTileRange queries = find_query_tile(s, place / width);
+        return {(int)(line / SLICES / heads), (int)(line / SLICES % heads), queries.first, queries.end,
+                (int)(line % SLICES * CHANNELS)};
     }
 
     // Each task draws one ticket, so the counter comes back to 0. The answer is lane 0's.
@@ -185,17 +111,63 @@ struct Schedule {
 
 struct Producer : Streams {
     // Cells and pages need aligned tiles, and so does a score that takes keys in pairs.
-    typedef KeyWalk<QUERIES, KEYS, PAGED ? BOX : SURVEYED ? (KEYS < CELL ? KEYS : CELL) : SCORE_WIDTH> Walk;
+    typedef KeyWalk<QUERIES, KEYS,
+                    PAGED       ? BOX
+                    : SURVEYED  ? (KEYS < CELL ? KEYS : CELL)
+                    : PAIR_TERM ? 8
+                                : SCORE_WIDTH>
+        Walk;
     const Step &s;
 
     INLINE Producer(const Step &s) : s(s) {}
 
+    // Waits for room, and has one lane call `load(to, barrier)`.
+    template <typename Stage, typename Load> static INLINE void fill(Stage &stage, int bytes, Load load) {
+        stage.wait_until_empty();
+        if (elect_one()) {
+            stage.expect(bytes);
+            load(stage.address(), stage.full());
+        }
+        stage.advance();
+    }
+
+    INLINE RowsMap<QUERIES, FEATURE_PANELS> query_map() const {
+        return {s.q_map, s.origin, s.q_row_stride};
+    }
+    INLINE RowsMap<BOX, FEATURE_PANELS> key_map() const {
+        return {s.k_map, s.origin, s.k_row_stride};
+    }
+    INLINE RowsMap<BOX, CHANNEL_PANELS> value_map() const {
+        return {s.v_map, s.origin, s.v_row_stride};
+    }
+
+    INLINE const Element *first_query(const Task &task) const {
+        return s.q + (s.q_start(task.batch, task.head) + task.query * s.q_row_stride);
+    }
+
     INLINE void load_queries(const Task &task) {
-        const Element *first = s.q + (s.q_start(task.batch, task.head) + task.query * s.q_row_stride);
-        q.fill([&](u32 to, u32 barrier) {
-            RowsMap<QUERIES, FEATURE_PANELS>{s.q_map, s.origin, s.q_row_stride}.load(to, QUERY_PANEL, barrier, first,
-                                                                                     task.end - task.query);
+        fill(q, Q_BYTES, [&](u32 to, u32 barrier) {
+            query_map().load(to, QUERY_PANEL, barrier, first_query(task), task.end - task.query);
         });
+    }
+
+    // The rings are too short to hide the way from memory, so a task's first tiles come into the L2 cache during the
+    // task before. Those of a head that run side by side share this out; otherwise the first to run does it.
+    INLINE void prefetch(const Task &task) const {
+        constexpr int MOST_TILES = 4;
+        if (!elect_one())
+            return;
+        query_map().prefetch(first_query(task), task.end - task.query);
+        if (PAGED || (UNEVEN && task.query + QUERIES < task.end))
+            return;
+        const index_t spacing = (UNEVEN ? 1 : ceil_div<index_t>(s.queries, QUERIES)) * KEYS;
+        index_t key = UNEVEN ? 0 : task.query / QUERIES * KEYS;
+#pragma unroll 1
+        for (int i = 0; i < MOST_TILES && key < s.keys; i++, key += spacing) {
+            key_map().prefetch(s.k + (s.k_start(task.batch, task.head) + key * s.k_row_stride), s.keys - key);
+            value_map().prefetch(s.v + (s.v_start(task.batch, task.head) + key * s.v_row_stride), s.keys - key,
+                                 task.channel);
+        }
     }
 
     // A tile comes in boxes of BOX keys, none of which crosses a page. Lane i finds the cache's row for box i.
@@ -204,20 +176,32 @@ struct Producer : Streams {
         return own < present.end ? cache_row(s, task.query, own) : 0;
     }
 
-    template <int PANELS, typename Ring>
-    INLINE void load_tile(Ring &ring, RowsMap<BOX, PANELS> map, const Element *start, index_t key,
-                          const KeyRange &present, index_t boxes, int column = 0) const {
+    template <int PANELS, typename Stage>
+    INLINE void load_tile(Stage &stage, RowsMap<BOX, PANELS> map, const Element *start, index_t key,
+                          const KeyRange &present, index_t boxes, int column = 0, int more_bytes = 0) const {
         index_t rows[KEYS / BOX];
 #pragma unroll
         for (int i = 0; i < KEYS / BOX; i++)
             rows[i] = PAGED ? __shfl_sync(ALL_LANES, boxes, i) : key;
-        ring.fill([&](u32 to, u32 barrier) {
+        fill(stage, PANELS * KEY_PANEL + more_bytes, [&](u32 to, u32 barrier) {
 #pragma unroll
             for (int i = 0; i < KEYS / BOX; i++)
                 map.load(to + i * BOX * ROW_BYTES, KEY_PANEL, barrier, start + (i64)rows[i] * map.row_stride,
                          present.end - key - i * BOX, column, PAGED && !i ? present.first - key : 0);
         });
     }
+
+#if KEY_TERM
+    INLINE void note_terms(const Task &task, index_t first) const {
+#pragma unroll
+        for (int i = 0; i < KEYS; i += WARP) {
+            const int own = i + threadIdx.x % WARP;
+            float term[1];
+            s.key_term(task.batch, task.head, minimum<index_t>(first + own, s.keys - 1), term);
+            ((float *)note().terms)[own] = term[0];
+        }
+    }
+#endif
 
     INLINE void announce(const Task &task, index_t key, int flags) {
         if (threadIdx.x % WARP == 0) {
@@ -229,21 +213,31 @@ struct Producer : Streams {
         tiles++;
     }
 
-    // With one stage for queries, the consumers release it only once they see the next task's first tile.
+    // The consumers release a stage of queries only once they see the next task's first keys.
     INLINE void send(const Task &task, index_t key, const KeyRange &present, int flags) {
         const index_t boxes = PAGED ? find_boxes(task, key, present) : 0;
+        const bool has_pairs = PAIR_TERM && flags & Note::BIASED;
+        const KeyStage stage = k;
+#if KEY_TERM
+        if (flags & Note::BIASED)
+            note_terms(task, key);
+#endif
         announce(task, key, flags);
-        load_tile<FEATURE_PANELS>(k, {s.k_map, s.origin, s.k_row_stride}, s.k + s.k_start(task.batch, task.head), key,
-                                  present, boxes);
-        if (QUERY_STAGES == 1 && flags & Note::FIRST)
+        load_tile(k, key_map(), s.k + s.k_start(task.batch, task.head), key, present, boxes, 0, has_pairs * PAIR_BYTES);
+#if PAIR_TERM
+        if (has_pairs && elect_one())
+            RowsMap<QUERIES, KEYS / 64>{s.pairs_map, s.origin, s.pairs_row_stride}.load(
+                stage.address() + PAIRS, QUERY_PANEL, stage.full(),
+                s.pairs + (s.pairs_start(task.batch, task.head) + task.query * s.pairs_row_stride),
+                task.end - task.query, key);
+#endif
+        if (flags & Note::FIRST)
             load_queries(task);
-        load_tile<CHANNEL_PANELS>(v, {s.v_map, s.origin, s.v_row_stride}, s.v + s.v_start(task.batch, task.head), key,
-                                  present, boxes, task.channel);
+        load_tile(v, value_map(), s.v + s.v_start(task.batch, task.head), key, present, boxes, task.channel);
     }
 
-    INLINE void serve(const Task &task) {
-        if (QUERY_STAGES > 1)
-            load_queries(task);
+    // Calls `meanwhile()` once the first tile is on its way.
+    template <typename Meanwhile> INLINE void serve(const Task &task, Meanwhile meanwhile) {
         int first = Note::FIRST;
         float floor = -infinity(); // a bias that every query has seen
         Walk walk(s, task.batch, task.head, task.query, task.end);
@@ -262,27 +256,38 @@ struct Producer : Streams {
             biased = !cell.clear;
 #endif
             send(task, walk.key, walk.reach.any, first | walk.is_cut() * Note::CUT | biased * Note::BIASED);
+            if (first)
+                meanwhile();
             first = 0;
         }
         // Queries that see no key still have results.
-        if (first)
+        if (first) {
             send(task, s.keys, {}, first | Note::CUT);
+            meanwhile();
+        }
     }
 
     INLINE void run() {
         if (PAGED && !RANGES_EARLY)
             wait_for_previous();
         const Schedule schedule(s);
+        u32 number = blockIdx.x;
+        Task next = number < schedule.count ? schedule.task(s, number) : Task{};
+        wait_for_previous();
 #pragma unroll 1
-        for (u32 number = blockIdx.x; number < schedule.count;) {
-            const Task task = schedule.task(s, number);
-            wait_for_previous();
-            const u32 next = schedule.after(s, number);
-            serve(task);
-            number = __shfl_sync(ALL_LANES, next, 0);
+        while (number < schedule.count) {
+            const Task task = next;
+            const u32 ticket = schedule.after(s, number);
+            serve(task, [&] {
+                number = __shfl_sync(ALL_LANES, ticket, 0);
+                if (number >= schedule.count)
+                    return;
+                next = schedule.task(s, number);
+                prefetch(next);
+            });
         }
         announce({}, 0, Note::FIRST | Note::END);
-        barrier_wait(k.empty(), k.lap ^ 1);
+        k.wait_until_empty();
         if (elect_one())
             barrier_arrive(k.full());
     }
@@ -290,11 +295,17 @@ struct Producer : Streams {
 
 // ---- The consumers ----
 
+// Short rings would not yet have the next tiles while the products run.
+constexpr bool LOOKS_EARLY = STAGES > 2 && QUERY_STAGES > 1;
+
 struct Consumer : Streams {
     const Step &s;
     const int number;
+    u32 round = number == 0; // the parity of its next turn
     float scores[KEYS / 2], sums[CHANNELS / 2] = {};
-    u32 weights[KEYS / 16][4] = {}; // of the tile before
+    u32 weights[KEYS / 16][4];
+    QueryStage finished = {}; // the next stage of queries to release
+    int next_flags = 0;
     Softmax softmax = {};
 
     INLINE Consumer(const Step &s, int number) : s(s), number(number) {}
@@ -311,18 +322,19 @@ struct Consumer : Streams {
         return PAGED ? task.end : s.queries;
     }
 
-    INLINE void wait_for_turn() const {
-        if (TURNS)
-            barrier_wait(shared_address(shared().turns + number), tiles % 2 ^ (number == 0));
+    INLINE void wait_for_turn() {
+        if (CONSUMERS > 1)
+            barrier_wait(shared_address(shared().turns + number), round);
+        round ^= 1;
     }
 
     INLINE void pass_turn() const {
-        if (TURNS && threadIdx.x % WARP == 0)
+        if (CONSUMERS > 1 && threadIdx.x % WARP == 0)
             barrier_arrive(shared_address(shared().turns + (number == CONSUMERS - 1 ? 0 : number + 1)));
     }
 
     INLINE void start_scores() {
-        const u64 a = tile_descriptor(q.data() + number * 64 * ROW_BYTES), b = tile_descriptor(k.data());
+        const u64 a = q.descriptor() + number * (64 * ROW_BYTES / 16), b = k.descriptor();
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < FEATURES / 16; step++)
@@ -332,7 +344,7 @@ struct Consumer : Streams {
     }
 
     INLINE void start_sums(bool accumulate) {
-        const u64 b = tile_descriptor(v.data(), KEY_PANEL);
+        const u64 b = tile_descriptor(v.address(), KEY_PANEL);
         wgmma_settle(sums);
         wgmma_fence();
 #pragma unroll
@@ -341,15 +353,55 @@ struct Consumer : Streams {
         wgmma_commit();
     }
 
-    INLINE void weigh(int flags) {
+#if PAIR_TERM || KEY_TERM
+    // Turns products into scores.
+    INLINE void apply_terms(const Note &tile) {
+        const Place rows[2] = {place_of(tile.task, 0), place_of(tile.task, 1)};
+        const index_t first = tile.key;
+        const int lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int step = 0; step < KEYS / 16; step++) {
+            u32 pairs[4] = {};
+            if (PAIR_TERM)
+                load_matrices(pairs, k.address() + PAIRS + step / 4 * QUERY_PANEL +
+                                         swizzled(threadIdx.x / WARP * 16 + lane % 16, step % 4 * 2 + lane / 16));
+#pragma unroll
+            for (int i = 8 * step; i < 8 * step + 8; i++) {
+                const float2 pair = unpack2<Pair>(pairs[i / 2 % 4]);
+#if KEY_TERM
+                const float2 term = tile.terms[column_of(i / 2 * 2) / 2];
+#else
+                const float2 term = {};
+#endif
+                const Place &row = rows[half_of(i)];
+                float product[1] = {scores[i]}, score[1];
+                s.score(row.batch, row.head, row.query, first + column_of(i), product, i % 2 ? pair.y : pair.x,
+                        i % 2 ? term.y : term.x, score);
+                scores[i] = score[0];
+            }
+        }
+    }
+#endif
+
+    // Turns products into scores, but for the factor that it gives.
+    INLINE float finish_scores(int flags) {
         const bool biased = MASK != NO_BIAS && flags & Note::BIASED;
 #if MASK == BIAS_BY_KEY
         if (biased)
             add_biases(scores, note().biases, 0);
+#elif PAIR_TERM || KEY_TERM
+        if (biased)
+            apply_terms(note());
 #elif MASK != NO_BIAS
         if (biased)
             apply_score(scores, s, {place_of(note().task, 0), place_of(note().task, 1)}, note().key);
 #endif
+        if (PAIR_TERM && biased) {
+            __syncwarp();
+            k.release();
+        }
+        if (flags & Note::FIRST)
+            softmax.restart();
         if (flags & Note::CUT) {
             const Task task = note().task;
             cut_scores(scores,
@@ -357,15 +409,41 @@ struct Consumer : Streams {
                         keys_of(s, task.batch, task.head, query_of(task, 1))},
                        note().key);
         }
-        softmax.weigh(scores, biased ? 1 : scale());
+        return biased ? 1 : scale();
     }
 
-    INLINE void store(const Task task, const Softmax &finished) const {
+    INLINE float normaliser_of(const Task &task, int half) const {
+        return normaliser<Element>(s, place_of(task, half), softmax.tops[half], warp_sum<4>(softmax.totals[half]));
+    }
+
+#if MAPPED_RESULTS
+    // Each warp's results take the place of its queries, from where the copy engine takes them.
+    INLINE void store(const Task task) const {
+        const float factors[2] = {normaliser_of(task, 0), normaliser_of(task, 1)};
+        const int lane = threadIdx.x % WARP, row = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP * 16, 0);
+#pragma unroll
+        for (int step = 0; step < CHANNELS / 16; step++) {
+            u32 words[4];
+            pack_weights<Element>(
+                words, [&](int i) { return normalised(sums[i], factors[half_of(i)]); }, step);
+            store_matrices(finished.address() + step / 4 * QUERY_PANEL +
+                               swizzled(row + lane % 16, step % 4 * 2 + lane / 16),
+                           words);
+        }
+        async_proxy_fence();
+        __syncwarp();
+        const index_t query = task.query + row;
+        if (elect_one())
+            RowsMap<16, CHANNEL_PANELS>{s.y_map, s.origin, s.y_row_stride}.store(
+                finished.address() + row * ROW_BYTES, QUERY_PANEL,
+                s.y + (s.y_start(task.batch, task.head) + query * s.y_row_stride), end_of(task) - query, task.channel);
+    }
+#else
+    INLINE void store(const Task task) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const Place row = place_of(task, half);
-            const float factor = normaliser<Element>(s, row, finished.tops[half], warp_sum<4>(finished.totals[half]));
-            store_row<STORE_WIDTH>(sums, half, factor, query_of(task, half) < end_of(task),
+            store_row<STORE_WIDTH>(sums, half, normaliser_of(task, half), query_of(task, half) < end_of(task),
                                    [&](int column, const float(&values)[STORE_WIDTH]) {
                                        const index_t channel = (SLICES > 1 ? task.channel : 0) + column;
                                        if (Step::channels % CHANNELS == 0 || channel < s.channels)
@@ -373,68 +451,145 @@ struct Consumer : Streams {
                                    });
         }
     }
+#endif
 
-    // The compiler keeps wgmma asynchronous only if every trip starts both products. So the first trip adds values that
-    // do not exist, and the last makes such scores. Nothing reads either.
+    INLINE void release_queries() {
+        if (MAPPED_RESULTS) {
+            tensor_store_wait();
+            __syncwarp();
+        }
+        finished.release();
+        finished.advance();
+    }
+
+    // Waits for a tile's keys, and gives its flags.
+    INLINE int take_keys(const KeyStage &stage, const Note &tile) const {
+        stage.wait_until_full();
+        // The shuffle shows the compiler that the warp takes its branches as one.
+        return __shfl_sync(ALL_LANES, tile.flags, 0);
+    }
+
+    // Waits for what the next products need, but for new queries: this tile's values, and the next one's keys.
+    INLINE void look_ahead() {
+        KeyStage next = k;
+        next.advance();
+        next_flags = take_keys(next, note(-1));
+        v.wait_until_full();
+    }
+
+    INLINE void take_queries(int flags) {
+        if (!MAPPED_RESULTS)
+            release_queries();
+        q.advance();
+        if (!(flags & Note::END))
+            q.wait_until_full();
+    }
+
+    // Ends the products whose scores are those of a tile with these flags.
+    INLINE void take_scores(int flags) {
+        wgmma_wait<0>();
+        wgmma_settle(scores);
+        if (!PAIR_TERM || !(flags & Note::BIASED))
+            k.release();
+    }
+
+    // Adds the values of the tile that has been weighed, and moves on to the scores of the next, which has these flags.
+    // The compiler keeps wgmma asynchronous only if no product is under a condition. So the end has scores too, which
+    // nothing reads.
+    INLINE void multiply(bool accumulate, int flags) {
+        if (QUERY_STAGES > 1 && flags & Note::FIRST)
+            take_queries(flags);
+        k.advance();
+        tiles++;
+        wait_for_turn();
+        start_sums(accumulate);
+        if (QUERY_STAGES == 1)
+            pass_turn();
+        // With one stage, new queries come only once the other consumers have had their turns.
+        if (QUERY_STAGES == 1 && flags & Note::FIRST)
+            take_queries(flags);
+        start_scores();
+        if (QUERY_STAGES > 1)
+            pass_turn();
+
+        const ValueStage added = v;
+        v.advance();
+        if (LOOKS_EARLY && !(flags & Note::END))
+            look_ahead();
+        wgmma_wait<1>();
+        wgmma_settle(sums);
+        added.release();
+        if (flags & Note::FIRST)
+            store(note(1).task);
+        take_scores(flags);
+    }
+
+    // A warp's own chain of instructions sets the pace, and each barrier or branch on it costs as much as several
+    // weights. So tiles with no flags have a loop to themselves, and with long rings it looks ahead while it waits for
+    // the tensor cores anyway. False if it stops at a tile that is yet to be weighed.
+    INLINE bool run_plain_tiles(bool &accumulate) {
+#pragma unroll 1
+        while (!next_flags) {
+            multiply(accumulate, 0);
+            accumulate = true;
+            if (!softmax.try_to_weigh<Element>(weights, scores, scale()))
+                return false;
+            if (!LOOKS_EARLY)
+                look_ahead();
+        }
+        return true;
+    }
+
     INLINE void run() {
         wait_for_previous();
         let_next_start();
-        bool accumulate = false;
+        int flags = take_keys(k, note());
+        if (flags & Note::END)
+            return;
+        q.wait_until_full();
+        wait_for_turn();
+        start_scores();
+        pass_turn();
+        if (LOOKS_EARLY)
+            look_ahead();
+        take_scores(flags);
 #pragma unroll 1
-        for (;; tiles++) {
-            k.wait();
-            // The shuffle shows the compiler that the warp takes its branches as one.
-            const int flags = __shfl_sync(ALL_LANES, note().flags, 0);
-            const bool first = flags & Note::FIRST, end = flags & Note::END;
-            if (first && tiles)
-                q.release();
-            if (first && !end)
-                q.wait();
-            if (tiles)
-                v.wait();
-
-            wait_for_turn();
-            start_scores();
-            start_sums(accumulate);
-            pass_turn();
-
-            wgmma_wait<1>();
-            wgmma_settle(scores);
-            k.release();
-            const Softmax before = softmax;
-            if (first)
-                softmax.restart();
-            if (!end)
-                weigh(flags);
-
-            wgmma_settle(scores);
-            wgmma_wait<0>();
-            wgmma_settle(sums);
-            if (tiles)
-                v.release();
-#pragma unroll
-            for (int step = 0; step < KEYS / 16; step++)
-                pack_weights<Element>(
-                    weights[step], [&](int i) { return scores[i]; }, step);
-            if (!first)
-                softmax.rescale(sums);
-            else if (tiles)
-                store(note(1).task, before);
-            if (end)
-                return;
-            accumulate = !first;
+        while (!(flags & Note::END)) {
+            bool accumulate = !(flags & Note::FIRST);
+            softmax.weigh<Element>(weights, scores, finish_scores(flags), [&] {
+                if (accumulate)
+                    softmax.rescale(sums);
+            });
+            if (!LOOKS_EARLY)
+                look_ahead();
+            if (MAPPED_RESULTS && !accumulate && tiles)
+                release_queries();
+            flags = 0;
+            if (MASK != ANY_SCORE && softmax.steady && !run_plain_tiles(accumulate))
+                continue;
+            flags = next_flags;
+            multiply(accumulate, flags);
         }
+        if (MAPPED_RESULTS)
+            tensor_store_wait();
     }
 };
+
+template <typename Stage> INLINE void set_up_ring(int count) {
+    for (Stage stage = {}; stage.index < count; stage.index++)
+        stage.set_up(1, 4 * CONSUMERS);
+}
 
 INLINE void set_up(const Step &s) {
     prefetch_tensor_map(s.q_map);
     prefetch_tensor_map(s.k_map);
     prefetch_tensor_map(s.v_map);
-    Streams streams;
-    streams.q.set_up();
-    streams.k.set_up();
-    streams.v.set_up();
+#if MAPPED_RESULTS
+    prefetch_tensor_map(s.y_map);
+#endif
+    set_up_ring<QueryStage>(QUERY_STAGES);
+    set_up_ring<KeyStage>(STAGES);
+    set_up_ring<ValueStage>(STAGES);
     for (int i = 0; i < CONSUMERS; i++)
         barrier_init(shared_address(shared().turns + i), 4);
     barrier_init_fence();

@@ -93,13 +93,18 @@ struct alignas(8) Cell {
     u32 clear;     // each score is scale * product
 };
 
+// Of the cells of CELL queries.
+struct alignas(8) Strip {
+    float floor; // the least of its queries' greatest biases
+    u32 flat;    // one modest number is added to all of its scores, which changes no weight
+};
+
 // The greatest squared lengths among a share of one head's queries and keys.
 struct alignas(8) Lengths {
     float query, key;
 };
 
 #if SURVEYED
-// A strip is the cells of CELL queries. Its floor is the least of its queries' greatest biases.
 INLINE index_t strips_per_batch(const Step &s) {
     return SURVEY_BY_QUERY ? ceil_div<index_t>(s.queries, CELL) : 1;
 }
@@ -221,16 +226,18 @@ template <int ROWS, int COLUMNS, int GRAIN> struct KeyWalk {
     INLINE void read_window() {
         window = key / CELL * CELL;
         const index_t own = key / CELL + threadIdx.x % WARP;
-        bool is_needed = false, is_clear = true;
+        bool is_needed = false, is_clear = true, is_flat = true;
 #pragma unroll
         for (int row = 0; row < (SURVEY_BY_QUERY ? ROWS : 1); row += CELL) {
             const index_t strip = strip_of(s, batch, query + row);
             const Cell cell = own * CELL < reach.any.end ? cells_of(s, strip)[own] : Cell{-infinity(), true};
-            is_needed |= !vanishes(cell.ceiling, s.floors[strip], bound);
+            const Strip whole = ((const Strip *)s.strips)[strip];
+            is_needed |= !vanishes(cell.ceiling, whole.floor, bound);
+            is_flat &= whole.flat;
             is_clear &= cell.clear;
         }
         needed = __ballot_sync(ALL_LANES, is_needed);
-        clear = __ballot_sync(ALL_LANES, is_clear);
+        clear = __ballot_sync(ALL_LANES, is_clear || is_flat);
     }
 
     INLINE void skip_hidden() {

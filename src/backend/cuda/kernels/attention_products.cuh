@@ -1,8 +1,7 @@
 // Attention's tiles in shared memory, and its two products on the tensor cores.
 //
 // Defines: Element; WARPGROUPS if the products use wgmma; MAPPED if the copy engine loads; EXACT if floats must keep
-// more than TF32's bits; QUERIES and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros;
-// OVERLAP if wgmma multiplies the values of 16 keys while the next 16 are weighed.
+// more than TF32's bits; QUERIES and KEYS, a tile's rows; FEATURES and CHANNELS, its widths, padded with zeros.
 #pragma once
 
 #if WARPGROUPS
@@ -99,20 +98,16 @@ template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile
 // sums += weights * v, where `weigh(i)` gives the i-th of a lane's COUNT weights.
 template <int COUNT, typename Weigh>
 INLINE void multiply_values(float (&sums)[CHANNELS / 2], Weigh weigh, ValueTile v) {
-    constexpr int STEPS = COUNT / 8, AT_ONCE = OVERLAP ? 1 : STEPS;
     const u64 b = tile_descriptor(v.address(0, 0), v.PANEL_BYTES);
-    u32 a[STEPS][4];
+    u32 a[COUNT / 8][4];
+#pragma unroll
+    for (int step = 0; step < COUNT / 8; step++)
+        pack_weights<Element>(a[step], weigh, step);
     wgmma_settle(sums);
+    wgmma_fence();
 #pragma unroll
-    for (int first = 0; first < STEPS; first += AT_ONCE) {
-#pragma unroll
-        for (int step = first; step < first + AT_ONCE; step++)
-            pack_weights<Element>(a[step], weigh, step);
-        wgmma_fence();
-#pragma unroll
-        for (int step = first; step < first + AT_ONCE; step++)
-            wgmma<Element, true>(sums, a[step], b + step * ROW_BYTES, true);
-    }
+    for (int step = 0; step < COUNT / 8; step++)
+        wgmma<Element, true>(sums, a[step], b + step * ROW_BYTES, true);
     wgmma_commit();
     wgmma_wait<0>();
     wgmma_settle(sums);

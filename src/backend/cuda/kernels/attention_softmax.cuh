@@ -28,7 +28,7 @@ INLINE void add_biases(float (&scores)[COUNT], const KeyBiases<PLACES> &all, int
         }
     }
 }
-#elif MASK != NO_BIAS
+#elif MASK != NO_BIAS && !PAIR_TERM && !KEY_TERM
 // Turns products into scores. `first` is the tile's first key. s.score takes SCORE_WIDTH
 // keys; those past the last repeat it.
 template <int COUNT>
@@ -63,50 +63,112 @@ template <int COUNT> INLINE void cut_scores(float (&scores)[COUNT], const KeyRan
     }
 }
 
+// The weights of 16 keys, as the first operand of a product.
+template <typename T, typename Weigh> INLINE void pack_weights(u32 (&a)[4], Weigh weight, int step) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        a[i] = pack2<T>(weight(8 * step + 2 * i), weight(8 * step + 2 * i + 1));
+}
+
 struct Softmax {
     // A row's top moves only for a score that would otherwise weigh more than 64, which spares most tiles the
     // rescaling.
     static constexpr float HEADROOM = 4.15f;
     // Up to this top, one multiply-add makes a weight's exponent with no rounding that shows in 16 bits.
     static constexpr float MODEST = 1024;
+    // Weights that sum to less than this fit float16.
+    static constexpr float HEAVY = 16384;
 
     float tops[2];   // near each row's greatest score
     float totals[2]; // of this lane's weights
     float fading[2]; // what the last tile made of earlier weights, if `moved`
     bool moved, modest;
+    bool steady; // all the warp's tops are finite and modest
 
     INLINE void restart() {
         tops[0] = tops[1] = -infinity();
         totals[0] = totals[1] = 0;
         modest = true;
+        steady = false;
     }
 
     // Takes in a tile whose scores are `factor` times these numbers. Gives a function for the weight of the i-th, to be
     // called once for each. A whole warp calls it.
-    template <bool PRECISE = false, int COUNT> INLINE auto weigher(float (&scores)[COUNT], float factor) {
+    template <bool PRECISE, int COUNT> INLINE auto weigher(float (&scores)[COUNT], float factor) {
         raise_tops(scores, factor);
-        float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
-        if (PRECISE || !modest) {
-#pragma unroll
-            for (int i = 0; i < COUNT; i++)
-                scores[i] = unfused_product(scores[i], factor) - shifts[half_of(i)];
-            factor = 1;
-            shifts[0] = shifts[1] = 0;
-        }
-        const float slope = factor * LOG2E, upper = -shifts[0] * LOG2E, lower = -shifts[1] * LOG2E;
-        return [this, &scores, slope, upper, lower](int i) {
-            const float weight = fast_exp2(fmaf(scores[i], slope, half_of(i) ? lower : upper));
+        const Exponent exponent = prepare<PRECISE>(scores, factor);
+        return [this, &scores, exponent](int i) {
+            const float weight = exponent.weigh(scores[i], half_of(i));
             totals[half_of(i)] += weight;
             return weight;
         };
     }
 
-    // The same, with the weights in place of the scores.
-    template <int COUNT> INLINE void weigh(float (&scores)[COUNT], float factor) {
-        const auto weight = weigher(scores, factor);
+    struct Exponent {
+        float slope, offsets[2];
+
+        INLINE float weigh(float score, int half) const {
+            return fast_exp2(fmaf(score, slope, offsets[half]));
+        }
+    };
+
+    INLINE Exponent as_it_stands(float factor) const {
+        return {factor * LOG2E, {-tops[0] * LOG2E, -tops[1] * LOG2E}};
+    }
+
+    // Makes a tile's weights as the first operands of products. False, with nothing added to the totals, if they are
+    // `doubtful` and do not fit.
+    template <typename T, int COUNT>
+    INLINE bool pack(u32 (&weights)[COUNT / 8][4], const float (&scores)[COUNT], Exponent exponent, bool doubtful) {
+        float parts[2];
+        const auto weight = [&](int i) {
+            const float weight = exponent.weigh(scores[i], half_of(i));
+            parts[half_of(i)] = i == 0 || i == 2 ? weight : parts[half_of(i)] + weight;
+            return weight;
+        };
+#pragma unroll
+        for (int step = 0; step < COUNT / 8; step++)
+            pack_weights<T>(weights[step], weight, step);
+        if (__any_sync(ALL_LANES, doubtful && !(parts[0] + parts[1] < HEAVY))) {
+            steady = false;
+            return false;
+        }
+        totals[0] += parts[0];
+        totals[1] += parts[1];
+        return true;
+    }
+
+    // Steady tops nearly always serve as they stand, which saves looking for the greatest score.
+    template <typename T, int COUNT>
+    INLINE bool try_to_weigh(u32 (&weights)[COUNT / 8][4], const float (&scores)[COUNT], float factor) {
+        return pack<T>(weights, scores, as_it_stands(factor), true);
+    }
+
+    // The same, but where they do not serve it raises them and calls `raised()`.
+    template <typename T, int COUNT, typename Raised>
+    INLINE void weigh(u32 (&weights)[COUNT / 8][4], float (&scores)[COUNT], float factor, Raised raised) {
+#pragma unroll 1
+        for (;;) {
+            const bool trying = steady;
+            Exponent exponent = as_it_stands(factor);
+            if (!trying) {
+                raise_tops(scores, factor);
+                raised();
+                exponent = prepare<false>(scores, factor);
+            }
+            if (pack<T>(weights, scores, exponent, trying))
+                return;
+        }
+    }
+
+    template <bool PRECISE, int COUNT> INLINE Exponent prepare(float (&scores)[COUNT], float factor) const {
+        const float shifts[2] = {tops[0] == -infinity() ? 0 : tops[0], tops[1] == -infinity() ? 0 : tops[1]};
+        if (modest && !PRECISE)
+            return {factor * LOG2E, {-shifts[0] * LOG2E, -shifts[1] * LOG2E}};
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
-            scores[i] = weight(i);
+            scores[i] = unfused_product(scores[i], factor) - shifts[half_of(i)];
+        return {LOG2E};
     }
 
     // Brings sums of earlier weights to the tops that the last tile left.
@@ -139,15 +201,9 @@ struct Softmax {
             large |= fabsf(tops[half]) > MODEST && tops[half] != -infinity();
         }
         modest = !__any_sync(ALL_LANES, large);
+        steady = !__any_sync(ALL_LANES, !(fabsf(tops[0]) <= MODEST && fabsf(tops[1]) <= MODEST));
     }
 };
-
-// The weights of 16 keys, as the first operand of a product.
-template <typename T, typename Weigh> INLINE void pack_weights(u32 (&a)[4], Weigh weight, int step) {
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        a[i] = pack2<T>(weight(8 * step + 2 * i), weight(8 * step + 2 * i + 1));
-}
 
 // What turns a row's sums into its results, from the total of all its weights.
 template <typename T> INLINE float normaliser(const Step &s, const Place &row, float top, float total) {
@@ -156,8 +212,13 @@ template <typename T> INLINE float normaliser(const Step &s, const Place &row, f
     s.sink(row.head, sink);
     total += fast_exp(sink[0] - top);
 #endif
-    const bool empty = total == 0 && (ZERO_EMPTY_ROWS || !s.has_keys(row.batch, row.query));
+    const bool empty =
+        total == 0 ? ZERO_EMPTY_ROWS || !s.has_keys(row.batch, row.query) : ZERO_NAN_ROWS && total != total;
     return empty ? 0 : is_half<T> ? fast_reciprocal(total) : 1 / total;
+}
+
+INLINE float normalised(float sum, float normaliser) {
+    return ZERO_NAN_ROWS && normaliser == 0 ? 0 : sum * normaliser;
 }
 
 // Calls `store(column, values)` for each WIDTH columns of one of the lane's rows, times `factor`, if it is `wanted`.
@@ -177,11 +238,11 @@ INLINE void store_row(const float (&sums)[COUNT], int half, float factor, bool w
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
                     const float traded = __shfl_xor_sync(ALL_LANES, t % 2 ? left[i] : right[i], 1);
-                    own[i] = (t % 2 ? traded : left[i]) * factor;
-                    own[i + 2] = (t % 2 ? right[i] : traded) * factor;
+                    own[i] = normalised(t % 2 ? traded : left[i], factor);
+                    own[i + 2] = normalised(t % 2 ? right[i] : traded, factor);
                 }
             } else {
-                own[0] = sums[piece / 2 * 4 + 2 * half + piece % 2] * factor;
+                own[0] = normalised(sums[piece / 2 * 4 + 2 * half + piece % 2], factor);
             }
         }
         if (!wanted)

@@ -8,9 +8,14 @@
 // A warp takes a cell, 4 rows at a time. A lane has 8 keys of one row.
 constexpr int TRIPS = SURVEY_BY_QUERY ? CELL / 4 : 1;
 
-INLINE Cell survey_cell(const Step &s, index_t batch, index_t query, index_t first, float (&greatest)[TRIPS]) {
+// Larger biases than this round the products away.
+constexpr float MODEST_BIAS = 65536;
+
+// It also raises each row's `greatest` bias, and lowers the `least` of all, which is -inf if one replaces its product.
+INLINE Cell survey_cell(const Step &s, index_t batch, index_t query, index_t first, float (&greatest)[TRIPS],
+                        float &least) {
     const int lane = threadIdx.x % WARP;
-    Cell cell = {-infinity(), true};
+    float ceiling = -infinity(), floor = infinity();
 #pragma unroll
     for (int trip = 0; trip < TRIPS; trip++) {
         const index_t row = minimum<index_t>(query + 4 * trip + lane / 8, s.queries - 1);
@@ -27,47 +32,53 @@ INLINE Cell survey_cell(const Step &s, index_t batch, index_t query, index_t fir
             for (int j = 0; j < WIDTH; j++) {
                 const bool seen = !RANGED || range.has(key + j);
                 peak = maximum(peak, seen ? biases[j] : -infinity());
-                cell.clear &= !seen || (biases[j] == 0 && slopes[j] != 0);
+                floor = minimum(floor, !seen ? infinity() : slopes[j] != 0 ? biases[j] : -infinity());
             }
         }
         greatest[trip] = maximum(greatest[trip], peak);
-        cell.ceiling = maximum(cell.ceiling, peak);
+        ceiling = maximum(ceiling, peak);
     }
-    return {warp_max(cell.ceiling), !__any_sync(ALL_LANES, !cell.clear)};
+    least = minimum(least, floor);
+    return {warp_max(ceiling), !__any_sync(ALL_LANES, !(floor >= 0 && ceiling <= 0))};
 }
 
 INLINE void survey_strip(const Step &s, index_t strip) {
     const index_t batch = strip / strips_per_batch(s), query = strip % strips_per_batch(s) * CELL;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    float greatest[TRIPS];
+    float greatest[TRIPS], least = infinity();
 #pragma unroll
     for (int trip = 0; trip < TRIPS; trip++)
         greatest[trip] = -infinity();
 #pragma unroll 1
     for (index_t at = warp; at * CELL < s.keys; at += WARPS) {
-        const Cell cell = survey_cell(s, batch, query, at * CELL, greatest);
+        const Cell cell = survey_cell(s, batch, query, at * CELL, greatest, least);
         if (lane == 0)
             cells_of(s, strip)[at] = cell;
     }
 
-    float(*by_warp)[CELL] = (float(*)[CELL])shared_memory();
+    struct Findings {
+        float greatest[CELL], least;
+    } *by_warp = (Findings *)shared_memory();
 #pragma unroll
     for (int trip = 0; trip < TRIPS; trip++)
-        by_warp[warp][4 * trip + lane / 8] = warp_max<8>(greatest[trip]);
+        by_warp[warp].greatest[4 * trip + lane / 8] = warp_max<8>(greatest[trip]);
+    by_warp[warp].least = warp_reduce<Minimum>(least);
     __syncthreads();
     if (warp)
         return;
-    float floor = infinity();
+    float floor = infinity(), ceiling = -infinity();
     for (int row = lane % (4 * TRIPS); row < 4 * TRIPS; row += WARP) {
         float peak = -infinity();
         for (int i = 0; i < WARPS; i++)
-            peak = maximum(peak, by_warp[i][row]);
+            peak = maximum(peak, by_warp[i].greatest[row]);
         // A query with no key at all has the same result whatever is skipped.
         floor = peak == -infinity() ? floor : minimum(floor, peak);
+        ceiling = maximum(ceiling, peak);
     }
-    floor = warp_reduce<Minimum>(floor);
+    least = warp_reduce<Minimum>(by_warp[lane % WARPS].least);
+    const Strip whole = {warp_reduce<Minimum>(floor), warp_max(ceiling) == least && fabsf(least) <= MODEST_BIAS};
     if (lane == 0)
-        s.floors[strip] = floor;
+        ((Strip *)s.strips)[strip] = whole;
 }
 
 #if MEASURES

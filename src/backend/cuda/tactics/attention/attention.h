@@ -41,9 +41,23 @@ typedef struct pc_flash {
     int score_width; /* how many keys the score takes at once */
 } pc_flash;
 
+/* What a score of pairs loads for each key, where a kernel can have all of that at hand. Either may be NULL. */
+typedef struct pc_score_terms {
+    pc_expr pair; /* an element of `pairs`, whose rows are the queries */
+    pc_expr key;  /* a float or a condition that does not depend on the query */
+    pc_rows pairs;
+} pc_score_terms;
+
+/* terms.c */
+pc_score_terms pc_find_score_terms(const pc_flash *f);
+/* In place of pc_write_score: `score` takes the terms after the product. */
+void pc_write_score_terms(const pc_flash *f, pc_writer *w, const pc_score_terms *terms, int queries);
+
 /* mask.c */
 pc_mask pc_read_mask(const pc_attention *attention);
 bool pc_is_ranged(const pc_flash *f);
+/* The keys that estimates count on. A cache in pages is taken to hold a thousand for each sequence. */
+pc_expr pc_likely_keys(const pc_flash *f);
 /* The share of the pairs of queries and keys that are in range, as far as the host can tell. A PC_F64. */
 pc_expr pc_share_in_range(const pc_flash *f, int tile_queries);
 /* Whether the biases may differ by more than `least` and yet by less than `most`. */
@@ -66,10 +80,16 @@ bool pc_read_flash(pc_offer *offer, pc_flash *f);
 void pc_write_sizes(const pc_flash *f, pc_writer *w);
 /* The pointer, strides and start, under the rows' name. */
 void pc_write_rows(pc_writer *w, const pc_rows *rows);
+/* Reads an offset as rows of `rows->width`. False if the copy engine cannot move them. */
+bool pc_read_mappable_rows(pc_rows *rows, pc_tensor *tensor, pc_expr offset, int row_var, int var);
+/* pc_write_rows, and their map for kernels/rows_map.cuh. It needs the origin that pc_write_maps adds. */
+void pc_write_mapped_rows(const pc_flash *f, pc_writer *w, const pc_rows *rows, int box_rows);
 /* Whether the copy engine can bring all three operands. */
 bool pc_has_mappable_rows(const pc_flash *f);
 /* Their maps for kernels/rows_map.cuh, with boxes of so many rows. */
 void pc_write_maps(const pc_flash *f, pc_writer *w, pc_tactic *tactic, int queries, int keys);
+/* If the step only stores rows of its results, adds them and their map as `y`. */
+bool pc_write_mapped_results(const pc_flash *f, pc_writer *w, int queries);
 /* The sizes, the three operands, `store`, and the definitions of kernels/attention_products.cuh for these tiles. */
 void pc_write_tiles(const pc_flash *f, pc_writer *w, int queries, int keys, int channels);
 /* The width of a tile of values: one that wgmma has. Wider heads are cut into slices. */
@@ -84,7 +104,7 @@ typedef struct pc_survey {
     pc_expr runs; /* a host condition; NULL if there is no survey */
     bool by_batch, by_query, measures;
     pc_expr shares;
-    pc_arg cells, floors, lengths;
+    pc_arg cells, strips, lengths;
     pc_expr microseconds;
 } pc_survey;
 
@@ -101,8 +121,20 @@ pc_expr pc_is_decoding(const pc_flash *f);
 /* Adds its launch for the short runs of a step with pages, and returns the most queries that they have; 0 for none. */
 int pc_launch_short_runs(const pc_flash *f, pc_tactic *tactic);
 
-/* together.c: a tactic for the last of the maps before attention over a cache. */
+/* appends.c: the maps before attention over a cache. This is a tactic for the last of them. */
 void pc_offer_together(pc_offer *offer);
+
+/* Those that kernels/attention_grouped.cu can take in. All zero stands for none. */
+typedef struct pc_appends {
+    int absorbs;
+    pc_stores stores;    /* of each query's own key and value */
+    const pc_step *copy; /* fills the caches first, with a launch that is empty where they stay in place; may be NULL */
+} pc_appends;
+
+pc_appends pc_find_appends(const pc_flash *f);
+void pc_absorb_appends(const pc_flash *f, const pc_appends *appends, pc_tactic *tactic);
+/* Adds `stage_query`, and perhaps `append` and `own_key`. */
+void pc_write_appends(const pc_flash *f, pc_writer *w, const pc_appends *appends);
 
 static inline pc_expr pc_real(pc_expr x, double factor) {
     return pc_mul(pc_cast(PC_F64, x), pc_number(x->pool, PC_F64, factor));

@@ -7,7 +7,7 @@ enum { BARRIER_BYTES = 64, BIAS_WINDOW = 1024 };
 typedef struct tiling {
     bool warpgroups;
     int queries, keys, stages;
-    bool mapped, overlap;
+    bool mapped;
     int channels;
 } tiling;
 
@@ -33,8 +33,8 @@ static pc_expr estimate(const pc_flash *f, tiling t, pc_expr blocks) {
     slowdown *= (f->q.vectors && f->k.vectors && f->v.vectors ? 1 : 3) * (f->mask.kind >= PC_BIAS_BY_PAIR ? 1.5 : 1);
     double per_key = slowdown * (0.002 + 2e-5 * (f->features + t.channels)); /* microseconds for 64 queries */
     pc_expr in_range = pc_share_in_range(f, t.queries + t.keys);
-    pc_expr tiles = pc_ceil_divi(f->step->attention.keys, t.keys);
-    pc_expr keys = pc_min(pc_muli(tiles, t.keys), pc_addi(f->step->attention.keys, t.keys / 2));
+    pc_expr tiles = pc_ceil_divi(pc_likely_keys(f), t.keys);
+    pc_expr keys = pc_min(pc_muli(tiles, t.keys), pc_addi(pc_likely_keys(f), t.keys / 2));
     pc_expr share = pc_ceil_divi(blocks, f->offer->target->multiprocessors);
     pc_expr waves = pc_ceil_divi(share, blocks_per_multiprocessor(f, t));
     pc_expr latency =
@@ -50,23 +50,24 @@ static bool offer_tiling(const pc_flash *f, tiling t, int channels, bool wide) {
     if (shared_bytes(f, t) > f->offer->target->shared_bytes)
         return false;
     const pc_step *step = f->step;
+    const pc_attention *a = &step->attention;
     const pc_expr *dims = step->domain.dims;
-    pc_tactic *tactic = pc_new_tactic(f->offer, "attention.%s.%dx%ds%d%s%s", t.warpgroups ? "wgmma" : "mma", t.queries,
-                                      t.keys, t.stages,
-                                      wide       ? ".wide"
-                                      : t.mapped ? ".mapped"
-                                                 : "",
-                                      t.overlap ? ".overlap" : "");
+    pc_tactic *tactic =
+        pc_new_tactic(f->offer, "attention.%s.%dx%ds%d%s", t.warpgroups ? "wgmma" : "mma", t.queries, t.keys, t.stages,
+                      wide       ? ".wide"
+                      : t.mapped ? ".mapped"
+                                 : "");
     if (!wide)
-        tactic->guard = pc_and(pc_fits_32_bits(f->offer, step), pc_not(pc_is_decoding(f)));
+        tactic->guard = pc_and(pc_flash_fits_32_bits(f), pc_not(pc_is_decoding(f)));
+    int longest_short_run = a->page ? pc_launch_short_runs(f, tactic) : 0;
     pc_survey survey = pc_launch_survey(f, tactic, wide);
     pc_writer *w = pc_writer_create(f->offer, wide);
     pc_write_define(w, "WARPGROUPS", t.warpgroups);
     pc_write_define(w, "MAPPED", t.mapped);
-    pc_write_define(w, "OVERLAP", t.overlap);
     pc_write_define(w, "STAGES", t.stages);
     pc_write_define(w, "BIAS_EARLY",
                     f->mask.kind == PC_BIAS_BY_KEY && pc_is_early(f->offer->plan, pc_add(f->mask.bias, f->mask.slope)));
+    pc_write_dim(w, "longest_short_run", pc_int(w->pool, longest_short_run));
     pc_write_tiles(f, w, t.queries, t.keys, t.channels);
     if (t.mapped)
         pc_write_maps(f, w, tactic, t.queries, t.keys);
@@ -77,7 +78,12 @@ static bool offer_tiling(const pc_flash *f, tiling t, int channels, bool wide) {
     pc_expr blocks =
         pc_mul(pc_mul(dims[PC_VAR_BATCH], dims[PC_VAR_HEAD]),
                pc_mul(pc_ceil_divi(dims[PC_VAR_QUERY], t.queries), pc_ceil_divi(dims[PC_VAR_CHANNEL], t.channels)));
-    launch->grid[0] = pc_capacity(blocks);
+    /* Each long run may end in a tile that is not full. */
+    pc_expr ragged = a->page
+                         ? pc_min(pc_capacity(a->runs), pc_divi(pc_capacity(dims[PC_VAR_QUERY]), longest_short_run + 1))
+                         : pc_int(blocks->pool, 0);
+    pc_expr lines = pc_mul(dims[PC_VAR_HEAD], pc_ceil_divi(dims[PC_VAR_CHANNEL], t.channels));
+    launch->grid[0] = pc_add(pc_capacity(blocks), pc_mul(ragged, pc_capacity(lines)));
     launch->shared_bytes = shared_bytes(f, t);
     tactic->estimate = pc_add(estimate(f, t, blocks), pc_number(blocks->pool, PC_F64, wide ? 0.5 : 0));
     tactic->estimate = pc_add(tactic->estimate, pc_real(pc_is_decoding(f), 1e3));
@@ -87,16 +93,9 @@ static bool offer_tiling(const pc_flash *f, tiling t, int channels, bool wide) {
 }
 
 void pc_offer_attention(pc_offer *offer) {
-    static const tiling hopper[] = {{true, 64, 64, 2, true},
-                                    {true, 64, 64, 3, true},
-                                    {true, 64, 128, 2, true},
-                                    {true, 128, 64, 3, true},
-                                    {true, 64, 64, 2},
-                                    {true, 64, 128, 2},
-                                    {true, 128, 64, 3},
-                                    {true, 64, 64, 2, true, true},
-                                    {true, 64, 128, 2, true, true},
-                                    {true, 128, 64, 3, true, true}};
+    static const tiling hopper[] = {{true, 64, 64, 2, true},  {true, 64, 64, 3, true}, {true, 64, 128, 2, true},
+                                    {true, 128, 64, 3, true}, {true, 64, 64, 2},       {true, 64, 128, 2},
+                                    {true, 128, 64, 3}};
     static const tiling portable[] = {{false, 64, 64, 2}, {false, 128, 64, 3}, {false, 32, 128, 2}, {false, 64, 32, 2}};
     static const tiling general[] = {{false, 64, 32, 2}, {false, 16, 32, 2}};
     pc_flash f;
@@ -104,8 +103,7 @@ void pc_offer_attention(pc_offer *offer) {
         return;
     pc_offer_grouped(&f);
     pc_offer_pipelined(&f);
-    if (offer->step->attention.page)
-        return;
+    bool paged = offer->step->attention.page != NULL;
     /* Long float32 keys leave some cards room for only a narrow slice of the values. */
     tiling least = general[PC_COUNT(general) - 1];
     least.channels = pc_tile_channels(f.v.width);
@@ -113,13 +111,13 @@ void pc_offer_attention(pc_offer *offer) {
         least.channels = pc_tile_channels(least.channels / 2);
     int channels = least.channels;
     bool half = f.element_bytes == 2, light = channels <= 64 && f.mask.kind <= PC_BIAS_BY_KEY;
-    for (int i = 0; i < PC_COUNT(hopper) && half && offer->target->hopper; i++)
+    for (int i = 0; i < PC_COUNT(hopper) && half && offer->target->hopper && !paged; i++)
         if ((light || hopper[i].keys == 64) && (!hopper[i].mapped || pc_has_mappable_rows(&f)))
             offer_tiling(&f, hopper[i], channels, false);
     for (int i = 0; i < PC_COUNT(portable); i++)
         if (portable[i].keys <= (half && light ? 128 : 64))
             offer_tiling(&f, portable[i], channels, false);
-    for (int i = 0; i < PC_COUNT(general); i++)
+    for (int i = 0; i < PC_COUNT(general) && !paged; i++)
         if (offer_tiling(&f, general[i], channels, true))
             return;
 }

@@ -11,6 +11,7 @@ enum { MAX_TOKENS = 128 };
 typedef struct tiling {
     int keys, stages, blocks; /* keys for each warp; blocks for each multiprocessor */
     int channels;
+    pc_appends appends;
 } tiling;
 
 static int runs_per_row(const pc_flash *f) {
@@ -24,7 +25,7 @@ static int summary_bytes(tiling t) {
 static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
     int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
     int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
-    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (5 * (runs_per_row(f) + 1) + WARPS + 1);
+    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (6 * (runs_per_row(f) + 1) + WARPS + 32);
 }
 
 static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
@@ -46,7 +47,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     /* Tiles start at any key. */
     f.score_width = 1;
     pc_expr lines = count_lines(&f, t, pc_capacity(dims[PC_VAR_BATCH]), pc_capacity(dims[PC_VAR_QUERY]));
-    pc_expr units = pc_mul(lines, pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 1));
+    pc_expr units = pc_mul(lines, pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 2));
     pc_expr blocks = pc_min(units, pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
     pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
     if (!wide)
@@ -59,6 +60,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_write_define(w, "RUNS", runs_per_row(&f));
     pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(&f));
     pc_write_score(&f, w);
+    pc_write_appends(&f, w, &t.appends);
     pc_write_arg(w, "index_t", "longest_run", (pc_arg){.kind = PC_ARG_VALUE, .value = longest_run});
     pc_write_arg(w, "void *", "summaries",
                  pc_reserve(tactic, pc_muli(pc_mul(blocks, rows), 2 * (int64_t)summary_bytes(t))));
@@ -76,29 +78,30 @@ static bool choose_tiling(const pc_flash *f, tiling *t) {
                                                                                  : pc_tile_channels(f->v.width);
     t->keys = pc_padded_row(f, f->features) + pc_padded_row(f, t->channels) <= 256 ? 32 : 16;
     for (; t->blocks; t->blocks--)
-        for (t->stages = 4; t->stages >= 2; t->stages--)
+        for (t->stages = 3; t->stages >= 2; t->stages--)
             if (t->blocks * (shared_bytes(f, *t, true) + 1024) <= room + 1024)
                 return true;
     return false;
 }
 
-/* Lines past a sequence's first find its keys in the L2 cache. Pages are taken to hold a thousand keys a sequence. */
 static pc_expr estimate(const pc_flash *f, tiling t) {
-    const pc_attention *a = &f->step->attention;
     const pc_expr *dims = f->step->domain.dims;
-    pc_expr keys = a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
+    pc_expr keys = pc_likely_keys(f);
     pc_expr lines = count_lines(f, t, dims[PC_VAR_BATCH], dims[PC_VAR_QUERY]);
-    double slowdown = (f->k.vectors && f->v.vectors ? 1 : 6) * (t.blocks == 2 ? 1 : 1.05);
+    double slowdown = (f->k.vectors && f->v.vectors ? 1 : 6);
     double row = slowdown * f->element_bytes * (double)(f->k.width + t.channels) / 2.8e6;
     pc_expr time = pc_real(pc_mul(lines, pc_addi(keys, 64)), row);
     return pc_add(time, pc_like(time, 3.5));
 }
 
 static void offer_tiling(const pc_flash *f, tiling t, pc_expr guard, bool wide) {
-    pc_tactic *tactic = pc_new_tactic(f->offer, "decode.grouped.%d%s", t.blocks, wide ? ".wide" : "");
+    pc_tactic *tactic =
+        pc_new_tactic(f->offer, "decode.grouped%s%s", t.appends.absorbs ? ".fused" : "", wide ? ".wide" : "");
     tactic->guard = wide ? guard : pc_and(guard, pc_flash_fits_32_bits(f));
+    if (t.appends.absorbs)
+        pc_absorb_appends(f, &t.appends, tactic);
     launch_tiling(f, tactic, t, pc_capacity(f->step->domain.dims[PC_VAR_QUERY]), wide);
-    tactic->estimate = pc_mul(estimate(f, t), pc_number(guard->pool, PC_F64, wide ? 4 : 1));
+    tactic->estimate = pc_add(estimate(f, t), pc_number(guard->pool, PC_F64, wide ? 1e3 : 0));
 }
 
 static pc_expr has_few_tokens(const pc_flash *f) {
@@ -115,16 +118,15 @@ pc_expr pc_is_decoding(const pc_flash *f) {
 void pc_offer_grouped(const pc_flash *f) {
     const pc_attention *a = &f->step->attention;
     pc_expr always = pc_bool(a->keys->pool, true), few = has_few_tokens(f);
-    if (a->page && !(pc_has_mappable_rows(f) && a->page_size % 16 == 0))
-        few = always;
-    tiling t = {0};
-    for (int blocks = 1; blocks <= 3 && !pc_is_int(few, false); blocks++) {
-        tiling next = {.blocks = blocks};
-        if (choose_tiling(f, &next) && next.blocks == blocks)
-            offer_tiling(f, t = next, few, false);
-    }
-    if (a->page && t.blocks)
+    tiling t = {.blocks = 2};
+    if ((pc_is_int(few, false) && !a->page) || !choose_tiling(f, &t))
+        return;
+    offer_tiling(f, t, few, false);
+    if (a->page)
         offer_tiling(f, t, always, true);
+    t.appends = pc_is_int(pc_is_decoding(f), false) ? t.appends : pc_find_appends(f);
+    if (t.appends.absorbs)
+        offer_tiling(f, t, few, false);
 }
 
 int pc_launch_short_runs(const pc_flash *f, pc_tactic *tactic) {

@@ -73,6 +73,11 @@ bool pc_is_ranged(const pc_flash *f) {
     return !pc_is_int(f->mask.first, 0) || f->mask.end != f->step->attention.keys;
 }
 
+pc_expr pc_likely_keys(const pc_flash *f) {
+    const pc_attention *a = &f->step->attention;
+    return a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
+}
+
 /* It goes by the tile in the middle. */
 pc_expr pc_share_in_range(const pc_flash *f, int tile_queries) {
     pc_expr queries = f->step->domain.dims[PC_VAR_QUERY], keys = f->step->attention.keys, one = pc_int(keys->pool, 1);
@@ -173,6 +178,7 @@ void pc_write_mask(const pc_flash *f, pc_writer *w) {
     write_float(w, "SURE_BOUND_BITS", pc_sure_bound(f));
     pc_write_define(w, "BIAS_REPLACES", mask->slope && !pc_is_const(mask->slope));
     pc_write_define(w, "ZERO_EMPTY_ROWS", f->step->attention.zero_empty_rows);
+    pc_write_define(w, "ZERO_NAN_ROWS", f->step->attention.zero_nan_rows);
     pc_write_define(w, "RANGED", pc_is_ranged(f));
     pc_write_define(w, "WINDOWED", !pc_is_int(mask->first, 0));
     pc_write_define(w, "GUARDED", f->step->attention.first_key != NULL);

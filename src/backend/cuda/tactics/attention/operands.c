@@ -3,17 +3,20 @@
 
 enum { MAX_FEATURES = 1024 };
 
-static bool read_rows(const pc_flash *f, pc_rows *rows, pc_expr load, int row_var, int var) {
+static bool read_rows(pc_rows *rows, pc_tensor *tensor, pc_expr offset, int row_var, int var) {
     pc_expr rest;
-    if (load->op != PC_LOAD || !pc_linear(load->args[1], var, &rows->stride, &rest) ||
-        !pc_linear(rest, row_var, &rows->row_stride, &rows->start) || !pc_is_host(rows->stride) ||
-        !pc_is_host(rows->row_stride))
+    if (!pc_linear(offset, var, &rows->stride, &rest) || !pc_linear(rest, row_var, &rows->row_stride, &rows->start) ||
+        !pc_is_host(rows->stride) || !pc_is_host(rows->row_stride))
         return false;
-    rows->tensor = pc_tensor_of(f->offer->plan, load);
+    rows->tensor = tensor;
     int64_t chunk = 16 / (int64_t)precast_dtype_size(rows->tensor->dtype);
     rows->vectors = pc_is_int(rows->stride, 1) && rows->width % chunk == 0 &&
                     pc_divisor(rows->row_stride) % chunk == 0 && pc_divisor(rows->start) % chunk == 0;
     return true;
+}
+
+static bool read_operand(const pc_flash *f, pc_rows *rows, pc_expr load, int row_var, int var) {
+    return load->op == PC_LOAD && read_rows(rows, pc_tensor_of(f->offer->plan, load), load->args[1], row_var, var);
 }
 
 bool pc_read_flash(pc_offer *offer, pc_flash *f) {
@@ -27,9 +30,9 @@ bool pc_read_flash(pc_offer *offer, pc_flash *f) {
                     .q = {.name = "q", .width = a->features->value.i},
                     .k = {.name = "k", .width = a->features->value.i},
                     .v = {.name = "v", .width = channels->value.i}};
-    if (!read_rows(f, &f->q, a->q, PC_VAR_QUERY, PC_VAR_FEATURE) ||
-        !read_rows(f, &f->k, a->k, PC_VAR_KEY, PC_VAR_FEATURE) ||
-        !read_rows(f, &f->v, a->v, PC_VAR_KEY, PC_VAR_CHANNEL))
+    if (!read_operand(f, &f->q, a->q, PC_VAR_QUERY, PC_VAR_FEATURE) ||
+        !read_operand(f, &f->k, a->k, PC_VAR_KEY, PC_VAR_FEATURE) ||
+        !read_operand(f, &f->v, a->v, PC_VAR_KEY, PC_VAR_CHANNEL))
         return false;
     precast_dtype dtype = f->q.tensor->dtype;
     if ((!pc_is_half(dtype) && dtype != PRECAST_FLOAT32) || f->k.tensor->dtype != dtype || f->v.tensor->dtype != dtype)
@@ -40,7 +43,7 @@ bool pc_read_flash(pc_offer *offer, pc_flash *f) {
     f->mask = pc_read_mask(a);
     /* The tiles of a cache start with its range, so its keys come in no aligned pairs. */
     f->score_width = a->first_key || a->page ? 1 : pc_width_dividing(2, a->keys);
-    if (a->first_key && f->mask.kind == PC_BIAS_BY_KEY)
+    if ((a->first_key || a->page) && f->mask.kind == PC_BIAS_BY_KEY)
         f->mask.kind = PC_BIAS_BY_PAIR;
     return true;
 }
@@ -137,4 +140,25 @@ void pc_write_maps(const pc_flash *f, pc_writer *w, pc_tactic *tactic, int queri
     write_map(f, w, &f->q, queries);
     write_map(f, w, &f->k, keys);
     write_map(f, w, &f->v, keys);
+}
+
+bool pc_read_mappable_rows(pc_rows *rows, pc_tensor *tensor, pc_expr offset, int row_var, int var) {
+    return pc_is_half(tensor->dtype) && read_rows(rows, tensor, offset, row_var, var) && is_mappable(rows);
+}
+
+void pc_write_mapped_rows(const pc_flash *f, pc_writer *w, const pc_rows *rows, int box_rows) {
+    pc_write_rows(w, rows);
+    write_map(f, w, rows, box_rows);
+}
+
+/* The results lie between the values, so those of narrowed operands cannot overflow. */
+bool pc_write_mapped_results(const pc_flash *f, pc_writer *w, int queries) {
+    const pc_store *store = f->step->stores.items;
+    pc_rows y = {.name = "y", .width = f->v.width};
+    if (f->step->stores.count != 1 || store->value->op != PC_ACC || !pc_is_int(store->guard, true) ||
+        store->tensor->dtype != f->v.tensor->dtype || store->offset->flags & PC_HAS_ACC ||
+        !pc_read_mappable_rows(&y, store->tensor, store->offset, PC_VAR_QUERY, PC_VAR_CHANNEL))
+        return false;
+    pc_write_mapped_rows(f, w, &y, queries);
+    return true;
 }

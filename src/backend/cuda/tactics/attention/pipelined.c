@@ -2,21 +2,21 @@
 #include "backend/cuda/tactics/attention/attention.h"
 
 /* As in the kernel. */
-enum { GROUP = 128, NOTES = 8, NOTE_BYTES = 32, RUNS = 256, BARRIER_BYTES = 256, CELL = 64, MAX_STAGES = 4 };
+enum { GROUP = 128, NOTES = 8, NOTE_BYTES = 32, BARRIER_BYTES = 256, CELL = 64, MAX_STAGES = 4 };
 /* The keys and values of a section of the heads should stay in the L2 cache. */
 enum { SECTION_BYTES = 16 << 20 };
 
 typedef struct tiling {
     int consumers, keys;
-    bool turns;
     int channels, stages, query_stages;
+    pc_score_terms terms;
 } tiling;
 
 static int shared_bytes(const pc_flash *f, tiling t) {
-    int biases = f->mask.kind == PC_BIAS_BY_KEY ? 4 * t.keys * (pc_is_const(f->mask.slope) ? 1 : 2) : 0;
-    return t.query_stages * 64 * t.consumers * pc_padded_row(f, f->features) +
-           t.stages * t.keys * (pc_padded_row(f, f->features) + pc_padded_row(f, t.channels)) + BARRIER_BYTES +
-           NOTES * (NOTE_BYTES + (biases ? biases + 16 : 0)) + (f->step->attention.page ? 4 * RUNS : 0);
+    int by_key = f->mask.kind == PC_BIAS_BY_KEY ? (pc_is_const(f->mask.slope) ? 1 : 2) : t.terms.key != NULL;
+    int pairs = t.terms.pair ? 64 * t.consumers * 2 : 0, row = pc_padded_row(f, f->features);
+    return t.query_stages * 64 * t.consumers * row + t.stages * t.keys * (row + pc_padded_row(f, t.channels) + pairs) +
+           BARRIER_BYTES + NOTES * (NOTE_BYTES + (by_key ? 4 * t.keys * by_key + 16 : 0));
 }
 
 /* The most keys that one copy brings. It stays in a page. */
@@ -70,8 +70,7 @@ static pc_expr estimate(const pc_flash *f, tiling t, pc_expr tasks) {
     double exposed = t.consumers == 1 ? 0.9 : t.consumers == 2 ? 0.45 : 0.35;
     double per_tile = (PC_MAX(products, weighing) + exposed * PC_MIN(products, weighing)) * t.consumers * t.keys / 64;
     const pc_attention *a = &f->step->attention;
-    /* As in grouped.c. */
-    pc_expr keys = a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
+    pc_expr keys = pc_likely_keys(f);
     pc_expr tiles =
         pc_mul(pc_real(pc_ceil_divi(keys, t.keys), per_tile + 0.04), pc_share_in_range(f, 64 * t.consumers + t.keys));
     pc_expr waves = pc_real(pc_ceil_divi(tasks, f->offer->target->multiprocessors), 1);
@@ -80,29 +79,33 @@ static pc_expr estimate(const pc_flash *f, tiling t, pc_expr tasks) {
 
 static void offer_tiling(const pc_flash *f, tiling t) {
     const pc_expr *dims = f->step->domain.dims;
-    pc_tactic *tactic =
-        pc_new_tactic(f->offer, "attention.pipelined.%dx%d%s", 64 * t.consumers, t.keys, t.turns ? ".turns" : "");
+    pc_tactic *tactic = pc_new_tactic(f->offer, "attention.pipelined.%dx%d", 64 * t.consumers, t.keys);
     const pc_attention *a = &f->step->attention;
     tactic->guard = pc_and(pc_flash_fits_32_bits(f), pc_not(pc_is_decoding(f)));
     int longest_short_run = a->page ? pc_launch_short_runs(f, tactic) : 0;
-    if (a->page)
-        tactic->guard = pc_and(tactic->guard, pc_le(pc_capacity(a->runs), pc_int(a->runs->pool, RUNS)));
     pc_survey survey = t.keys > CELL && t.keys % CELL ? (pc_survey){0} : pc_launch_survey(f, tactic, false);
 
     pc_writer *w = pc_writer_create(f->offer, false);
     pc_write_define(w, "CONSUMERS", t.consumers);
     pc_write_define(w, "STAGES", t.stages);
     pc_write_define(w, "QUERY_STAGES", t.query_stages);
-    pc_write_define(w, "TURNS", t.turns);
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(t));
     pc_write_define(w, "CONSUMER_REGISTERS", consumer_registers(t));
     pc_write_define(w, "BOX", box_keys(f, t));
-    pc_write_define(w, "RUNS", RUNS);
     pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(f));
     pc_write_dim(w, "longest_short_run", pc_int(w->pool, longest_short_run));
     pc_write_tiles(f, w, 64 * t.consumers, t.keys, t.channels);
     pc_write_maps(f, w, tactic, 64 * t.consumers, box_keys(f, t));
-    pc_write_score(f, w);
+    bool has_room = t.query_stages > 1 && pc_padded_row(f, t.channels) <= pc_padded_row(f, f->features);
+    /* A box is a whole panel, which a slice must not leave. */
+    has_room &= t.channels >= f->v.width || t.channels % 64 == 0;
+    pc_write_define(w, "MAPPED_RESULTS", has_room && pc_write_mapped_results(f, w, 16));
+    pc_write_define(w, "PAIR_TERM", t.terms.pair != NULL);
+    pc_write_define(w, "KEY_TERM", t.terms.key != NULL);
+    if (t.terms.pair || t.terms.key)
+        pc_write_score_terms(f, w, &t.terms, 64 * t.consumers);
+    else
+        pc_write_score(f, w);
     pc_write_survey(&survey, w);
     write_schedule(f, w, pc_is_ranged(f) || survey.runs);
 
@@ -120,12 +123,14 @@ static void offer_tiling(const pc_flash *f, tiling t) {
 }
 
 void pc_offer_pipelined(const pc_flash *f) {
-    static const tiling tilings[] = {{2, 128, true}, {2, 128}, {3, 128, true}, {3, 128}, {2, 64, true},
-                                     {3, 64, true},  {1, 64},  {2, 32, true},  {1, 32}};
+    static const tiling tilings[] = {{2, 128}, {3, 128}, {2, 64}, {3, 64}, {1, 64}, {1, 32}};
     if (!pc_has_mappable_rows(f))
         return;
     for (int i = 0; i < PC_COUNT(tilings); i++) {
         tiling t = tilings[i];
+        t.terms = pc_find_score_terms(f);
+        if (t.terms.pair && (t.keys % 64 || !complete(f, &t)))
+            t.terms = (pc_score_terms){0};
         if ((t.keys > 32 || f->features > 256) && box_keys(f, t) % 16 == 0 && complete(f, &t))
             offer_tiling(f, t);
     }

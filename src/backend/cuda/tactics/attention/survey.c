@@ -20,7 +20,7 @@ void pc_write_survey(const pc_survey *survey, pc_writer *w) {
     pc_write_arg(w, "bool", "surveyed", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_cast(PC_INT, survey->runs)});
     pc_write_arg(w, "int", "shares", (pc_arg){.kind = PC_ARG_VALUE, .value = survey->shares});
     pc_write_arg(w, "void *", "cells", survey->cells);
-    pc_write_arg(w, "float *", "floors", survey->floors);
+    pc_write_arg(w, "void *", "strips", survey->strips);
     pc_write_arg(w, "void *", "lengths", survey->lengths);
 }
 
@@ -42,7 +42,7 @@ static pc_launch *write_kernel(const pc_flash *f, const pc_survey *survey, pc_ta
     tactic->name = "attention.survey";
     pc_launch *launch = pc_writer_finish(w, tactic, "attention_survey.cu", 32 * WARPS, 2);
     tactic->name = name;
-    launch->shared_bytes = WARPS * CELL * (int)sizeof(float);
+    launch->shared_bytes = WARPS * (CELL + 1) * (int)sizeof(float);
     return launch;
 }
 
@@ -81,7 +81,7 @@ pc_survey pc_launch_survey(const pc_flash *f, pc_tactic *tactic, bool wide) {
     pc_expr idle = pc_div(pc_int(keys->pool, 2 * (int64_t)f->offer->target->multiprocessors), pc_max(lines, one));
     survey.shares = survey.measures ? pc_max(pc_min(idle, pc_int(keys->pool, MAX_SHARES)), one) : zero;
     survey.cells = pc_reserve(tactic, pc_muli(cells, 8));
-    survey.floors = pc_reserve(tactic, pc_muli(strips, 4));
+    survey.strips = pc_reserve(tactic, pc_muli(strips, 8));
     survey.lengths = pc_reserve(tactic, pc_muli(pc_mul(lines, survey.shares), 8));
     write_kernel(f, &survey, tactic, wide)->grid[0] =
         pc_select(runs, pc_add(strips, pc_mul(lines, survey.shares)), zero);
