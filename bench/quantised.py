@@ -53,6 +53,9 @@ def by_onnx_runtime(source: Path, result: Path, form: str, sample: Feed) -> None
     if form == "dynamic":
         quantization.quantize_dynamic(source, result, op_types_to_quantize=["MatMul"])
         return
+    if form == "unsigned":  # what ONNX Runtime's own CPU kernels are fastest on
+        quantization.quantize_static(source, result, Reader(), activation_type=quantization.QuantType.QUInt8)
+        return
     kinds = ["Conv", "MatMul", "Gemm"] + (["Add", "MaxPool", "Relu"] if "image" in sample else [])
     symmetric = {"ActivationSymmetric": True, "QuantizeBias": False}
     quantization.quantize_static(
@@ -65,16 +68,16 @@ def write_original(folder: Path, cases: list[str]) -> None:
     import workloads
 
     name = cases[0].split(":")[0]
-    workloads.export(name, workloads.load(name), model_file(folder, name, "fp16"))
+    workloads.export(name, workloads.load(name), model_file(folder, name, "float"))
     for case in cases:
         feed = workloads.WORKLOADS[name].inputs(*map(int, case.split(":")[1].split("x")))
         np.savez(request_file(folder, case), **{key: value.numpy() for key, value in feed.items()})
 
 
 def write(folder: Path, case: str, form: Any) -> None:
-    source, result = model_file(folder, case, "fp16"), model_file(folder, case, form)
+    source, result = model_file(folder, case, "float"), model_file(folder, case, form)
     sample = {name: value[:2] for name, value in np.load(request_file(folder, case)).items()}
-    if form in ("qdq", "dynamic"):
+    if form in ("qdq", "dynamic", "unsigned"):
         by_onnx_runtime(source, result, form, sample)
     else:
         precast.quantize(source, result, to=form, samples=[sample])
@@ -136,7 +139,7 @@ def main() -> None:
     if args.only != "time":
         write_all(args.folder, forms, args.jobs)
     for case in forms if args.only != "write" else []:
-        baseline, exact = measure(args, case, "fp16")
+        baseline, exact = measure(args, case, "float")
         print(f"{case} fp16: {baseline:.0f} us", flush=True)
         for form in forms[case]:
             microseconds, found = measure(args, case, form)

@@ -26,10 +26,10 @@ class Workload:
     dynamo: bool = False  # which of PyTorch's exporters writes it
 
 
-def resnet50() -> nn.Module:
+def resnet(name: str = "resnet50") -> nn.Module:
     import torchvision
 
-    model = torchvision.models.resnet50()
+    model: nn.Module = torchvision.models.get_model(name)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
@@ -192,7 +192,7 @@ class Detector(nn.Module):
 
         super().__init__()
         self.model = maskrcnn_resnet50_fpn(weights_backbone=None, min_size=512, max_size=512, box_score_thresh=0.013)
-        self.model.backbone.body.load_state_dict(resnet50().state_dict(), strict=False)
+        self.model.backbone.body.load_state_dict(resnet().state_dict(), strict=False)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         found = self.model([image])[0]
@@ -278,7 +278,8 @@ def image_pair(side0: int, side1: int) -> dict[str, Tensor]:
 BATCH, TEXT = {0: "batch"}, {0: "batch", 1: "length"}
 TEXT_AXES = {"input_ids": TEXT, "attention_mask": TEXT}
 WORKLOADS = {
-    "resnet50": Workload(resnet50, images, ["logits"], {"image": BATCH}, (2,)),
+    "resnet50": Workload(resnet, images, ["logits"], {"image": BATCH}, (2,)),
+    "resnet18": Workload(lambda: resnet("resnet18"), images, ["logits"], {"image": BATCH}, (2,)),
     "vit": Workload(Vit, images, ["logits"], {"image": BATCH}, (2,)),
     "bert": Workload(Encoder, tokens, ["hidden"], TEXT_AXES, (2, 24)),
     "minilm": Workload(
