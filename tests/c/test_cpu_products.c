@@ -78,9 +78,14 @@ static void integer_products_stay_exact_past_float32(void **state) {
     }
 }
 
-static void fill_bytes(rig *r, const pc_tensor *tensor) {
-    for (int64_t i = 0; i < r->elements[tensor->id]; i++)
-        ((uint8_t *)r->data[tensor->id])[i] = rig_below(r, 2) ? (uint8_t)rig_below(r, 256) : 0xff - 0x80 * (i / 64 % 2);
+/* With `mild`, nearly all are so near the middle of their range that no pair of them saturates. */
+static void fill_bytes(rig *r, const pc_tensor *tensor, bool mild) {
+    uint8_t *bytes = r->data[tensor->id], middle = tensor->dtype == PRECAST_UINT8 ? 0x80 : 0;
+    for (int64_t i = 0; i < r->elements[tensor->id]; i++) {
+        bytes[i] = rig_below(r, 2) ? (uint8_t)rig_below(r, 256) : 0xff - 0x80 * (i / 64 % 2);
+        if (mild)
+            bytes[i] = (uint8_t)(middle + (rig_below(r, 2) ? 1 : -1) * (rig_below(r, 100) ? 64 : 65));
+    }
 }
 
 /* Neighbouring products of such codes pass 16 bits, where the instructions before VNNI saturate. */
@@ -93,7 +98,7 @@ static void codes_of_either_sign_are_exact(void **state) {
         pc_step *step = make_matmul(&r, PRECAST_INT8, 1, 1 + rig_below(&r, 14), 70, RIG_PICK(&r, depths));
         for (int id = 0; id < 2; id++) {
             r.plan->tensors.items[id]->dtype = seed >> id & 1 ? PRECAST_UINT8 : PRECAST_INT8;
-            fill_bytes(&r, r.plan->tensors.items[id]);
+            fill_bytes(&r, r.plan->tensors.items[id], id && seed & 4);
         }
         check_against_map(&r, step, 0);
         rig_close(&r);
@@ -126,7 +131,7 @@ static void packed_weights_are_exact(void **state) {
         m->block = RIG_PICK(&r, blocks);
         m->b = m->code == PRECAST_UINT4 ? by_block(&r, step, PRECAST_UINT8, 2) : by_block(&r, step, m->code, 1);
         if (m->code == PRECAST_UINT4)
-            fill_bytes(&r, pc_tensor_of(r.plan, m->b));
+            fill_bytes(&r, pc_tensor_of(r.plan, m->b), false);
         m->scale = rig_below(&r, 4) ? by_block(&r, step, seed % 2 ? PRECAST_FLOAT32 : PRECAST_FLOAT16, m->block) : NULL;
         m->zero =
             rig_below(&r, 2) ? by_block(&r, step, PRECAST_UINT8, m->block) : pc_number(r.pool, PC_F32, 8 * (seed % 2));

@@ -54,6 +54,9 @@ typedef struct pc_patch {
     bool accumulate;
     /* Memory to prefetch meanwhile, in depth * panel / 64 steps of at most 64 bytes. */
     uintptr_t ahead, ahead_step;
+    /* For `saturating_patch`: the depths, first the `safe` ones. */
+    const uint8_t *order;
+    int safe;
 } pc_patch;
 
 /* For each of `count` outputs i: sums[i * sums_pitch + c] = the sum over taps t of
@@ -94,15 +97,18 @@ typedef struct pc_product_loops {
     void (*exponentiate)(int count, float *x, float shift);
     void (*scale)(int count, float *x, float factor);
 
-    /* `patch` for words of two int16 on each side, and int32 sums; NULL where no instruction does that. */
-    void (*pair_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
-    pc_unary_loop *to_int16[2]; /* from uint8, and from int8 */
     /* With VNNI: `patch` for words of four uint8 on the left and four int8 on the right, and int32 sums. */
     void (*code_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
+    /* The same by the older instruction, which saturates each pair of products at 16 bits. A depth is *safe* if no pair
+     * of its weights can reach that; the others are multiplied in two halves. */
+    void (*saturating_patch[PC_PATCH_ROWS + 1])(const pc_patch *job);
+    /* Fills `order` for the job's panel, and returns the number of safe depths. */
+    int (*order_depths)(const pc_patch *job, uint8_t *order);
     /* Flips these bits of each code, and returns the sum of the results. */
     uint32_t (*flip_codes)(int count, uint8_t *codes, uint8_t bits);
-    /* totals[i] = sums[i] + factor * column_sums[i] + term, in 32 bits. */
-    void (*total_codes)(int count, int64_t *totals, const float *sums, const uint32_t *column_sums, uint32_t factor,
+    /* totals[i] = sums[i] + factor * column_sums[i] + term, in 32 bits; without `totals`, sums[i] is that as a float.
+     */
+    void (*total_codes)(int count, int64_t *totals, float *sums, const uint32_t *column_sums, uint32_t factor,
                         uint32_t term);
     void (*widen_nibbles)(int bytes, float *out, const uint8_t *codes);
     /* x = (x - zero) * scale, by blocks, of the first of which `done` lie before x. All are multiples of 16. */
@@ -115,7 +121,7 @@ typedef struct pc_isa {
     const char *name;
     const pc_element_loops *elements;
     const pc_product_loops *products;
-    bool (*has_vnni)(void); /* whether this processor runs `code_patch`; may be NULL */
+    bool (*has_vnni)(void); /* whether this processor runs `code_patch`; NULL if the set has neither loop for codes */
 } pc_isa;
 
 extern const pc_isa pc_isa_portable, pc_isa_avx2, pc_isa_avx512;

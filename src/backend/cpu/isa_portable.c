@@ -18,12 +18,6 @@
 #define VECTOR_FUSED FUSED
 #endif
 
-#ifdef __x86_64__
-#include <emmintrin.h>
-
-#define ADD_PAIRS(a, b, c) (floats) _mm_add_epi32(_mm_madd_epi16((__m128i)(a), (__m128i)(b)), (__m128i)(c))
-#endif
-
 #include "backend/cpu/loops_elements.h"
 #include "backend/cpu/loops_products.h"
 

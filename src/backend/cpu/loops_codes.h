@@ -4,9 +4,6 @@
 
 typedef int32_t words __attribute__((vector_size(sizeof(floats))));
 
-UNARY(u8_to_int16, uint8_t, stored_i16, x)
-UNARY(i8_to_int16, int8_t, stored_i16, x) // NOLINT(bugprone-signed-char-misuse): it is a number
-
 static uint32_t flip_codes(int count, uint8_t *codes, uint8_t bits) {
     uint32_t sum = 0;
     for (int i = 0; i < count; i++)
@@ -14,10 +11,12 @@ static uint32_t flip_codes(int count, uint8_t *codes, uint8_t bits) {
     return sum;
 }
 
-static void total_codes(int count, int64_t *restrict totals, const float *restrict sums,
-                        const uint32_t *restrict column_sums, uint32_t factor, uint32_t term) {
-    for (int i = 0; i < count; i++)
+static void total_codes(int count, int64_t *restrict totals, float *restrict sums, const uint32_t *restrict column_sums,
+                        uint32_t factor, uint32_t term) {
+    for (int i = 0; totals && i < count; i++)
         totals[i] = (int32_t)(bits_of(sums[i]) + factor * column_sums[i] + term);
+    for (int i = 0; !totals && i < count; i++)
+        sums[i] = (float)(int32_t)(bits_of(sums[i]) + factor * column_sums[i] + term);
 }
 
 static void widen_nibbles(int bytes, float *restrict out, const uint8_t *restrict codes) {

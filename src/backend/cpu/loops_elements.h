@@ -1,6 +1,6 @@
 /* Defines `element_loops`. Each isa_*.c includes this after naming its target, and the compiler
  * vectorises the plain loops for it. pc_apply is the definition of each operation. With HAS_F16C defined,
- * float16 is converted by x86's instructions. */
+ * float16 and bytes are converted by AVX2's instructions. */
 #ifndef PC_BACKEND_CPU_LOOPS_ELEMENTS_H
 #define PC_BACKEND_CPU_LOOPS_ELEMENTS_H
 
@@ -165,13 +165,40 @@ UNARY(widen_u8, uint8_t, float, x)
 UNARY(widen_i8, int8_t, float, x)
 UNARY(widen_i16, stored_i16, float, x)
 UNARY(widen_i32, stored_i32, float, x)
-UNARY(saturate_u8, float, uint8_t, (int32_t)clamp(__builtin_isnan(x) ? 0 : x, 0, UINT8_MAX))
-UNARY(saturate_i8, float, int8_t, (int32_t)clamp(__builtin_isnan(x) ? 0 : x, INT8_MIN, INT8_MAX))
 UNARY(wrapped_to_float, int64_t, float, (int32_t)x)
 UNARY(encode_8, int64_t, uint8_t, x)
 UNARY(encode_16, int64_t, stored_u16, x)
 UNARY(encode_32, int64_t, stored_u32, x)
 UNARY(encode_bf16, float, stored_u16, to_bfloat16(x))
+
+INLINE void saturate(bool is_signed, int count, uint8_t *restrict out, const float *restrict x) {
+    float lowest = is_signed ? INT8_MIN : 0, highest = is_signed ? INT8_MAX : UINT8_MAX;
+    int i = 0;
+#ifdef HAS_F16C
+    for (; i + 32 <= count; i += 32) {
+        __m256i words[4];
+#pragma GCC unroll 4
+        for (ptrdiff_t j = 0; j < 4; j++) {
+            __m256 some = _mm256_loadu_ps(x + i + 8 * j), numbers = _mm256_cmp_ps(some, some, _CMP_ORD_Q);
+            words[j] = _mm256_cvttps_epi32(_mm256_min_ps(_mm256_and_ps(some, numbers), _mm256_set1_ps(highest)));
+        }
+        __m256i low = _mm256_packs_epi32(words[0], words[1]), high = _mm256_packs_epi32(words[2], words[3]);
+        __m256i bytes = is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+        _mm256_storeu_si256((void *)(out + i),
+                            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+#endif
+    for (; i < count; i++)
+        out[i] = (uint8_t)(int32_t)clamp(__builtin_isnan(x[i]) ? 0 : x[i], lowest, highest);
+}
+
+static void saturate_u8(int count, void *restrict out, const void *restrict in) {
+    saturate(false, count, out, in);
+}
+
+static void saturate_i8(int count, void *restrict out, const void *restrict in) {
+    saturate(true, count, out, in);
+}
 
 static void decode_f16(int count, void *restrict out, const void *restrict in) {
     const stored_u16 *halves = in;

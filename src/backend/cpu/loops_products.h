@@ -1,6 +1,8 @@
 /* Defines `product_loops`. The including file defines VECTOR_FLOATS, the width of a register;
  * PANEL_VECTORS, so that a patch's sums nearly fill the registers; and VECTOR_FUSED(a, b, c). It may define
- * ADD_CODES(left, right, sums), which is VNNI's instruction, and ADD_PAIRS, which does the same for pairs of int16. */
+ * ADD_CODES(left, right, sums), which is VNNI's instruction, and with it the two for `saturating_patch`: ADD_PAIRS,
+ * which does the same in three instructions, and LARGE_PAIRS(right), which is whether two neighbours add up to more
+ * than 128 in size. */
 #ifndef PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 #define PC_BACKEND_CPU_LOOPS_PRODUCTS_H
 
@@ -24,64 +26,94 @@ INLINE floats broadcast(float x) {
     return x - (floats){0};
 }
 
-/* `codes` is the number of them in a word, or 0 for floats. */
-INLINE floats add_products(int codes, floats left, floats right, floats sums) {
+typedef enum patch_kind { OF_FLOATS, OF_CODES, OF_PAIRS } patch_kind;
+
+INLINE floats add_products(patch_kind kind, floats left, floats right, floats sums) {
 #ifdef ADD_CODES
-    if (codes == 4)
-        return ADD_CODES(left, right, sums);
+    if (kind != OF_FLOATS)
+        return kind == OF_CODES ? ADD_CODES(left, right, sums) : ADD_PAIRS(left, right, sums);
 #endif
-#ifdef ADD_PAIRS
-    if (codes == 2)
-        return ADD_PAIRS(left, right, sums);
-#endif
-    (void)codes;
+    (void)kind;
     return VECTOR_FUSED(left, right, sums);
 }
 
 /* A word of codes may be any float, so it is only moved. */
-INLINE floats broadcast_word(const float *from) {
+INLINE floats broadcast_word(const float *from, uint32_t mask) {
     typedef uint32_t bits __attribute__((vector_size(sizeof(floats))));
     typedef uint32_t word __attribute__((may_alias));
-    return (floats)((bits){0} + *(const word *)from);
+    return (floats)((bits){0} + (*(const word *)from & mask));
 }
 
-INLINE void patch_step(int codes, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right) {
+INLINE void patch_step(patch_kind kind, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right,
+                       uint32_t mask) {
     floats columns[PANEL_VECTORS];
 #pragma GCC unroll 4
     for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
         columns[v] = load_floats(right + v * VECTOR_FLOATS);
 #pragma GCC unroll 6
     for (ptrdiff_t r = 0; r < rows; r++) {
-        floats factor = codes ? broadcast_word(left + r * PC_LEFT_PITCH) : broadcast(left[r * PC_LEFT_PITCH]);
+        const float *element = left + r * PC_LEFT_PITCH;
+        floats factor = kind == OF_FLOATS ? broadcast(*element) : broadcast_word(element, mask);
 #pragma GCC unroll 4
         for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[r][v] = add_products(codes, factor, columns[v], sums[r][v]);
+            sums[r][v] = add_products(kind, factor, columns[v], sums[r][v]);
+    }
+}
+
+/* Of four depths' worth of the next panel. */
+INLINE uintptr_t prefetch_share(uintptr_t ahead, uintptr_t step) {
+#pragma GCC unroll 4
+    for (int line = 0; line < 4 * PANEL; line += 64, ahead += step)
+        __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr): it may point nowhere
+    return ahead;
+}
+
+INLINE void sum_in_turn(patch_kind kind, int rows, floats sums[][PANEL_VECTORS], const pc_patch *job) {
+    const float *left = job->left, *right = job->right, *end = left + job->depth;
+    int64_t pitch = job->right_pitch;
+    uintptr_t ahead = job->ahead, ahead_step = job->ahead_step;
+    for (; end - left >= 4; left += 4, right += 4 * pitch) {
+        ahead = prefetch_share(ahead, ahead_step);
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++)
+            patch_step(kind, rows, sums, left + k, right + k * pitch, ~0U);
+    }
+    for (; left < end; left++, right += pitch)
+        patch_step(kind, rows, sums, left, right, ~0U);
+}
+
+/* One code times one weight fits 16 bits, so a depth that is not safe takes its even codes and then its odd ones. */
+INLINE void sum_in_order(int rows, floats sums[][PANEL_VECTORS], const pc_patch *job) {
+    const float *left = job->left, *right = job->right;
+    const uint8_t *next = job->order, *safe = next + job->safe, *end = next + job->depth;
+    uintptr_t ahead = job->ahead, ahead_step = job->ahead_step;
+    for (; safe - next >= 4; next += 4) {
+        ahead = prefetch_share(ahead, ahead_step);
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++)
+            patch_step(OF_PAIRS, rows, sums, left + next[k], right + (ptrdiff_t)next[k] * PANEL, ~0U);
+    }
+    for (; next < end; next++) {
+        patch_step(OF_PAIRS, rows, sums, left + *next, right + (ptrdiff_t)*next * PANEL, 0x00ff00ff);
+        patch_step(OF_PAIRS, rows, sums, left + *next, right + (ptrdiff_t)*next * PANEL, 0xff00ff00);
     }
 }
 
 /* With `rows` a constant the loops unroll, and the sums stay in registers. */
-INLINE void patch(int codes, int rows, const pc_patch *job) {
+INLINE void patch(patch_kind kind, int rows, const pc_patch *job) {
     floats sums[PC_PATCH_ROWS][PANEL_VECTORS];
     float *out = job->sums;
-    int64_t out_pitch = job->sums_pitch, pitch = job->right_pitch;
+    int64_t out_pitch = job->sums_pitch;
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++)
 #pragma GCC unroll 4
         for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
             sums[r][v] = job->accumulate ? load_floats(out + r * out_pitch + v * VECTOR_FLOATS) : (floats){0};
 
-    const float *left = job->left, *right = job->right, *end = left + job->depth;
-    uintptr_t ahead = job->ahead, ahead_step = job->ahead_step;
-    for (; end - left >= 4; left += 4, right += 4 * pitch) {
-#pragma GCC unroll 4
-        for (int line = 0; line < 4 * PANEL; line += 64, ahead += ahead_step)
-            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr): it may point nowhere
-#pragma GCC unroll 4
-        for (int k = 0; k < 4; k++)
-            patch_step(codes, rows, sums, left + k, right + k * pitch);
-    }
-    for (; left < end; left++, right += pitch)
-        patch_step(codes, rows, sums, left, right);
+    if (kind == OF_PAIRS)
+        sum_in_order(rows, sums, job);
+    else
+        sum_in_turn(kind, rows, sums, job);
 
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++)
@@ -90,20 +122,36 @@ INLINE void patch(int codes, int rows, const pc_patch *job) {
             store_floats(out + r * out_pitch + v * VECTOR_FLOATS, sums[r][v]);
 }
 
-#define PATCH(name, codes, rows)                                                                                       \
+#define PATCH(name, kind, rows)                                                                                        \
     static void name##_##rows(const pc_patch *job) {                                                                   \
-        patch(codes, rows, job);                                                                                       \
+        patch(kind, rows, job);                                                                                        \
     }
-#define PATCHES(name, codes)                                                                                           \
-    PATCH(name, codes, 1)                                                                                              \
-    PATCH(name, codes, 2) PATCH(name, codes, 3) PATCH(name, codes, 4) PATCH(name, codes, 5) PATCH(name, codes, 6)
+#define PATCHES(name, kind)                                                                                            \
+    PATCH(name, kind, 1)                                                                                               \
+    PATCH(name, kind, 2) PATCH(name, kind, 3) PATCH(name, kind, 4) PATCH(name, kind, 5) PATCH(name, kind, 6)
+#define BY_ROWS(name)                                                                                                  \
+    { NULL, name##_1, name##_2, name##_3, name##_4, name##_5, name##_6 }
 
-PATCHES(patch, 0)
-#ifdef ADD_PAIRS
-PATCHES(pair_patch, 2)
-#endif
+PATCHES(patch, OF_FLOATS)
+
 #ifdef ADD_CODES
-PATCHES(code_patch, 4)
+PATCHES(code_patch, OF_CODES)
+PATCHES(saturating_patch, OF_PAIRS)
+
+static int order_depths(const pc_patch *job, uint8_t *order) {
+    _Static_assert(PC_PASS_DEPTH <= UINT8_MAX + 1, "a depth is a byte");
+    int safe = 0, rest = job->depth;
+    for (ptrdiff_t k = 0; k < job->depth; k++) {
+        bool large = false;
+#pragma GCC unroll 4
+        for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
+            large |= LARGE_PAIRS(load_floats(job->right + k * PANEL + v * VECTOR_FLOATS));
+        order[safe] = order[rest - 1] = (uint8_t)k; /* one of the two is kept, with no branch */
+        safe += !large;
+        rest -= large;
+    }
+    return safe;
+}
 #endif
 
 INLINE float sum_lanes(floats x) {
@@ -261,19 +309,17 @@ static void scale(int count, float *x, float factor) {
 
 static const pc_product_loops product_loops = {
     .panel = PANEL,
-    .patch = {NULL, patch_1, patch_2, patch_3, patch_4, patch_5, patch_6},
+    .patch = BY_ROWS(patch),
     .dots = dots,
     .depthwise = depthwise,
     .winograd_input = winograd_input,
     .winograd_output = winograd_output,
     .exponentiate = exponentiate,
     .scale = scale,
-#ifdef ADD_PAIRS
-    .pair_patch = {NULL, pair_patch_1, pair_patch_2, pair_patch_3, pair_patch_4, pair_patch_5, pair_patch_6},
-#endif
-    .to_int16 = {u8_to_int16, i8_to_int16},
 #ifdef ADD_CODES
-    .code_patch = {NULL, code_patch_1, code_patch_2, code_patch_3, code_patch_4, code_patch_5, code_patch_6},
+    .code_patch = BY_ROWS(code_patch),
+    .saturating_patch = BY_ROWS(saturating_patch),
+    .order_depths = order_depths,
 #endif
     .flip_codes = flip_codes,
     .total_codes = total_codes,

@@ -123,8 +123,6 @@ static void find_panel(const pc_multiplication *job, int64_t first, int column, 
         const char *panel = pc_packed_panel(job, first, column);
         if (is_float)
             patch->right = (const float *)panel;
-        else if (job->word_codes)
-            job->isa->products->to_int16[job->right.dtype == PRECAST_INT16](2 * patch->depth * width, buffer, panel);
         else
             pc_widen(job->isa, job->right.dtype, patch->depth * width, buffer, panel);
         return;
@@ -156,8 +154,16 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
     int shares = job->packed_columns ? (int)precast_dtype_size(job->right.dtype) : 0;
     /* What is fetched much earlier leaves the cache again. */
     pc_wish_list *wishes = job->depth - first <= 2 * (int64_t)PC_PASS_DEPTH ? job->wishes : NULL;
+    bool saturates = job->of_codes && !job->isa->has_vnni();
+    void (*const *by_rows)(const pc_patch *) = saturates       ? loops->saturating_patch
+                                               : job->of_codes ? loops->code_patch
+                                                               : loops->patch;
+    uint8_t order[PC_PASS_DEPTH];
+    patch.order = order;
     for (int column = 0; column < job->columns; column += loops->panel) {
         find_panel(job, first, column, buffer, &patch);
+        if (saturates)
+            patch.safe = loops->order_depths(&patch, order);
         bool is_last = column + loops->panel >= job->columns;
         const char *next = shares && !is_last ? pc_packed_panel(job, first, column + loops->panel) : following;
         for (int row = 0, index = 0, rows; row < job->rows; row += rows, index++) {
@@ -170,9 +176,7 @@ void pc_multiply_pass(const pc_multiplication *job, int64_t first, const float *
                 patch.ahead = (uintptr_t)next + (uintptr_t)(index * share);
             else if (wishes && wishes->count)
                 grant_wish(wishes, share, &patch);
-            (!job->word_codes       ? loops->patch
-             : job->word_codes == 2 ? loops->pair_patch
-                                    : loops->code_patch)[rows](&patch);
+            by_rows[rows](&patch);
         }
     }
 }

@@ -81,7 +81,7 @@ typedef struct pc_multiplication {
     float *sums;
     int64_t pitch; /* at least `columns`, rounded up to whole panels */
     bool accumulate;
-    int word_codes; /* unless it is 0, the floats are words of so many codes; see codes.h */
+    bool of_codes; /* the floats are words of codes; see codes.h */
     /* For integers: gets the result, with the same pitch. Each pass must be exact in float32. */
     int64_t *totals;
     pc_wish_list *wishes; /* may be NULL */

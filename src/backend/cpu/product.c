@@ -74,21 +74,35 @@ static void find_streams(pc_product_kernel *kernel, const pc_plan *plan) {
     pc_visit(values, step->stores.count, add_load, &(stream_search){kernel, plan});
 }
 
+/* The stores with a floating ACC, if they only convert the integer one; otherwise NULL. */
+static const pc_store *with_floating_sums(pc_plan *plan, const pc_step *step) {
+    pc_store *stores = pc_copy(plan->arena, step->stores.items, (size_t)step->stores.count * sizeof *stores);
+    pc_expr acc = pc_acc(plan->pool, PC_INT), converted = pc_cast(PC_F32, pc_narrow(PRECAST_INT32, acc));
+    for (int i = 0; i < step->stores.count; i++) {
+        stores[i].value = pc_replace(stores[i].value, converted, pc_acc(plan->pool, PC_F32));
+        if (pc_replace(stores[i].value, acc, pc_like(acc, 0)) != stores[i].value)
+            return NULL;
+    }
+    return stores;
+}
+
 void pc_product_init(pc_product_kernel *kernel, pc_plan *plan, const pc_tensor *left, const pc_tensor *right,
                      bool packs) {
     const pc_isa *isa = kernel->base.isa;
     const pc_step *step = kernel->base.step;
+    kernel->of_codes = packs && pc_can_multiply_codes(isa, left->dtype, right->dtype) &&
+                       pc_shape_elements(plan->pool, &right->shape)->lo > 0;
+    const pc_store *floating = kernel->of_codes ? with_floating_sums(plan, step) : NULL;
+    kernel->has_totals = pc_class_of(left->dtype) == PC_INT && !floating;
     pc_tile_source source = {{{PC_VAR_BATCH, PC_SINGLE}, {PC_VAR_ROW, PC_ROWS}, {PC_VAR_COLUMN, PC_LANES}},
                              3,
-                             step->stores.items,
+                             floating ? floating : step->stores.items,
                              step->stores.count};
     kernel->stores = pc_tile_compile(plan, isa, &source);
     find_streams(kernel, plan);
     kernel->left = left;
     kernel->right = right;
     kernel->packed = packs ? pc_packed_slot_create(plan->arena) : NULL;
-    kernel->of_codes = packs && pc_can_multiply_codes(isa, left->dtype, right->dtype) &&
-                       pc_shape_elements(plan->pool, &right->shape)->lo > 0;
     if (pc_class_of(left->dtype) != PC_INT || kernel->of_codes)
         return;
     kernel->exact = pc_prepare_map(isa, plan, pc_step_as_map(plan, step));
@@ -173,10 +187,6 @@ void pc_product_multiply(const pc_product *product, const pc_multiplication *job
         pc_multiply(job, memory);
 }
 
-static bool sums_integers(const pc_product_kernel *kernel) {
-    return kernel->exact || kernel->of_codes;
-}
-
 /* The machine for the stores follows this, and for integers the totals follow that. */
 typedef struct thread_memory {
     pc_multiply_memory multiply;
@@ -219,7 +229,7 @@ static void run_block(const product_run *run, thread_memory *memory, int64_t ite
         job->packed_columns = product->columns;
     }
     pc_sums sums = {job->sums, PC_F32, job->pitch, job->rows, job->columns};
-    if (sums_integers(product->kernel)) {
+    if (product->kernel->has_totals) {
         sums.data = job->totals = (int64_t *)((char *)machine + pc_machine_size(product->kernel->stores));
         sums.type = PC_INT;
     }
@@ -298,7 +308,7 @@ pc_status pc_product_run(const pc_product *product) {
     double operations = pc_product_operations(product);
     int threads = product->by_library ? 1 : pc_cpu_useful_threads(product->call, operations);
     run.cut = pc_choose_cut(run.isa, product->batches, product->rows, product->columns, most_rows(product), threads);
-    size_t totals = sums_integers(kernel) ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
+    size_t totals = kernel->has_totals ? sizeof(int64_t[PC_BLOCK_ROWS][PC_BLOCK_COLUMNS]) : 0;
     pc_cpu_work work = {product->batches * run.cut.row_blocks * run.cut.column_blocks,
                         operations,
                         sizeof(thread_memory) + pc_machine_size(kernel->stores) + totals,

@@ -37,7 +37,8 @@ typedef struct pc_product_kernel {
      * magnitude in the right operand, or -1 if that is not constant. */
     const pc_cpu_kernel *exact;
     float right_bound;
-    bool of_codes; /* it runs as codes.h says, and needs neither of those */
+    bool has_totals; /* its stores take the sums as integers */
+    bool of_codes;   /* it runs as codes.h says, and needs neither of those */
 } pc_product_kernel;
 
 /* Raises. With `packs`, the right operand is the same matrix in every run. */

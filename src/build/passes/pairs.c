@@ -64,7 +64,11 @@ static void pool_codes(pc_pass *pass, pc_step *step, pc_store *store, pc_steps *
         !pc_is_integer(c.dtype) || !pc_is_const(c.scale) || !(c.scale->value.f > 0) || c.zero->type != PC_INT ||
         !pc_is_const(c.zero) || !is_only_quantized(pass, store->tensor, &c))
         return;
-    pc_expr peak = maximum_of(store->value, c.code, pc_int(pass->pool, pc_dtype_lowest(c.dtype).i));
+    /* The CPU's integers have 64 bits, so floats are twice as fast there. */
+    pc_expr code = pass->setup->has_device ? c.code : pc_cast(PC_F32, c.code);
+    pc_expr least = pc_like(code, (double)pc_dtype_lowest(c.dtype).i), peak = maximum_of(store->value, code, least);
+    if (peak->type == PC_F32)
+        peak = pc_cast(PC_INT, pc_min(pc_max(peak, least), pc_like(code, (double)pc_dtype_highest(c.dtype).i)));
     const pc_tensor *peaks = pc_new_map(pass, before, c.dtype, &step->domain, peak);
     pc_add_nodes(pass, pc_usage_of(pass, peaks)->writer, step);
     peak = pc_cast(PC_F32, pc_element(pass, peaks, store->index));
