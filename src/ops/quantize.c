@@ -103,20 +103,21 @@ static void lower_tensorrt_dequantize(pc_lower *l) {
         pc_emit_map(l, scale->dtype, &x->shape, from_code(pc_at(l, x, index), NULL, parameter(l, scale, x, index))));
 }
 
-/* The scale and the zero point hold the same reductions, so that one step can make both. */
+/* The scale and the zero point hold the same reductions, so that one step can make both. Both ends of the range are
+ * maxima, which a kernel finds in one sweep. */
 static pc_quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
     pc_shape scalar = {0};
-    pc_expr ends[2], zero = pc_number(l->pool, PC_F32, 0);
+    pc_expr extents[2], zero = pc_number(l->pool, PC_F32, 0);
     for (int i = 0; i < 2; i++) {
-        pc_op op = i ? PC_MAXIMUM : PC_MINIMUM;
         pc_index index = {0};
         pc_expr k = pc_sweep(l, &x->shape, ~0U, &index);
-        ends[i] = pc_binary(op, pc_reduce(op, k, pc_cast(PC_F32, pc_at(l, x, index))), zero);
+        pc_expr element = pc_cast(PC_F32, pc_at(l, x, index));
+        extents[i] = pc_max(pc_reduce(PC_MAXIMUM, k, i ? element : pc_neg(element)), zero);
     }
-    pc_expr range = pc_sub(ends[1], ends[0]);
+    pc_expr range = pc_add(extents[1], extents[0]);
     pc_expr step = pc_select(pc_eq(range, zero), pc_like(zero, 1), pc_div(range, pc_like(zero, UINT8_MAX)));
     pc_quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &scalar, step)};
-    pc_expr lowest = pc_div(pc_neg(ends[0]), step);
+    pc_expr lowest = pc_div(extents[0], step);
     q.zero_point = pc_emit_map(l, PRECAST_UINT8, &scalar, to_code(l, lowest, pc_int(l->pool, 0), PRECAST_UINT8));
     pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, pc_vars(&x->shape))), pc_only(l, q.scale));
     q.codes = pc_emit_map(l, PRECAST_UINT8, &x->shape, to_code(l, scaled, pc_only(l, q.zero_point), PRECAST_UINT8));

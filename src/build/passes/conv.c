@@ -127,9 +127,10 @@ static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
 
 /* How the rows of the first spatial axis move into the channels: a new row holds `rows` old ones, and the next starts
  * `step` further on. The kernel then has `taps` rows. None may be padded with zero weights, which would turn an
- * infinity beside the window into NaN, so two taps overlap instead. */
+ * infinity beside the window into NaN, so two taps overlap instead. Integers have no such values, so their taps lie end
+ * to end, `apart` new rows from each other. */
 typedef struct packing {
-    int64_t rows, step, taps;
+    int64_t rows, step, taps, apart;
 } packing;
 
 /* Few channels would be mostly padding, so a strided axis moves into them. In two taps it repeats each pixel less:
@@ -137,11 +138,14 @@ typedef struct packing {
 static packing packing_for(const pc_step *step) {
     int64_t stride = step->conv.strides[0], size = kernel_size(step, 0), channels = channels_of(step);
     if (channels >= FEW_CHANNELS || stride == 1 || step->conv.dilations[0] != 1 || size > MOST_REPEATS * stride)
-        return (packing){1, 1, size};
+        return (packing){1, 1, size, step->conv.dilations[0]};
+    int64_t fitting = alignment_of(step) / channels / stride * stride;
+    if (pc_is_integer(step->inputs.items[0]->dtype) && fitting && fitting < size)
+        return (packing){fitting, stride, (size + fitting - 1) / fitting, fitting / stride};
     int64_t in_one = round_up(size * channels, alignment_of(step));
     int64_t in_two = round_up((size - stride) * channels, alignment_of(step));
     bool halves = !pc_is_byte_code(step->inputs.items[1]->dtype) && size >= 2 * stride && 3 * in_two <= 2 * in_one;
-    return halves ? (packing){size - stride, stride, 2} : (packing){size, stride, 1};
+    return halves ? (packing){size - stride, stride, 2, 1} : (packing){size, stride, 1, 1};
 }
 
 /* The element of the tensor, packed to `shape`, with its channels padded. `shifts` is where the first pixel lies before
@@ -161,6 +165,7 @@ static pc_expr packed_element(pc_pass *pass, const pc_tensor *tensor, const pc_s
 
 /* A row that two taps hold has half of its weight in each. */
 static pc_tensor *pack_weights(pc_pass *pass, const pc_tensor *w, const pc_shape *shape, packing p, pc_steps *steps) {
+    p.step = pc_is_integer(w->dtype) ? p.rows : p.step;
     pc_expr row, weight = packed_element(pass, w, shape, p, NULL, &row);
     if (p.rows > p.step && p.taps == 2) {
         pc_expr shared = pc_within(pc_addi(row, -p.step), pc_like(row, (double)(p.rows - p.step)));
@@ -176,6 +181,7 @@ static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
     const packing p = packing_for(step);
     pc_shape x_shape = x->shape, w_shape = w->shape;
     conv->strides[0] /= p.step;
+    conv->dilations[0] = p.apart;
     for (int axis = 0; axis < conv->rank; axis++) {
         int64_t taps = axis ? kernel_size(step, axis) : p.taps;
         w_shape.dims[axis + 1] = pc_int(pass->pool, taps);

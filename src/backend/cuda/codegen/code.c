@@ -405,6 +405,18 @@ static int64_t last_join(const pc_function *code, pc_expr x) {
     return search.last;
 }
 
+/* The least or the greatest of some integers that fit 32 bits, as in the pooling of codes. */
+static bool is_small_extreme(pc_expr x) {
+    if (x->op != PC_REDUCE || x->type != PC_INT || (x->value.i != PC_MINIMUM && x->value.i != PC_MAXIMUM) ||
+        x->args[0]->args[0]->lo < 1)
+        return false;
+    return is_small_extreme(x->args[1]) || (x->args[1]->lo >= INT32_MIN && x->args[1]->hi <= INT32_MAX);
+}
+
+static const char *total_type(pc_expr reduction) {
+    return is_small_extreme(reduction) ? "int" : pc_class_type(reduction->type);
+}
+
 /* Computes `x`, and in the same loop the scope's other reductions over its variable. Those of equal
  * nesting that wait for the same join cannot depend on one another. */
 static void write_reductions(pc_function *code, pc_expr x) {
@@ -421,9 +433,11 @@ static void write_reductions(pc_function *code, pc_expr x) {
     for (int i = 0; i < group.count; i++) {
         pc_expr member = group.items[i];
         totals[i] = new_name(code);
-        pc_function_line(
-            code, "%s %s = %s;", pc_class_type(member->type), totals[i],
-            pc_literal(code->arena, member->type, pc_reduce_identity((pc_op)member->value.i, member->type)));
+        pc_scalar identity = pc_reduce_identity((pc_op)member->value.i, member->type);
+        if (is_small_extreme(member))
+            identity.i = identity.i < 0 ? INT32_MIN : INT32_MAX;
+        pc_function_line(code, "%s %s = %s;", total_type(member), totals[i],
+                         pc_literal(code->arena, member->type, identity));
         PC_PUSH(code->arena, bodies, member->args[1]);
     }
     pc_function_open_loop(code, x->args[0]);
@@ -431,7 +445,7 @@ static void write_reductions(pc_function *code, pc_expr x) {
     pc_function_fetch(code, false, NULL);
     for (int i = 0; i < group.count; i++)
         pc_function_line(code, "%s = %s::join(%s, (%s)%s);", totals[i], pc_joiner((pc_op)group.items[i]->value.i),
-                         totals[i], pc_class_type(group.items[i]->type), pc_function_value(code, bodies.items[i]));
+                         totals[i], total_type(group.items[i]), pc_function_value(code, bodies.items[i]));
     pc_function_close_loop(code);
     for (int i = 0; i < group.count; i++)
         declare(code, group.items[i], totals[i]);
@@ -469,13 +483,7 @@ static const char *variable(pc_function *code, pc_expr x) {
     return text;
 }
 
-/* Every step with a dynamic size needs a wide kernel, and hardly any runs it. With their sizes as arguments, steps that
- * differ in nothing else share one. */
-static const char *constant(pc_function *code, pc_expr x) {
-    pc_writer *w = code->w;
-    if (!w->wide || x->type != PC_INT || (x->value.i < LEAST_SIZE && x->value.i > -LEAST_SIZE) ||
-        w->args.count >= MOST_ARGS_FOR_SIZES)
-        return pc_literal(code->arena, x->type, x->value);
+static const char *as_argument(pc_writer *w, pc_expr x) {
     const char *name = pc_table_get(&w->names, &x->id, sizeof x->id);
     if (!name) {
         name = pc_format(w->arena, "size_%d", w->args.count);
@@ -483,6 +491,21 @@ static const char *constant(pc_function *code, pc_expr x) {
         pc_write_arg(w, "i64", name, (pc_arg){.kind = PC_ARG_VALUE, .value = x});
     }
     return name;
+}
+
+/* Steps that differ only in their arguments share a kernel, and are tuned as one. So the scales of codes are arguments:
+ * any float that is not a round number. So are sizes in a wide kernel, which every step with a dynamic size needs, and
+ * hardly any runs. */
+static const char *constant(pc_function *code, pc_expr x) {
+    pc_writer *w = code->w;
+    if (w->args.count >= MOST_ARGS_FOR_SIZES)
+        return pc_literal(code->arena, x->type, x->value);
+    if (w->wide && x->type == PC_INT && (x->value.i >= LEAST_SIZE || x->value.i <= -LEAST_SIZE))
+        return as_argument(w, x);
+    const uint64_t bits = x->type == PC_F32 ? pc_scalar_to_bits(PRECAST_FLOAT32, x->value) : 0;
+    if (w->has_scales && bits & UINT8_MAX)
+        return pc_format(code->arena, "__uint_as_float((u32)%s)", as_argument(w, pc_int(x->pool, (int64_t)bits)));
+    return pc_literal(code->arena, x->type, x->value);
 }
 
 static bool is_polynomial(pc_expr x) {

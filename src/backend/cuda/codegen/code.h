@@ -18,6 +18,7 @@ struct pc_writer {
     pc_pool *pool;
     bool wide;
     bool approximate; /* see pc_may_approximate */
+    bool has_scales;  /* of codes, which differ from layer to layer */
     pc_text definitions, members, functions, parameters, setup;
     PC_VEC(pc_arg) args;
     pc_table names; /* of the members that stand for tensors and host values */
@@ -87,9 +88,13 @@ pc_store pc_store_substituted(const pc_store *store, const pc_expr *values, int 
 
 /* The 8-bit types that tensor cores multiply. */
 bool pc_is_code(precast_dtype dtype);
+/* Whether the offer's step reads or writes them. */
+bool pc_handles_codes(const pc_offer *offer);
+/* Whether a store rounds to such codes what a product or a reduction has made, which is inexact already. */
+bool pc_stores_sums_as_codes(const pc_store *store);
 /* Whether all that a step stores is so coarse that fast maths loses nothing. */
 bool pc_may_approximate(const pc_step *step);
-/* A value of such a step, with its roundings to codes done by sums. They no longer make what they round exact. */
+/* A value of such a store, with its roundings to codes done by sums. They no longer make what they round exact. */
 pc_expr pc_with_cheap_rounding(pc_expr value);
 /* The float from which pack_saturated makes what the store does, or NULL. */
 pc_expr pc_before_saturation(const pc_store *store);

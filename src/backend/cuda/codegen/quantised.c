@@ -10,14 +10,25 @@ bool pc_is_code(precast_dtype dtype) {
            dtype == PRECAST_FLOAT8_E5M2;
 }
 
+bool pc_stores_sums_as_codes(const pc_store *store) {
+    return pc_is_code(store->tensor->dtype) && store->value->flags & (PC_HAS_ACC | PC_HAS_REDUCE);
+}
+
 bool pc_may_approximate(const pc_step *step) {
-    const bool follows_product = step->kind == PC_STEP_MATMUL || step->kind == PC_STEP_CONV;
-    for (int i = 0; i < step->stores.count; i++) {
-        const precast_dtype dtype = step->stores.items[i].tensor->dtype;
-        if (!pc_is_half(dtype) && !(follows_product && pc_is_code(dtype)))
+    for (int i = 0; i < step->stores.count; i++)
+        if (!pc_is_half(step->stores.items[i].tensor->dtype) && !pc_stores_sums_as_codes(&step->stores.items[i]))
             return false;
-    }
     return step->stores.count > 0;
+}
+
+bool pc_handles_codes(const pc_offer *offer) {
+    const pc_tensors lists[] = {pc_step_reads(offer->scratch, offer->plan, offer->step),
+                                pc_step_writes(offer->scratch, offer->step)};
+    for (int list = 0; list < PC_COUNT(lists); list++)
+        for (int i = 0; i < lists[list].count; i++)
+            if (pc_is_code(lists[list].items[i]->dtype))
+                return true;
+    return false;
 }
 
 /* min(max(inner, low), high), with constant bounds. */
@@ -64,7 +75,7 @@ static pc_expr round_by_sums(void *unused, pc_expr x) {
 }
 
 pc_expr pc_with_cheap_rounding(pc_expr value) {
-    return pc_rewrite(value, PC_HAS_ACC, 0, round_by_sums, NULL);
+    return pc_rewrite(value, PC_HAS_ACC | PC_HAS_REDUCE, 0, round_by_sums, NULL);
 }
 
 /* y if `x` is round_by_sums' form of rint(y) + zero, with the zero 0; `x` for any other zero; NULL for any other form.

@@ -107,6 +107,7 @@ pc_writer *pc_writer_create(pc_offer *offer, bool wide) {
     w->names = w->magnitudes = (pc_table){.arena = arena};
     w->assumed = pc_bool(w->pool, true);
     w->approximate = pc_may_approximate(offer->step);
+    w->has_scales = pc_handles_codes(offer);
     return w;
 }
 

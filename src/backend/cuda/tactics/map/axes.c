@@ -29,8 +29,11 @@ pc_expr pc_pair_loads(void *unused, pc_expr x) {
 
 pc_map pc_map_of(pc_pool *pool, const pc_step *step) {
     pc_map map = {.pool = pool};
-    for (int i = 0; i < step->stores.count; i++)
-        PC_PUSH(pc_pool_arena(pool), map.stores, pc_store_rewritten(&step->stores.items[i], pc_pair_loads, NULL));
+    for (int i = 0; i < step->stores.count; i++) {
+        pc_store store = pc_store_rewritten(&step->stores.items[i], pc_pair_loads, NULL);
+        store.value = pc_stores_sums_as_codes(&store) ? pc_with_cheap_rounding(store.value) : store.value;
+        PC_PUSH(pc_pool_arena(pool), map.stores, store);
+    }
     for (int i = 0; i < step->domain.rank; i++) {
         pc_expr var = pc_var(i, step->domain.dims[i]);
         if (var->op == PC_VAR)

@@ -38,8 +38,13 @@ int pc_points_width(const pc_writer *w, const pc_map *map, pc_expr var, bool wit
 pc_expr pc_bytes_in_order(const pc_writer *w, const pc_map *map) {
     pc_expr bytes = pc_map_bytes(w, map);
     pc_exprs loads = pc_collect(pc_map_roots(map), PC_LOAD);
-    bool scattered =
-        loads.count && map->axes.count && pc_contiguous_axis(&map->axes, loads) != map->axes.vars[map->axes.count - 1];
+    int last = map->axes.count - 1;
+    pc_expr contiguous = loads.count && last >= 0 ? pc_contiguous_axis(&map->axes, loads) : NULL;
+    /* Where a thread takes all of the last axis, its neighbours lie along the one before. */
+    if (last > 0 && contiguous == map->axes.vars[last - 1] &&
+        pc_is_int(pc_extent(map->axes.vars[last]), pc_points_width(w, map, map->axes.vars[last], false)))
+        return bytes;
+    bool scattered = loads.count && last >= 0 && contiguous != map->axes.vars[last];
     return scattered ? pc_mul(bytes, pc_like(bytes, 3)) : bytes;
 }
 
