@@ -1,4 +1,5 @@
 /* Keeps quantised activations as codes, and makes their roundings cheap. */
+#include <float.h>
 #include <math.h>
 
 #include "build/passes/codes.h"
@@ -143,14 +144,26 @@ static pc_expr widen_code(pc_expr x) {
     return fits ? code->args[0]->args[0] : x;
 }
 
-/* What a sum gives is inexact already, so a multiplication serves as well as the division by its scale. */
-static pc_expr without_division(pc_expr x) {
+static bool is_narrowed(const pc_pass *pass, pc_expr x) {
+    const pc_tensor *tensor = x->op == PC_READ ? pc_tensor_of(pass->plan, x) : NULL;
+    return tensor && tensor->dtype == PRECAST_FLOAT16 && tensor->model_dtype == PRECAST_FLOAT32;
+}
+
+/* What a sum gives is inexact already, and so is a tensor that the precision has narrowed. Then a multiplication serves
+ * as well as the division by a scale. */
+static pc_expr without_division(const pc_pass *pass, pc_expr x) {
     if (x->op == PC_NARROW && pc_is_half((precast_dtype)x->value.i))
-        return pc_narrow((precast_dtype)x->value.i, without_division(x->args[0]));
+        return pc_narrow((precast_dtype)x->value.i, without_division(pass, x->args[0]));
     if ((x->op == PC_MINIMUM || x->op == PC_MAXIMUM) && pc_is_const(x->args[1]))
-        return pc_binary(x->op, without_division(x->args[0]), x->args[1]);
-    if (x->op != PC_DIV || !pc_is_const(x->args[1]) || !(x->flags & (PC_HAS_ACC | PC_HAS_REDUCE)))
+        return pc_binary(x->op, without_division(pass, x->args[0]), x->args[1]);
+    if (x->op != PC_DIV || !(x->flags & (PC_HAS_ACC | PC_HAS_REDUCE) || is_narrowed(pass, x->args[0])))
         return x;
+    /* Where a run's scale has no inverse, the greatest float saturates every float16 but 0, as the division does. */
+    if (!pc_is_const(x->args[1])) {
+        pc_expr inverse = pc_max(pc_div(pc_like(x, 1), x->args[1]), pc_like(x, -FLT_MAX));
+        bool is_cheaper = is_narrowed(pass, x->args[0]) && !x->args[1]->vars;
+        return is_cheaper ? pc_mul(x->args[0], pc_min(inverse, pc_like(x, FLT_MAX))) : x;
+    }
     float inverse = 1 / (float)x->args[1]->value.f;
     return isnormal(inverse) ? pc_mul(x->args[0], pc_like(x, inverse)) : x;
 }
@@ -176,8 +189,7 @@ static pc_expr unscaled(pc_expr x) {
     return pc_rounding_expr(&r);
 }
 
-static pc_expr simplify(void *user, pc_expr x) {
-    (void)user;
+static pc_expr simplify(void *pass, pc_expr x) {
     double lowest, highest;
     if (x->type != PC_F32 || !x->count)
         return x;
@@ -197,27 +209,25 @@ static pc_expr simplify(void *user, pc_expr x) {
         return x;
     case PC_NARROW:
         return pc_is_byte_code((precast_dtype)x->value.i)
-                   ? pc_narrow((precast_dtype)x->value.i, without_division(x->args[0]))
+                   ? pc_narrow((precast_dtype)x->value.i, without_division(pass, x->args[0]))
                    : x;
     default:
         return x;
     }
 }
 
-static pc_expr multiply_in_rounding(void *user, pc_expr x) {
-    (void)user;
+static pc_expr multiply_in_rounding(void *pass, pc_expr x) {
     pc_rounding r;
     if (!pc_find_rounding(x, &r))
         return x;
-    r.scaled = without_division(r.scaled);
+    r.scaled = without_division(pass, r.scaled);
     return pc_rounding_expr(&r);
 }
 
 static void simplify_step(pc_pass *pass, pc_step *step, void *user) {
-    (void)pass;
     (void)user;
-    pc_rewrite_step(step, PC_HAS_TENSOR | PC_HAS_ACC, simplify, NULL);
-    pc_rewrite_step(step, PC_HAS_REDUCE | PC_HAS_ACC, multiply_in_rounding, NULL);
+    pc_rewrite_step(step, PC_HAS_TENSOR | PC_HAS_ACC, simplify, pass);
+    pc_rewrite_step(step, PC_HAS_TENSOR | PC_HAS_ACC, multiply_in_rounding, pass);
 }
 
 void pc_simplify_roundings(pc_pass *pass) {

@@ -88,7 +88,7 @@ pc_store pc_store_substituted(const pc_store *store, const pc_expr *values, int 
 
 /* The 8-bit types that tensor cores multiply. */
 bool pc_is_code(precast_dtype dtype);
-/* Whether the offer's step reads or writes them. */
+/* Whether the offer's step reads or writes them, or rounds its scores to them. */
 bool pc_handles_codes(const pc_offer *offer);
 /* Whether a store rounds to such codes what a product or a reduction has made, which is inexact already. */
 bool pc_stores_sums_as_codes(const pc_store *store);

@@ -28,7 +28,8 @@ bool pc_handles_codes(const pc_offer *offer) {
         for (int i = 0; i < lists[list].count; i++)
             if (pc_is_code(lists[list].items[i]->dtype))
                 return true;
-    return false;
+    const pc_step *step = offer->step;
+    return step->kind == PC_STEP_ATTENTION && pc_with_cheap_rounding(step->attention.score) != step->attention.score;
 }
 
 /* min(max(inner, low), high), with constant bounds. */

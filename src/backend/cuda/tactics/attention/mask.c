@@ -208,5 +208,5 @@ void pc_write_score(const pc_flash *f, pc_writer *w) {
     else if (f->mask.kind != PC_NO_BIAS)
         pc_write_values(
             w, &(pc_signature){"score", {PC_VAR_BATCH, PC_VAR_HEAD, PC_VAR_QUERY, PC_VAR_KEY}, 4, PC_VAR_KEY, width},
-            f->mask.score, true);
+            pc_with_cheap_rounding(f->mask.score), true);
 }
