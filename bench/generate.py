@@ -1,6 +1,6 @@
 """Language models on a GPU in fp16: one step through a session, the generator's step, and its rate under traffic.
 
-    python generate.py FOLDER [--size 1.2b|8b] [--int4] [--only STAGE...] [--ways WAY...] [--peer] [--steps N]
+    python generate.py FOLDER [--size 1.2b|8b] [--int4|--fp8] [--only STAGE...] [--ways WAY...] [--peer] [--steps N]
 
 `write` makes the model, `build` its two engine files, and `time` prints microseconds.
 docs/performance.md has the method.
@@ -136,6 +136,16 @@ def time_generator(args: argparse.Namespace) -> None:
             time_traffic(args, generator)
 
 
+def write(args: argparse.Namespace) -> None:
+    sizes, path = SIZES[args.size], args.folder / ("fp16.onnx" if args.fp8 else "model.onnx")
+    write_decoder(path, sizes, seeded_weights(sizes, args.device), args.int4)
+    if args.fp8:
+        length = 16
+        sample = {"input_ids": np.array([prompt_of(args, length)]), "lengths": [length - 1], "total": length}
+        sample |= {f"past.{name}": np.zeros((1, sizes.groups, 0, sizes.head)) for name in sizes.caches}
+        precast.quantize(path, args.folder / "model.onnx", to="fp8", samples=[sample])
+
+
 def build_session(args: argparse.Namespace) -> None:
     precast.build(args.folder / "model.onnx", args.folder / "session.precast", precision="fp16", device=args.device)
 
@@ -152,7 +162,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--size", choices=SIZES, default="1.2b")
-    parser.add_argument("--int4", action="store_true", help="weights as MatMulNBits")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--int4", action="store_true", help="weights as MatMulNBits")
+    form.add_argument("--fp8", action="store_true", help="products as `precast quantize --to fp8` writes them")
     parser.add_argument("--only", choices=STAGES, nargs="+", default=STAGES)
     parser.add_argument("--ways", choices=WAYS, nargs="+", default=list(WAYS))
     parser.add_argument("--batches", type=int, nargs="*", default=BATCHES)
@@ -164,8 +176,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     torch.set_grad_enabled(False)
     if "write" in args.only:
-        sizes = SIZES[args.size]
-        write_decoder(args.folder / "model.onnx", sizes, seeded_weights(sizes, args.device), args.int4)
+        write(args)
     for way in args.ways:
         build, measure = WAYS[way]
         if "build" in args.only:
