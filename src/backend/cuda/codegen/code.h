@@ -90,8 +90,8 @@ pc_store pc_store_substituted(const pc_store *store, const pc_expr *values, int 
 bool pc_is_code(precast_dtype dtype);
 /* Whether the offer's step reads or writes them, or rounds its scores to them. */
 bool pc_handles_codes(const pc_offer *offer);
-/* Whether a store rounds to such codes what a product or a reduction has made, which is inexact already. */
-bool pc_stores_sums_as_codes(const pc_store *store);
+/* Whether a store rounds to such codes what a sum or a transcendental function has made inexact already. */
+bool pc_stores_inexact_codes(const pc_store *store);
 /* Whether all that a step stores is so coarse that fast maths loses nothing. */
 bool pc_may_approximate(const pc_step *step);
 /* A value of such a store, with its roundings to codes done by sums. They no longer make what they round exact. */

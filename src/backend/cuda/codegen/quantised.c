@@ -10,13 +10,25 @@ bool pc_is_code(precast_dtype dtype) {
            dtype == PRECAST_FLOAT8_E5M2;
 }
 
-bool pc_stores_sums_as_codes(const pc_store *store) {
-    return pc_is_code(store->tensor->dtype) && store->value->flags & (PC_HAS_ACC | PC_HAS_REDUCE);
+static void note_function(void *found, pc_expr x) {
+    *(bool *)found |= x->op >= PC_EXP && x->op <= PC_ATANH;
+}
+
+/* No two implementations agree on its last bits, so nothing can depend on its ties. */
+static bool is_inexact(pc_expr x) {
+    bool found = x->flags & (PC_HAS_ACC | PC_HAS_REDUCE);
+    if (!found)
+        pc_visit(&x, 1, note_function, &found);
+    return found;
+}
+
+bool pc_stores_inexact_codes(const pc_store *store) {
+    return pc_is_code(store->tensor->dtype) && is_inexact(store->value);
 }
 
 bool pc_may_approximate(const pc_step *step) {
     for (int i = 0; i < step->stores.count; i++)
-        if (!pc_is_half(step->stores.items[i].tensor->dtype) && !pc_stores_sums_as_codes(&step->stores.items[i]))
+        if (!pc_is_half(step->stores.items[i].tensor->dtype) && !pc_stores_inexact_codes(&step->stores.items[i]))
             return false;
     return step->stores.count > 0;
 }
@@ -61,22 +73,28 @@ static pc_expr rounding_in(pc_expr x, pc_expr *zero) {
     return whole && x->args[side]->op == PC_RINT ? x->args[side] : NULL;
 }
 
+/* Like any value inside a fused kernel, a 16-bit float stays unrounded. */
+static pc_expr unrounded(pc_expr y) {
+    return y->op == PC_NARROW && pc_is_half((precast_dtype)y->value.i) ? y->args[0] : y;
+}
+
 /* Whatever is too large for ROUNDER is clamped anyway. */
 static pc_expr round_by_sums(void *unused, pc_expr x) {
     (void)unused;
     clamp c;
+    if (x->op == PC_NARROW && pc_is_code((precast_dtype)x->value.i) && read_clamp(x->args[0], &c) && is_inexact(x))
+        return pc_narrow((precast_dtype)x->value.i,
+                         pc_min(pc_max(unrounded(c.inner), pc_like(x, c.low)), pc_like(x, c.high)));
     pc_expr zero, rounding = read_clamp(x, &c) ? rounding_in(c.inner, &zero) : NULL;
-    if (!rounding || c.low < -LARGEST_CODE || c.high > LARGEST_CODE)
+    if (!rounding || c.low < -LARGEST_CODE || c.high > LARGEST_CODE || !is_inexact(rounding))
         return x;
-    /* Like any value inside a fused kernel, a 16-bit float stays unrounded. */
-    pc_expr y = rounding->args[0];
-    y = y->op == PC_NARROW && pc_is_half((precast_dtype)y->value.i) ? y->args[0] : y;
+    const pc_expr y = unrounded(rounding->args[0]);
     const pc_expr whole = pc_sub(pc_add(y, pc_like(y, ROUNDER)), pc_sub(pc_like(y, ROUNDER), zero));
     return pc_min(pc_max(whole, pc_like(x, c.low)), pc_like(x, c.high));
 }
 
 pc_expr pc_with_cheap_rounding(pc_expr value) {
-    return pc_rewrite(value, PC_HAS_ACC | PC_HAS_REDUCE, 0, round_by_sums, NULL);
+    return pc_rewrite(value, PC_HAS_ACC | PC_HAS_TENSOR, 0, round_by_sums, NULL);
 }
 
 /* y if `x` is round_by_sums' form of rint(y) + zero, with the zero 0; `x` for any other zero; NULL for any other form.

@@ -64,6 +64,8 @@ bool pc_read_gated_product(pc_offer *offer, pc_gemm *product) {
             pc_store_rewritten(&map->stores.items[i], pc_at_point, &(pc_point){&axes, position, 1, 0});
         stores[i] = pc_store_substituted(&store, renamed, PC_STEP_VARS);
         stores[i].value = pc_rewrite(stores[i].value, PC_HAS_TENSOR, 0, inline_result, &g);
+        if (pc_may_approximate(map))
+            stores[i].value = pc_with_cheap_rounding(stores[i].value);
         g.understood &= !(stores[i].value->flags & PC_HAS_REDUCE);
     }
     product->absorbs = 1;

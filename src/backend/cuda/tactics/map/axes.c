@@ -31,7 +31,7 @@ pc_map pc_map_of(pc_pool *pool, const pc_step *step) {
     pc_map map = {.pool = pool};
     for (int i = 0; i < step->stores.count; i++) {
         pc_store store = pc_store_rewritten(&step->stores.items[i], pc_pair_loads, NULL);
-        store.value = pc_stores_sums_as_codes(&store) ? pc_with_cheap_rounding(store.value) : store.value;
+        store.value = pc_stores_inexact_codes(&store) ? pc_with_cheap_rounding(store.value) : store.value;
         PC_PUSH(pc_pool_arena(pool), map.stores, store);
     }
     for (int i = 0; i < step->domain.rank; i++) {
