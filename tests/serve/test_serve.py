@@ -205,6 +205,13 @@ def test_bad_requests(server, ids, keywords, status, message):
     assert caught.value.status() == status
 
 
+def test_a_reply_may_be_larger_than_grpcs_usual_limit(server):
+    body = {"inputs": [{"name": "ids", "datatype": "INT64", "shape": [1, 45_000], "data": [0] * 45_000}]}
+    status, text = server.request("POST", "/v2/models/my_model/infer", json.dumps(body, separators=",:"))
+    assert (status, len(text) > 4 << 20) == (200, True)
+    assert_close(np.float32(json.loads(text)["outputs"][0]["data"][-8:]), TABLE[0] @ W)
+
+
 def test_everything_listens_on_loopback_and_no_dashboard_runs(server):
     assert_on_loopback_with_no_dashboard(server)
 

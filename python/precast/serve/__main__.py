@@ -37,6 +37,14 @@ _LOCAL_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "no_grpc_proxy": "127.0.0.1",  # or requests would go from Serve's proxy to its replicas through an `http_proxy`
+}
+# Most of a small request's time is Ray Serve's own. These spare it the object store and two changes of thread.
+_QUICK_RAY = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
 }
 
 
@@ -167,7 +175,7 @@ def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_optio
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not arguments.address:
         _check_port(arguments.host, arguments.port)
-        os.environ.update(_LOCAL_RAY)
+        os.environ.update(_QUICK_RAY | os.environ | _LOCAL_RAY)
     source = read_source(arguments.model, arguments.model_file, options)
     sizes = {name: size for name in _GENERATOR_FLAGS if (size := getattr(arguments, name))}
     if sizes and not source.generates:

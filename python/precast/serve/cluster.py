@@ -21,6 +21,7 @@ from .tensor_replica import TensorReplica
 from .text_replica import TextReplica
 from .watch import reporting_deaths
 
+_LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _SEQUENCES = 256  # the most that a generator runs by default
 
 
@@ -90,12 +91,12 @@ def serving(
             max_queued_requests=arguments.max_queued,
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.5,
-            logging_config={"enable_access_log": False},
+            logging_config=_LOGGING,
         )
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": arguments.host, "port": arguments.port},
-            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+            logging_config=_LOGGING,
         )
         try:
             with reporting_deaths(arguments.name):
