@@ -18,7 +18,9 @@ import pytest
 from decoders import save_chat_model
 from support import BUILD, ROOT, command, make_model, python, random
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 # Commands that do not run here, by their first words, and what covers them. `make` is checked against the Makefile.
@@ -27,12 +29,16 @@ NOT_RUN = {
     "pip ": "tests/packages, since it downloads and compiles",
     "precast serve ": "tests/serve, since it needs Ray",
     "import tritonclient": "tests/serve, likewise",
+    "PYTHONPATH=build/python .venv/bin/python -m pytest ": "make test",
+    "cd tests && ": "make test, which compares the page",
     "cmake -S . -B build/aarch64 ": "nothing: it needs a cross compiler",
     "cmake --build build/aarch64": "nothing, likewise",
     "LD_LIBRARY_PATH=build/tests/emulator ": "make test-emulator",
 }
 # The model of that page overflows in fp16.
 MUST_FAIL = "precast run model.onnx --input input.npz --precision fp16 --overflow-check=off --check"
+
+QUOTED = ("src/ops/norm.c", "tests/python/test_operators.py")
 
 # What the pages take for granted.
 
@@ -211,6 +217,11 @@ def read_json(page, text):
         assert f"{shown['runs']} runs recorded" in command("ranges", "show", "shown.json").stdout
 
 
+def check_quoted(page, text):
+    """A contributor is shown the tree's own code."""
+    assert any(text in (ROOT / name).read_text() for name in QUOTED), text
+
+
 def check_text(page, text):
     """Diagrams, messages and the synopsis, which test_cli.py checks. A command must not hide here."""
     assert page == "cli.md" or not re.search(r"^(\$ )?(precast|make|python|pip|cmake) ", text, re.MULTILINE)
@@ -251,12 +262,13 @@ def run_page(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     make_folder(page)
     for language, text in blocks(page):
-        RUNNERS[language](page, text)
+        is_quoted = page == "CONTRIBUTING.md" and language in ("c", "python")
+        (check_quoted if is_quoted else RUNNERS[language])(page, text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "pytorch.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in ("pytorch.md", "tutorial.md")])
 def test_what_a_page_shows_works(page, tmp_path, monkeypatch, cache_dir):
-    """tests/torch runs the page on PyTorch."""
+    """tests/torch runs the page on PyTorch, and tests/serve the tutorial."""
     run_page(page, tmp_path, monkeypatch)
 
 

@@ -76,6 +76,7 @@ REDUCTIONS = [
     case("CumSum", IMAGE, np.int64(2), exclusive=1, reverse=1, empty=True),
     case("LayerNormalization", floats("N", "S", "W"), floats("W"), floats("W"), outputs=3),
     case("InstanceNormalization", RGB, weights(3), weights(3)),
+    case("LpNormalization", IMAGE, axis=1, p=1),
     case("BatchNormalization", RGB, *[weights(3, low=0.5)] * 4, opset=7, empty=True),
     case("GroupNormalization", floats("N", 6, "H"), weights(6), weights(6), num_groups=2),
     case("MeanVarianceNormalization", IMAGE, opset=7, across_channels=1),
@@ -265,6 +266,7 @@ REFUSED = [
     (case("Conv", IMAGE, weights(2, 4, 1, 1)), "has 3 channels"),
     (case("Conv", RGB, weights(2, 3, 1, 1), strides=[0, 1]), "'strides' holds 0"),
     (case("Resize", IMAGE, None, F32([1, 1, 2, 2]), mode="area"), "'mode' is 'area'"),
+    (case("LpNormalization", IMAGE, p=3), "'p' must be 1 or 2"),
     (case("Einsum", IMAGE, equation="ij->i"), "does not fit an input of rank 4"),
 ]
 
