@@ -262,7 +262,7 @@ def run_page(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     make_folder(page)
     for language, text in blocks(page):
-        is_quoted = page == "CONTRIBUTING.md" and language in ("c", "python")
+        is_quoted = page == "CONTRIBUTING.md" and language in ("c", "text")
         (check_quoted if is_quoted else RUNNERS[language])(page, text)
 
 

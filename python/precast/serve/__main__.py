@@ -39,8 +39,10 @@ _LOCAL_RAY = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "no_grpc_proxy": "127.0.0.1",  # or requests would go from Serve's proxy to its replicas through an `http_proxy`
 }
-# Most of a small request's time is Ray Serve's own. These spare it the object store and two changes of thread.
-_QUICK_RAY = {
+_RAY_DEFAULTS = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's processes get them for Ray's own code
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # or a busy machine's proxy is killed while it still imports
+    # Most of a small request's time is Ray Serve's own. These spare it the object store and two changes of thread.
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -175,7 +177,7 @@ def _serve(arguments: argparse.Namespace, options: dict[str, str], replica_optio
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not arguments.address:
         _check_port(arguments.host, arguments.port)
-        os.environ.update(_QUICK_RAY | os.environ | _LOCAL_RAY)
+        os.environ.update(_RAY_DEFAULTS | os.environ | _LOCAL_RAY)
     source = read_source(arguments.model, arguments.model_file, options)
     sizes = {name: size for name in _GENERATOR_FLAGS if (size := getattr(arguments, name))}
     if sizes and not source.generates:
@@ -213,8 +215,11 @@ def main() -> None:
         parser.error(str(error))
     if not all(map(importlib.util.find_spec, ("ray", "starlette", "prometheus_client"))):
         fail("serving needs Ray Serve: pip install 'precast[serve]'", FAILED)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until it is ready, so that a build's files go too
     try:
         _serve(arguments, options, replica_options)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except ModuleNotFoundError as error:
         fail(f"serving this model needs {error.name}: pip install 'precast[serve]'", FAILED)
     except InvalidArgument as error:

@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 
 from .metrics import Board
@@ -104,5 +105,7 @@ def serving(
                 yield _url(arguments, source), replicas
         finally:
             serve.delete(arguments.name)
+    except RayError as error:
+        raise RuntimeError(f"Ray Serve has failed: {error}") from error
     finally:
         ray.shutdown()
