@@ -27,7 +27,7 @@ typedef enum pc_generator_input {
 
 /* Its outputs. The caches follow, to be bound onto their inputs. */
 typedef enum pc_generator_output {
-    PC_OUT_CHOICES,                /* int32 [rows] */
+    PC_OUT_CHOICES,                /* int32 [rows]; -1 where the logits are not finite */
     PC_OUT_LOG_PROBABILITIES,      /* float32 [scored] */
     PC_OUT_BEST_TOKENS,            /* int32 [scored, at most PC_BEST_TOKENS] */
     PC_OUT_BEST_LOG_PROBABILITIES, /* float32, likewise */

@@ -21,7 +21,6 @@ struct precast_generator {
     pc_stepper_sizes sizes;
     pc_scheduler scheduler;
     pc_batch batches[2]; /* by slot */
-    int failures;        /* since the last step that gave a token */
 
     pthread_t thread;
     pid_t process; /* that has the thread; 0 before it starts */

@@ -5,9 +5,6 @@
 #include "build/generator_model.h"
 #include "generate/generator.h"
 
-/* After a failure the cache is rebuilt and the step tried again, which an overflow's wide plan needs. */
-enum { MOST_ATTEMPTS = 2 };
-
 /* ---- Tokens for the callers ---- */
 
 typedef struct announcement {
@@ -24,8 +21,10 @@ static void push(void *user) {
 static void announce(precast_generator *g, const pc_sequence *s, precast_token token) {
     token.request = s->id;
     token.reused_tokens = PC_MAX(s->reused, 0);
-    for (pc_status status; (status = pc_catch(push, &(announcement){g, &token})) && !g->stopping;) {
+    for (pc_status status; (status = pc_catch(push, &(announcement){g, &token}));) {
         precast_status_free(status);
+        if (g->stopping)
+            return;
         pthread_cond_broadcast(&g->has_tokens);
         pthread_cond_wait(&g->has_work, &g->lock);
     }
@@ -34,6 +33,12 @@ static void announce(precast_generator *g, const pc_sequence *s, precast_token t
 static void end_sequence(precast_generator *g, pc_sequence *s, precast_finish finish) {
     announce(g, s, (precast_token){.id = -1, .finish = finish});
     pc_finish_sequence(&g->scheduler, s);
+}
+
+static void fail_sequence(precast_generator *g, pc_sequence *s, pc_status failure) {
+    precast_status_free(g->failure);
+    g->failure = failure;
+    end_sequence(g, s, PRECAST_FINISH_FAILED);
 }
 
 static precast_finish finish_after(const pc_sequence *s, int32_t token) {
@@ -45,6 +50,13 @@ static precast_finish finish_after(const pc_sequence *s, int32_t token) {
 
 static void take_token(precast_generator *g, pc_sequence *s, const pc_step_results *results, ptrdiff_t row) {
     precast_token token = {.id = results->choices[row]};
+    if (token.id < 0) {
+        fail_sequence(
+            g, s,
+            pc_error(PRECAST_OUT_OF_RANGE,
+                     "the model's logits are NaN or infinite; if its file is in float16, try precision=fp32"));
+        return;
+    }
     s->tokens[s->length++] = token.id;
     token.finish = finish_after(s, token.id);
     if (s->request.logprobs) {
@@ -56,7 +68,7 @@ static void take_token(precast_generator *g, pc_sequence *s, const pc_step_resul
     }
     announce(g, s, token);
     g->counters.generated_tokens++;
-    g->failures = 0;
+    s->suspect = false;
     if (token.finish)
         pc_finish_sequence(&g->scheduler, s);
 }
@@ -171,20 +183,21 @@ static pc_status advance(precast_generator *g, int slot) {
         PC_TRY(start(g, slot, &may_look_ahead));
     follow_swaps(g);
     PC_TRY(collect(g, !slot));
-    return may_look_ahead ? NULL : collect(g, slot);
+    return may_look_ahead && !g->batches[slot].is_trial ? NULL : collect(g, slot);
 }
 
-/* Requests that wait are not touched. */
-static void recover(precast_generator *g, pc_status failure) {
+/* The running requests are computed again, each alone at first, so only one that fails by itself ends. That also gives
+ * an overflow its second attempt, on the wide plan. */
+static void recover(precast_generator *g, int slot, pc_status failure) {
+    bool is_proven = g->batches[slot].is_trial && !g->batches[!slot].tokens;
     drop_steps(g);
-    if (++g->failures < MOST_ATTEMPTS) {
-        precast_status_free(failure);
+    pc_sequence *last = g->scheduler.running.last;
+    if (is_proven && last && last->suspect) {
+        fail_sequence(g, last, failure);
     } else {
-        precast_status_free(g->failure);
-        g->failure = failure;
-        g->failures = 0;
-        while (g->scheduler.running.first)
-            end_sequence(g, g->scheduler.running.first, PRECAST_FINISH_FAILED);
+        precast_status_free(failure);
+        for (pc_sequence *s = g->scheduler.running.first; s; s = s->next)
+            s->suspect = true;
     }
     pc_restart_sequences(&g->scheduler);
 }
@@ -204,7 +217,7 @@ void *pc_generate(void *generator) {
             pthread_cond_wait(&g->has_work, &g->lock);
         }
         if (failure)
-            recover(g, failure);
+            recover(g, slot, failure);
     }
     drop_steps(g);
     take_requests(g);

@@ -125,8 +125,21 @@ static bool make_room(pc_scheduler *scheduler, pc_sequence *s) {
     return true;
 }
 
+/* Nothing joins while a suspect runs, so that stays the last. */
+static bool has_suspect(pc_scheduler *scheduler) {
+    pc_sequence *next = scheduler->waiting.first;
+    if (scheduler->running.last && scheduler->running.last->suspect)
+        return true;
+    return next && next->suspect && scheduler->running.count < scheduler->most_sequences && admit(scheduler, next);
+}
+
 void pc_plan_batch(pc_scheduler *scheduler, pc_batch *batch) {
     batch->run_count = batch->tokens = batch->rows = 0;
+    batch->is_trial = has_suspect(scheduler);
+    if (batch->is_trial) {
+        add_run(scheduler, batch, scheduler->running.last);
+        return;
+    }
     scheduler->pages.step++;
     int64_t preemptions = scheduler->preemptions;
     for (pc_sequence *s = scheduler->running.first; s && batch->tokens < scheduler->most_tokens; s = s->next) {
@@ -136,7 +149,7 @@ void pc_plan_batch(pc_scheduler *scheduler, pc_batch *batch) {
             break;
         add_run(scheduler, batch, s);
     }
-    while (scheduler->preemptions == preemptions && scheduler->waiting.first &&
+    while (scheduler->preemptions == preemptions && scheduler->waiting.first && !scheduler->waiting.first->suspect &&
            batch->tokens < scheduler->most_tokens && scheduler->running.count < scheduler->most_sequences &&
            admit(scheduler, scheduler->waiting.first))
         add_run(scheduler, batch, scheduler->running.last);

@@ -1,6 +1,6 @@
 /* Decides what each step computes. Sequences run in the order of their coming: each running one gets a token, and what
  * is left of the step goes to prompts, in chunks. When the pages run out, the youngest gives up its own, and is
- * computed again later.
+ * computed again later. After a step has failed, its sequences are suspects, and each runs alone up to its next token.
  *
  * Steps run in the order in which they are planned. So a page counts as written, and as free, as soon as the step that
  * does it is planned, and a step can be planned before the tokens of the one before are known. */
@@ -22,6 +22,7 @@ typedef struct pc_batch {
     int run_count, tokens;
     int *sampled; /* by row: the runs that reach their sequences' ends, and so get a token */
     int rows;
+    bool is_trial; /* it has a suspect alone, which is the last running sequence */
 } pc_batch;
 
 typedef struct pc_scheduler {

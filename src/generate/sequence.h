@@ -22,6 +22,7 @@ typedef struct pc_sequence {
 
     int awaited;   /* steps under way that choose a token for it */
     int last_row;  /* its row in the latest of them */
+    bool suspect;  /* it ran when a step failed, and has had no token since */
     bool finished; /* it is in no list, and is freed once no step awaits it */
 } pc_sequence;
 

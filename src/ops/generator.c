@@ -18,6 +18,7 @@ static void lower_generator_inputs(pc_lower *l) {
     pc_shape shape = pc_attr_int(l, "flat", 0) ? tokens->shape : PC_SHAPE(count, pc_int(l->pool, 1));
     pc_expr token = pc_at(l, tokens, PC_INDEX(row)), sampled = pc_sub(pc_int(l->pool, -1), token);
     pc_expr chosen = pc_at_if(l, previous, PC_INDEX(sampled), pc_within(sampled, previous->shape.dims[0]));
+    chosen = pc_max(chosen, zero); /* the step before may have found no token */
     pc_output(l, IDS, pc_emit_map(l, PRECAST_INT64, &shape, pc_select(pc_lt(token, zero), chosen, token)));
     pc_expr position = pc_at(l, positions, PC_INDEX(row));
     pc_output(l, POSITION_IDS, pc_emit_map(l, PRECAST_INT64, &shape, position));
@@ -62,13 +63,18 @@ static pc_tensor *emit_edited(pc_lower *l, pc_tensor *logits) {
     return pc_emit_update(l, logits, &PC_SHAPE(count), place.at, pc_add(lowered, numbers[1]), wanted);
 }
 
-/* The first token with the greatest score, in one pass: a score's bits order as integers, above the token's. */
+/* The first token with the greatest score, in one pass: a score's bits order as integers, above the token's. It is -1
+ * if a score is NaN, or the greatest is infinite. */
 static pc_tensor *emit_best(pc_lower *l, pc_expr rows, pc_expr token, pc_expr score) {
-    const int64_t word = (int64_t)1 << 32, sign = word / 2;
+    const int64_t word = (int64_t)1 << 32, sign = word / 2, infinity = 0x7f800000;
     pc_expr bits = pc_bits(PRECAST_FLOAT32, score);
     pc_expr rank = pc_select(pc_lt(bits, pc_like(bits, (double)sign)), bits, pc_sub(pc_int(l->pool, sign), bits));
+    rank = pc_select(pc_lt(rank, pc_int(l->pool, -infinity)), pc_neg(rank), rank);
     pc_expr best = pc_reduce(PC_MAXIMUM, token, pc_sub(pc_addi(pc_muli(rank, word), word - 1), token));
-    return pc_emit_map(l, PRECAST_INT32, &PC_SHAPE(rows), pc_sub(pc_int(l->pool, word - 1), pc_modi(best, word)));
+    pc_expr is_finite =
+        pc_and(pc_le(pc_int(l->pool, (1 - infinity) * word), best), pc_lt(best, pc_int(l->pool, infinity * word)));
+    pc_expr choice = pc_sub(pc_int(l->pool, word - 1), pc_modi(best, word));
+    return pc_emit_map(l, PRECAST_INT32, &PC_SHAPE(rows), pc_select(is_finite, choice, pc_int(l->pool, -1)));
 }
 
 static pc_tensor *emit_cutoffs(pc_lower *l, pc_tensor *logits, pc_tensor *settings) {
