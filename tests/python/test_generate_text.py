@@ -80,6 +80,31 @@ def test_the_models_own_sampling_defaults(folder, tmp_path):
     assert drawn[0].tokens != drawn[1].tokens and greedy[0].tokens == greedy[1].tokens
 
 
+def test_files_as_editors_and_other_tools_leave_them(generator, tmp_path):
+    """With a byte-order mark, CRLF, nulls and whole numbers that have a point."""
+    nulls = {"text_config": None, "do_sample": None, "n_positions": None}
+    save_chat_model(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 64.0, "eos_token_id": 7, **nulls}))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": null, "do_sample": true, "top_k": -1}')
+    (tmp_path / "genai_config.json").write_text('{"model": null, "search": null}')
+    (tmp_path / "chat_template.jinja").write_text("{% if tools is not none %}\ntools{% endif %}\nOnce upon")
+    for file in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    other, chat = precast.Generator(tmp_path, device="cpu"), [{"role": "user", "content": ""}]
+    assert other.context_length == 64
+    assert other.generate(chat, temperature=0, **GREEDY)[0].text == generator.generate("Once upon", **GREEDY)[0].text
+    assert other.generate(chat, logit_bias={7: 100})[0].tokens == [7]
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": "7"}')
+    with pytest.raises(precast.InvalidModel, match='"7" for eos_token_id'):
+        precast.Generator(tmp_path, device="cpu")
+
+
+def test_a_lone_text_is_one_prompt(generator):
+    (request,) = generator.submit("Once upon", max_new_tokens=1)
+    assert request.result().prompt_tokens == 9
+    assert len(generator.generate((text for text in ("a", "b")), max_new_tokens=1)) == 2
+
+
 def test_the_command_continues_a_prompt_and_holds_a_chat(generator, folder, monkeypatch):
     monkeypatch.setenv("PRECAST_PYTHON", sys.executable)
     flags = "generate", folder, "--device", "cpu", "--max-new-tokens", 5

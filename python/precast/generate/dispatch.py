@@ -13,7 +13,7 @@ from .request import FAILED, Request
 class Dispatcher:
     def __init__(self, native: _native.Generator) -> None:
         self.native = native
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close the generator on any thread, at any point
         self._requests: dict[int, Request] = {}  # until the library's last token for each
         self._thread: threading.Thread | None = None
 
@@ -41,21 +41,27 @@ class Dispatcher:
                 self.native.raise_failure()
                 raise Error("the request has failed")
             request._take(*token)
-        except Exception as error:  # a listener's too, which ends no other request
-            with contextlib.suppress(Exception):
+        except BaseException as error:  # a listener's too, which ends no other request
+            with contextlib.suppress(BaseException):
                 request._fail(error)
         if request.reply.finish_reason:
             if not token[1]:
                 request.cancel()
             request._end()
 
+    def _find(self, number: int, is_last: bool) -> Request | None:
+        """A Ctrl-C inside `add` leaves requests that nobody waits for."""
+        if number not in self._requests:
+            self.native.cancel(number)
+        return self._requests.pop(number, None) if is_last else self._requests.get(number)
+
     def _work(self) -> None:
         while True:
             tokens = self.native.read(60.0)
             with self._lock:
-                requests = [self._requests.pop(token[0]) if token[2] else self._requests[token[0]] for token in tokens]
+                requests = [self._find(token[0], is_last=token[2]) for token in tokens]
             for request, token in zip(requests, tokens, strict=True):
-                if not request.reply.finish_reason:
+                if request and not request.reply.finish_reason:
                     self._deliver(request, token[1:])
             with self._lock:
                 if not self._requests:

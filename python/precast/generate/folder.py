@@ -11,9 +11,20 @@ from typing import Any
 
 from ..errors import FileError, InvalidArgument, InvalidModel
 
-MODEL_FILES = ("model.onnx", "onnx/model.onnx", "decoder_with_past_model.onnx", "onnx/decoder_with_past_model.onnx")
+MODEL_FILES = tuple(
+    f"{place}{name}.onnx"
+    for name in ("model", "decoder_with_past_model", "decoder_model_merged")
+    for place in ("", "onnx/")
+)
 SMALL_FILES = ("*.json", "*.jinja", "*_Dense/model.safetensors")  # the last of a sentence-transformers model
-CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+CONTEXT_KEYS = (
+    "context_length",
+    "max_position_embeddings",
+    "n_positions",
+    "max_sequence_length",
+    "max_seq_len",
+    "seq_length",
+)
 NEEDS_EXTRA = "text needs the packages of precast[generate]"
 UNSTATED_CONTEXT = 2048
 ENGINE_MAGIC = b"\x89PRECAST"
@@ -27,10 +38,19 @@ def is_engine_file(path: Path) -> bool:
         return file.read(len(ENGINE_MAGIC)) == ENGINE_MAGIC
 
 
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _section(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    section = fields.get(name)
+    return section if isinstance(section, dict) else {}
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty for a file that is not there."""
+    """Empty for a file that is not there. A null counts as left out."""
     try:
-        content = json.loads(path.read_bytes()) if path.is_file() else {}
+        content = json.loads(path.read_bytes(), object_hook=_without_nulls) if path.is_file() else {}
     except ValueError as error:
         raise InvalidModel(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -60,7 +80,8 @@ class Folder:
 
 
 def _find_model(folder: Path, model_file: str | os.PathLike[str] | None) -> Path | None:
-    named = model_file or read_json(folder / "genai_config.json").get("model", {}).get("decoder", {}).get("filename")
+    decoder = _section(_section(read_json(folder / "genai_config.json"), "model"), "decoder")
+    named = model_file or str(decoder.get("filename", ""))
     return next((folder / name for name in ([named] if named else MODEL_FILES) if (folder / name).is_file()), None)
 
 
@@ -83,6 +104,8 @@ def _download(name: str, model_file: str | os.PathLike[str] | None) -> Path:
 def locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> tuple[Path, Path]:
     path = Path(model).expanduser()
     if path.is_file():
+        if model_file:
+            raise InvalidArgument(f"model_file picks a file of a folder, but {path} is a file itself")
         return path.parent.parent if path.parent.name == "onnx" else path.parent, path
     if not path.is_dir():
         if (
@@ -95,26 +118,41 @@ def locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | N
     found = _find_model(path, model_file)
     if not found:
         raise FileError(
-            f"{model} has no {model_file or ' or '.join(MODEL_FILES)}; ONNX Runtime GenAI's builder or Optimum "
+            f"{model} has no {model_file or MODEL_FILES[0]}; ONNX Runtime GenAI's builder or Optimum "
             "exports one, and model_file names another"
         )
     # A repository may have a folder of the builder's for each device and precision.
     return found.parent if (found.parent / "genai_config.json").is_file() else path, found
 
 
+def _numbers(path: Path, name: str, values: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """One number or a list, which may have been written as 2.0 where it must be whole."""
+    listed = values if isinstance(values, list) else [values]
+    listed = [int(x) if isinstance(x, float) and x.is_integer() else x for x in listed]
+    if any(type(x) not in kinds for x in listed):
+        raise InvalidModel(f"the configuration in {path} has {json.dumps(values)} for {name}, which is not valid")
+    return listed
+
+
+def _sampling(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    draws = settings.get("do_sample", False)
+    if draws not in (True, False):
+        raise InvalidModel(f"the configuration in {path} has {json.dumps(draws)} for do_sample, which is not valid")
+    sampling = {"temperature": 1.0 if draws else 0.0}
+    for name in ["repetition_penalty", *(["temperature", "top_k", "top_p"] if draws else [])]:
+        if name in settings:
+            (sampling[name],) = _numbers(path, name, [settings[name]], (int, float))
+    # Configurations that were made for servers turn top-k off with -1.
+    return sampling | {"top_k": max(sampling.get("top_k", 0), 0)}
+
+
 def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> Folder:
     """`model` is a folder, a file in one, or a repository of the Hugging Face Hub."""
     path, found = locate(model, model_file)
     genai, config = read_json(path / "genai_config.json"), read_json(path / "config.json")
-    settings = config | config.get("text_config", {}) | read_json(path / "generation_config.json")
-    settings |= genai.get("search", {}) | genai.get("model", {})
-    ends = settings.get("eos_token_id")
-    names = ["repetition_penalty", *(["temperature", "top_k", "top_p"] if settings.get("do_sample") else [])]
-    sampling = {"temperature": 1.0 if settings.get("do_sample") else 0.0}
-    return Folder(
-        path,
-        found,
-        next((settings[key] for key in CONTEXT_KEYS if settings.get(key)), None),
-        [ends] if isinstance(ends, int) else list(ends or []),
-        sampling | {name: settings[name] for name in names if settings.get(name) is not None},
-    )
+    settings = config | _section(config, "text_config") | read_json(path / "generation_config.json")
+    settings |= _section(genai, "search") | _section(genai, "model")
+    lengths = (_numbers(path, key, [settings[key]], (int,))[0] for key in CONTEXT_KEYS if key in settings)
+    ends = _numbers(path, "eos_token_id", settings.get("eos_token_id", []), (int,))
+    context = next((length for length in lengths if length > 0), None)
+    return Folder(path, found, context, [token for token in ends if token >= 0], _sampling(path, settings))

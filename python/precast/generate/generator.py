@@ -4,9 +4,9 @@ import dataclasses
 import os
 import queue
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..errors import FileError, InvalidArgument
 from ..session import InferenceSession, NodeArg
 from .dispatch import Dispatcher
 from .folder import NEEDS_EXTRA, open_folder
-from .request import Listener, Reply, Request, Settings
+from .request import Listener, Reply, Request, Settings, checked_integer
 
 if TYPE_CHECKING:
     from .text import Vocabulary
@@ -24,8 +24,12 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
-def _is_one_prompt(prompts: Any) -> bool:
-    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], (Mapping, int, np.integer)))
+def _as_list(prompts: Any) -> list[Prompt]:
+    """A lone prompt counts as a list of one."""
+    if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
+        return [cast(Prompt, prompts)]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], (Mapping, int, np.integer)) else items
 
 
 class Generator:
@@ -46,11 +50,13 @@ class Generator:
         cache_tokens: int = 0,
         **options: Any,
     ) -> None:
+        sizes = {"max_sequences": max_sequences, "max_step_tokens": max_step_tokens, "cache_tokens": cache_tokens}
+        sizes = {name: checked_integer(name, size, 0) for name, size in sizes.items()}
         self._folder = folder = open_folder(model, model_file)
         self._has_tokenizer = (folder.path / "tokenizer.json").is_file()
         options = folder.engine_options(options | {"context_length": context_length})
         self._session = InferenceSession(folder.model, **options)
-        native = _native.create_generator(self._session._pool.engine, max_sequences, max_step_tokens, cache_tokens)
+        native = _native.create_generator(self._session._pool.engine, *sizes.values())
         self._open_dispatcher: Dispatcher | None = Dispatcher(native)
         self._finalizer = weakref.finalize(self, self._open_dispatcher.close)
         self.context_length: int = native.counters()["context_length"]
@@ -110,10 +116,12 @@ class Generator:
 
     # Generating.
 
-    def submit(self, prompts: Sequence[Prompt], listener: Listener | None = None, **settings: Any) -> list[Request]:
+    def submit(
+        self, prompts: Iterable[Prompt] | Prompt, listener: Listener | None = None, **settings: Any
+    ) -> list[Request]:
         """Starts a request for each prompt, and returns at once. If one is invalid, none starts."""
         chosen = self._settings(settings)
-        tokens = [self._tokens_of(prompt, chosen) for prompt in prompts]
+        tokens = [self._tokens_of(prompt, chosen) for prompt in _as_list(prompts)]
         for_library = [chosen.for_library(prompt) for prompt in tokens]
         vocabulary = self.vocabulary if self.has_tokenizer or chosen.stop else None
         requests = [
@@ -123,10 +131,9 @@ class Generator:
         self._dispatcher.add(requests, for_library)
         return requests
 
-    def generate(self, prompts: Sequence[Prompt] | Prompt, **settings: Any) -> list[Reply]:
+    def generate(self, prompts: Iterable[Prompt] | Prompt, **settings: Any) -> list[Reply]:
         """A reply for each prompt, which is text, messages or token ids. A lone prompt counts as a list of one."""
-        given: Any = prompts
-        requests = self.submit([given] if _is_one_prompt(given) else given, **settings)
+        requests = self.submit(prompts, **settings)
         try:
             return [request.result() for request in requests]
         finally:

@@ -19,7 +19,7 @@ REASONS = {END_TOKEN: "stop", LENGTH: "length", CANCELLED: "cancelled", FAILED: 
 MOST_INTEGER = 2**31 - 1
 
 
-def _integer(name: str, value: Any, least: int) -> int:
+def checked_integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= MOST_INTEGER:
         raise InvalidArgument(f"{name} is {value!r}, but must be an integer from {least} to {MOST_INTEGER}")
     return int(value)
@@ -35,9 +35,13 @@ def _number(name: str, value: Any, positive: bool = False) -> float:
 
 
 def _token_bytes(name: str, tokens: Sequence[Any]) -> bytes:
-    ids = np.asarray(tokens)
+    refusal = InvalidArgument(f"{name} must be ids of the model's vocabulary")
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:  # ragged
+        raise refusal from None
     if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() > MOST_INTEGER):
-        raise InvalidArgument(f"{name} must be ids of the model's vocabulary")
+        raise refusal
     return ids.astype(np.int32).tobytes()
 
 
@@ -68,12 +72,14 @@ class Settings:
     def for_library(self, prompt: Sequence[int]) -> tuple[Any, ...]:
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise InvalidArgument(f"seed is {self.seed!r}, but must be an integer")
+        if not isinstance(self.logit_bias, Mapping):
+            raise InvalidArgument("logit_bias must be a mapping from token ids to terms")
         return (
             _token_bytes("a prompt's tokens", prompt),
-            0 if self.max_new_tokens is None else _integer("max_new_tokens", self.max_new_tokens, 1),
+            0 if self.max_new_tokens is None else checked_integer("max_new_tokens", self.max_new_tokens, 1),
             _token_bytes("end_tokens", self.end_tokens),
             _number("temperature", self.temperature),
-            _integer("top_k", self.top_k, 0),
+            checked_integer("top_k", self.top_k, 0),
             _number("top_p", self.top_p, positive=True),
             self.seed is not None,
             int(self.seed or 0) % 2**64,
@@ -83,7 +89,7 @@ class Settings:
             _token_bytes("the keys of logit_bias", list(self.logit_bias)),
             np.array([_number("a logit's bias", bias) for bias in self.logit_bias.values()], np.float32).tobytes(),
             self.logprobs is not None,
-            _integer("logprobs", self.logprobs or 0, 0),
+            checked_integer("logprobs", self.logprobs or 0, 0),
         )
 
 

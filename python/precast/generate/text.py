@@ -18,6 +18,7 @@ from .folder import read_json
 
 # A noncharacter, which no text should hold. It keeps a message's words apart from the template's control tokens.
 MARK = "\U0010ffff"
+TEMPLATE_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 # In a byte-level vocabulary a visible character of Latin-1 stands for itself, and the other bytes are from U+0100 on.
 _UNSEEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTES_BY_LETTER = {chr(0x100 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(0x100)}
@@ -85,17 +86,17 @@ class Decoding:
 class Vocabulary:
     def __init__(self, folder: Path) -> None:
         try:
-            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
         except Exception as error:
             raise InvalidModel(f"{folder / 'tokenizer.json'} is no tokenizer: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         file = folder / "chat_template.jinja"
-        self._template_source = file.read_text("utf-8-sig") if file.is_file() else self._config.get("chat_template")
+        self._template_file = file if file.is_file() else None
         self._spellings: dict[int, bytes] = {}
         self._named_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
+            name: token.get("content", "") if isinstance(token, dict) else token
             for name, token in self._config.items()
             if name.endswith("_token") and isinstance(token, (str, dict))
         }
@@ -130,15 +131,16 @@ class Vocabulary:
 
     @cached_property
     def _template(self) -> Template:
-        source = self._template_source
-        if isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        if not source:
-            raise InvalidArgument("the model has no chat template, so its prompts are text and not messages")
         try:
-            return _compile(source)
-        except TemplateError as error:
+            file = self._template_file
+            source = file.read_text("utf-8-sig") if file else self._config.get("chat_template")
+            if isinstance(source, list):
+                source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+            if source:
+                return _compile(source)
+        except (TemplateError, UnicodeError, TypeError, KeyError) as error:
             raise InvalidModel(f"the model's chat template is not valid: {error}") from None
+        raise InvalidArgument("the model has no chat template, so its prompts are text and not messages")
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
@@ -162,7 +164,7 @@ class Vocabulary:
         """A control token that a message spells out stays text, so no message can end its own turn."""
         if not all(isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in messages):
             raise InvalidArgument("each message must be a mapping with a 'role' and a 'content'")
-        template, given = self._template, self._named_tokens | {"add_generation_prompt": True}
+        template, given = self._template, self._named_tokens | TEMPLATE_DEFAULTS
         try:
             text = _checked(template.render(given | self._marked({**variables, "messages": messages})))
         except Exception as error:  # a template is a program, and may fail on its input in any way
