@@ -21,7 +21,7 @@ pc_tensor *pc_split_heads(pc_lower *l, pc_tensor *x, pc_expr count) {
     return pc_take_heads(l, x, pc_int(l->pool, 0), count, pc_split_dim(l, x->shape.dims[2], count, "the hidden size"));
 }
 
-static pc_tensor *merge_heads(pc_lower *l, pc_tensor *x) {
+pc_tensor *pc_merge_heads(pc_lower *l, pc_tensor *x) {
     const pc_expr *dims = x->shape.dims;
     return pc_emit_reshape(l, pc_emit_swap(l, x, 1, 2), &PC_SHAPE(dims[0], dims[2], pc_mul(dims[1], dims[3])));
 }
@@ -168,7 +168,7 @@ static void lower_attention(pc_lower *l) {
 
     pc_tensor *weights = emit_weights(l, &s, pc_optional_input(l, 3) || pc_optional_input(l, 6) || back >= 0);
     pc_tensor *y = emit_mixture(l, &h, weights);
-    pc_output(l, 0, rank == 3 ? merge_heads(l, y) : y);
+    pc_output(l, 0, rank == 3 ? pc_merge_heads(l, y) : y);
     if (shown != AFTER_SOFTMAX)
         give_scores(l, 3, &stages[shown], h.q->dtype);
     else if (pc_wants_output(l, 3))
@@ -239,7 +239,7 @@ static void give_rotation(pc_lower *l, pc_rotation *r, pc_expr head_total) {
     if (x->shape.rank == 4)
         pc_output(l, 0, pc_emit_rotation(l, x, r));
     else
-        pc_output(l, 0, merge_heads(l, pc_emit_rotation(l, pc_split_heads(l, x, head_total), r)));
+        pc_output(l, 0, pc_merge_heads(l, pc_emit_rotation(l, pc_split_heads(l, x, head_total), r)));
 }
 
 static void lower_rotary(pc_lower *l) {
@@ -359,7 +359,7 @@ static void lower_microsoft_attention(pc_lower *l) {
         offset = shape.dims[2];
     }
     pc_scores s = padded_scores(l, &h, offset, 3, 5);
-    pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
+    pc_output(l, 0, pc_merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
     if (pc_wants_output(l, 1)) {
         pc_tensor *keys = pc_emit_unsqueeze(l, h.k, 0);
         pc_output(l, 1, pc_emit_concat(l, (pc_tensor *[]){keys, pc_emit_unsqueeze(l, h.v, 0)}, 2, 0));
@@ -397,7 +397,7 @@ static void lower_multi_head_attention(pc_lower *l) {
     pc_heads h = multi_head_inputs(l);
     pc_expr offset = prepend_past(l, &h, 6);
     pc_scores s = padded_scores(l, &h, offset, 4, 5);
-    pc_output(l, 0, merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
+    pc_output(l, 0, pc_merge_heads(l, emit_mixture(l, &h, emit_weights(l, &s, false))));
     pc_output(l, 1, h.k);
     pc_output(l, 2, h.v);
     give_scores(l, 3, &s, h.q->dtype);

@@ -14,6 +14,7 @@ pc_expr pc_head_count(pc_lower *l, const char *attribute);
 pc_tensor *pc_take_heads(pc_lower *l, pc_tensor *x, pc_expr first, pc_expr count, pc_expr width);
 /* All of its columns as `count` heads. */
 pc_tensor *pc_split_heads(pc_lower *l, pc_tensor *x, pc_expr count);
+pc_tensor *pc_merge_heads(pc_lower *l, pc_tensor *x);
 
 /* Scores over [batch, heads, queries, keys], while their expression is being built. */
 typedef struct pc_scores {

@@ -57,10 +57,7 @@ static bool is_among(const char *name, const char *names) {
     return false;
 }
 
-void pc_check_microsoft_attributes(pc_lower *l) {
-    const pc_node *node = l->node;
-    if (strcmp(node->domain, PC_MICROSOFT) != 0)
-        return;
+const char *pc_unknown_microsoft_attribute(const pc_node *node) {
     const char *names = "";
     for (int i = 0; i < PC_COUNT(known); i++)
         if (!strcmp(known[i].name, node->op_type))
@@ -69,6 +66,13 @@ void pc_check_microsoft_attributes(pc_lower *l) {
         const char *name = node->attributes.items[i].name;
         /* Two underscores start a tool's own note. */
         if (strncmp(name, "__", 2) != 0 && !is_among(name, names))
-            pc_unsupported(l, "the attribute '%s' is unknown to Precast, and may change the result", name);
+            return name;
     }
+    return NULL;
+}
+
+void pc_check_microsoft_attributes(pc_lower *l) {
+    const char *name = strcmp(l->node->domain, PC_MICROSOFT) ? NULL : pc_unknown_microsoft_attribute(l->node);
+    if (name)
+        pc_unsupported(l, "the attribute '%s' is unknown to Precast, and may change the result", name);
 }

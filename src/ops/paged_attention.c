@@ -186,9 +186,11 @@ static void lower_generator_attention(pc_lower *l) {
 }
 
 /* Stands for the Concat of a past and new rows, [tokens, heads, 1, width]: each token is a row of a batch, and its
- * sequence is padded on the left to the whole context. The pass `pages` keeps that tensor from being made. */
+ * sequence is padded on the left to the whole context. The pass `pages` keeps that tensor from being made. Rows that
+ * are [tokens, 1, hidden] give [tokens, context, hidden]. */
 static void lower_generator_concat(pc_lower *l) {
-    pc_tensor *rows = pc_with_rank(l, pc_float_input(l, 0), 4, 4, "the new rows");
+    pc_tensor *given = pc_with_rank(l, pc_float_input(l, 0), 3, 4, "the new rows");
+    pc_tensor *rows = given->shape.rank == 3 ? pc_split_heads(l, given, pc_head_count(l, "heads")) : given;
     pc_paging p = generator_paging(l, 2);
     pc_require_equal(l, rows->shape.dims[2], pc_int(l->pool, 1), "the new positions of a token and 1");
     pc_tensor *cache = emit_paged_append(l, 1, pc_emit_swap(l, rows, 0, 2), &p);
@@ -199,7 +201,8 @@ static void lower_generator_concat(pc_lower *l) {
             size = cache->shape.dims[1];
     pc_index row =
         PC_INDEX(page_inside(l->plan, &p, cache, i.at[0], pc_div(key, size)), pc_mod(key, size), i.at[1], i.at[3]);
-    pc_output(l, 0, pc_emit_map(l, rows->dtype, &shape, pc_at_if(l, cache, row, pc_le(pc_int(l->pool, 0), key))));
+    pc_tensor *joined = pc_emit_map(l, rows->dtype, &shape, pc_at_if(l, cache, row, pc_le(pc_int(l->pool, 0), key)));
+    pc_output(l, 0, given->shape.rank == 3 ? pc_merge_heads(l, joined) : joined);
     pc_output(l, 1, cache);
 }
 

@@ -1,6 +1,7 @@
 /* Linear quantisation, and products of quantised tensors. */
 #include "ops/quantize.h"
 
+#include "ops/table.h"
 #include "ops/window.h"
 
 /* The element of a scale or zero point that goes with `index` of `x`: one for all, along an axis, or by block. */
@@ -106,21 +107,26 @@ static void lower_tensorrt_dequantize(pc_lower *l) {
 /* The scale and the zero point hold the same reductions, so that one step can make both. Both ends of the range are
  * maxima, which a kernel finds in one sweep. */
 static pc_quantized quantize_dynamically(pc_lower *l, pc_tensor *x) {
-    pc_shape scalar = {0};
+    bool each_row = pc_attr_int(l, PC_EACH_ROW, 0) && x->shape.rank > 1;
+    pc_shape parts = {0};
+    for (int axis = 0; each_row && axis < x->shape.rank; axis++)
+        pc_push_dim(l, &parts, axis ? pc_int(l->pool, 1) : x->shape.dims[0]);
     pc_expr extents[2], zero = pc_number(l->pool, PC_F32, 0);
     for (int i = 0; i < 2; i++) {
-        pc_index index = {0};
-        pc_expr k = pc_sweep(l, &x->shape, ~0U, &index);
+        pc_index index = pc_vars(&parts);
+        pc_expr k = pc_sweep(l, &x->shape, each_row ? ~1U : ~0U, &index);
         pc_expr element = pc_cast(PC_F32, pc_at(l, x, index));
         extents[i] = pc_max(pc_reduce(PC_MAXIMUM, k, i ? element : pc_neg(element)), zero);
     }
     pc_expr range = pc_add(extents[1], extents[0]);
     pc_expr step = pc_select(pc_eq(range, zero), pc_like(zero, 1), pc_div(range, pc_like(zero, UINT8_MAX)));
-    pc_quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &scalar, step)};
+    pc_quantized q = {.scale = pc_emit_map(l, PRECAST_FLOAT32, &parts, step)};
     pc_expr lowest = pc_div(extents[0], step);
-    q.zero_point = pc_emit_map(l, PRECAST_UINT8, &scalar, to_code(l, lowest, pc_int(l->pool, 0), PRECAST_UINT8));
-    pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, pc_vars(&x->shape))), pc_only(l, q.scale));
-    q.codes = pc_emit_map(l, PRECAST_UINT8, &x->shape, to_code(l, scaled, pc_only(l, q.zero_point), PRECAST_UINT8));
+    q.zero_point = pc_emit_map(l, PRECAST_UINT8, &parts, to_code(l, lowest, pc_int(l->pool, 0), PRECAST_UINT8));
+    pc_index at = pc_vars(&x->shape);
+    pc_expr scaled = pc_div(pc_cast(PC_F32, pc_at(l, x, at)), pc_stretched(l, PC_F32, q.scale, &x->shape, at));
+    pc_expr zero_point = pc_stretched(l, PC_INT, q.zero_point, &x->shape, at);
+    q.codes = pc_emit_map(l, PRECAST_UINT8, &x->shape, to_code(l, scaled, zero_point, PRECAST_UINT8));
     return q;
 }
 

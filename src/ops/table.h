@@ -4,14 +4,18 @@
 
 #include "ops/lower.h"
 
-/* NULL for an unknown operator. ONNX's own domain is "" or NULL. */
 /* The domain of the operators that Precast writes into a model itself. */
 #define PC_OWN_DOMAIN "ai.precast"
 #define PC_GENERATOR_NOTE "Written by a generator's build."
+/* An attribute that such a build writes: a dynamic quantiser has a scale for each place on the first axis. */
+#define PC_EACH_ROW "__each_row"
 
+/* NULL for an unknown operator. ONNX's own domain is "" or NULL. */
 const pc_operator *pc_find_operator(const char *domain, const char *name);
 /* Every operator, in no particular order; NULL past the end. */
 const pc_operator *pc_operator_at(int index);
+/* The name of an attribute that this com.microsoft node's operator is not known to have, or NULL. */
+const char *pc_unknown_microsoft_attribute(const pc_node *node);
 /* Refuses a com.microsoft node with an attribute that Precast has not heard of. Other nodes pass. */
 void pc_check_microsoft_attributes(pc_lower *l);
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from support import make_model, random
 
+import precast
+
 WORDS, WIDTH, HEADS, SHARED, HEAD, LAYERS, CONTEXT = 96, 64, 4, 2, 16, 2, 256
 ANGLES = np.arange(CONTEXT)[:, None] * 100.0 ** -np.linspace(0, 1, HEAD // 2)
 SIZES = {"q": HEADS * HEAD, "k": SHARED * HEAD, "v": SHARED * HEAD, "o": WIDTH}
@@ -79,7 +81,42 @@ OPTIMUM_MASK = """past_shape = Shape(k0_past)
     is_allowed = And(is_seen, is_there4)
     bias = Where(is_allowed, nothing, lowest)"""
 
-FORMS = {"genai": (GENAI_MASK, _genai_attention), "optimum": (OPTIMUM_MASK, _optimum_attention)}
+
+def _rotations(i):
+    rotate = "com.microsoft.RotaryEmbedding"
+    return "".join(f"r{x}{i} = {rotate}(x{x}{i}, position_ids, cos, sin)\n" for x in "qk")
+
+
+def _unrotated_attention(i, window):
+    attention = _genai_attention(i, window).replace("do_rotary=1", "do_rotary=0")
+    return _rotations(i) + attention.replace("(xq", "(rq").replace(" xk", " rk")
+
+
+def _standard_attention(i, window):
+    return f"""{_rotations(i)} a{i}, pk{i}, pv{i} = Attention<q_num_heads={HEADS}, kv_num_heads={SHARED}, is_causal=1>
+        (rq{i}, rk{i}, xv{i}, is_allowed, k{i}_past, v{i}_past)"""
+
+
+def _multi_head_attention(i, window):
+    """It has no grouped heads, so each is repeated before the cache."""
+    return f"""{_rotations(i)} mk{i} = Gather<axis=2>(rk{i}, each_heads_own)
+        mv{i} = Gather<axis=2>(xv{i}, each_heads_own)
+        a{i}, pk{i}, pv{i} = com.microsoft.MultiHeadAttention<num_heads={HEADS}, unidirectional=1>
+        (rq{i}, mk{i}, mv{i}, "", "", bias, k{i}_past, v{i}_past)"""
+
+
+COUNTING = """past_shape = Shape(k0_past)
+    past = Gather(past_shape, two)
+    queries = Range(past, long_total, one)
+    row = Unsqueeze(queries, axis0)"""
+
+FORMS = {
+    "genai": (GENAI_MASK, _genai_attention),
+    "optimum": (OPTIMUM_MASK, _optimum_attention),
+    "unrotated": (f"{GENAI_MASK}\n{COUNTING}", _unrotated_attention),
+    "standard": (OPTIMUM_MASK, _standard_attention),
+    "multi_head": (OPTIMUM_MASK, _multi_head_attention),
+}
 
 
 @dataclass
@@ -102,11 +139,13 @@ class Decoder:
             lines += [attention(i, self.window), f"out{i} = MatMul(a{i}, o{i})", f"x{i + 1} = Add(x{i}, out{i})"]
         lines += [f"n = SimplifiedLayerNormalization(x{LAYERS}, ones)", "logits = MatMul(n, head)"]
         caches = [f"{x}{i}" for i in range(LAYERS) for x in "kv"]
-        inputs = "".join(f", float[B,{SHARED},P,{HEAD}] {name}_past" for name in caches)
+        heads = HEADS if self.form == "multi_head" else SHARED
+        inputs = "".join(f", float[B,{heads},P,{HEAD}] {name}_past" for name in caches)
         inputs += "" if self.counts_positions else ", int64[B,S] position_ids"
         numbers = {"zero": 0, "one": 1, "two": 2, "window": self.window or CONTEXT, "axes12": [1, 2]}
         numbers |= {f"axis{i}": [i] for i in range(3)} | {"head_count": [HEADS], "head_size": [HEAD]}
         numbers |= {"heads_shape": [0, 0, -1, HEAD], "flat_shape": [0, 0, -1], "groups": [1, 1, HEADS // SHARED, 1, 1]}
+        numbers["each_heads_own"] = np.arange(SHARED * HEAD).reshape(SHARED, -1).repeat(HEADS // SHARED, 0).ravel()
         reals = {"quarter": 0.25, "nothing": 0, "lowest": np.finfo(np.float32).min}
         body = "\n".join(lines)
         return make_model(
@@ -154,6 +193,25 @@ class Decoder:
 
 def prompt_of(length, seed=0):
     return np.random.default_rng([seed, length]).integers(0, WORDS, length).tolist()
+
+
+def start(folder, device="cpu", **options):
+    sizes = {"max_sequences": 8, "max_step_tokens": 48, "cache_tokens": 1024}
+    return precast.Generator(folder, device=device, **sizes | {"precision": "fp32"} | options)
+
+
+def check_greedy(generator, prompts, count=6, decoder=None, slack=1e-4):
+    replies = generator.generate(prompts, max_new_tokens=count)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert (len(reply.tokens), reply.finish_reason, reply.prompt_tokens) == (count, "length", len(prompt))
+        logits = (decoder or Decoder()).logits_of_reply(prompt, reply.tokens)
+        assert (logits.max(-1) - logits[np.arange(count), reply.tokens]).max() <= slack
+    return replies
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
 def save_tokenizer(folder, **config):

@@ -1,13 +1,12 @@
 """The generator on token ids: its answers whatever shares a step, its sampling, and bad requests."""
 
+import sys
 import threading
 import time
 
 import numpy as np
-import onnx
 import pytest
-from decoders import CONTEXT, WORDS, Decoder, prompt_of
-from support import make_model
+from decoders import CONTEXT, WORDS, Decoder, check_greedy, log_softmax, prompt_of, start
 
 import precast
 
@@ -17,25 +16,6 @@ DECODER = Decoder()
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return DECODER.save(tmp_path_factory.mktemp("decoder"))
-
-
-def start(folder, device="cpu", **options):
-    sizes = {"max_sequences": 8, "max_step_tokens": 48, "cache_tokens": 1024}
-    return precast.Generator(folder, device=device, **sizes | {"precision": "fp32"} | options)
-
-
-def check_greedy(generator, prompts, count=6, decoder=DECODER, slack=1e-4):
-    replies = generator.generate(prompts, max_new_tokens=count)
-    for prompt, reply in zip(prompts, replies, strict=True):
-        assert (len(reply.tokens), reply.finish_reason, reply.prompt_tokens) == (count, "length", len(prompt))
-        logits = decoder.logits_of_reply(prompt, reply.tokens)
-        assert (logits.max(-1) - logits[np.arange(count), reply.tokens]).max() <= slack
-    return replies
-
-
-def log_softmax(x):
-    x = x - x.max(-1, keepdims=True)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
 def wait_until(condition):
@@ -61,18 +41,6 @@ def test_greedy_tokens_alone_in_a_ragged_batch_and_after_a_shared_prefix(device,
     assert [reply.reused_tokens for reply in replies] == [0, 0, 64, 0, 64]
     after = generator.stats()
     assert all(after[name] == built[name] for name in ("kernels_compiled", "tactics_timed", "graph_captures"))
-
-
-def test_an_export_that_counts_its_positions_from_the_pasts_length(tmp_path):
-    decoder = Decoder("optimum", counts_positions=True)
-    check_greedy(start(decoder.save(tmp_path)), [prompt_of(70), prompt_of(3)], decoder=decoder)
-    model = decoder.model()
-    counting = next(node for node in model.graph.node if node.output == ["row"])
-    counting.op_type, counting.input[1] = "Reshape", "one_row"
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, -1]), "one_row"))
-    onnx.save(model, tmp_path / "model.onnx")
-    with pytest.raises(precast.Unsupported, match="no input 'position_ids'"):
-        start(tmp_path)
 
 
 def test_requests_that_are_pushed_out_of_a_full_cache_are_computed_again(device, folder):
@@ -101,6 +69,39 @@ def test_a_value_too_large_for_the_cache_fails_and_says_why(device, tmp_path):
     decoder.weights["v0"] *= 6e4
     with pytest.raises(precast.OutOfRange, match="float16"):
         start(decoder.save(tmp_path), device, precision="fp16").generate(prompt_of(7), max_new_tokens=2)
+
+
+def without(token, prompt):
+    return [own for own in prompt if own != token]
+
+
+@pytest.mark.parametrize(
+    ("value", "precision", "cause"),
+    [(np.nan, "fp32", "NaN or infinite"), (-np.nan, "fp32", "NaN or infinite"), (1e3, "fp16", "float16")],
+)
+def test_a_request_that_fails_in_a_step_disturbs_no_other(device, tmp_path, value, precision, cause):
+    """Only the token 5 has the first channel, which makes NaN or a value too large for the cache."""
+    decoder = Decoder()
+    decoder.weights["table"][:, 0] = decoder.weights["head"][:, 5] = 0
+    decoder.weights["table"][5, 0] = value
+    decoder.weights["v0"][0] = 3e4
+    generator = start(decoder.save(tmp_path), device, precision=precision, cache_tokens=256)
+    prompts = [without(5, prompt_of(9)), [7] * 40 + [5, 8], without(5, prompt_of(60))]
+    for settings in {}, {"temperature": 1, "top_k": 1, "top_p": 0.5}:
+        first, failing, last = generator.submit(prompts, max_new_tokens=4, **settings)
+        with pytest.raises(precast.OutOfRange, match=cause):
+            failing.result()
+        replies = [first.result(), last.result()]
+        alone = check_greedy(generator, prompts[::2] * 2, 4, decoder, slack=0.05)  # also in the pages that it has left
+        assert [reply.tokens for reply in replies] == [reply.tokens for reply in alone[:2]]
+
+
+def test_a_listener_that_exits_ends_only_its_own_request(folder):
+    generator = start(folder)
+    (request,) = generator.submit(prompt_of(4), lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        request.result()
+    check_greedy(generator, [prompt_of(5)])
 
 
 def test_threads_join_and_leave(folder):
@@ -228,6 +229,8 @@ def test_a_frozen_cache_an_engine_file_and_explain(device, folder, tmp_path, cac
         ([1, WORDS], {}, "the id 96, but the model's vocabulary has 96"),
         ([1, -1], {}, "ids of the model's vocabulary"),
         ([1.5], {}, "ids of the model's vocabulary"),
+        ([1, [2, 3]], {}, "ids of the model's vocabulary"),
+        ([1], {"logit_bias": [1]}, "logit_bias must be a mapping"),
         (7, {}, "a prompt is text"),
         ([1], {"temperature": -1}, "temperature is -1"),
         ([1], {"temperature": float("nan")}, "temperature is nan"),
@@ -250,18 +253,6 @@ def test_a_bad_request_is_named_and_disturbs_no_other(folder, prompt, settings, 
     assert generator.stats()["requests"] == 1
 
 
-def test_a_model_that_is_no_decoder(tmp_path):
-    onnx.save(make_model("g (float[N,4] x) => (y) { y = Relu(x) }"), tmp_path / "model.onnx")
-    with pytest.raises(precast.Unsupported, match="no decoder.*no past keys"):
-        start(tmp_path)
-    model = DECODER.model()
-    model.graph.input.append(onnx.helper.make_tensor_value_info("table", onnx.TensorProto.FLOAT, [WORDS, 64]))
-    model.graph.initializer.remove(next(x for x in model.graph.initializer if x.name == "table"))
-    onnx.save(model, tmp_path / "model.onnx")
-    with pytest.raises(precast.Unsupported, match="needs the input 'table'"):
-        start(tmp_path)
-
-
 def test_missing_files(folder, tmp_path):
     with pytest.raises(precast.FileError, match="has no model.onnx"):
         start(tmp_path)
@@ -271,3 +262,7 @@ def test_missing_files(folder, tmp_path):
         start(folder).generate("Hello")
     with pytest.raises(precast.InvalidArgument, match="the model's own is 256"):
         start(folder, context_length=300)
+    with pytest.raises(precast.InvalidArgument, match="max_sequences is 2.5"):
+        start(folder, max_sequences=2.5)
+    with pytest.raises(precast.InvalidArgument, match="is a file itself"):
+        start(folder / "model.onnx", model_file="other.onnx")

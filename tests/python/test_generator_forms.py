@@ -1,0 +1,173 @@
+"""The forms in which exporters and quantisers write a decoder: each generates rightly, or is refused with the cause."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from decoders import HEAD, SHARED, WORDS, Decoder, log_softmax, prompt_of, start
+from onnx import TensorProto, helper
+from support import make_model
+
+import precast
+
+PROMPTS = [prompt_of(70), prompt_of(1), prompt_of(9)]
+
+
+def check_scores(generator, logits_of_reply, tolerance=2e-4):
+    replies = generator.generate(PROMPTS, max_new_tokens=4, logprobs=0)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        expected = log_softmax(logits_of_reply(prompt, reply.tokens))
+        np.testing.assert_allclose([score.logprob for score in reply.logprobs], expected.max(-1), atol=tolerance)
+
+
+def start_changed(folder, decoder, change, device="cpu", **options):
+    model = decoder.model()
+    change(model.graph)
+    onnx.save(model, decoder.save(folder) / "model.onnx")
+    return start(folder, device, **options)
+
+
+def maker(graph, name):
+    return next(node for node in graph.node if name in node.output)
+
+
+def rename_reads(graph, old, new):
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+
+
+def add_constants(graph, **values):
+    graph.initializer.extend(onnx.numpy_helper.from_array(np.array(x), name) for name, x in values.items())
+
+
+# ---- Attention ----
+
+
+@pytest.mark.parametrize(("form", "window"), [("standard", 20), ("multi_head", None), ("unrotated", None)])
+def test_operators_that_take_the_past(device, tmp_path, form, window):
+    decoder = Decoder(form, window)
+    check_scores(start(decoder.save(tmp_path), device), decoder.logits_of_reply)
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum"])
+def test_casts_behind_the_pasts(tmp_path, form):
+    def change(graph):
+        for port in [port for port in graph.input if port.name.endswith("_past")]:
+            port.type.tensor_type.elem_type = TensorProto.FLOAT16
+            rename_reads(graph, port.name, f"wide_{port.name}")
+            graph.node.insert(0, helper.make_node("Cast", [port.name], [f"wide_{port.name}"], to=TensorProto.FLOAT))
+
+    decoder = Decoder(form)
+    check_scores(start_changed(tmp_path, decoder, change, precision=None), decoder.logits_of_reply)
+
+
+def test_an_attribute_that_precast_does_not_know(tmp_path):
+    def change(graph):
+        maker(graph, "a0").attribute.append(helper.make_attribute("chunk_size", 8))
+
+    with pytest.raises(precast.Unsupported, match="'chunk_size'"):
+        start_changed(tmp_path, Decoder(), change)
+
+
+# ---- Positions ----
+
+
+@pytest.mark.parametrize("form", ["optimum", "unrotated"])
+def test_an_export_that_counts_its_positions_from_the_pasts_length(tmp_path, form):
+    decoder = Decoder(form, counts_positions=True)
+    check_scores(start(decoder.save(tmp_path)), decoder.logits_of_reply)
+
+
+def test_an_export_whose_positions_cannot_be_found(tmp_path):
+    def change(graph):
+        maker(graph, "row").op_type, maker(graph, "row").input[1] = "Reshape", "one_row"
+        add_constants(graph, one_row=[1, -1])
+
+    with pytest.raises(precast.Unsupported, match="no input 'position_ids'"):
+        start_changed(tmp_path, Decoder("optimum", counts_positions=True), change)
+
+
+def test_the_context_ends_where_the_longest_sequence_would_change_the_others(tmp_path):
+    def change(graph):
+        rename_reads(graph, "cos", "chosen")
+        add_constants(graph, limit=100)
+        graph.node.insert(0, helper.make_node("Where", ["is_long", "sin", "cos"], ["chosen"]))
+        graph.node.insert(0, helper.make_node("GreaterOrEqual", ["last", "limit"], ["is_long"]))
+        graph.node.insert(0, helper.make_node("ReduceMax", ["position_ids"], ["last"], keepdims=0))
+
+    decoder = Decoder("optimum")
+    generator = start_changed(tmp_path, decoder, change)
+    assert generator.context_length == 100
+    check_scores(generator, decoder.logits_of_reply)
+
+
+# ---- The whole graph ----
+
+
+def test_a_merged_export(tmp_path):
+    def change(graph):
+        branch = helper.make_graph(graph.node, "with_past", [], graph.output, graph.initializer[-3:])
+        names = [port.name for port in graph.output]
+        nothing = [helper.make_node("Identity", ["cos"], [name]) for name in names]
+        other = helper.make_graph(nothing, "no_past", [], graph.output)
+        del graph.node[:], graph.initializer[-3:]
+        graph.node.append(helper.make_node("If", ["use_cache_branch"], names, then_branch=branch, else_branch=other))
+        graph.input.append(helper.make_tensor_value_info("use_cache_branch", TensorProto.BOOL, [1]))
+
+    decoder = Decoder("optimum")
+    check_scores(start_changed(tmp_path, decoder, change), decoder.logits_of_reply)
+
+
+def test_an_export_that_asks_how_many_logits_to_keep(tmp_path):
+    def change(graph):
+        graph.input.append(helper.make_tensor_value_info("num_logits_to_keep", TensorProto.INT64, []))
+        add_constants(graph, end=[2**62])
+        graph.node.pop()
+        graph.node.append(helper.make_node("Neg", ["num_logits_to_keep"], ["first"]))
+        graph.node.append(helper.make_node("Unsqueeze", ["first", "axis0"], ["firsts"]))
+        graph.node.append(helper.make_node("Slice", ["n", "firsts", "end", "axis1"], ["kept"]))
+        graph.node.append(helper.make_node("MatMul", ["kept", "head"], ["logits"]))
+
+    decoder = Decoder()
+    check_scores(start_changed(tmp_path, decoder, change), decoder.logits_of_reply)
+
+
+def quantise_dynamically(graph):
+    """The last product, as ONNX Runtime's quantiser writes it."""
+    head = onnx.numpy_helper.to_array(next(x for x in graph.initializer if x.name == "head"))
+    steps = np.abs(head).max(0) / 63
+    add_constants(graph, codes=np.rint(head / steps).astype(np.int8), steps=steps)
+    graph.node.pop()
+    graph.node.append(helper.make_node("DynamicQuantizeLinear", ["n"], ["bytes", "step", "zero_point"]))
+    graph.node.append(helper.make_node("Mul", ["step", "steps"], ["scales"]))
+    graph.node.append(helper.make_node("MatMulInteger", ["bytes", "codes", "zero_point"], ["products"]))
+    graph.node.append(helper.make_node("Cast", ["products"], ["reals"], to=TensorProto.FLOAT))
+    graph.node.append(helper.make_node("Mul", ["reals", "scales"], ["logits"]))
+
+
+def test_dynamic_quantisation_gives_each_token_its_own_scale(device, tmp_path):
+    generator = start_changed(tmp_path, Decoder(), quantise_dynamically, device)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+
+    def a_token_at_a_time(prompt, tokens):
+        names = [port.name for port in session.get_inputs() if port.name.endswith("_past")]
+        pasts, rows = [np.zeros((1, SHARED, 0, HEAD), np.float32)] * len(names), []
+        for i, token in enumerate(prompt + tokens[:-1]):
+            feed = {"input_ids": [[token]], "attention_mask": [[1] * (i + 1)], "position_ids": [[i]]}
+            logits, *pasts = session.run(None, feed | dict(zip(names, pasts, strict=True)))
+            rows.append(logits[0, 0])
+        return np.array(rows[len(prompt) - 1 :])
+
+    check_scores(generator, a_token_at_a_time, 1e-3)
+
+
+def test_a_model_that_is_no_decoder(tmp_path):
+    onnx.save(make_model("g (float[N,4] x) => (y) { y = Relu(x) }"), tmp_path / "model.onnx")
+    with pytest.raises(precast.Unsupported, match="no decoder.*no past keys"):
+        start(tmp_path)
+    model = Decoder().model()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("table", onnx.TensorProto.FLOAT, [WORDS, 64]))
+    model.graph.initializer.remove(next(x for x in model.graph.initializer if x.name == "table"))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(precast.Unsupported, match="needs the input 'table'"):
+        start(tmp_path)
