@@ -77,8 +77,7 @@ typedef struct pc_nibble_dots {
     const float *left;    /* [rows][depth], where each `nibble_step` has its even depths before its odd ones */
     const uint8_t *codes; /* [columns][code_pitch], from depth 0 */
     int64_t code_pitch, block, blocks;
-    const float *scales, *zeros; /* [columns][blocks]; without `zeros` each is `zero` */
-    float zero;
+    const float *scales, *shifts; /* [columns][blocks]: a weight is code * scale + shift */
     float *sums;
     int64_t sums_pitch;
 } pc_nibble_dots;
@@ -113,7 +112,8 @@ typedef struct pc_product_loops {
     void (*widen_nibbles)(int bytes, float *out, const uint8_t *codes);
     /* x = (x - zero) * scale, by blocks, of the first of which `done` lie before x. All are multiples of 16. */
     void (*scale_blocks)(int count, float *x, int64_t done, int64_t block, const float *scales, const float *zeros);
-    int nibble_step; /* blocks must be multiples of it */
+    void (*zeros_to_shifts)(int count, float *x, const float *scales); /* x = -x * scale */
+    int nibble_step;                                                   /* blocks must be multiples of it */
     void (*nibble_dots)(const pc_nibble_dots *job);
 } pc_product_loops;
 

@@ -325,6 +325,7 @@ static const pc_product_loops product_loops = {
     .total_codes = total_codes,
     .widen_nibbles = widen_nibbles,
     .scale_blocks = scale_blocks,
+    .zeros_to_shifts = zeros_to_shifts,
     .nibble_step = 2 * VECTOR_FLOATS,
     .nibble_dots = nibble_dots,
 };

@@ -115,7 +115,7 @@ static void split_rows(const pc_multiplication *job, pc_matrix left, int64_t fir
 static void multiply_nibbles(const pc_product *product, pc_product_block *block, pc_matrix left) {
     const packed_kernel *kernel = (const packed_kernel *)product->kernel;
     const pc_multiplication *job = &block->multiplication;
-    float *scales = block->memory->right, *zeros = scales + PARAMETERS;
+    float *scales = block->memory->right, *shifts = scales + PARAMETERS;
     int at_once = (int)PC_MIN(PARAMETERS / kernel->blocks, 2 * LINES);
     int64_t pass = product->rows * job->depth <= (int64_t)FEW_ROWS * LONG_PASS ? job->depth : LONG_PASS;
     for (int64_t first = 0; first < job->depth; first += pass) {
@@ -127,16 +127,16 @@ static void multiply_nibbles(const pc_product *product, pc_product_block *block,
                                .block = kernel->block,
                                .blocks = kernel->blocks,
                                .scales = scales,
-                               .zeros = kernel->zeros ? zeros : NULL,
-                               .zero = kernel->zero,
+                               .shifts = shifts,
                                .sums_pitch = job->pitch};
         split_rows(job, left, first, dots.depth, block->memory->left);
         for (int column = 0; column < job->columns; column += dots.columns) {
             int64_t offset = (job->first_column + column) * kernel->blocks;
             dots.columns = PC_MIN(at_once, job->columns - column);
-            read_parameters(product, kernel->scales, 1, offset, dots.columns * (int)kernel->blocks, scales);
-            if (kernel->zeros)
-                read_parameters(product, kernel->zeros, 0, offset, dots.columns * (int)kernel->blocks, zeros);
+            int count = dots.columns * (int)kernel->blocks;
+            read_parameters(product, kernel->scales, 1, offset, count, scales);
+            read_parameters(product, kernel->zeros, kernel->zero, offset, count, shifts);
+            job->isa->products->zeros_to_shifts(count, shifts, scales);
             dots.codes = (const uint8_t *)pc_matrix_from(job->right, 0, job->first_column + column).data;
             dots.sums = job->sums + column;
             job->isa->products->nibble_dots(&dots);
