@@ -38,6 +38,20 @@ static double number_in(const json_t *value, const char *name) {
     return json_number_value(value);
 }
 
+/* Python writes these two words, which JSON lacks, for the range of an attention mask. Each becomes a number past
+ * float32, which is an error only if that range is needed. */
+static const char *with_numbers_for_words(pc_arena *arena, const char *text) {
+    pc_text result = {.arena = arena};
+    for (bool quoted = false; *text;) {
+        size_t word = quoted ? 0 : !strncmp(text, "Infinity", 8) ? 8 : !strncmp(text, "NaN", 3) ? 3 : 0;
+        size_t length = word ? word : quoted && text[0] == '\\' && text[1] ? 2 : 1;
+        pc_append(&result, word ? "1e39" : text, word ? 4 : length);
+        quoted ^= *text == '"';
+        text += length;
+    }
+    return result.data;
+}
+
 static void read_json(table *t, const char *text) {
     json_t *root =
         pc_json_parse(t->q->arena, (pc_bytes){(const uint8_t *)text, strlen(text)}, PRECAST_INVALID_ARGUMENT);
@@ -75,6 +89,9 @@ static bool read_line(table *t, char *line, bool tensorrt) {
         /* A scale of 0 or below 1e-29 has fewer digits, and so does one that is cut short. */
         if (strspn(number, "0123456789abcdefABCDEF") != 8 && strcmp(number, "0") != 0)
             return false;
+    } else if (!strcmp(number, "inf") || !strcmp(number, "nan")) {
+        extent = INFINITY;
+        end = number + strlen(number);
     } else {
         json_t *value = json_loads(number, JSON_DECODE_ANY, NULL); /* which, unlike strtod, ignores the locale */
         extent = json_number_value(value);
@@ -108,7 +125,7 @@ static void read_table(void *user) {
     pc_quantizer *q = t->q;
     char *text = pc_format(q->arena, "%s", pc_plain_text(q->arena, pc_map_file(q->arena, t->path)));
     if (text[strspn(text, " \n")] == '{')
-        read_json(t, text);
+        read_json(t, with_numbers_for_words(q->arena, text));
     else
         read_lines(t, text);
     if (!t->ranges.count)

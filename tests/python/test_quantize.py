@@ -207,7 +207,8 @@ TABLES = {
             "data": {name: {"lowest": array(low), "highest": array(high)} for name, (low, high) in RANGES.items()},
         }
     ),
-    "lines": "x 4.0\nlayer0:0 5.0\n",
+    "with a mask": json.dumps({'"NaN" mask': [-np.inf, np.nan]} | RANGES),
+    "lines": "x 4.0\nmask inf\nlayer0:0 5.0\n",
 }
 
 
@@ -249,6 +250,7 @@ def folder(tmp_path):
     np.savez(tmp_path / "other.npz", image=random(8, 64))
     (tmp_path / "other.cache").write_text("TRT-8601-MinMaxCalibration\nimage: 3c010a14\n")
     (tmp_path / "cut.cache").write_text(TENSORRT[:-4])
+    (tmp_path / "endless.json").write_text(json.dumps(RANGES | {"x": [-np.inf, 0]}))
     (tmp_path / "out.onnx").write_text("precious")
     return tmp_path
 
@@ -273,6 +275,7 @@ def test_the_command_reports_its_choices(folder):
         ("--to int8 --samples absent.npz", "absent.npz"),
         ("--to int8 --table other.cache", "it is for another model"),
         ("--to int8 --table cut.cache", "line 4"),
+        ("--to int8 --table endless.json", "the range of 'x' is from -inf to 0"),
         ("--to int4 --table other.cache", "int4 has none"),
         ("--to int8 --samples a.npz --max-error 1e-6", "cannot be met"),
         ("--to int8 --samples a.npz --max-error 0", "cannot be met"),
