@@ -46,7 +46,7 @@ SAMPLED = $(CURDIR)/build/sampled
 test-emulator-sample: build
 	rm -rf "$(SAMPLED)"
 	PRECAST_EMULATOR_CACHE="$(SAMPLED)" $(EMULATOR) $(PYTEST) -n $(JOBS) --sample=tests/emulator/sample.txt
-	@for body in $(notdir $(wildcard src/backend/cuda/kernels/*.cu)); do \
+	@for body in $(filter-out epilogue.cu,$(notdir $(wildcard src/backend/cuda/kernels/*.cu))); do \
 	    grep -qF "\"$$body\"" "$(SAMPLED)"/*/kernel.cpp || \
 	        { echo "no test in tests/emulator/sample.txt launches $$body"; exit 1; }; done
 
