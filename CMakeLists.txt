@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(precast VERSION 0.1.0 LANGUAGES C)
+project(precast VERSION 0.2.0 LANGUAGES C)
 
 option(PRECAST_TESTS "Build the C tests" OFF)
 option(PRECAST_PYTHON "Build the Python extension" OFF)

@@ -25,7 +25,7 @@
 extern "C" {
 #endif
 
-#define PRECAST_VERSION "0.1.0"
+#define PRECAST_VERSION "0.2.0"
 #define PRECAST_API __attribute__((visibility("default")))
 #define PRECAST_CHECKED PRECAST_API __attribute__((warn_unused_result))
 
