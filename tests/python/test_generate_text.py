@@ -6,8 +6,10 @@ import sys
 import pytest
 from decoders import save_chat_model, save_tokenizer
 from support import command
+from tokenizers import Tokenizer, decoders, models
 
 import precast
+from precast.generate.text import Decoding
 
 TURN, END, E_ACUTE = 94, 95, [92, 93]
 GREEDY = {"max_new_tokens": 16, "end_tokens": []}
@@ -35,6 +37,15 @@ def test_a_character_that_spans_tokens_comes_whole(generator):
     decoding = generator.vocabulary.start_decoding([40])
     assert [decoding.add(token) for token in (*E_ACUTE, TURN, 33, E_ACUTE[0])] == ["", "é", "", "A", ""]
     assert decoding.finish() == "\ufffd"
+
+
+def test_sentencepieces_byte_tokens():
+    pieces = ["<0xF0>", "<0x9F>", "<0x98>", "<0x80>", "▁a"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    decoding = Decoding(tokenizer, [0, 1, 2, 3, 4])
+    assert "".join(map(decoding.add, [4, 0, 1, 2, 3, 3, 4, 4])) == " a😀\ufffd a a"
 
 
 def test_a_stop_string_ends_the_text_before_it_and_never_shows_in_a_stream(generator):

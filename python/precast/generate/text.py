@@ -66,15 +66,22 @@ class Decoding:
     """One reply's text, as its tokens come. A character that spans tokens comes with its last."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        # Whether the first token starts with a space depends on what is before it.
-        before = list(prompt[-4:])
-        self._stream = DecodeStream([] if "\ufffd" in tokenizer.decode(before) else before, skip_special_tokens=True)
         self._tokenizer = tokenizer
         self._held: list[int] = []
+        self._stream = self._stream_after(prompt)
+
+    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
+        """Whether a token starts with a space depends on the last whole character before it."""
+        ends = (list(tokens[-count:]) for count in range(1, 9))
+        before = next((end for end in ends if self._tokenizer.decode(end)[-1:] not in ("", "\ufffd")), [])
+        return DecodeStream(before, skip_special_tokens=True)
 
     def add(self, token: int) -> str:
         self._held.append(token)
-        text: str = self._stream.step(self._tokenizer, token) or ""
+        try:
+            text: str = self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # in SentencePiece's byte tokens, one that is no UTF-8 spoils those that have been shown
+            text, self._stream = self.finish(), self._stream_after(self._held)
         if text:
             self._held.clear()
         return text
