@@ -229,7 +229,7 @@ template <int LINES, int THREADS, typename Source> struct Gather<VECTORS_ACROSS_
 // are rounded to TF32 on the way.
 template <int LINES, int THREADS, bool ROUNDS> struct Widening {
     static constexpr int ACROSS = TILE_K / GROUP, STEP = THREADS / ACROSS, COUNT = ceil_div(LINES, STEP);
-    static constexpr int GROUP_BYTES = GROUP * CODE_BITS / 8, CHUNKS = GROUP / CHUNK, LOOKAHEAD = 4 * ACROSS;
+    static constexpr int GROUP_BYTES = GROUP * CODE_BITS / 8, CHUNKS = GROUP / CHUNK, GROUPS_AHEAD = 4 * ACROSS;
 
     struct Group {
         Vector<u8, GROUP_BYTES> codes;
@@ -255,8 +255,8 @@ template <int LINES, int THREADS, bool ROUNDS> struct Widening {
         ahead[i].codes = load_vector<GROUP_BYTES>(line + group * GROUP_BYTES);
         ahead[i].factors.fetch(s, columns[i], group);
         // A step is too short to hide the latency of memory.
-        if (place == 0 && (group + LOOKAHEAD) * GROUP < s.depth)
-            prefetch_l2(line + (group + LOOKAHEAD) * GROUP_BYTES);
+        if (place == 0 && (group + GROUPS_AHEAD) * GROUP < s.depth)
+            prefetch_l2(line + (group + GROUPS_AHEAD) * GROUP_BYTES);
     }
 
     INLINE void start(index_t k) {
