@@ -37,6 +37,12 @@ static double flops_of(const pc_frame *frame, const pc_step *step) {
 void pc_add_work(pc_work *work, const pc_frame *frame, const pc_task *task) {
     const pc_step *step = task->step;
     work->flops += flops_of(frame, step);
+    if (step->kind == PC_STEP_MATMUL || step->kind == PC_STEP_CONV) {
+        const pc_plan *plan = frame->routine->plan;
+        const pc_tensor *first =
+            step->kind == PC_STEP_CONV ? step->inputs.items[0] : pc_tensor_of(plan, step->matmul.a);
+        work->codes |= precast_dtype_size(first->dtype) == 1;
+    }
     for (int i = 0; i < task->touched.count; i++) {
         const pc_tensor *tensor = frame->routine->plan->tensors.items[task->touched.items[i]];
         double elements = elements_of(frame, &tensor->shape, 0);
@@ -50,7 +56,7 @@ void pc_add_work(pc_work *work, const pc_frame *frame, const pc_task *task) {
 double pc_floor_time(const pc_work *work, const pc_device *device) {
     if (device->half_flops <= 0 || device->bytes_per_second <= 0)
         return 0;
-    /* TF32 runs at half the rate of fp16. */
-    double computing = work->flops / device->half_flops * (work->half ? 1 : 2);
+    /* TF32 runs at half the rate of fp16, and codes at twice. */
+    double computing = work->flops / device->half_flops * (work->codes ? 0.5 : work->half ? 1 : 2);
     return 1e6 * fmax(computing, work->bytes / device->bytes_per_second);
 }

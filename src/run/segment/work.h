@@ -8,6 +8,7 @@ typedef struct pc_work {
     double flops; /* of its products */
     double bytes; /* of its tensors */
     bool half;    /* it has tensors of 16-bit floats */
+    bool codes;   /* it multiplies 8-bit codes */
 } pc_work;
 
 void pc_add_work(pc_work *work, const pc_frame *frame, const pc_task *task);
