@@ -50,6 +50,10 @@ def test_a_group_norm_between_convolutions_keeps_their_layout(spelling, side):
         (("n", 8, 9, 11, 13), 8, "instance", ["map.split"]),
         (("n", 40, 9, 7), 4, "instance", ["map.rows.*.norm"]),
         (("n", 24, "a", "b"), 3, "small", ["map.rows.*.norm"]),
+        (("n", 60, 37, 45), 6, "instance", ["map.cluster.8.norm"]),
+        (("n", 40, 16, 16), 2, "small", ["map.cluster.1.norm"]),
+        (("n", 16, "a", "b"), 4, "small", ["map.cluster.2.norm"]),
+        (("n", 12, 9, 11, 13), 12, "instance", ["map.cluster.4.norm"]),
     ],
 )
 def test_kernels_for_channels_last_norms(shape, groups, spelling, tactics):
@@ -81,10 +85,11 @@ def test_one_sweep_keeps_the_variance_of_values_far_from_zero(last):
 
 
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("tactic", ["map.split", "map.cluster.4"])
 @pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalMaxPool"])
-def test_global_pooling_is_split_between_blocks(pool):
+def test_global_pooling_is_split_between_blocks(pool, tactic):
     g = Graph()
     model, feed = g.model(getattr(g, pool)(channels_last(g, ["n", 24, 29, 31]))), g.feed(n=3)
-    session = open_session(model, "cuda", prefer_tactics="map.split")
-    assert "map.split" in session.explain()
+    session = open_session(model, "cuda", prefer_tactics=tactic)
+    assert tactic in session.explain()
     assert_near(session.run(None, feed), reference(model, feed), 1e-5)

@@ -218,6 +218,8 @@ static pc_map_tactic start(pc_offer *offer, pc_expr guard, bool wide, const char
 /* With `wide` it adds only the tactic that is never far wrong. */
 static void offer_teams(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, bool wide,
                         int absorbs) {
+    if (!wide)
+        pc_offer_clusters(offer, map, layout, guard, absorbs);
     pc_team_shape shapes[3];
     int count = pc_team_shapes(layout, shapes);
     for (int i = wide ? 0 : count - 1; i >= 0; i--) {

@@ -171,11 +171,16 @@ bool pc_find_rows(const pc_writer *w, const pc_map *map, pc_row_layout *layout);
 typedef struct pc_team_shape {
     int members;
     int rows; /* at once; in the columns layout they are one vector */
+    int held; /* the most vectors that a member keeps in registers; 0 for the usual few */
 } pc_team_shape;
 
 /* The shapes that are worth a try; the first is never far wrong. Returns how many. */
 int pc_team_shapes(const pc_row_layout *layout, pc_team_shape shapes[3]);
 void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape);
+/* Adds `work(row, member, active, team, wait)` and `rows`, which counts teams. Returns as pc_write_team_work. */
+int pc_write_row_work(pc_writer *w, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape);
+/* clusters.c: adds the tactics in which several blocks share each row. */
+void pc_offer_clusters(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, int absorbs);
 
 /* Writes the statements with which a team makes a map's stores, calling `wait()` for the previous kernel on
  * the way. Reductions that use none of the map's axes are shared. PC_VAR_INNER must be bound to the thread's

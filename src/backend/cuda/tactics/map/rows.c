@@ -16,6 +16,7 @@ typedef struct team {
     pc_expr member;
     int members;
     bool in_vectors;
+    int held; /* as in pc_team_shape */
     int joined_bytes;
 } team;
 
@@ -48,7 +49,8 @@ static sweep plan_sweep(const team *t, const pc_map *map) {
     sweep s = {.axes = &map->axes, .width = t->in_vectors ? innermost_width(t->w, map) : 1};
     s.vectors = pc_divi(pc_map_axes_size(map->pool, s.axes), s.width);
     s.trips = pc_ceil_divi(s.vectors, t->members);
-    s.unrolled = pc_is_const(s.trips) && s.trips->value.i <= PC_MIN(MOST_HELD / s.width, t->in_vectors ? 8 : 4);
+    const int held = t->held ? t->held : PC_MIN(MOST_HELD / s.width, t->in_vectors ? 8 : 4);
+    s.unrolled = pc_is_const(s.trips) && s.trips->value.i <= held;
     return s;
 }
 
@@ -139,8 +141,8 @@ static void add_trip_stores(const team *t, const pc_map *map, const sweep *s, pc
     }
 }
 
-int pc_write_team_work(pc_function *code, pc_writer *w, pc_map map, int members, bool in_vectors) {
-    team t = {code, w, pc_var(PC_VAR_INNER, pc_int(w->pool, members)), members, in_vectors};
+static int write_work(pc_function *code, pc_writer *w, pc_map map, pc_team_shape shape, bool in_vectors) {
+    team t = {code, w, pc_var(PC_VAR_INNER, pc_int(w->pool, shape.members)), shape.members, in_vectors, shape.held};
     while (share_next(&t, &map, pc_map_axes_vars(&map.axes)))
         continue;
     pc_merge_map_axes(&map, &map.axes);
@@ -163,6 +165,10 @@ int pc_write_team_work(pc_function *code, pc_writer *w, pc_map map, int members,
     if (!s.unrolled)
         pc_function_close_loop(code);
     return t.joined_bytes;
+}
+
+int pc_write_team_work(pc_function *code, pc_writer *w, pc_map map, int members, bool in_vectors) {
+    return write_work(code, w, map, (pc_team_shape){members, 1}, in_vectors);
 }
 
 /* ---- The kernel ---- */
@@ -281,27 +287,31 @@ static pc_expr cost_in_bytes(const pc_writer *w, const pc_map *map, const pc_row
     return pc_add(bytes, pc_mul(pc_cast(PC_F64, pc_mul(teams, layout->length)), pc_like(bytes, repeated / 4)));
 }
 
+int pc_write_row_work(pc_writer *w, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape) {
+    pc_expr teams = pc_ceil_divi(layout->rows, shape.rows);
+    pc_function *code = pc_function_create(w);
+    pc_function_bind(code, PC_VAR_OUTER, "row");
+    pc_function_bind(code, PC_VAR_INNER, "member");
+    pc_function_bind(code, PC_VAR_THIRD, "active");
+    int joined = write_work(code, w, team_map(map, layout, shape.rows, teams), shape, !layout->columns);
+    pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
+    pc_function_end_function(code, "void work(index_t row, int member, bool active, Team &team, Wait wait)");
+    pc_write_dim(w, "rows", teams);
+    return joined;
+}
+
 void pc_launch_rows(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, pc_team_shape shape) {
     pc_writer *w = pc_map_writer(t, map);
     int members = shape.members;
     int per_block = layout->columns ? teams_abreast(layout) : members <= WARP ? BLOCK_OF_SMALL_TEAMS / members : 1;
     int stride = layout->columns ? per_block : 1, threads = members * per_block;
     pc_expr teams = pc_ceil_divi(layout->rows, shape.rows);
-
-    pc_function *code = pc_function_create(w);
-    pc_function_bind(code, PC_VAR_OUTER, "row");
-    pc_function_bind(code, PC_VAR_INNER, "member");
-    pc_function_bind(code, PC_VAR_THIRD, "active");
-    int joined = pc_write_team_work(code, w, team_map(map, layout, shape.rows, teams), members, !layout->columns);
-    pc_print(&w->functions, "\n    template <typename Team, typename Wait>");
-    pc_function_end_function(code, "void work(index_t row, int member, bool active, Team &team, Wait wait)");
-
+    int joined = pc_write_row_work(w, map, layout, shape);
     int exchange_bytes = members * stride > WARP ? joined * stride * (threads / WARP) : 0;
     pc_write_define(w, "MEMBERS", members);
     pc_write_define(w, "TEAMS", per_block);
     pc_write_define(w, "STRIDE", stride);
     pc_write_define(w, "EXCHANGE_BYTES", exchange_bytes);
-    pc_write_dim(w, "rows", teams);
     pc_launch *launch = pc_writer_finish(w, t->tactic, "rows.cu", threads, 0);
     launch->grid[0] = pc_ceil_divi(pc_capacity(layout->rows), (int64_t)per_block * shape.rows);
     launch->shared_bytes = 2 * exchange_bytes;

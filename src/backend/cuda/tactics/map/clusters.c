@@ -1,0 +1,109 @@
+/* The tactics of kernels/clusters.cu, which explains the words. A tensor that fits the registers of the whole GPU is
+ * read once, by one launch, however few its rows are. */
+#include "backend/cuda/tactics/map/map.h"
+
+enum {
+    WARP = 32,
+    LARGEST_CLUSTER = 8,
+    SHORTEST_ROW = 1024,
+    LONGEST_ROW = 1 << 18,
+    LONGEST_RUN = 32, /* vectors; a longer one fills sectors by itself */
+    LINE = 32,        /* elements that the teams of a block should have side by side */
+    FEW_HELD = 8,     /* elements in a thread's registers */
+    USUAL_HELD = 32,
+    MOST_HELD = 64,
+    FULL_BLOCK = 512,
+};
+
+typedef struct spread {
+    int cluster, teams, run, depth;
+    int rows; /* of a team */
+    int held; /* vectors in a thread, or 0 if each pass loads them again */
+} spread;
+
+static int threads_of(const spread *s) {
+    return s->teams * s->run * s->depth;
+}
+
+/* False if a thread would have too little to do. */
+static bool spread_out(const pc_row_layout *layout, int cluster, spread *s) {
+    const bool runs =
+        layout->run && pc_is_const(layout->run) && layout->run->hi <= LONGEST_RUN * (int64_t)layout->width;
+    *s = (spread){cluster, 1, runs ? (int)layout->run->hi / layout->width : 1, 1, layout->columns ? layout->width : 1};
+    while ((runs || layout->columns) && s->teams * s->run * layout->width < LINE && s->teams < LARGEST_CLUSTER)
+        s->teams *= 2;
+    const int64_t elements = PC_MIN(layout->length->hi, LONGEST_ROW) * s->rows * s->teams / cluster;
+    while (threads_of(s) % WARP || s->run * s->depth < WARP || threads_of(s) < 4 * WARP ||
+           (threads_of(s) <= FULL_BLOCK && elements > (int64_t)USUAL_HELD * threads_of(s)) ||
+           (threads_of(s) <= FULL_BLOCK / 2 && elements > 2 * (int64_t)FEW_HELD * threads_of(s)))
+        s->depth *= 2;
+    const int64_t each = (elements + threads_of(s) - 1) / threads_of(s);
+    const int most = threads_of(s) > FULL_BLOCK ? USUAL_HELD : MOST_HELD;
+    s->held = pc_is_const(layout->length) && each <= most ? most / layout->width : 0;
+    return threads_of(s) <= 2 * FULL_BLOCK && each >= FEW_HELD;
+}
+
+/* Loads, exchanges and arithmetic follow one another, and nothing else is on the multiprocessor to hide them. */
+static pc_expr estimate(const pc_writer *w, const pc_map *map, const pc_row_layout *layout, const spread *s,
+                        pc_expr blocks) {
+    static const double START = 1.4, BYTES_A_MICROSECOND = 45000, TRIP = 0.12; /* of one multiprocessor */
+    const double multiprocessors = w->offer->target->multiprocessors;
+    const int exchanges = PC_MIN(pc_collect(pc_map_roots(map), PC_REDUCE).count, 2);
+    const pc_expr bytes = pc_map_bytes(w, map), one = pc_like(bytes, 1);
+    const pc_expr waves = pc_cast(PC_F64, pc_ceil_divi(blocks, (int64_t)multiprocessors));
+    const pc_expr of_block = pc_div(bytes, pc_max(pc_cast(PC_F64, blocks), one));
+    const double trip = s->held ? 0 : TRIP * (exchanges + 1);
+    const pc_expr trips =
+        pc_ceil_divi(layout->length, (int64_t)s->cluster * s->run * s->depth * (layout->columns ? 1 : layout->width));
+    pc_expr wave = pc_mul(of_block, pc_like(one, 1 / BYTES_A_MICROSECOND));
+    wave = pc_add(wave, pc_mul(pc_cast(PC_F64, trips), pc_like(one, trip)));
+    wave = pc_add(wave, pc_like(one, exchanges * (s->cluster > 1 ? 0.5 : 0.25)));
+    const pc_expr memory = pc_mul(bytes, pc_like(one, 1 / (20000 * multiprocessors)));
+    return pc_add(pc_like(one, START), pc_max(pc_mul(waves, wave), memory));
+}
+
+static void launch_spread(pc_map_tactic *t, const pc_map *map, const pc_row_layout *layout, const spread *s) {
+    pc_writer *w = pc_map_writer(t, map);
+    const int own = s->run * s->depth;
+    const pc_team_shape shape = {s->cluster * own, s->rows, s->held};
+    const int joined = pc_write_row_work(w, map, layout, shape) / (int)sizeof(float);
+    pc_write_define(w, "CLUSTER", s->cluster);
+    pc_write_define(w, "TEAMS", s->teams);
+    pc_write_define(w, "RUN", s->run);
+    pc_write_define(w, "DEPTH", s->depth);
+    pc_write_define(w, "JOINED", joined);
+    pc_launch *launch = pc_writer_finish(w, t->tactic, "clusters.cu", threads_of(s), 0);
+    const int64_t rows = (int64_t)s->teams * s->rows;
+    launch->grid[0] = pc_muli(pc_ceil_divi(pc_capacity(layout->rows), rows), s->cluster);
+    launch->cluster[0] = s->cluster;
+    launch->shared_bytes = 16 + joined * s->teams * (2 * s->cluster * 16 + (own | 1) * (int)sizeof(float));
+    if (launch->shared_bytes > t->offer->target->shared_bytes)
+        t->tactic->guard = pc_bool(map->pool, false);
+    t->tactic->estimate = estimate(w, map, layout, s, pc_muli(pc_ceil_divi(layout->rows, rows), s->cluster));
+}
+
+static bool joins_floats(const pc_map *map) {
+    const pc_exprs reductions = pc_collect(pc_map_roots(map), PC_REDUCE);
+    for (int i = 0; i < reductions.count; i++)
+        if (reductions.items[i]->type != PC_F32)
+            return false;
+    return true;
+}
+
+void pc_offer_clusters(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, int absorbs) {
+    if (layout->length->hi < SHORTEST_ROW / (layout->columns ? layout->width : 1) || layout->length->lo > LONGEST_ROW ||
+        !joins_floats(map))
+        return;
+    for (int cluster = offer->target->architecture >= 90 ? LARGEST_CLUSTER : 1; cluster; cluster /= 2) {
+        spread s;
+        /* A lone block for a contiguous row is rows.cu, and many rows need no clusters. */
+        if (!spread_out(layout, cluster, &s) || (cluster == 1 && s.teams * s.run == 1) ||
+            (cluster > 1 &&
+             layout->rows->lo * cluster > 4 * (int64_t)offer->target->multiprocessors * s.teams * s.rows))
+            continue;
+        pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%d%s", cluster, absorbs ? ".norm" : "");
+        tactic->guard = guard;
+        tactic->absorbs = absorbs;
+        launch_spread(&(pc_map_tactic){offer, tactic}, map, layout, &s);
+    }
+}
