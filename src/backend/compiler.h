@@ -18,6 +18,9 @@ typedef struct pc_target {
     bool ptx; /* the images are PTX, for the driver to translate */
 } pc_target;
 
+/* The multiprocessors that clusters of this many blocks can fill, with a block on each. */
+int pc_cluster_room(const pc_target *target, int cluster);
+
 /* Fails, with the list, for a name that is unknown. A later architecture that it lacks gets what all of the recent
  * ones have, and borrows `name`. */
 PC_MUST_USE pc_status pc_target_find(const char *name, bool ptx, pc_target *target);

@@ -50,10 +50,10 @@ def test_a_group_norm_between_convolutions_keeps_their_layout(spelling, side):
         (("n", 8, 9, 11, 13), 8, "instance", ["map.split"]),
         (("n", 40, 9, 7), 4, "instance", ["map.rows.*.norm"]),
         (("n", 24, "a", "b"), 3, "small", ["map.rows.*.norm"]),
-        (("n", 60, 37, 45), 6, "instance", ["map.cluster.8.norm"]),
-        (("n", 40, 16, 16), 2, "small", ["map.cluster.1.norm"]),
-        (("n", 16, "a", "b"), 4, "small", ["map.cluster.2.norm"]),
-        (("n", 12, 9, 11, 13), 12, "instance", ["map.cluster.4.norm"]),
+        (("n", 60, 37, 45), 6, "instance", ["map.cluster.6x4.norm"]),
+        (("n", 40, 16, 16), 2, "small", ["map.cluster.1x2.norm"]),
+        (("n", 16, "a", "b"), 4, "small", ["map.cluster.2x4.norm"]),
+        (("n", 12, 9, 11, 13), 12, "instance", ["map.cluster.4x8.norm"]),
     ],
 )
 def test_kernels_for_channels_last_norms(shape, groups, spelling, tactics):
@@ -85,7 +85,7 @@ def test_one_sweep_keeps_the_variance_of_values_far_from_zero(last):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("tactic", ["map.split", "map.cluster.4"])
+@pytest.mark.parametrize("tactic", ["map.split", "map.cluster.3x4"])
 @pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalMaxPool"])
 def test_global_pooling_is_split_between_blocks(pool, tactic):
     g = Graph()

@@ -40,3 +40,10 @@ pc_status pc_target_find(const char *name, bool ptx, pc_target *target) {
     *target = (pc_target){name, architecture, 99 * 1024, 148, .dependent_launch = true, .ptx = ptx};
     return NULL;
 }
+
+/* A cluster lies within one group of multiprocessors. An H100 has groups of 16 and 18, and so uses 120 of its 132 for
+ * clusters of four, and 112 for those of eight. */
+int pc_cluster_room(const pc_target *target, int cluster) {
+    const int usable = target->multiprocessors * (cluster > 4 ? 112 : cluster > 2 ? 120 : 132) / 132;
+    return PC_MAX(usable, 1);
+}

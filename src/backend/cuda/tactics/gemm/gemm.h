@@ -147,8 +147,6 @@ void pc_write_statistics(pc_writer *w, const pc_gemm *product, const pc_step *st
 
 /* How many tiles there are, at the true sizes or at their capacities. */
 pc_expr pc_count_tiles(const pc_gemm *product, int rows, int columns, bool at_capacity);
-/* Those that clusters of this many blocks can fill, with a block on each. */
-int pc_usable_multiprocessors(const pc_gemm *product, int cluster);
 /* The microseconds that device memory needs for the product, as PC_F64. */
 pc_expr pc_memory_time(const pc_gemm *product);
 /* x * factor + term, as PC_F64. */

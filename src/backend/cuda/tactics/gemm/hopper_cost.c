@@ -69,7 +69,7 @@ static double alternating_epilogue_time(const pc_gemm *product, const pc_hopper_
 
 static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const pc_gemm *product = &h->product;
-    const int usable = pc_usable_multiprocessors(product, pc_cluster_blocks(c));
+    const int usable = pc_cluster_room(product->offer->target, pc_cluster_blocks(c));
     const pc_expr clusters = pc_count_tiles(product, c->paired ? 2 * c->rows : c->rows, c->columns, false);
     const pc_expr blocks = pc_muli(clusters, pc_cluster_blocks(c));
     const pc_expr rounds = pc_cast(PC_F64, pc_ceil_divi(blocks, usable));

@@ -362,13 +362,6 @@ pc_expr pc_count_tiles(const pc_gemm *product, int rows, int columns, bool at_ca
     return pc_mul(sizes[0], pc_mul(pc_ceil_divi(sizes[1], rows), pc_ceil_divi(sizes[2], columns / product->parts)));
 }
 
-/* A cluster lies within one group of multiprocessors. An H100 has groups of 16 and 18, and so uses 120 of its 132 for
- * clusters of four, and 112 for those of eight. */
-int pc_usable_multiprocessors(const pc_gemm *product, int cluster) {
-    const int usable = product->offer->target->multiprocessors * (cluster > 4 ? 112 : cluster > 2 ? 120 : 132) / 132;
-    return PC_MAX(usable, 1);
-}
-
 pc_expr pc_affine(pc_expr x, double factor, double term) {
     x = pc_cast(PC_F64, x);
     return pc_add(pc_mul(x, pc_like(x, factor)), pc_like(x, term));

@@ -81,7 +81,7 @@ static int resident_blocks(const layout *l) {
 static double estimate(const pc_few_rows *few, const pc_prologue *prologue, const layout *l) {
     const pc_gemm *product = few->product;
     const int all = few->offer->target->multiprocessors;
-    const int usable = resident_blocks(l) > 1 ? all : pc_usable_multiprocessors(product, l->split);
+    const int usable = resident_blocks(l) > 1 ? all : pc_cluster_room(product->offer->target, l->split);
     const double rounds = (double)ceil_div(l->blocks, usable), depth = (double)few->depth / l->split;
     const double waves = ceil(rounds / resident_blocks(l)), block_weights = l->columns * depth;
 

@@ -4,7 +4,7 @@
 
 enum {
     WARP = 32,
-    LARGEST_CLUSTER = 8,
+    MOST_TEAMS = 8,
     SHORTEST_ROW = 1024,
     LONGEST_ROW = 1 << 18,
     LONGEST_RUN = 32, /* vectors; a longer one fills sectors by itself */
@@ -25,20 +25,30 @@ static int threads_of(const spread *s) {
     return s->teams * s->run * s->depth;
 }
 
-/* False if a thread would have too little to do. */
-static bool spread_out(const pc_row_layout *layout, int cluster, spread *s) {
+static int run_of(const pc_row_layout *layout) {
     const bool runs =
         layout->run && pc_is_const(layout->run) && layout->run->hi <= LONGEST_RUN * (int64_t)layout->width;
-    *s = (spread){cluster, 1, runs ? (int)layout->run->hi / layout->width : 1, 1, layout->columns ? layout->width : 1};
-    while ((runs || layout->columns) && s->teams * s->run * layout->width < LINE && s->teams < LARGEST_CLUSTER)
-        s->teams *= 2;
+    return runs ? (int)layout->run->hi / layout->width : 0;
+}
+
+static int most_teams(const pc_row_layout *layout) {
+    const int side_by_side = layout->width * (layout->columns ? 1 : run_of(layout));
+    int teams = 1;
+    while (side_by_side && teams * side_by_side < LINE && teams < MOST_TEAMS)
+        teams *= 2;
+    return teams;
+}
+
+/* False if a thread would have too little to do. */
+static bool spread_out(const pc_row_layout *layout, int cluster, int teams, spread *s) {
+    *s = (spread){cluster, teams, PC_MAX(run_of(layout), 1), 1, layout->columns ? layout->width : 1};
     const int64_t elements = PC_MIN(layout->length->hi, LONGEST_ROW) * s->rows * s->teams / cluster;
     while (threads_of(s) % WARP || s->run * s->depth < WARP || threads_of(s) < 4 * WARP ||
            (threads_of(s) <= FULL_BLOCK && elements > (int64_t)USUAL_HELD * threads_of(s)) ||
            (threads_of(s) <= FULL_BLOCK / 2 && elements > 2 * (int64_t)FEW_HELD * threads_of(s)))
         s->depth *= 2;
     const int64_t each = (elements + threads_of(s) - 1) / threads_of(s);
-    const int most = threads_of(s) > FULL_BLOCK ? USUAL_HELD : MOST_HELD;
+    const int most = threads_of(s) > FULL_BLOCK * 5 / 4 ? USUAL_HELD : MOST_HELD;
     s->held = pc_is_const(layout->length) && each <= most ? most / layout->width : 0;
     return threads_of(s) <= 2 * FULL_BLOCK && each >= FEW_HELD;
 }
@@ -47,15 +57,17 @@ static bool spread_out(const pc_row_layout *layout, int cluster, spread *s) {
 static pc_expr estimate(const pc_writer *w, const pc_map *map, const pc_row_layout *layout, const spread *s,
                         pc_expr blocks) {
     static const double START = 1.4, BYTES_A_MICROSECOND = 45000, TRIP = 0.12; /* of one multiprocessor */
+    static const double WASTED = 5;                                            /* elements, at the ends of a line */
     const double multiprocessors = w->offer->target->multiprocessors;
     const int exchanges = PC_MIN(pc_collect(pc_map_roots(map), PC_REDUCE).count, 2);
     const pc_expr bytes = pc_map_bytes(w, map), one = pc_like(bytes, 1);
-    const pc_expr waves = pc_cast(PC_F64, pc_ceil_divi(blocks, (int64_t)multiprocessors));
+    const pc_expr waves = pc_cast(PC_F64, pc_ceil_divi(blocks, pc_cluster_room(w->offer->target, s->cluster)));
     const pc_expr of_block = pc_div(bytes, pc_max(pc_cast(PC_F64, blocks), one));
     const double trip = s->held ? 0 : TRIP * (exchanges + 1);
     const pc_expr trips =
         pc_ceil_divi(layout->length, (int64_t)s->cluster * s->run * s->depth * (layout->columns ? 1 : layout->width));
-    pc_expr wave = pc_mul(of_block, pc_like(one, 1 / BYTES_A_MICROSECOND));
+    const double line = layout->columns || run_of(layout) ? s->teams * s->run * layout->width : WARP * layout->width;
+    pc_expr wave = pc_mul(of_block, pc_like(one, (1 + WASTED / line) / BYTES_A_MICROSECOND));
     wave = pc_add(wave, pc_mul(pc_cast(PC_F64, trips), pc_like(one, trip)));
     wave = pc_add(wave, pc_like(one, exchanges * (s->cluster > 1 ? 0.5 : 0.25)));
     const pc_expr memory = pc_mul(bytes, pc_like(one, 1 / (20000 * multiprocessors)));
@@ -90,20 +102,31 @@ static bool joins_floats(const pc_map *map) {
     return true;
 }
 
+/* A lone block for each row is rows.cu, and many rows need no clusters. */
+static bool is_worth_a_try(const pc_offer *offer, const pc_row_layout *layout, const spread *s) {
+    const int64_t fewest = layout->rows->lo / s->teams / s->rows;
+    if (s->teams < most_teams(layout) && (s->cluster > 2 * s->teams || 4 * s->teams < most_teams(layout)))
+        return false;
+    if (s->cluster == 1)
+        return s->teams * s->run > 1;
+    return offer->target->architecture >= 90 && fewest * s->cluster <= 4 * (int64_t)offer->target->multiprocessors;
+}
+
 void pc_offer_clusters(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, int absorbs) {
     if (layout->length->hi < SHORTEST_ROW / (layout->columns ? layout->width : 1) || layout->length->lo > LONGEST_ROW ||
         !joins_floats(map))
         return;
-    for (int cluster = offer->target->architecture >= 90 ? LARGEST_CLUSTER : 1; cluster; cluster /= 2) {
-        spread s;
-        /* A lone block for a contiguous row is rows.cu, and many rows need no clusters. */
-        if (!spread_out(layout, cluster, &s) || (cluster == 1 && s.teams * s.run == 1) ||
-            (cluster > 1 &&
-             layout->rows->lo * cluster > 4 * (int64_t)offer->target->multiprocessors * s.teams * s.rows))
-            continue;
-        pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%d%s", cluster, absorbs ? ".norm" : "");
-        tactic->guard = guard;
-        tactic->absorbs = absorbs;
-        launch_spread(&(pc_map_tactic){offer, tactic}, map, layout, &s);
+    /* With fewer teams abreast, smaller clusters fill the GPU. */
+    static const int clusters[] = {8, 6, 4, 3, 2, 1};
+    for (int teams = most_teams(layout); teams; teams /= 2) {
+        for (int i = 0; i < PC_COUNT(clusters); i++) {
+            spread s;
+            if (!spread_out(layout, clusters[i], teams, &s) || !is_worth_a_try(offer, layout, &s))
+                continue;
+            pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%dx%d%s", s.cluster, teams, absorbs ? ".norm" : "");
+            tactic->guard = guard;
+            tactic->absorbs = absorbs;
+            launch_spread(&(pc_map_tactic){offer, tactic}, map, layout, &s);
+        }
     }
 }
