@@ -19,14 +19,21 @@ typedef struct norm {
 
 /* ---- Finding norms ---- */
 
+/* The source may have the same rows in another shape. */
+static pc_expr source_element(pc_pass *pass, const norm *n, const pc_expr *index) {
+    return pc_element(pass, n->source,
+                      pc_reshape_index(pass->pool, &n->store->tensor->shape, index, &n->source->shape).at);
+}
+
 static bool match_centred(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) {
     if (element->op != PC_READ)
         return false;
     n->source = pc_tensor_of(pass->plan, element);
     n->mean = mean;
     const pc_shape *shape = &n->store->tensor->shape;
-    if (!pc_shape_equal(&n->source->shape, shape) ||
-        element != pc_element(pass, n->source, pc_index_of_domain(shape).at))
+    if (pc_shape_elements(pass->pool, &n->source->shape) != pc_shape_elements(pass->pool, shape) ||
+        n->source->shape.dims[n->source->shape.rank - 1] != n->width ||
+        element != source_element(pass, n, pc_index_of_domain(shape).at))
         return false;
     const pc_expr k = pc_reduce_var(n->width), sum = pc_reduce(PC_ADD, k, pc_substitute_var(element, n->last, k));
     return mean == pc_div(sum, pc_cast(PC_F32, n->width));
@@ -105,7 +112,7 @@ static bool find_norm(pc_pass *pass, const pc_step *step, norm *n) {
 /* ---- Rewriting ---- */
 
 static pc_expr row_read(const pc_pass *pass, const norm *n, const pc_tensor *tensor, const pc_expr *index) {
-    pc_shape leading = n->source->shape;
+    pc_shape leading = n->store->tensor->shape;
     leading.rank = n->last;
     return pc_element(pass, tensor, (pc_expr[]){pc_ravel(pass->pool, &leading, index)});
 }
@@ -113,7 +120,7 @@ static pc_expr row_read(const pc_pass *pass, const norm *n, const pc_tensor *ten
 /* A product of a constant row leaves a trace of rounding where the norm gives exact zeros, and the factor, which only
  * epsilon then limits, would magnify it. Unequal 16-bit values differ by 2^-11 of their size at least. */
 static pc_expr factor_unless_constant(pc_pass *pass, const norm *n) {
-    const pc_expr element = pc_element(pass, n->source, pc_index_of_domain(&n->source->shape).at);
+    const pc_expr element = source_element(pass, n, pc_index_of_domain(&n->store->tensor->shape).at);
     const pc_expr k = pc_reduce_var(n->width), deviation = pc_sub(pc_substitute_var(element, n->last, k), n->mean);
     const pc_expr squares = pc_reduce(PC_ADD, k, pc_mul(deviation, deviation));
     if (pc_replace(n->factor, squares, pc_like(squares, 1)) == n->factor)
@@ -136,7 +143,7 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     pc_add_nodes(pass, statistics, step);
 
     at = pc_index_of_domain(&step->domain);
-    pc_expr value = pc_sub(pc_element(pass, n->source, at.at), row_read(pass, n, means, at.at));
+    pc_expr value = pc_sub(source_element(pass, n, at.at), row_read(pass, n, means, at.at));
     value = pc_mul(pc_mul(value, row_read(pass, n, n->factors, at.at)), n->scale);
     n->store->value = n->shift == pc_like(value, 0) ? value : pc_add(value, n->shift);
 }
@@ -181,7 +188,7 @@ static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_st
     const pc_expr depth = step_var(step, PC_VAR_DEPTH), weights = step->matmul.b, acc = pc_acc(pass->pool, PC_F32);
     const pc_index at = pc_index_of_read(step->matmul.a);
     const pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
-    step->matmul.a = pc_element(pass, n->source, at.at);
+    step->matmul.a = source_element(pass, n, at.at);
     step->matmul.b = centred(pass, step, n->source->dtype, scaled, steps);
     pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
     if (n->shift != pc_like(acc, 0))
