@@ -3,7 +3,8 @@
 // memory and takes tile after tile of outputs. It loads a tile's *halo*, the pixels that its windows cover, only once.
 //
 // A halo comes CHUNK pieces of 16 bytes at a time, and lies as a plane for each piece, so that eight neighbouring
-// pixels are one matrix. A warp multiplies SLABS of 16 pixels by all the columns.
+// pixels are one matrix. A warp multiplies SLABS of 16 pixels by all the columns. If it SLIDES, those lie one below the
+// other, so that what one slab loads for a row of the kernel serves its neighbours for other rows.
 #include "mma.cuh"
 
 constexpr int THREADS = WARPS * WARP, PIECE = 16 / sizeof(Element), CHUNKS = Step::channels / PIECE / CHUNK;
@@ -58,23 +59,40 @@ INLINE u32 stage_address(u32 turn) {
     return shared_address(shared_memory()) + WEIGHT_BYTES + turn % STAGES * STAGE_BYTES;
 }
 
-// Starts the copies of the block's chunk with this number, counted through all its tiles.
+// Where a halo starts. `image` is the chunk of the image's first pixel.
+struct Corner {
+    const Element *image;
+    int left, top, front;
+
+    // STRIDE threads share out a line.
+    template <int STRIDE> INLINE void load_line(const Step &s, u32 stage, u32 line, u32 thread) const {
+        const u32 y = top + line % HALO_Y, z = front + line / HALO_Y;
+        const bool exists = y < (u32)s.size1 && z < (u32)s.size2;
+        const Element *start = image + (exists ? (z * s.size1 + y) * s.size0 * s.pixel_stride : 0);
+#pragma unroll
+        for (u32 first = 0; first < HALO_X * CHUNK; first += STRIDE) {
+            const u32 i = first + thread, x = left + i / CHUNK;
+            if (first + STRIDE <= HALO_X * CHUNK || i < HALO_X * CHUNK)
+                copy_async(stage + line * HALO_X * 16 + (i % CHUNK * PLANE + i / CHUNK) * 16,
+                           start + (x < (u32)s.size0 ? x * s.pixel_stride + i % CHUNK * PIECE : 0),
+                           exists && x < (u32)s.size0);
+        }
+    }
+};
+
+// Starts the copies of the block's chunk with this number, counted through all its tiles. Where a warp takes whole
+// lines, each lane's place in them stays the same, and a copy costs little arithmetic.
 INLINE void load_halo(const Step &s, const Tiles &tiles, int group, u32 turn) {
     const u32 number = blockIdx.x / s.batches + turn / CHUNKS * (gridDim.x / s.batches);
     if (number < tiles.count) {
         const Tile tile = tiles.at(number);
-        const Element *image = s.a + s.a_start(group) + turn % CHUNKS * CHUNK * PIECE;
-        const int left = tile.x * s.stride0 - s.pad0, top = tile.y * s.stride1 - s.pad1,
-                  front = tile.z * s.stride2 - s.pad2;
-#pragma unroll 4
-        for (u32 i = threadIdx.x; i < HALO * CHUNK; i += THREADS) {
-            const u32 pixel = i / CHUNK, x = left + pixel % HALO_X, y = top + pixel / HALO_X % HALO_Y;
-            const u32 z = front + pixel / (HALO_X * HALO_Y);
-            const bool inside = x < (u32)s.size0 && y < (u32)s.size1 && z < (u32)s.size2;
-            const u32 offset =
-                (((tile.image * s.size2 + z) * s.size1 + y) * s.size0 + x) * s.pixel_stride + i % CHUNK * PIECE;
-            copy_async(stage_address(turn) + (i % CHUNK * PLANE + pixel) * 16, image + (inside ? offset : 0), inside);
-        }
+        const int first = tile.image * s.size2 * s.size1 * s.size0 * s.pixel_stride + turn % CHUNKS * CHUNK * PIECE;
+        const Corner corner = {s.a + s.a_start(group) + first, tile.x * s.stride0 - s.pad0, tile.y * s.stride1 - s.pad1,
+                               tile.z * s.stride2 - s.pad2};
+        constexpr int LINES = HALO_Y * HALO_Z, SHARERS = LINES >= WARPS && HALO_X * CHUNK <= 8 * WARP ? WARP : THREADS;
+#pragma unroll 1
+        for (u32 line = threadIdx.x / SHARERS; line < LINES; line += THREADS / SHARERS)
+            corner.load_line<SHARERS>(s, stage_address(turn), line, threadIdx.x % SHARERS);
     }
     copy_commit();
 }
@@ -83,7 +101,8 @@ INLINE void load_halo(const Step &s, const Tiles &tiles, int group, u32 turn) {
 
 // Where a pixel of one of the warp's slabs is in the tile.
 INLINE Tile place_in_tile(int slab, u32 pixel) {
-    const u32 n = (threadIdx.x / WARP * SLABS + slab) * 16 + pixel;
+    constexpr u32 ABREAST = SLIDES ? TILE_X / 16 : 1;
+    const u32 warp = threadIdx.x / WARP, n = ((warp / ABREAST * SLABS + slab) * ABREAST + warp % ABREAST) * 16 + pixel;
     return {0, (int)(n % TILE_X), (int)(n / TILE_X % TILE_Y), (int)(n / (TILE_X * TILE_Y))};
 }
 
@@ -98,37 +117,42 @@ INLINE void load_rounded(u32 (&words)[4], u32 address) {
         words[i] = round_to_tf32(words[i]);
 }
 
-// `halo` and `weights` are where the row of the kernel starts.
+constexpr int DOWN = SLIDES ? Step::kernel1 : 1; // rows of the kernel that are taken together
+
+// `halo` and `weights` are where the first of those rows starts.
 INLINE void multiply_pair(Sums &sums, u32 halo, u32 weights, int pair) {
     const u32 lane = threadIdx.x % WARP;
     const bool whole = 2 * pair + 1 < ROW_PIECES;
     const int first = piece_offset(2 * pair), apart = whole ? piece_offset(2 * pair + 1) - first : 0;
-    u32 a[SLABS][4], b[4];
+    u32 a[SLABS + DOWN - 1][4], b[4];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; slab++) {
-        const Tile at = place_in_tile(slab, lane % 16);
-        const int pixel = (at.z * Step::stride2 * HALO_Y + at.y * Step::stride1) * HALO_X + at.x * Step::stride0;
-        load_rounded(a[slab], halo + (pixel * 16 + lane / 16 * apart) + first);
-        if (!whole)
-            a[slab][2] = a[slab][3] = 0;
-    }
+    for (int row = 0; row < DOWN; row++) {
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-        const u32 column = lane % 8 + (octet + 1 < OCTETS ? lane / 16 * 8 : 0);
-        if (octet % 2 == 0)
-            load_rounded(b,
-                         weights + (lane / 8 % 2 * PIECE_BYTES + column * 16) + 2 * pair * PIECE_BYTES + octet * 128);
+        for (int slab = row ? row + SLABS - 1 : 0; slab < row + SLABS; slab++) {
+            const Tile at = place_in_tile(SLIDES ? 0 : slab, lane % 16);
+            const int pixel = (at.z * Step::stride2 * HALO_Y + at.y * Step::stride1) * HALO_X + at.x * Step::stride0;
+            load_rounded(a[slab], halo + (pixel * 16 + lane / 16 * apart) + first + SLIDES * slab * HALO_X * 16);
+            if (!whole)
+                a[slab][2] = a[slab][3] = 0;
+        }
 #pragma unroll
-        for (int slab = 0; slab < SLABS; slab++)
-            mma<Element>(sums[slab][octet], a[slab], b[octet % 2 * 2], b[octet % 2 * 2 + 1]);
+        for (int octet = 0; octet < OCTETS; octet++) {
+            const u32 column = lane % 8 + (octet + 1 < OCTETS ? lane / 16 * 8 : 0);
+            if (octet % 2 == 0)
+                load_rounded(b, weights + (lane / 8 % 2 * PIECE_BYTES + column * 16) +
+                                    2 * (row * PAIRS + pair) * PIECE_BYTES + octet * 128);
+#pragma unroll
+            for (int slab = 0; slab < SLABS; slab++)
+                mma<Element>(sums[slab][octet], a[row + slab], b[octet % 2 * 2], b[octet % 2 * 2 + 1]);
+        }
     }
 }
 
 INLINE void multiply_chunk(Sums &sums, u32 turn) {
-    constexpr int UNROLLED = ROWS * PAIRS * SLABS * OCTETS <= 320 ? ROWS : 1;
+    constexpr int UNROLLED = ROWS * PAIRS * SLABS * OCTETS <= 320 ? ROWS / DOWN : 1;
     const u32 weights = shared_address(shared_memory()) + turn % CHUNKS * (WEIGHT_BYTES / CHUNKS);
 #pragma unroll UNROLLED
-    for (u32 row = 0; row < ROWS; row++) {
+    for (u32 row = 0; row < ROWS; row += DOWN) {
         const u32 line = row / Step::kernel1 * Step::dilation2 * HALO_Y + row % Step::kernel1 * Step::dilation1;
 #pragma unroll
         for (int pair = 0; pair < PAIRS; pair++)

@@ -10,6 +10,7 @@ enum {
     MOST_SUMS = 80,      /* in a thread */
     MOST_TRIPS = 16,     /* of a warp that stores a slab */
     LONGEST_REACH = 128, /* of a window, or a stride, along one axis */
+    MOST_SLIDING = 1500, /* products, in the unrolled code of a warp that slides */
     TYPICAL_SIZE = 200,
 };
 
@@ -17,10 +18,11 @@ typedef struct team {
     int warps, slabs;
 } team;
 
-static const team teams[] = {{8, 4}, {8, 2}, {4, 4}, {4, 2}, {4, 1}};
+static const team teams[] = {{8, 8}, {4, 8}, {8, 4}, {8, 2}, {4, 4}, {4, 2}, {4, 1}};
 
 typedef struct layout {
     team team;
+    bool slides;
     int tile[3], halo; /* pixels */
     int chunk, stages, weight_bytes, shared_bytes;
     int blocks; /* on a multiprocessor */
@@ -57,12 +59,23 @@ static bool as_convolution(pc_gemm *p) {
     return 16 * p->columns->hi / pc_store_width(p, 32) <= 32 * MOST_TRIPS;
 }
 
+static int octets_of(const pc_gemm *p) {
+    return (int)(p->columns->value.i + 7) / 8;
+}
+
+static bool can_slide(const pc_gemm *p, team t) {
+    const pc_conv_axis *x = &p->axes[0], *y = &p->axes[1];
+    const int64_t pairs = x->kernel->value.i * PC_MIN(p->channels->value.i * p->element_bytes / 16, 4) / 2 + 1;
+    return y->kernel->value.i > 1 && y->stride == 1 && y->dilation == 1 && t.slabs > 1 && x->output->hi > 8 &&
+           y->kernel->value.i * pairs * t.slabs * octets_of(p) <= MOST_SLIDING;
+}
+
 /* The shape with which the image takes the least loading and multiplying. */
 static void choose_tile(const pc_gemm *p, layout *l) {
     const int pixels = l->team.warps * l->team.slabs * 16;
     double least = INFINITY;
-    for (int x = pixels; x >= 8; x /= 2) {
-        for (int y = pixels / x; y >= 1; y /= 2) {
+    for (int x = pixels; x >= (l->slides ? 16 : 8); x /= 2) {
+        for (int y = pixels / x; y >= (l->slides ? l->team.slabs : 1); y /= 2) {
             const int tile[] = {x, y, pixels / x / y};
             double tiles = 1, halo = 1;
             for (int i = 0; i < 3; i++) {
@@ -80,10 +93,6 @@ static void choose_tile(const pc_gemm *p, layout *l) {
     }
 }
 
-static int octets_of(const pc_gemm *p) {
-    return (int)(p->columns->value.i + 7) / 8;
-}
-
 /* The products of 16 x 8 that one slab and one octet take. */
 static int count_pairs(const pc_gemm *p, int chunk) {
     const int64_t pieces = p->depth->value.i * p->element_bytes / 16, in_row = p->axes[0].kernel->value.i * chunk;
@@ -92,11 +101,13 @@ static int count_pairs(const pc_gemm *p, int chunk) {
 
 /* It takes the largest chunk that fits, since small ones waste sectors and barriers. */
 static bool lay_out(const pc_gemm *p, team t, layout *l) {
-    *l = (layout){t};
+    *l = (layout){t, can_slide(p, t)};
+    if (t.slabs > 4 && !l->slides)
+        return false;
     choose_tile(p, l);
     const int pieces = (int)p->channels->value.i * p->element_bytes / 16, octets = octets_of(p);
     const int room = p->offer->target->shared_bytes, staged = t.warps * 16 * (octets | 1) * 8 * 4;
-    const int sums = t.slabs * octets * 4, most_blocks = (sums > 32 ? 16 : 24) / t.warps;
+    const int sums = t.slabs * octets * 4, most_blocks = (sums > 32 || t.slabs > 4 ? 16 : 24) / t.warps;
     for (l->chunk = PC_MIN(pieces, p->depth == p->channels ? 16 : 4); l->chunk && sums <= MOST_SUMS; l->chunk--) {
         if (pieces % l->chunk || (l->chunk == 1 && pieces > 1 && pieces % 2 == 0))
             continue;
@@ -119,8 +130,9 @@ static pc_expr count_tiles(const pc_gemm *p, const layout *l, pc_expr images) {
 
 static pc_expr estimate(const pc_gemm *p, const layout *l, pc_expr tiles) {
     const double octets = octets_of(p), slabs = l->team.warps * l->team.slabs, warps = l->team.warps * l->blocks;
-    const double of_a_pair = fmax(1.7 * octets, 4 + 4 * ceil(octets / 2) / l->team.slabs);
-    const double loads = 0.4 * l->halo * (double)p->channels->value.i * p->element_bytes / 16;
+    const double down = l->slides ? (double)p->axes[1].kernel->value.i : 1, each = l->team.slabs;
+    const double of_a_pair = fmax(1.7 * octets, 4 * ((each + down - 1) / down + ceil(octets / 2)) / each);
+    const double loads = 0.3 * l->halo * (double)p->channels->value.i * p->element_bytes / 16;
     const double stores = slabs * octets * (8 + p->epilogue_instructions + 8.0 / pc_store_width(p, 32));
     const double cycles = (slabs * count_pairs(p, l->chunk) * of_a_pair + loads + stores) * (1 + 3 / warps);
     const pc_expr rounds = pc_ceil_divi(pc_mul(tiles, p->batches), p->offer->target->multiprocessors);
@@ -134,6 +146,7 @@ static void offer_layout(const pc_gemm *p, const layout *l, pc_expr images) {
     pc_writer *w = pc_start_with_epilogue(p, pc_store_width(p, 32), NULL, false);
     pc_write_define(w, "WARPS", l->team.warps);
     pc_write_define(w, "SLABS", l->team.slabs);
+    pc_write_define(w, "SLIDES", l->slides);
     pc_write_define(w, "TILE_X", l->tile[0]);
     pc_write_define(w, "TILE_Y", l->tile[1]);
     pc_write_define(w, "TILE_Z", l->tile[2]);
