@@ -54,9 +54,40 @@ def test_an_upsampling_is_folded_into_the_weights(accelerator, sizes, scales, ke
 
 
 @pytest.mark.parametrize(
+    ("mode", "sizes", "scales"),
+    [("linear", ("a", "b"), [4, 3]), ("cubic", ("a", 7), [2, 2]), ("linear", (3, 4, 5), [2] * 3)],
+)
+def test_an_interpolation_along_memory_is_done_for_rows_of_the_small_image(accelerator, mode, sizes, scales):
+    g = Graph()
+    y = g.Resize(image(g, 3, *sizes), "", np.array([1, 1, *scales], np.float32), mode=mode)
+    model, feed = g.model(g.Relu(y)), g.feed(n=2, a=5, b=6)
+    session = open_session(model, accelerator)
+    assert len(steps_of(session)) == 2
+    assert_near(session.run(None, feed), reference(model, feed), 1e-5)
+
+
+def test_levels_of_a_detector_are_transposed_apart(gpu):
+    g = Graph()
+    levels = [g.Transpose(g.input(f"x{size}", ["n", size, 32]), perm=[0, 2, 1]) for size in (100, 40, 24)]
+    joined = g.Concat(*levels, axis=2)
+    for y in g.Sigmoid(joined), g.ReduceMax(g.Reshape(joined, [0, 2, 16, -1]), [2]):
+        model, feed = g.model(y), g.feed(n=2)
+        session = open_session(model, gpu, prefer_tactics="map.apart")
+        assert "map.apart" in session.explain()
+        assert_near(session.run(None, feed), reference(model, feed), 1e-5)
+
+
+@pytest.mark.parametrize(("kernel", "strides"), [((9, 9), [1, 1]), ((21, 11), [2, 2])])
+def test_the_rows_of_a_wide_kernel_over_few_channels_are_packed(accelerator, kernel, strides):
+    g = Graph()
+    check(g, conv(g, image(g, 1, "a", 13), 1, 32, kernel, strides=strides), accelerator, {"a": 12})
+
+
+@pytest.mark.parametrize(
     ("team", "inputs", "outputs", "sizes", "kernel", "attributes", "precision"),
     [
         ("8x64", 128, 3, (13, 67), (3, 3), {}, "fp16"),
+        ("4x128", 32, 3, (21, 35), (9, 5), {}, "fp16"),
         ("8x32", 16, 16, (5, 9, 19), (3, 3, 3), {}, "fp16"),
         ("4x64", 24, 24, ("a", "b"), (3, 5), {}, "bf16"),
         ("4x32", 8, 40, (301,), (7,), {"dilations": [3], "strides": [2]}, "fp16"),

@@ -4,8 +4,9 @@
 
 enum {
     FEW_CHANNELS = 8,
-    SMALL_PATCH = 32, /* elements: writing such patches out costs less than padding their channels */
-    MOST_REPEATS = 4, /* of one pixel, in the windows that are written out */
+    SMALL_PATCH = 32,   /* elements: writing such patches out costs less than padding their channels */
+    MOST_REPEATS = 4,   /* of one pixel, in the windows that are written out */
+    ELEMENT_COST = 300, /* products that take as long as writing one more element out and reading it back */
 };
 
 static int64_t round_up(int64_t size, int64_t multiple) {
@@ -133,11 +134,23 @@ typedef struct packing {
     int64_t rows, step, taps, apart;
 } packing;
 
-/* Few channels would be mostly padding, so a strided axis moves into them. In two taps it repeats each pixel less:
+/* Whether writing out each window's rows takes less time than multiplying the padding of each. */
+static bool is_worth_repeating(const pc_step *step) {
+    const int64_t padded = round_up(channels_of(step), alignment_of(step));
+    const int64_t packed = round_up(kernel_size(step, 0) * channels_of(step), alignment_of(step));
+    double saved =
+        (double)(kernel_size(step, 0) * padded - packed) * (double)step->inputs.items[1]->shape.dims[0]->value.i;
+    for (int axis = 1; axis < step->conv.rank; axis++)
+        saved *= (double)kernel_size(step, axis) / (double)step->conv.strides[axis];
+    return saved > ELEMENT_COST * (double)(packed - padded * step->conv.strides[0]);
+}
+
+/* Few channels would be mostly padding, so an axis moves into them. In two taps it repeats each pixel less:
  * 7x7/2 over 3 channels becomes 2x7 over 15, and not 1x7 over 21. */
 static packing packing_for(const pc_step *step) {
     int64_t stride = step->conv.strides[0], size = kernel_size(step, 0), channels = channels_of(step);
-    if (channels >= FEW_CHANNELS || stride == 1 || step->conv.dilations[0] != 1 || size > MOST_REPEATS * stride)
+    const bool repeats_little = stride > 1 && size <= MOST_REPEATS * stride;
+    if (channels >= FEW_CHANNELS || step->conv.dilations[0] != 1 || !(repeats_little || is_worth_repeating(step)))
         return (packing){1, 1, size, step->conv.dilations[0]};
     int64_t fitting = alignment_of(step) / channels / stride * stride;
     if (pc_is_integer(step->inputs.items[0]->dtype) && fitting && fitting < size)

@@ -67,6 +67,7 @@ static const stage stages[] = {
     {"rescale", pc_rescale_sums, true},
     {"shuffles", pc_store_shuffled, true},
     {"upsampling", pc_fold_upsampling, true},
+    {"separable", pc_separate_resampling, true},
     {"weights", pc_lay_out_weights, true},
     {"dead", pc_remove_dead},
     {"inline", pc_inline_constants, true},

@@ -5,6 +5,7 @@
 #include "build/passes/maps.h"
 
 void pc_separate_statistics(pc_pass *pass);
+void pc_separate_resampling(pc_pass *pass);
 void pc_store_shuffled(pc_pass *pass);
 void pc_fold_upsampling(pc_pass *pass);
 void pc_store_in_parts(pc_pass *pass);

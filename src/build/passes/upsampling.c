@@ -28,6 +28,17 @@ static blocking single_pixels(const pc_pass *pass, const pc_step *step) {
     return b;
 }
 
+/* A bias needs no guard, and without one a kernel loads it once for all rows. */
+static pc_expr in_blocks(pc_pass *pass, pc_expr value, const pc_expr *values, pc_expr inside) {
+    const pc_exprs reads = pc_find_all(pass, value, PC_READ);
+    value = pc_substitute_if(value, values, PC_VAR_COLUMN + 1, inside);
+    for (int i = 0; i < reads.count; i++)
+        if (!pc_uses_var(reads.items[i], PC_VAR_ROW))
+            value = pc_replace(value, pc_substitute_if(reads.items[i], values, PC_VAR_COLUMN + 1, inside),
+                               pc_substitute(reads.items[i], values, PC_VAR_COLUMN + 1));
+    return value;
+}
+
 /* Rewrites the domain, the output's sizes and the stores. */
 static void store_blocks(pc_pass *pass, pc_step *step, const blocking *b) {
     pc_conv *conv = &step->conv;
@@ -48,14 +59,19 @@ static void store_blocks(pc_pass *pass, pc_step *step, const blocking *b) {
         *at = pc_addi(pc_add(pc_mul(*at, b->block.dims[axis]), place.at[axis]), -b->shifts[axis]);
         inside = pc_and(inside, pc_within(*at, pixels.dims[axis + 1]));
     }
+    pixel.at[conv->rank + 1] = place.at[conv->rank];
     pc_expr values[] = {NULL, pc_ravel(pass->pool, &pixels, pixel.at), place.at[conv->rank]};
     for (int i = 0; i < step->stores.count; i++) {
         pc_store *store = &step->stores.items[i];
         const pc_shape *shape = &store->tensor->shape;
-        /* Through the offset, in which a row's digits have cancelled. */
-        pc_expr offset = pc_substitute(pc_ravel(pass->pool, shape, store->index), values, PC_COUNT(values));
-        pc_unravel(shape, offset, store->index);
-        store->value = pc_substitute_if(store->value, values, PC_COUNT(values), inside);
+        /* Through the offset, in which a row's digits have cancelled. An image needs no digits taken apart again. */
+        const pc_expr offset = pc_substitute(pc_ravel(pass->pool, shape, store->index), values, PC_COUNT(values));
+        if (shape->rank == conv->rank + 2 && offset == pc_ravel(pass->pool, shape, pixel.at))
+            for (int axis = 0; axis < shape->rank; axis++)
+                store->index[axis] = pixel.at[axis];
+        else
+            pc_unravel(shape, offset, store->index);
+        store->value = in_blocks(pass, store->value, values, inside);
         store->guard = pc_and(inside, pc_substitute(store->guard, values, PC_COUNT(values)));
     }
     step->domain = domain;

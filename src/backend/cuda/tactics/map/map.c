@@ -293,6 +293,10 @@ static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, boo
         t = start(offer, guard, wide, "transpose");
         pc_launch_transpose(&t, map);
     }
+    if (!wide && !shared && pc_suits_apart(map)) {
+        t = start(offer, guard, wide, "apart");
+        pc_launch_apart(&t, map);
+    }
     int pieces = pc_collect(pc_map_roots(map), PC_REDUCE).count ? 1 : pc_count_pieces(map);
     int sources = pc_collect(pc_map_roots(map), PC_LOAD).count;
     if (pieces > 2 && sources > 2 && (!wide || pieces > MOST_SOURCES)) {

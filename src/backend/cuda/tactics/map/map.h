@@ -145,6 +145,9 @@ void pc_launch_strips(pc_map_tactic *t, const pc_map *original);
 pc_exprs pc_find_cuts(pc_exprs roots, pc_expr var);
 int pc_count_pieces(const pc_map *map);
 void pc_launch_pieces(pc_map_tactic *t, const pc_map *map);
+/* A launch for each of a few pieces. It suits those that are transposed or reduced, as a detector's levels are. */
+bool pc_suits_apart(const pc_map *map);
+void pc_launch_apart(pc_map_tactic *t, const pc_map *map);
 /* Adds `pieces(position)`, which waits and then makes one vector of the stores of the maps, counted through them in
  * turn. Returns the capacity for the number of vectors. */
 pc_expr pc_write_pieces(pc_writer *w, const pc_map *maps, int count);

@@ -137,15 +137,49 @@ static pc_map piece_between(const pc_map *map, int axis, pc_expr start, pc_expr 
     return piece;
 }
 
-void pc_launch_pieces(pc_map_tactic *t, const pc_map *map) {
+static pc_map *cut_up(const pc_map *map, int *count) {
     pc_exprs cuts;
-    int axis = find_axis(map, &cuts), count = cuts.count - 1;
-    pc_writer *w = pc_map_writer(t, map);
-    pc_map *pieces = PC_ARRAY(w->arena, pc_map, count);
-    for (int i = 0; i < count; i++)
+    const int axis = find_axis(map, &cuts);
+    *count = cuts.count - 1;
+    pc_map *pieces = PC_ARRAY(pc_pool_arena(map->pool), pc_map, *count);
+    for (int i = 0; i < *count; i++)
         pieces[i] = piece_between(map, axis, cuts.items[i], cuts.items[i + 1]);
+    return pieces;
+}
+
+bool pc_suits_apart(const pc_map *map) {
+    enum { MOST_PIECES = 6 };
+    const pc_exprs roots = pc_map_roots(map);
+    int count = pc_count_pieces(map);
+    if (count < 2 || count > MOST_PIECES || pc_collect(roots, PC_LOAD).count < 2)
+        return false;
+    const pc_map *pieces = cut_up(map, &count);
+    if (pc_collect(pc_map_roots(pieces), PC_LOAD).count == pc_collect(roots, PC_LOAD).count)
+        return false;
+    for (int i = 0; i < count; i++)
+        if (pc_collect(roots, PC_REDUCE).count || pc_transposed_part(&pieces[i]))
+            return true;
+    return false;
+}
+
+void pc_launch_apart(pc_map_tactic *t, const pc_map *map) {
+    int count;
+    const pc_map *pieces = cut_up(map, &count);
+    for (int i = 0; i < count; i++) {
+        if (!pc_collect(pc_map_roots(&pieces[i]), PC_REDUCE).count && pc_transposed_part(&pieces[i]))
+            pc_launch_transpose(t, &pieces[i]);
+        else
+            pc_launch_best(t, &pieces[i]);
+    }
+}
+
+void pc_launch_pieces(pc_map_tactic *t, const pc_map *map) {
+    int count;
+    const pc_map *pieces = cut_up(map, &count);
+    pc_writer *w = pc_map_writer(t, map);
     pc_write_define(w, "THREADS", THREADS);
     pc_expr threads = pc_write_pieces(w, pieces, count);
     pc_writer_finish(w, t->tactic, "pieces.cu", THREADS, 0)->grid[0] = pc_ceil_divi(threads, THREADS);
-    pc_add_cost(t->offer, t->tactic, pc_map_bytes(w, map), threads, pc_int(w->pool, 2));
+    const pc_map ordered = pc_in_store_order(map);
+    pc_add_cost(t->offer, t->tactic, pc_bytes_in_order(w, &ordered), threads, pc_int(w->pool, 2));
 }
