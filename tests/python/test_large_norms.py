@@ -1,5 +1,7 @@
 """Norms and reductions over large extents, in both layouts and in each spelling."""
 
+import fnmatch
+
 import numpy as np
 import pytest
 from graphs import Graph, assert_near, labels_of
@@ -50,16 +52,16 @@ def test_a_group_norm_between_convolutions_keeps_their_layout(spelling, side):
         (("n", 8, 9, 11, 13), 8, "instance", ["map.split"]),
         (("n", 40, 9, 7), 4, "instance", ["map.rows.*.norm"]),
         (("n", 24, "a", "b"), 3, "small", ["map.rows.*.norm"]),
-        (("n", 60, 37, 45), 6, "instance", ["map.cluster.6x4.norm"]),
-        (("n", 40, 16, 16), 2, "small", ["map.cluster.1x2.norm"]),
-        (("n", 16, "a", "b"), 4, "small", ["map.cluster.2x4.norm"]),
-        (("n", 12, 9, 11, 13), 12, "instance", ["map.cluster.4x8.norm"]),
+        (("n", 60, 37, 45), 6, "instance", ["map.cluster.*.norm"]),
+        (("n", 40, 16, 16), 2, "small", ["map.cluster.*.norm"]),
+        (("n", 16, "a", "b"), 4, "small", ["map.cluster.*.norm"]),
+        (("n", 12, 9, 11, 13), 12, "instance", ["map.cluster.*.norm"]),
     ],
 )
 def test_kernels_for_channels_last_norms(shape, groups, spelling, tactics):
     g, model = normed_image(shape, groups, spelling)
     session = open_session(model, "cuda", prefer_tactics=",".join(tactics))
-    assert all(tactic.split("*")[-1] in session.explain() for tactic in tactics), session.explain()
+    assert all(fnmatch.filter(session.explain().split(), tactic) for tactic in tactics), session.explain()
     for sizes in ({"n": 2, "a": 37, "b": 19}, {"n": 1, "a": 1, "b": 3}, {"n": 0, "a": 2, "b": 2}):
         feed = g.feed(**sizes)
         found = session.run(None, feed)
@@ -85,11 +87,11 @@ def test_one_sweep_keeps_the_variance_of_values_far_from_zero(last):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("tactic", ["map.split", "map.cluster.3x4"])
+@pytest.mark.parametrize("tactic", ["map.split", "map.cluster.*"])
 @pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalMaxPool"])
 def test_global_pooling_is_split_between_blocks(pool, tactic):
     g = Graph()
     model, feed = g.model(getattr(g, pool)(channels_last(g, ["n", 24, 29, 31]))), g.feed(n=3)
     session = open_session(model, "cuda", prefer_tactics=tactic)
-    assert tactic in session.explain()
+    assert fnmatch.filter(session.explain().split(), tactic)
     assert_near(session.run(None, feed), reference(model, feed), 1e-5)

@@ -1,5 +1,8 @@
 /* The tactics of kernels/clusters.cu, which explains the words. A tensor that fits the registers of the whole GPU is
  * read once, by one launch, however few its rows are. */
+#include <math.h>
+#include <stdlib.h>
+
 #include "backend/cuda/tactics/map/map.h"
 
 enum {
@@ -19,6 +22,8 @@ typedef struct spread {
     int cluster, teams, run, depth;
     int rows; /* of a team */
     int held; /* vectors in a thread, or 0 if each pass loads them again */
+    pc_expr estimate;
+    bool chosen;
 } spread;
 
 static int threads_of(const spread *s) {
@@ -54,11 +59,11 @@ static bool spread_out(const pc_row_layout *layout, int cluster, int teams, spre
 }
 
 /* Loads, exchanges and arithmetic follow one another, and nothing else is on the multiprocessor to hide them. */
-static pc_expr estimate(const pc_writer *w, const pc_map *map, const pc_row_layout *layout, const spread *s,
-                        pc_expr blocks) {
+static pc_expr estimate(const pc_writer *w, const pc_map *map, const pc_row_layout *layout, const spread *s) {
     static const double START = 1.4, BYTES_A_MICROSECOND = 45000, TRIP = 0.12; /* of one multiprocessor */
     static const double WASTED = 5;                                            /* elements, at the ends of a line */
     const double multiprocessors = w->offer->target->multiprocessors;
+    const pc_expr blocks = pc_muli(pc_ceil_divi(layout->rows, (int64_t)s->teams * s->rows), s->cluster);
     const int exchanges = PC_MIN(pc_collect(pc_map_roots(map), PC_REDUCE).count, 2);
     const pc_expr bytes = pc_map_bytes(w, map), one = pc_like(bytes, 1);
     const pc_expr waves = pc_cast(PC_F64, pc_ceil_divi(blocks, pc_cluster_room(w->offer->target, s->cluster)));
@@ -91,7 +96,7 @@ static void launch_spread(pc_map_tactic *t, const pc_map *map, const pc_row_layo
     launch->shared_bytes = 16 + joined * s->teams * (2 * s->cluster * 16 + (own | 1) * (int)sizeof(float));
     if (launch->shared_bytes > t->offer->target->shared_bytes)
         t->tactic->guard = pc_bool(map->pool, false);
-    t->tactic->estimate = estimate(w, map, layout, s, pc_muli(pc_ceil_divi(layout->rows, rows), s->cluster));
+    t->tactic->estimate = s->estimate;
 }
 
 static bool joins_floats(const pc_map *map) {
@@ -112,21 +117,51 @@ static bool is_worth_a_try(const pc_offer *offer, const pc_row_layout *layout, c
     return offer->target->architecture >= 90 && fewest * s->cluster <= 4 * (int64_t)offer->target->multiprocessors;
 }
 
+typedef PC_VEC(spread) spreads;
+
+static pc_expr at_size(void *size, pc_expr x) {
+    return x->op == PC_SYMBOL ? pc_like(x, *(const double *)size) : x;
+}
+
+/* Their code is long to write, so only the best for a few values of the dynamic sizes are offered. */
+static void choose(spreads *all) {
+    static double sizes[] = {1, 2, 8, 64};
+    for (int i = 0; i < PC_COUNT(sizes) && all->count; i++) {
+        spread *best = all->items;
+        double least = INFINITY;
+        for (spread *s = all->items; s < all->items + all->count; s++) {
+            const double time = pc_rewrite(s->estimate, PC_HAS_SYMBOL, 0, at_size, &sizes[i])->value.f;
+            if (time < least)
+                best = s, least = time;
+        }
+        best->chosen = true;
+    }
+}
+
 void pc_offer_clusters(pc_offer *offer, const pc_map *map, const pc_row_layout *layout, pc_expr guard, int absorbs) {
     if (layout->length->hi < SHORTEST_ROW / (layout->columns ? layout->width : 1) || layout->length->lo > LONGEST_ROW ||
         !joins_floats(map))
         return;
     /* With fewer teams abreast, smaller clusters fill the GPU. */
     static const int clusters[] = {8, 6, 4, 3, 2, 1};
+    const pc_writer *w = pc_writer_create(offer, false);
+    spreads all = {0};
     for (int teams = most_teams(layout); teams; teams /= 2) {
         for (int i = 0; i < PC_COUNT(clusters); i++) {
             spread s;
             if (!spread_out(layout, clusters[i], teams, &s) || !is_worth_a_try(offer, layout, &s))
                 continue;
-            pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%dx%d%s", s.cluster, teams, absorbs ? ".norm" : "");
-            tactic->guard = guard;
-            tactic->absorbs = absorbs;
-            launch_spread(&(pc_map_tactic){offer, tactic}, map, layout, &s);
+            s.estimate = estimate(w, map, layout, &s);
+            PC_PUSH(offer->scratch, all, s);
         }
+    }
+    choose(&all);
+    for (const spread *s = all.items; s < all.items + all.count; s++) {
+        if (!s->chosen && !getenv("ALL_CLUSTERS"))
+            continue;
+        pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%dx%d%s", s->cluster, s->teams, absorbs ? ".norm" : "");
+        tactic->guard = guard;
+        tactic->absorbs = absorbs;
+        launch_spread(&(pc_map_tactic){offer, tactic}, map, layout, s);
     }
 }
