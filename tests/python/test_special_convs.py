@@ -83,6 +83,13 @@ def test_the_rows_of_a_wide_kernel_over_few_channels_are_packed(accelerator, ker
     check(g, conv(g, image(g, 1, "a", 13), 1, 32, kernel, strides=strides), accelerator, {"a": 12})
 
 
+@pytest.mark.parametrize(("kernel", "precision"), [(7, "fp16"), (3, "fp32")])
+def test_a_stem_packs_whole_pixels(gpu, kernel, precision):
+    g = Graph()
+    y = conv(g, g.input("x", ["n", 3, "a", 22]), 3, 16, (kernel, kernel), strides=[2, 2])
+    assert "map.pixels" in check(g, y, gpu, {"a": 27}, precision=precision, prefer_tactics="map.pixels").explain()
+
+
 @pytest.mark.parametrize(
     ("team", "inputs", "outputs", "sizes", "kernel", "attributes", "precision"),
     [

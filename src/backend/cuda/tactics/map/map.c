@@ -293,6 +293,10 @@ static void offer_width(pc_offer *offer, const pc_step *step, pc_expr guard, boo
         t = start(offer, guard, wide, "transpose");
         pc_launch_transpose(&t, map);
     }
+    if (!wide && pc_suits_pixels(pc_writer_create(offer, wide), map)) {
+        t = start(offer, guard, wide, "pixels");
+        pc_launch_pixels(&t, map);
+    }
     if (!wide && !shared && pc_suits_apart(map)) {
         t = start(offer, guard, wide, "apart");
         pc_launch_apart(&t, map);

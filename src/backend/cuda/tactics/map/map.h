@@ -136,6 +136,10 @@ void pc_launch_stacked_points(pc_map_tactic *t, const pc_map *original);
 pc_expr pc_transposed_part(const pc_map *map);
 void pc_launch_transpose(pc_map_tactic *t, const pc_map *original);
 
+/* pixels.c: a thread for each short row whose points are gathered. */
+bool pc_suits_pixels(const pc_writer *w, const pc_map *original);
+void pc_launch_pixels(pc_map_tactic *t, const pc_map *original);
+
 /* strips.c: a thread for several points of a row. It suits a map whose points share much work with their row. */
 bool pc_suits_strips(const pc_writer *w, const pc_map *original);
 void pc_launch_strips(pc_map_tactic *t, const pc_map *original);

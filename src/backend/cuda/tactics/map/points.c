@@ -246,5 +246,8 @@ void pc_launch_transpose(pc_map_tactic *t, const pc_map *original) {
     pc_launch *launch = pc_writer_finish(w, t->tactic, "transpose.cu", THREADS, 0);
     launch->grid[0] = pc_capacity(tiles);
     launch->shared_bytes = TILE * (TILE + 1) * (found.part->type == PC_INT || found.part->type == PC_F64 ? 8 : 4);
+    /* A tile that is mostly outside the map takes nearly as long as a full one. */
+    const double side = (double)PC_MIN(PC_MIN(read_size->hi, write_size->hi), TILE);
+    bytes = pc_mul(bytes, pc_like(bytes, PC_MAX(0.6 * TILE / side, 1)));
     pc_add_cost(t->offer, t->tactic, bytes, pc_muli(tiles, THREADS), pc_muli(serial_trips(&found.map), 4));
 }
