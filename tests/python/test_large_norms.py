@@ -43,6 +43,17 @@ def test_a_group_norm_between_convolutions_keeps_their_layout(spelling, side):
     assert_near(session.run(None, feed), reference(model, feed))
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_group_norm_under_a_window_stays_channels_last(groups):
+    g = Graph()
+    y = group_norm(g, g.conv(g.input("x", ["n", 8, 40, 36]), 8, 24, 3), 24, groups, "instance")
+    y = g.Sub(g.AveragePool(y, kernel_shape=[3, 3], pads=[1] * 4), y)
+    model, feed = g.model(g.conv(y, 24, 8, 3)), g.feed(n=2)
+    session = open_session(model, "mirror")
+    assert f", {groups}, {24 * 40 * 36 // groups}]" not in session.explain()
+    assert_near(session.run(None, feed), reference(model, feed))
+
+
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize(
     ("shape", "groups", "spelling", "tactics"),

@@ -75,8 +75,47 @@ static bool has_free_layout(pc_pass *pass, const pc_tensor *tensor) {
     return !usage->fixed && !pc_must_stay(pass, tensor);
 }
 
+/* The map gets a tensor of its new domain, and the readers follow. */
+static void move_to_domain(pc_pass *pass, pc_step *step, int moved) {
+    pc_store *store = step->stores.items;
+    const pc_tensor *old = store->tensor;
+    store->tensor = pc_plan_tensor(pass->plan, old->dtype, &step->domain);
+    *pc_usage_of(pass, store->tensor) = *pc_usage_of(pass, old);
+    relocation r = {pass, old, store->tensor, moved};
+    const pc_steps *readers = &pc_usage_of(pass, r.from)->readers;
+    for (int i = 0; i < readers->count; i++)
+        pc_rewrite_step(readers->items[i], PC_HAS_TENSOR, relocate, &r);
+}
+
+/* A group norm's result has channels and pixels in one axis. It gets them apart again if its source has. */
+static void unflatten(pc_pass *pass, pc_step *step) {
+    pc_store *store = pc_plain_store(step);
+    pc_expr read = store && !pc_has_reductions(step) && has_free_layout(pass, store->tensor)
+                       ? main_read(pass, store->value, pc_domain_mask(&step->domain))
+                       : NULL;
+    const pc_tensor *source = read ? pc_tensor_of(pass->plan, read) : NULL;
+    if (!source || source->shape.rank < 3 || pc_shape_equal(&source->shape, &step->domain) ||
+        pc_shape_elements(pass->pool, &source->shape) != pc_shape_elements(pass->pool, &step->domain))
+        return;
+    const int rank = source->shape.rank;
+    pc_shape shape = source->shape;
+    for (int axis = 1; axis < rank; axis++)
+        shape.dims[axis] = source->shape.dims[axis > 1 ? axis - 1 : rank - 1];
+    pc_index at = pc_index_of_domain(&shape);
+    const pc_index flat = pc_reshape_index(pass->pool, &shape, at.at, &step->domain);
+    move_last(at.at, rank, 1);
+    if (pc_shape_equal(&shape, &step->domain) ||
+        pc_substitute(read, flat.at, step->domain.rank) != pc_element(pass, source, at.at))
+        return;
+    store->value = pc_substitute(store->value, flat.at, step->domain.rank);
+    step->domain = shape;
+    pc_domain_vars(&shape, store->index);
+    move_to_domain(pass, step, -1);
+}
+
 static void follow(pc_pass *pass, pc_step *step, void *user) {
     (void)user;
+    unflatten(pass, step);
     pc_store *store = pc_plain_store(step);
     pc_expr read = store && has_free_layout(pass, store->tensor)
                        ? main_read(pass, store->value, pc_domain_mask(&step->domain))
@@ -91,13 +130,7 @@ static void follow(pc_pass *pass, pc_step *step, void *user) {
     for (int axis = 0; axis < rank; axis++)
         values[axis] = store->index[axis == moved ? rank - 1 : axis - (axis > moved)];
     store->value = pc_substitute(store->value, values, rank);
-
-    const pc_tensor *old = store->tensor;
-    store->tensor = pc_plan_tensor(pass->plan, old->dtype, &step->domain);
-    relocation r = {pass, old, store->tensor, moved};
-    const pc_steps *readers = &pc_usage_of(pass, r.from)->readers;
-    for (int i = 0; i < readers->count; i++)
-        pc_rewrite_step(readers->items[i], PC_HAS_TENSOR, relocate, &r);
+    move_to_domain(pass, step, moved);
 }
 
 /* A map stores its tensor with the innermost axis of its main input innermost. So what follows a
