@@ -12,10 +12,10 @@ def integers(limit, *shape):
     return np.random.default_rng([limit, *shape]).integers(0, limit, shape)
 
 
-@pytest.mark.parametrize("tactic", ["scan.serial", "scan.blocks"])
+@pytest.mark.parametrize("tactic", ["scan.serial", "scan.blocks", "scan.columns"])
 def test_running_sums(tactic):
     text = "g (int64[A, L, B] x) => (int64[A, L, B] y) { y = CumSum(x, axis) }"
-    shapes = [(1, 1, 1), (2, 33, 3), (1, 1025, 1), (2, 9001, 1), (3, 0, 2)]
+    shapes = [(1, 1, 1), (2, 33, 3), (1, 1025, 1), (3, 530, 23), (2, 9001, 1), (3, 0, 2)]
     check_tactic(tactic, text, [{"x": integers(1 << 40, *shape)} for shape in shapes], initializers={"axis": 1})
 
 

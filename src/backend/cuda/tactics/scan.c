@@ -55,6 +55,15 @@ void pc_offer_scan(pc_offer *offer) {
             pc_ceil_divi(pc_capacity(lines), THREADS / 2);
         pc_add_cost(offer, tactic, bytes, lines, length);
     }
+    if (length->hi > 64 && inner->hi >= 16) {
+        pc_tactic *tactic = pc_new_tactic(offer, "scan.columns");
+        pc_writer *w = start_scan(offer, lines);
+        pc_write_define(w, "THREADS", 2 * THREADS);
+        pc_launch *launch = pc_writer_finish(w, tactic, "scan_columns.cu", 2 * THREADS, 0);
+        launch->grid[0] = pc_ceil_divi(pc_capacity(lines), 32);
+        launch->shared_bytes = 2 * 2 * THREADS * 8;
+        pc_add_cost(offer, tactic, bytes, pc_muli(lines, 16), pc_muli(pc_ceil_divi(length, 256), 16));
+    }
     if (length->hi > 32) {
         pc_tactic *tactic = pc_new_tactic(offer, "scan.blocks");
         pc_expr most = pc_min(pc_div(pc_int(pool, 1024), pc_capacity(lines)), pc_int(pool, THREADS));

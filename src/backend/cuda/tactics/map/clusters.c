@@ -1,7 +1,6 @@
 /* The tactics of kernels/clusters.cu, which explains the words. A tensor that fits the registers of the whole GPU is
  * read once, by one launch, however few its rows are. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "backend/cuda/tactics/map/map.h"
 
@@ -157,7 +156,7 @@ void pc_offer_clusters(pc_offer *offer, const pc_map *map, const pc_row_layout *
     }
     choose(&all);
     for (const spread *s = all.items; s < all.items + all.count; s++) {
-        if (!s->chosen && !getenv("ALL_CLUSTERS"))
+        if (!s->chosen)
             continue;
         pc_tactic *tactic = pc_new_tactic(offer, "map.cluster.%dx%d%s", s->cluster, s->teams, absorbs ? ".norm" : "");
         tactic->guard = guard;
