@@ -3,12 +3,15 @@
 
 enum {
     WARP = 32,
+    WIDTH = 4, /* the lanes of a thread */
+    WARP_LANES = WARP * WIDTH,
     TENSORS = 16,
     SHARED_BYTES = 48 << 10,
-    MOST_REGISTERS = SHARED_BYTES / WARP / 8,
+    MOST_REGISTERS = 44,
+    MOST_CONSTANTS = 256 - MOST_REGISTERS,
     MOST_INSTRUCTIONS = 4096,
     FEW_POINTS = 1 << 16, /* below this, a warp shares each point's reductions */
-    BLOCKS_FOR_EACH_MULTIPROCESSOR = 16
+    BLOCKS_FOR_EACH_MULTIPROCESSOR = 32
 };
 
 /* clang-format off */
@@ -34,59 +37,66 @@ static const operation operations[PC_OP_COUNT][2] = {
     [PC_OR] = {OR}, [PC_XOR] = {XOR}, [PC_SHL] = {SHIFT_LEFT}, [PC_SHR] = {SHIFT_RIGHT}};
 /* clang-format on */
 
+/* A value is named by a number from LANE_NUMBER on, and constant k by -k. Constant 0 is 0, and stands for none too. */
+enum { LANE_NUMBER = 1 };
+
 typedef struct instruction {
-    uint8_t operation, encode, decode, single, to, a, b, c;
+    uint8_t operation, encode, decode, single;
+    int to, a, b, c;
     int64_t value;
 } instruction;
 
-/* The nodes that registers hold, in a loop or outside any. */
+/* As the kernel has it, with registers for the values. */
+typedef struct encoded_instruction {
+    uint8_t operation, encode, decode, single, to, a, b, c;
+    int64_t value;
+} encoded_instruction;
+
+/* The nodes that have a value, in a loop or outside any. */
 typedef struct scope {
     struct scope *outer;
-    pc_table registers; /* by a node's id */
+    pc_table names; /* by a node's id */
     uint64_t vars;
 } scope;
 
 typedef struct assembler {
     pc_plan *plan;
     pc_arena *arena;
-    PC_VEC(instruction) constants, code;
+    PC_VEC(instruction) code;
+    PC_VEC(int64_t) constants;
     pc_tensors tensors;
-    pc_table constant_registers; /* by value */
+    pc_table constant_names; /* by their bits */
     scope *scope;
-    int registers; /* 0 holds the thread's number */
-    int lanes;     /* of one point */
+    int values, registers;
+    int lanes; /* of one point */
     bool possible;
 } assembler;
 
-static uint8_t new_register(assembler *a) {
-    a->possible &= a->registers < MOST_REGISTERS;
-    return a->possible ? (uint8_t)a->registers++ : 0;
-}
-
-static uint8_t emit_to(assembler *a, uint8_t to, instruction made) {
+static int emit_to(assembler *a, int to, instruction made) {
     made.to = to;
     a->possible &= a->code.count < MOST_INSTRUCTIONS;
     PC_PUSH(a->arena, a->code, made);
     return to;
 }
 
-static uint8_t emit(assembler *a, instruction made) {
-    return emit_to(a, new_register(a), made);
+static int emit(assembler *a, instruction made) {
+    return emit_to(a, a->values++, made);
 }
 
-static uint8_t constant(assembler *a, int64_t bits) {
-    const uint8_t *known = pc_table_get(&a->constant_registers, &bits, sizeof bits);
+static int constant(assembler *a, int64_t bits) {
+    const int *known = pc_table_get(&a->constant_names, &bits, sizeof bits);
     if (known)
         return *known;
-    uint8_t to = new_register(a);
-    PC_PUSH(a->arena, a->constants, (instruction){.to = to, .value = bits});
-    pc_table_put(&a->constant_registers, &bits, sizeof bits, pc_copy(a->arena, &to, 1));
-    return to;
+    int name = -a->constants.count;
+    a->possible &= a->constants.count < MOST_CONSTANTS;
+    PC_PUSH(a->arena, a->constants, bits);
+    pc_table_put(&a->constant_names, &bits, sizeof bits, pc_copy(a->arena, &name, sizeof name));
+    return name;
 }
 
-static uint8_t hold(assembler *a, pc_expr x, uint8_t where) {
-    pc_table_put(&a->scope->registers, &x->id, sizeof x->id, pc_copy(a->arena, &where, 1));
-    return where;
+static int hold(assembler *a, pc_expr x, int name) {
+    pc_table_put(&a->scope->names, &x->id, sizeof x->id, pc_copy(a->arena, &name, sizeof name));
+    return name;
 }
 
 /* The kernel knows all but the floats of 8 bits or fewer, and the integers of 2. */
@@ -111,7 +121,7 @@ static operation operation_for(assembler *a, pc_op op, pc_class type) {
     return found;
 }
 
-static uint8_t value_of(assembler *a, pc_expr x);
+static int value_of(assembler *a, pc_expr x);
 
 /* ---- Reductions ---- */
 
@@ -127,16 +137,16 @@ static void hoist(assembler *a, pc_expr x, pc_table *seen) {
 
 /* The lanes of an outermost loop take its terms in turn, and all make the same number of trips. A float's total is
  * kept in double. */
-static uint8_t reduce(assembler *a, pc_expr x) {
+static int reduce(assembler *a, pc_expr x) {
     pc_expr var = x->args[0];
     int64_t extent = var->args[0]->value.i;
     int lanes = a->scope->outer ? 1 : a->lanes;
     uint8_t join = (uint8_t)operation_for(a, (pc_op)x->value.i, x->type);
-    uint8_t identity = constant(a, pc_reduce_identity((pc_op)x->value.i, x->type).i), end = constant(a, extent);
+    int identity = constant(a, pc_reduce_identity((pc_op)x->value.i, x->type).i), end = constant(a, extent);
     hoist(a, x->args[1], &(pc_table){.arena = a->arena});
-    uint8_t total = emit(a, (instruction){COPY, .a = identity});
-    uint8_t first = emit(a, (instruction){COPY, .a = constant(a, 0)}), at = first, inside = 0;
-    uint8_t lane = lanes > 1 ? emit(a, (instruction){AND, .b = constant(a, lanes - 1)}) : 0;
+    int total = emit(a, (instruction){COPY, .a = identity});
+    int first = emit(a, (instruction){COPY, .a = constant(a, 0)}), at = first, inside = 0;
+    int lane = lanes > 1 ? emit(a, (instruction){AND, .a = LANE_NUMBER, .b = constant(a, lanes - 1)}) : 0;
 
     scope inner = {a->scope, {.arena = a->arena}, a->scope->vars | var->vars};
     a->scope = &inner;
@@ -148,7 +158,7 @@ static uint8_t reduce(assembler *a, pc_expr x) {
         emit_to(a, at, (instruction){MULTIPLY, .a = at, .b = inside});
     }
     hold(a, var, at);
-    uint8_t term = value_of(a, x->args[1]);
+    int term = value_of(a, x->args[1]);
     if (extent % lanes)
         term = emit_to(a, inside, (instruction){SELECT, .a = inside, .b = term, .c = identity});
     emit_to(a, total, (instruction){join, .a = total, .b = term});
@@ -166,9 +176,9 @@ static uint8_t reduce(assembler *a, pc_expr x) {
 
 /* ---- Expressions ---- */
 
-static instruction cast(assembler *a, pc_class to, pc_class from, uint8_t x) {
+static instruction cast(assembler *a, pc_class to, pc_class from, int x) {
     if (to == PC_BOOL) {
-        uint8_t is_zero = emit(a, (instruction){from >= PC_F32 ? REAL_EQUAL : EQUAL, .a = x, .b = constant(a, 0)});
+        int is_zero = emit(a, (instruction){from >= PC_F32 ? REAL_EQUAL : EQUAL, .a = x, .b = constant(a, 0)});
         return (instruction){NOT, .a = is_zero};
     }
     if (to == PC_INT)
@@ -176,8 +186,8 @@ static instruction cast(assembler *a, pc_class to, pc_class from, uint8_t x) {
     return (instruction){from >= PC_F32 ? COPY : to == PC_F32 ? TO_SINGLE : TO_REAL, .a = x, .single = to == PC_F32};
 }
 
-static uint8_t compute(assembler *a, pc_expr x) {
-    uint8_t args[3] = {0};
+static int compute(assembler *a, pc_expr x) {
+    int args[3] = {0};
     for (int i = 0; i < x->count; i++)
         args[i] = value_of(a, x->args[i]);
     precast_dtype dtype = (precast_dtype)x->value.i;
@@ -198,13 +208,13 @@ static uint8_t compute(assembler *a, pc_expr x) {
     }
 }
 
-static uint8_t value_of(assembler *a, pc_expr x) {
+static int value_of(assembler *a, pc_expr x) {
     if (!a->possible)
         return 0;
     if (pc_is_const(x))
         return constant(a, x->value.i);
     for (const scope *s = a->scope; s; s = s->outer) {
-        const uint8_t *known = pc_table_get(&s->registers, &x->id, sizeof x->id);
+        const int *known = pc_table_get(&s->names, &x->id, sizeof x->id);
         if (known)
             return *known;
     }
@@ -214,59 +224,121 @@ static uint8_t value_of(assembler *a, pc_expr x) {
 static void assemble(assembler *a, const pc_step *map, pc_expr points) {
     pc_expr point = pc_var(0, points), index[PRECAST_MAX_RANK];
     pc_unravel(&map->domain, point, index);
-    uint8_t is_first_lane = constant(a, 1);
-    hold(a, point, a->lanes > 1 ? emit(a, (instruction){DIVIDE, .b = constant(a, a->lanes)}) : 0);
+    int is_first_lane = constant(a, 1);
+    hold(a, point,
+         a->lanes > 1 ? emit(a, (instruction){DIVIDE, .a = LANE_NUMBER, .b = constant(a, a->lanes)}) : LANE_NUMBER);
     if (a->lanes > 1)
-        is_first_lane = emit(a, (instruction){NOT, .a = emit(a, (instruction){AND, .b = constant(a, a->lanes - 1)})});
+        is_first_lane = emit(
+            a, (instruction){NOT, .a = emit(a, (instruction){AND, .a = LANE_NUMBER, .b = constant(a, a->lanes - 1)})});
     for (int i = 0; i < map->stores.count; i++) {
         const pc_store *store = &map->stores.items[i];
-        uint8_t guard = value_of(a, pc_substitute(store->guard, index, map->domain.rank));
+        int guard = value_of(a, pc_substitute(store->guard, index, map->domain.rank));
         if (a->lanes > 1)
             guard = emit(a, (instruction){AND, .a = guard, .b = is_first_lane});
-        uint8_t value = value_of(a, pc_substitute(store->value, index, map->domain.rank));
-        uint8_t offset = value_of(a, pc_substitute(store->offset, index, map->domain.rank));
+        int value = value_of(a, pc_substitute(store->value, index, map->domain.rank));
+        int offset = value_of(a, pc_substitute(store->offset, index, map->domain.rank));
         emit_to(a, 0,
                 (instruction){STORE, type_code(a, store->tensor->dtype), .a = value, .b = guard, .c = offset,
                               .value = tensor_code(a, store->tensor)});
     }
 }
 
+/* ---- Registers ---- */
+
+/* By value: the last instruction that needs it. One from before a loop is needed until the loop ends. */
+static int *find_last_uses(const assembler *a) {
+    int *firsts = PC_ARRAY(a->arena, int, a->values), *lasts = PC_ARRAY(a->arena, int, a->values);
+    firsts[LANE_NUMBER] = -1;
+    for (int i = 0, defined = LANE_NUMBER; i < a->code.count; i++) {
+        const instruction *now = &a->code.items[i];
+        if (now->to > defined)
+            firsts[defined = now->to] = i;
+        const int names[] = {now->to, now->a, now->b, now->c};
+        for (int j = 0; j < PC_COUNT(names); j++)
+            lasts[PC_MAX(names[j], 0)] = i;
+        for (int name = LANE_NUMBER; now->operation == REPEAT && name <= defined; name++)
+            if (firsts[name] < now->value && lasts[name] >= now->value)
+                lasts[name] = i;
+    }
+    return lasts;
+}
+
+/* By value. Few registers let many warps run, so each is used again. An instruction reads before it writes. */
+static int *assign_registers(assembler *a) {
+    const int *lasts = find_last_uses(a);
+    int *registers = PC_ARRAY(a->arena, int, a->values), *busy_until = PC_ARRAY(a->arena, int, a->values);
+    busy_until[0] = lasts[LANE_NUMBER];
+    a->registers = 1;
+    for (int i = 0, defined = LANE_NUMBER; i < a->code.count; i++) {
+        if (a->code.items[i].to <= defined)
+            continue;
+        int *own = &registers[defined = a->code.items[i].to];
+        while (busy_until[*own] > i)
+            ++*own;
+        busy_until[*own] = lasts[defined];
+        a->registers = PC_MAX(a->registers, *own + 1);
+    }
+    a->possible &= a->registers <= MOST_REGISTERS;
+    return registers;
+}
+
+static uint8_t number_of(const assembler *a, const int *registers, int name) {
+    return (uint8_t)(name > 0 ? a->constants.count + registers[name] : -name);
+}
+
 /* ---- The launch ---- */
 
-/* The constants come first, and each thread sets them once. */
-static pc_tensor *code_tensor(assembler *a) {
-    int count = a->constants.count + a->code.count;
-    instruction *all = PC_ARRAY(a->plan->arena, instruction, count);
-    for (int i = 0; i < count; i++) {
-        all[i] = i < a->constants.count ? a->constants.items[i] : a->code.items[i - a->constants.count];
-        all[i].value += all[i].operation == REPEAT ? a->constants.count : 0;
+/* The constants come first. */
+static pc_tensor *code_tensor(assembler *a, const int *registers) {
+    int first = a->constants.count, count = first + a->code.count;
+    encoded_instruction *all = PC_ARRAY(a->plan->arena, encoded_instruction, count);
+    for (int i = 0; i < first; i++)
+        all[i].value = a->constants.items[i];
+    for (int i = 0; i < a->code.count; i++) {
+        const instruction *x = &a->code.items[i];
+        all[first + i] = (encoded_instruction){x->operation,
+                                               x->encode,
+                                               x->decode,
+                                               x->single,
+                                               number_of(a, registers, x->to),
+                                               number_of(a, registers, x->a),
+                                               number_of(a, registers, x->b),
+                                               number_of(a, registers, x->c),
+                                               x->value + (x->operation == REPEAT ? first : 0)};
     }
     return pc_plan_constant(a->plan, PRECAST_UINT8, &PC_SHAPE(pc_int(a->plan->pool, count * (int64_t)sizeof *all)),
                             all);
 }
 
-static void add_launch(pc_offer *offer, assembler *a, int64_t threads) {
+static int shared_bytes(const assembler *a, int threads) {
+    return (int)sizeof(int64_t) * (TENSORS + a->constants.count + threads * WIDTH * a->registers);
+}
+
+static void add_launch(pc_offer *offer, assembler *a, pc_tensor *code, int64_t lanes) {
     pc_pool *pool = a->plan->pool;
     pc_tactic *tactic = pc_new_tactic(offer, "interpret");
     pc_writer *w = pc_writer_create(offer, true);
     for (int i = 0; i < PC_COUNT(operation_names); i++)
         pc_write_define(w, operation_names[i], i);
-    pc_tensor *code = code_tensor(a);
+    pc_write_define(w, "WIDTH", WIDTH);
+    pc_write_define(w, "TENSORS", TENSORS);
     pc_write_arg(w, "const void *", "code", (pc_arg){PC_ARG_ADDRESS, code});
     pc_write_arg(w, "i64", "constants", (pc_arg){PC_ARG_VALUE, .value = pc_int(pool, a->constants.count)});
     pc_write_arg(w, "i64", "instructions",
                  (pc_arg){PC_ARG_VALUE, .value = pc_int(pool, a->constants.count + a->code.count)});
-    pc_write_arg(w, "i64", "threads", (pc_arg){PC_ARG_VALUE, .value = pc_int(pool, threads)});
+    pc_write_arg(w, "i64", "lanes", (pc_arg){PC_ARG_VALUE, .value = pc_int(pool, lanes)});
+    pc_write_arg(w, "i64", "registers", (pc_arg){PC_ARG_VALUE, .value = pc_int(pool, a->registers)});
     for (int i = 0; i < TENSORS; i++)
         pc_write_arg(w, "void *", pc_format(a->arena, "t%d", i),
                      (pc_arg){PC_ARG_ADDRESS, i < a->tensors.count ? a->tensors.items[i] : code});
     pc_launch *launch = pc_writer_finish(w, tactic, "interpret.cu", 4 * WARP, 0);
-    while (launch->threads * a->registers * 8 > SHARED_BYTES)
+    while (shared_bytes(a, launch->threads) > SHARED_BYTES)
         launch->threads /= 2;
-    launch->shared_bytes = launch->threads * a->registers * 8;
+    launch->shared_bytes = shared_bytes(a, launch->threads);
     launch->dependent = false;
     int64_t most = (int64_t)offer->target->multiprocessors * BLOCKS_FOR_EACH_MULTIPROCESSOR;
-    launch->grid[0] = pc_int(pool, PC_MIN((threads + launch->threads - 1) / launch->threads, most));
+    int64_t each = (int64_t)launch->threads * WIDTH;
+    launch->grid[0] = pc_int(pool, PC_MIN((lanes + each - 1) / each, most));
 }
 
 static void make_offer(pc_arena *scratch, void *user) {
@@ -283,14 +355,16 @@ static void make_offer(pc_arena *scratch, void *user) {
         reduces |= (map->stores.items[i].value->flags & PC_HAS_REDUCE) != 0;
     assembler a = {offer->plan,
                    scratch,
-                   .constant_registers.arena = scratch,
-                   .scope = &(scope){.registers.arena = scratch, .vars = PC_VAR_BIT(0)},
-                   .registers = 1,
-                   .lanes = reduces && points->value.i < FEW_POINTS ? WARP : 1,
+                   .constant_names.arena = scratch,
+                   .scope = &(scope){.names.arena = scratch, .vars = PC_VAR_BIT(0)},
+                   .values = LANE_NUMBER + 1,
+                   .lanes = reduces && points->value.i < FEW_POINTS ? WARP_LANES : 1,
                    .possible = true};
+    constant(&a, 0);
     assemble(&a, map, points);
+    const int *registers = a.possible ? assign_registers(&a) : NULL;
     if (a.possible)
-        add_launch(offer, &a, points->value.i * a.lanes);
+        add_launch(offer, &a, code_tensor(&a, registers), points->value.i * a.lanes);
 }
 
 void pc_offer_interpreted(pc_offer *offer) {
