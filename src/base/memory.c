@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/fault.h"
 #include "base/text.h"
@@ -48,6 +49,17 @@ void *pc_calloc(size_t count, size_t size) {
 void *pc_malloc_aligned(size_t size) {
     void *memory = NULL;
     return refused(size) || posix_memalign(&memory, LINE, size ? size : 1) ? NULL : memory;
+}
+
+void *pc_malloc_streamed(size_t size) {
+    const size_t page = (size_t)2 << 20;
+    void *memory = NULL;
+    if (size < page)
+        return pc_malloc_aligned(size);
+    if (refused(size) || posix_memalign(&memory, page, size))
+        return NULL;
+    madvise(memory, size / page * page, MADV_HUGEPAGE);
+    return memory;
 }
 
 char *pc_strdup(const char *text) {

@@ -8,6 +8,8 @@
 void *pc_malloc(size_t size);
 void *pc_calloc(size_t count, size_t size);
 void *pc_malloc_aligned(size_t size); /* to 64 bytes */
+/* The same on large pages, which spare memory that streams through the cache most of its TLB misses. */
+void *pc_malloc_streamed(size_t size);
 char *pc_strdup(const char *text);
 void pc_free(void *memory);
 

@@ -51,7 +51,7 @@ static pc_step *make_matmul(rig *r, precast_dtype dtype, int batch, int rows, in
 
 static void products_are_exact(void **state) {
     (void)state;
-    static const int rows[] = {0, 1, 1, 2, 5, 7, 32, 150}, columns[] = {1, 3, 16, 70, 270};
+    static const int rows[] = {0, 1, 1, 2, 3, 5, 7, 32, 150}, columns[] = {1, 3, 16, 70, 270};
     static const int depths[] = {0, 1, 6, 64, 259, 530};
     for (uint64_t seed = 0; seed < 150; seed++) {
         rig r;

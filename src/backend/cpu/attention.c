@@ -87,6 +87,14 @@ static void hide_unseen_keys(const thread_memory *memory, int row, float *scores
         scores[i] = -INFINITY;
 }
 
+/* A cache's rows lie too far apart for the processor to fetch them ahead by itself. */
+static void fetch_rows(pc_matrix rows, int64_t count, int64_t width) {
+    int64_t size = (int64_t)precast_dtype_size(rows.dtype);
+    for (int64_t row = 0; rows.strides.column == 1 && rows.strides.row > width && row < count; row++)
+        for (int64_t at = 0; at < width * size; at += 64)
+            __builtin_prefetch(rows.data + row * rows.strides.row * size + at, 0, 2);
+}
+
 /* The keys' rows start at `first_slot` of the operands. */
 static void attend(query_block *block, int64_t first_key, int64_t first_slot, int count) {
     const attention_run *run = block->run;
@@ -103,6 +111,11 @@ static void attend(query_block *block, int64_t first_key, int64_t first_slot, in
                                      pc_is_thin(run->kernel->base.step->attention.page ? block->rows : run->queries),
                                  .sums = memory->scores,
                                  .pitch = pc_packed_elements(block->isa, 1, count)};
+    if (product.thin) {
+        pc_matrix k = pc_matrix_from(block->k, 0, first_slot);
+        fetch_rows((pc_matrix){k.data, k.dtype, {k.strides.column, k.strides.row}}, count, run->features);
+        fetch_rows(pc_matrix_from(block->v, first_slot, 0), count, run->channels);
+    }
     pc_multiply(&product, &memory->multiply);
     block->position[3] = first_key;
     pc_machine_run_block(score_machine(memory), block->position,

@@ -39,6 +39,8 @@ typedef struct pc_element_loops {
 
 /* A product is summed in *patches* of PC_PATCH_ROWS rows by one panel of columns. */
 #define PC_PATCH_ROWS 6
+/* Few rows wait for memory, which a core reads fastest as several streams. So they take a *strip* of panels at once. */
+#define PC_STRIP_PANELS(rows) ((rows) == 1 ? 4 : 2)
 /* The most depth that is summed in one pass, and the pitch of a copied left operand, which keeps
  * its rows in different cache sets. */
 #define PC_PASS_DEPTH 256
@@ -85,6 +87,8 @@ typedef struct pc_nibble_dots {
 typedef struct pc_product_loops {
     int panel;                                             /* columns */
     void (*patch[PC_PATCH_ROWS + 1])(const pc_patch *job); /* by the number of rows */
+    /* The same sums for 1 to 3 rows and PC_STRIP_PANELS(rows) packed panels that follow each other. */
+    void (*strip[4])(const pc_patch *job);
     /* sums[j] += the dot product of x and row j of `matrix`. */
     void (*dots)(int count, int depth, const float *x, const float *matrix, int64_t pitch, float *sums);
     void (*depthwise)(const pc_depthwise *job);

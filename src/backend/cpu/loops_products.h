@@ -154,6 +154,36 @@ static int order_depths(const pc_patch *job, uint8_t *order) {
 }
 #endif
 
+INLINE void strip(int rows, const pc_patch *job) {
+    floats sums[PC_PATCH_ROWS][PANEL_VECTORS]; /* by panel, then by row */
+    const int count = PC_STRIP_PANELS(rows) * rows;
+    const ptrdiff_t depth = job->depth;
+#pragma GCC unroll 6
+    for (ptrdiff_t i = 0; i < count; i++)
+#pragma GCC unroll 4
+        for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++) {
+            const float *old = job->sums + i % rows * job->sums_pitch + i / rows * PANEL + v * VECTOR_FLOATS;
+            sums[i][v] = job->accumulate ? load_floats(old) : (floats){0};
+        }
+    for (ptrdiff_t k = 0; k < depth; k++)
+#pragma GCC unroll 4
+        for (ptrdiff_t i = 0; i < count; i += rows)
+            patch_step(OF_FLOATS, rows, sums + i, job->left + k, job->right + (i / rows * depth + k) * PANEL, ~0U);
+#pragma GCC unroll 6
+    for (ptrdiff_t i = 0; i < count; i++)
+#pragma GCC unroll 4
+        for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
+            store_floats(job->sums + i % rows * job->sums_pitch + i / rows * PANEL + v * VECTOR_FLOATS, sums[i][v]);
+}
+
+#define STRIP(rows)                                                                                                    \
+    static void strip_##rows(const pc_patch *job) {                                                                    \
+        strip(rows, job);                                                                                              \
+    }
+STRIP(1)
+STRIP(2)
+STRIP(3)
+
 INLINE float sum_lanes(floats x) {
 #pragma GCC unroll 4
     for (int half = VECTOR_FLOATS / 2; half > 0; half /= 2)
@@ -310,6 +340,7 @@ static void scale(int count, float *x, float factor) {
 static const pc_product_loops product_loops = {
     .panel = PANEL,
     .patch = BY_ROWS(patch),
+    .strip = {NULL, strip_1, strip_2, strip_3},
     .dots = dots,
     .depthwise = depthwise,
     .winograd_input = winograd_input,

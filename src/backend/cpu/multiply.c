@@ -201,6 +201,18 @@ static void dot_pass(const pc_multiplication *job, int64_t first, pc_multiply_me
     }
 }
 
+/* Does what whole strips can of a pass, and leaves the job the other columns. */
+static void multiply_strips(pc_multiplication *job, int64_t first, const float *left) {
+    const pc_product_loops *loops = job->isa->products;
+    if (!pc_is_thin(job->rows) || !job->packed_columns || job->right.dtype != PRECAST_FLOAT32)
+        return;
+    int width = PC_STRIP_PANELS(job->rows) * loops->panel;
+    for (; job->columns > width - loops->panel; job->columns -= width, job->first_column += width, job->sums += width)
+        loops->strip[job->rows](&(pc_patch){pass_depth(job->depth, first), left,
+                                            (const float *)pc_packed_panel(job, first, 0), loops->panel, job->sums,
+                                            job->pitch, job->accumulate});
+}
+
 static void add_to_totals(const pc_multiplication *job) {
     for (int row = 0; row < job->rows; row++)
         for (int64_t i = row * job->pitch; i < row * job->pitch + job->columns; i++)
@@ -220,6 +232,7 @@ void pc_multiply(const pc_multiplication *job, pc_multiply_memory *memory) {
         job->read_left(job->isa, job->left, job->rows, first, pass_depth(job->depth, first), memory->left);
         if (by_dots && !pass.accumulate)
             memset(job->sums, 0, elements * sizeof *job->sums);
+        multiply_strips(&pass, first, memory->left);
         if (by_dots)
             dot_pass(job, first, memory);
         else

@@ -1,7 +1,5 @@
 #include "backend/cpu/product.h"
 
-#include <sys/mman.h>
-
 #include "backend/cpu/codes.h"
 
 /* ---- Integers ---- */
@@ -136,24 +134,15 @@ static void pack_panels(const void *user, void *memory, int64_t from, int64_t to
     }
 }
 
-/* Weights stream through the cache once a request, and large pages spare them most TLB misses. */
-static void ask_for_large_pages(char *memory, size_t size) {
-    const size_t page = (size_t)2 << 20;
-    size_t skipped = -(uintptr_t)memory % page;
-    if (size >= skipped + page)
-        madvise(memory + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
-}
-
 /* Callers that race each pack a copy and one of them keeps it: no lock can be left held by a fork. */
 pc_status pc_pack_once(pc_packed_slot *slot, size_t size, const pc_cpu_call *call, const pc_cpu_work *work,
                        char **packed) {
     *packed = atomic_load(slot);
     if (*packed)
         return NULL;
-    *packed = pc_malloc_aligned(size);
+    *packed = pc_malloc_streamed(size);
     if (!*packed)
         return pc_out_of_memory();
-    ask_for_large_pages(*packed, size);
     pc_status status = pc_cpu_share(call, work);
     void *winner = NULL;
     if (status || !atomic_compare_exchange_strong(slot, &winner, *packed)) {
@@ -255,8 +244,9 @@ static int even_share(int64_t size, int64_t pieces, int unit) {
 }
 
 static pc_cut make_cut(const pc_isa *isa, int64_t rows, int64_t columns, int64_t row_pieces, int64_t column_pieces) {
-    pc_cut cut = {even_share(rows, row_pieces, PC_PATCH_ROWS),
-                  even_share(columns, column_pieces, isa->products->panel)};
+    int unit = isa->products->panel, strip = PC_STRIP_PANELS(rows) * unit;
+    unit = pc_is_thin(rows) && columns >= 2 * column_pieces * strip ? strip : unit;
+    pc_cut cut = {even_share(rows, row_pieces, PC_PATCH_ROWS), even_share(columns, column_pieces, unit)};
     cut.row_blocks = pc_pieces(rows, cut.rows);
     cut.column_blocks = pc_pieces(columns, cut.columns);
     return cut;
