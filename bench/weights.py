@@ -7,6 +7,7 @@ and unit norms; a frozen swap of all its weights is then compared with a fresh b
 """
 
 import ctypes
+import gc
 import resource
 import statistics
 import sys
@@ -29,6 +30,7 @@ Weights = dict[str, Array]
 
 
 def free_bytes() -> int:
+    gc.collect()
     driver, context, free = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     driver.cuCtxPushCurrent_v2(context)
