@@ -199,8 +199,8 @@ const pc_model *pc_generator_model(pc_arena *arena, const pc_model *model, const
     pc_add_sampler(&r);
     index_makers(&r, graph);
     pc_table needed = prune(&r);
-    pc_check_positions(&r, &needed);
     make_inputs(&r, &needed);
+    pc_check_positions(&r, &needed);
     pc_graph_sort(arena, graph, false);
     return result;
 }

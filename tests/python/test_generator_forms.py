@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from decoders import HEAD, SHARED, WORDS, Decoder, log_softmax, prompt_of, start
+from decoders import CONTEXT, HEAD, SHARED, WORDS, Decoder, log_softmax, prompt_of, start
 from onnx import TensorProto, helper
 from support import make_model
 
@@ -99,6 +99,11 @@ def test_the_context_ends_where_the_longest_sequence_would_change_the_others(tmp
     generator = start_changed(tmp_path, decoder, change)
     assert generator.context_length == 100
     check_scores(generator, decoder.logits_of_reply)
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum", "unrotated"])
+def test_the_context_ends_with_the_table_of_positions(tmp_path, form):
+    assert start(Decoder(form).save(tmp_path, max_position_embeddings=None)).context_length == CONTEXT
 
 
 # ---- The whole graph ----

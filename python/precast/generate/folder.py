@@ -2,6 +2,7 @@
 
 import json
 import math
+import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -70,7 +71,8 @@ class Folder:
         """The given ones, and what makes the model a generator's."""
         options = dict(given)
         length = options.pop("context_length", None)
-        if str(length).isdecimal() and int(str(length)) > (self.context_length or math.inf):
+        length = int(length) if isinstance(length, str) and length.isdecimal() else length
+        if isinstance(length, numbers.Integral) and int(length) > (self.context_length or math.inf):
             raise InvalidArgument(f"context_length is {length}, but the model's own is {self.context_length}")
         if is_engine_file(self.model):
             return options | {"context_length": length} if length else options
@@ -125,25 +127,20 @@ def locate(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | N
     return found.parent if (found.parent / "genai_config.json").is_file() else path, found
 
 
-def _numbers(path: Path, name: str, values: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """One number or a list, which may have been written as 2.0 where it must be whole."""
-    listed = values if isinstance(values, list) else [values]
-    listed = [int(x) if isinstance(x, float) and x.is_integer() else x for x in listed]
-    if any(type(x) not in kinds for x in listed):
-        raise InvalidModel(f"the configuration in {path} has {json.dumps(values)} for {name}, which is not valid")
-    return listed
+def _checked(path: Path, name: str, value: Any, *kinds: type) -> Any:
+    """A whole number may have been written with a point."""
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    if type(value) not in kinds:
+        raise InvalidModel(f"the configuration in {path} has {json.dumps(value)} for {name}, which is not valid")
+    return value
 
 
 def _sampling(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-    draws = settings.get("do_sample", False)
-    if draws not in (True, False):
-        raise InvalidModel(f"the configuration in {path} has {json.dumps(draws)} for do_sample, which is not valid")
-    sampling = {"temperature": 1.0 if draws else 0.0}
-    for name in ["repetition_penalty", *(["temperature", "top_k", "top_p"] if draws else [])]:
-        if name in settings:
-            (sampling[name],) = _numbers(path, name, [settings[name]], (int, float))
+    draws = _checked(path, "do_sample", settings.get("do_sample", False), bool, int)
+    names = ["repetition_penalty", *(["temperature", "top_k", "top_p"] if draws else [])]
+    sampling = {name: _checked(path, name, settings[name], int, float) for name in names if name in settings}
     # Configurations that were made for servers turn top-k off with -1.
-    return sampling | {"top_k": max(sampling.get("top_k", 0), 0)}
+    return {"temperature": 1.0 if draws else 0.0} | sampling | {"top_k": max(sampling.get("top_k", 0), 0)}
 
 
 def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str] | None) -> Folder:
@@ -152,7 +149,8 @@ def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str
     genai, config = read_json(path / "genai_config.json"), read_json(path / "config.json")
     settings = config | _section(config, "text_config") | read_json(path / "generation_config.json")
     settings |= _section(genai, "search") | _section(genai, "model")
-    lengths = (_numbers(path, key, [settings[key]], (int,))[0] for key in CONTEXT_KEYS if key in settings)
-    ends = _numbers(path, "eos_token_id", settings.get("eos_token_id", []), (int,))
+    lengths = (_checked(path, key, settings[key], int) for key in CONTEXT_KEYS if key in settings)
+    given = settings.get("eos_token_id", [])
+    ends = [_checked(path, "eos_token_id", token, int) for token in (given if isinstance(given, list) else [given])]
     context = next((length for length in lengths if length > 0), None)
     return Folder(path, found, context, [token for token in ends if token >= 0], _sampling(path, settings))

@@ -5,7 +5,27 @@
 #include "build/decoder/rewriter.h"
 #include "ir/dtype.h"
 
-/* ---- Models that change at a length ---- */
+static bool is_rotary_position(const pc_node *node, int input) {
+    return pc_node_is(node, "RotaryEmbedding") && input == (*node->domain ? 1 : 3) && *pc_name_at(&node->inputs, input);
+}
+
+/* ---- The context's end ---- */
+
+/* The input that has a row for each position, or -1. */
+static int table_input(const pc_node *node) {
+    if (pc_number_of(node, "do_rotary", 0))
+        return pc_node_is(node, "GroupQueryAttention") ? 7 : pc_node_is(node, "PagedAttention") ? 8 : -1;
+    if (is_rotary_position(node, 1) || is_rotary_position(node, 3))
+        return 2;
+    bool looks_up = pc_node_is(node, "Gather") && !strcmp(pc_name_at(&node->inputs, 1), "position_ids");
+    return looks_up && !pc_number_of(node, "axis", 0) ? 0 : -1;
+}
+
+static int64_t table_rows(const pc_rewriter *r, const pc_node *node) {
+    int input = table_input(node);
+    const precast_tensor *table = input < 0 ? NULL : pc_table_get_text(&r->constants, pc_name_at(&node->inputs, input));
+    return table && table->rank == 2 ? table->shape[0] : 0;
+}
 
 /* Whether the value is the greatest position of the batch, give or take a constant. */
 static bool is_last_position(const pc_rewriter *r, const pc_node *node) {
@@ -14,21 +34,26 @@ static bool is_last_position(const pc_rewriter *r, const pc_node *node) {
     return pc_node_is(node, "ReduceMax") && !strcmp(pc_name_at(&node->inputs, 0), "position_ids");
 }
 
-/* Some models change their rotary tables once the longest sequence of a batch passes a length. One step cannot do that
- * for each sequence apart, so the context ends there. */
+/* Some models change their rotary tables once the longest sequence of a batch passes a length, which one step cannot do
+ * for each sequence apart. Gives that length, or 0. */
+static int64_t switching_length(const pc_rewriter *r, const pc_node *node) {
+    const pc_node *test = pc_node_is(node, "If") ? pc_maker_of(r, node, 0) : node;
+    bool compares = pc_node_is(test, "Greater") || pc_node_is(test, "GreaterOrEqual");
+    int64_t length = 0;
+    if (compares && (is_last_position(r, pc_maker_of(r, test, 0)) || (test != node && pc_node_is(test, "Greater"))))
+        pc_is_one_integer(r, pc_name_at(&test->inputs, 1), &length);
+    return length;
+}
+
 void pc_limit_context(pc_rewriter *r) {
     for (int i = 0; i < r->old->nodes.count; i++) {
-        const pc_node *node = r->old->nodes.items[i], *test = pc_node_is(node, "If") ? pc_maker_of(r, node, 0) : node;
-        bool switches = pc_node_is(node, "If") ? pc_node_is(test, "Greater")
-                                               : (pc_node_is(node, "Greater") || pc_node_is(node, "GreaterOrEqual")) &&
-                                                     is_last_position(r, pc_maker_of(r, node, 0));
-        int64_t length = 0;
-        if (!switches || !pc_is_one_integer(r, pc_name_at(&test->inputs, 1), &length) || length <= 1 ||
-            length >= r->context)
+        const pc_node *node = r->old->nodes.items[i];
+        int64_t rows = table_rows(r, node), length = rows ? rows : switching_length(r, node);
+        if (length <= 1 || length >= r->context)
             continue;
         pc_log(r->options->log_level, PRECAST_LOG_WARNING,
-               "node '%s' changes the model for sequences of over %lld tokens, so the context ends there", node->name,
-               (long long)length);
+               "node '%s' %s for sequences of over %lld tokens, so the context ends there", node->name,
+               rows ? "has no positions" : "changes the model", (long long)length);
         r->context = length;
     }
 }
@@ -42,10 +67,6 @@ static bool counts_from_past(const pc_rewriter *r, const pc_node *node) {
         return false;
     int64_t axis = -1;
     return pc_is_one_integer(r, pc_name_at(&node->inputs, 1), &axis) && axis == 0;
-}
-
-static bool is_rotary_position(const pc_node *node, int input) {
-    return pc_node_is(node, "RotaryEmbedding") && input == (*node->domain ? 1 : 3) && *pc_name_at(&node->inputs, input);
 }
 
 static bool takes_position(const pc_rewriter *r, const pc_node *node, int input) {
