@@ -1,5 +1,7 @@
 """The forms in which exporters and quantisers write a decoder: each generates rightly, or is refused with the cause."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,6 +61,21 @@ def test_casts_behind_the_pasts(tmp_path, form):
 
     decoder = Decoder(form)
     check_scores(start_changed(tmp_path, decoder, change, precision=None), decoder.logits_of_reply)
+
+
+def test_a_mask_that_is_written_by_a_scatter_is_never_stored(tmp_path):
+    def change(graph):
+        rename_reads(graph, "bias", "written")
+        at = list(graph.node).index(maker(graph, "bias")) + 1
+        graph.node.insert(at, helper.make_node("ScatterElements", ["blank", "places", "bias"], ["written"], axis=3))
+        graph.node.insert(at, helper.make_node("Expand", ["keys", "bias_shape"], ["places"]))
+        graph.node.insert(at, helper.make_node("Expand", ["nothing", "bias_shape"], ["blank"]))
+        graph.node.insert(at, helper.make_node("Shape", ["bias"], ["bias_shape"]))
+
+    decoder = Decoder("optimum", 20)
+    generator = start_changed(tmp_path, decoder, change, context_length=201)
+    check_scores(generator, decoder.logits_of_reply)
+    assert not re.search(r"[\[ ]201[],]", generator.explain())
 
 
 def test_an_attribute_that_precast_does_not_know(tmp_path):

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MOST_EXPANSIONS = 64 };
+enum { MOST_EXPANSIONS = 128 };
 
 static bool is_padded_history(const pc_pass *pass, const pc_step *step) {
     const pc_store *store = pc_plain_store(step);
@@ -42,6 +42,23 @@ static pc_expr without_maps(pc_pass *pass, pc_expr score) {
         }
     }
     return pc_read_constants(pass, score);
+}
+
+/* Exporters write `mask[..., :length] = x` as a scatter, which here replaces all of the mask. */
+static void map_whole_scatter(pc_pass *pass, pc_step *step, void *user) {
+    (void)user;
+    pc_store *store = step->stores.items;
+    if (step->kind != PC_STEP_SCATTER || step->scatter.combine != PC_CONST ||
+        !pc_shape_equal(&step->domain, &store->tensor->shape) || !pc_is_int(without_maps(pass, store->guard), true))
+        return;
+    pc_index at = pc_index_of_domain(&step->domain);
+    for (int axis = 0; axis < step->domain.rank; axis++)
+        if (without_maps(pass, store->index[axis]) != at.at[axis])
+            return;
+    pc_store old = *store;
+    step->kind = PC_STEP_MAP;
+    step->inputs.count = step->outputs.count = step->stores.count = 0;
+    pc_step_store(pass->plan, step, old.tensor, at.at, old.value);
 }
 
 static void use_pages(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
@@ -95,6 +112,7 @@ void pc_attend_to_pages(pc_pass *pass) {
     if (!pass->options->context_length)
         return;
     pc_index_usage(pass);
+    pc_each_step(pass, map_whole_scatter, NULL);
     pc_edit_steps(pass, use_pages);
     pc_remove_dead(pass);
     pc_each_step(pass, refuse_history, NULL);
