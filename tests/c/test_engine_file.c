@@ -112,7 +112,7 @@ static void encode(pc_arena *arena, pc_program *program) {
 static void use_an_unknown_step(pc_arena *arena, void *user) {
     (void)user;
     pc_program *program = sample_program(arena);
-    program->plans.items[0]->main.steps.items[0]->kind = PC_STEP_NMS + 1;
+    program->plans.items[0]->main.steps.items[0]->kind = PC_STEP_FETCH - 1;
     encode(arena, program);
 }
 
