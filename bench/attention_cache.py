@@ -41,7 +41,7 @@ def make_model(paged: bool) -> bytes:
     angles = np.arange(ROOM)[:, None] * 1e4 ** -np.linspace(0, 1, WIDTH // 2)
     for name, table in {"cos": np.cos(angles), "sin": np.sin(angles)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(table.astype(np.float16), name))
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 def time_session(session: precast.InferenceSession, paged: bool, lengths: list[int], caches: list[Any]) -> float:

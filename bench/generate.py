@@ -110,7 +110,7 @@ def time_traffic(args: argparse.Namespace, generator: precast.Generator) -> None
     for i, (prompt, (_, count)) in enumerate(zip(prompts, lengths, strict=True)):
         places.acquire()
         requests += generator.submit(
-            [prompt], lambda own, _: own.reply.finish_reason and places.release(), max_new_tokens=count
+            [prompt], lambda own, _: places.release() if own.reply.finish_reason else None, max_new_tokens=count
         )
         if i in (args.requests // 3, args.requests - 1):
             memory.append(
@@ -141,7 +141,11 @@ def write(args: argparse.Namespace) -> None:
     write_decoder(path, sizes, seeded_weights(sizes, args.device), args.int4)
     if args.fp8:
         length = 16
-        sample = {"input_ids": np.array([prompt_of(args, length)]), "lengths": [length - 1], "total": length}
+        sample: dict[str, Any] = {
+            "input_ids": np.array([prompt_of(args, length)]),
+            "lengths": [length - 1],
+            "total": length,
+        }
         sample |= {f"past.{name}": np.zeros((1, sizes.groups, 0, sizes.head)) for name in sizes.caches}
         precast.quantize(path, args.folder / "model.onnx", to="fp8", samples=[sample])
 

@@ -70,7 +70,7 @@ def instance_norm(width: int) -> nn.Module:
     return nn.InstanceNorm3d(width, affine=True)
 
 
-STATE_SPACE = {"num_hidden_layers": 2, "vocab_size": 1024, "use_cache": False}
+STATE_SPACE: dict[str, Any] = {"num_hidden_layers": 2, "vocab_size": 1024, "use_cache": False}
 Family = dict[str, Callable[[], Example]]
 
 FAMILIES: dict[str, Family] = {

@@ -112,7 +112,8 @@ class Generator:
             raise InvalidArgument(f"there is no setting '{unknown[0]}'; there are {', '.join(names)}")
         ends = self._folder.end_tokens or (self.vocabulary.end_tokens() if self.has_tokenizer else [])
         chosen = {name: value for name, value in given.items() if value is not None}
-        return Settings(**(self._folder.sampling | {"end_tokens": ends} | chosen))
+        merged: dict[str, Any] = self._folder.sampling | {"end_tokens": ends} | chosen
+        return Settings(**merged)
 
     # Generating.
 
