@@ -38,6 +38,7 @@ def run_with(tactic, model, device, feeds):
     ("tactic", "dtype", "heads", "width", "window", "tokens", "lengths"),
     [
         ("decode.grouped", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
+        ("decode.grouped", np.float16, (2, 2), 16, None, 1, (200, 140, 256)),
         ("decode.grouped", np.float16, (3, 1), 128, 70, 7, (7, 300)),
         ("decode.grouped.fused", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
         ("decode.grouped.fused", np.float32, (20, 1), 24, 50, 9, (200, 9, 36)),

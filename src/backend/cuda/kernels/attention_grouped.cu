@@ -10,6 +10,7 @@
 // value in the cache, at s.own_key.
 #include "attention_products.cuh"
 #include "prefix.cuh"
+#include "tickets.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * WARP, UNIT = WARPS * KEYS, ROWS = QUERIES;
 constexpr int HEADS = GROUP < ROWS ? GROUP : ROWS, TOKENS = ROWS / HEADS; // of a line
@@ -363,20 +364,14 @@ struct Block {
         });
     }
 
-    // The fences would wait for the keys in flight, so both shared lines are left to the end. One thread's fences order
-    // the accesses of all, since the block meets before the first and after the second.
+    // A ticket's fence would wait for the keys in flight, so both shared lines are left to the end. One thread's ticket
+    // orders the accesses of all, since the block meets before and after it.
     INLINE void merge_shared_lines() const {
-        if (warp < 2) {
+        if (warp < 2 && lane == 0) {
             const Cursor &at = shared().shared_lines[warp];
             const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
-            bool merges = first < last;
-            if (merges && lane == 0) {
-                __threadfence();
-                merges = atomicInc(s.arrivals + blockIdx.y * gridDim.x + first, last - first) == last - first;
-                __threadfence();
-            }
-            if (lane == 0)
-                shared().arrived_last[warp] = merges;
+            shared().arrived_last[warp] =
+                first < last && draw_ticket(s.arrivals + blockIdx.y * gridDim.x + first, last - first) == last - first;
         }
         __syncthreads();
 #pragma unroll 1
@@ -389,6 +384,12 @@ struct Block {
     template <bool GUESS> INLINE bool take_share(Cursor &at) {
         const index_t units = list_runs<GUESS>(s);
         each = ceil_div<index_t>(units, gridDim.x);
+        // A merge costs about as much as a few units. So short lines of one length stay whole, even with half the
+        // blocks.
+        constexpr int SHORT_LINE = 12;
+        const index_t line = shared().runs[0].units_per_line();
+        if (line > each && line <= minimum<index_t>(2 * each + 1, SHORT_LINE) && units % line == 0)
+            each = line;
         begin = blockIdx.x * each;
         end = minimum(units, begin + each);
         if (begin < end)

@@ -65,16 +65,16 @@ static void write_schedule(const pc_flash *f, pc_writer *w, bool uneven) {
 
 /* A tile of 64 x 64 scores takes the longer of its products and its exponentials, and part of the other. */
 static pc_expr estimate(const pc_flash *f, tiling t, pc_expr tasks) {
-    double products = (f->features + t.channels) * (t.keys < 128 ? 0.00135 : 0.0012);
+    double products = (f->features + t.channels) * (t.keys < 128 ? 0.0012 : 0.001);
     double weighing = 0.17 * (f->mask.kind >= PC_BIAS_BY_PAIR ? 1.6 : 1);
-    double exposed = t.consumers == 1 ? 0.9 : t.consumers == 2 ? 0.45 : 0.35;
+    double exposed = t.consumers == 1 ? 0.9 : t.consumers == 2 ? 0.5 : 0.27;
     double per_tile = (PC_MAX(products, weighing) + exposed * PC_MIN(products, weighing)) * t.consumers * t.keys / 64;
     const pc_attention *a = &f->step->attention;
     pc_expr keys = pc_likely_keys(f);
     pc_expr tiles =
         pc_mul(pc_real(pc_ceil_divi(keys, t.keys), per_tile + 0.04), pc_share_in_range(f, 64 * t.consumers + t.keys));
     pc_expr waves = pc_real(pc_ceil_divi(tasks, f->offer->target->multiprocessors), 1);
-    return pc_add(pc_mul(waves, pc_add(tiles, pc_like(tiles, 0.3))), pc_like(tiles, a->page ? 7 : 3));
+    return pc_add(pc_mul(waves, pc_add(tiles, pc_like(tiles, 0.5))), pc_like(tiles, a->page ? 7 : 3));
 }
 
 static void offer_tiling(const pc_flash *f, tiling t) {
