@@ -65,7 +65,11 @@ CLASSIFIER = make_model(
 IDS = np.ones((1, 8), np.int64)
 
 FILES = {
-    "README.md": {"model.onnx": MASKED, "request.npz": {"input_ids": IDS, "attention_mask": IDS}},
+    "README.md": {
+        "model.onnx": MASKED,
+        "decoder": save_chat_model,
+        "request.npz": {"input_ids": IDS, "attention_mask": IDS},
+    },
     "c-api.md": {
         "model.onnx": TOKENS,
         "custom.onnx": make_model(
