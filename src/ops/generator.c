@@ -38,6 +38,7 @@ static void lower_generator_past(pc_lower *l) {
 
 /* ---- Sampling ---- */
 
+enum { SMALLEST_GROUP = 64 };
 enum { LOGITS, EDITED, EDITS, SETTINGS, SEEDS, SCORED };
 enum { CHOICES, LOG_PROBABILITIES, BEST_TOKENS, BEST_LOG_PROBABILITIES, LIMITS };
 
@@ -86,20 +87,62 @@ static pc_tensor *emit_cutoffs(pc_lower *l, pc_tensor *logits, pc_tensor *settin
     return step->outputs.items[0];
 }
 
-/* Adding Gumbel noise to each score and taking the greatest draws from their softmax, with no sum or order. */
-static pc_tensor *emit_draws(pc_lower *l, pc_tensor *logits, pc_tensor *settings) {
-    pc_expr rows = settings->shape.dims[0], row = pc_var(0, rows), token = pc_reduce_var(logits->shape.dims[1]);
-    pc_tensor *seeds = pc_with_shape(l, pc_input_of_type(l, SEEDS, PRECAST_INT64), PC_SHAPE(rows), "the seeds");
-    pc_expr bits = pc_mix_bits(pc_add(pc_at(l, seeds, PC_INDEX(row)), pc_muli(token, (int64_t)0x9e3779b97f4a7c15U)));
+typedef struct sampler {
+    pc_tensor *logits, *settings, *seeds, *cutoffs;
+} sampler;
+
+static pc_expr temperature_of(pc_lower *l, const sampler *s, pc_expr row) {
+    return pc_at(l, s->settings, PC_INDEX(row, pc_int(l->pool, 0)));
+}
+
+/* Minus infinity for a token that is cut off, or past the vocabulary. */
+static pc_expr kept_logit(pc_lower *l, const sampler *s, pc_expr row, pc_expr token) {
+    pc_expr exists = pc_within(token, s->logits->shape.dims[1]);
+    pc_expr x = pc_at_if(l, s->logits, PC_INDEX(row, token), exists);
+    pc_expr is_cut = pc_or(pc_not(exists), pc_lt(x, pc_at(l, s->cutoffs, PC_INDEX(row))));
+    return pc_select(is_cut, pc_like(x, -INFINITY), x);
+}
+
+/* Adds Gumbel noise, so that the greatest score is a draw from their softmax. Each `name` has noise of its own. */
+static pc_expr perturbed(pc_lower *l, const sampler *s, pc_expr row, pc_expr name, pc_expr score) {
+    pc_expr bits = pc_mix_bits(pc_add(pc_at(l, s->seeds, PC_INDEX(row)), pc_muli(name, (int64_t)0x9e3779b97f4a7c15U)));
     /* The small numbers give the rare tokens their chance, so those keep all their digits. */
     pc_expr uniform =
         pc_scaled(pc_shifted(pc_cast(PC_F32, pc_binary(PC_SHR, bits, pc_int(l->pool, 33))), 0.5), 0x1p-31);
     pc_expr noise =
         pc_neg(pc_unary(PC_LOG, pc_neg(pc_unary(PC_LOG1P, pc_neg(pc_min(uniform, pc_like(uniform, 1 - 0x1p-24)))))));
-    pc_expr x = logit(l, logits, row, token), temperature = pc_at(l, settings, PC_INDEX(row, pc_int(l->pool, 0)));
-    pc_expr cutoff = pc_at(l, emit_cutoffs(l, logits, settings), PC_INDEX(row));
-    pc_expr score = pc_select(pc_lt(x, cutoff), pc_like(x, -INFINITY), pc_add(x, pc_mul(noise, temperature)));
-    return emit_best(l, rows, token, score);
+    return pc_add(score, pc_mul(noise, temperature_of(l, s, row)));
+}
+
+/* For each `size` tokens in a row, the logit that has their probability together. */
+static pc_tensor *emit_group_logits(pc_lower *l, const sampler *s, int64_t size) {
+    int64_t groups = (s->logits->shape.dims[1]->value.i + size - 1) / size;
+    pc_shape shape = PC_SHAPE(s->settings->shape.dims[0], pc_int(l->pool, groups));
+    pc_expr row = pc_vars(&shape).at[0], first = pc_muli(pc_vars(&shape).at[1], size);
+    pc_expr one = pc_reduce_var(pc_int(l->pool, size)), other = pc_reduce_var(pc_int(l->pool, size));
+    pc_expr top = pc_reduce(PC_MAXIMUM, one, kept_logit(l, s, row, pc_add(first, one)));
+    pc_expr x = kept_logit(l, s, row, pc_add(first, other)), temperature = temperature_of(l, s, row);
+    pc_expr weight = pc_unary(PC_EXP, pc_mul(pc_sub(x, top), pc_div(pc_like(x, 1), temperature)));
+    pc_expr total = pc_reduce(PC_ADD, other, pc_select(pc_lt(x, top), weight, pc_like(x, 1)));
+    return pc_emit_map(l, PRECAST_FLOAT32, &shape, pc_add(top, pc_mul(temperature, pc_unary(PC_LOG, total))));
+}
+
+/* Draws a group and then one of its tokens, so that few need noise, which costs more than all else. */
+static pc_tensor *emit_draws(pc_lower *l, pc_tensor *logits, pc_tensor *settings) {
+    pc_expr rows = settings->shape.dims[0], row = pc_var(0, rows), none = pc_int(l->pool, -1);
+    pc_tensor *seeds = pc_with_shape(l, pc_input_of_type(l, SEEDS, PRECAST_INT64), PC_SHAPE(rows), "the seeds");
+    const sampler s = {logits, settings, seeds, emit_cutoffs(l, logits, settings)};
+    int64_t size = SMALLEST_GROUP;
+    while (2 * size * size < logits->shape.dims[1]->value.i)
+        size *= 2;
+    pc_tensor *groups = emit_group_logits(l, &s, size);
+    pc_expr group = pc_reduce_var(groups->shape.dims[1]), place = pc_reduce_var(pc_int(l->pool, size));
+    pc_expr score = perturbed(l, &s, row, pc_sub(none, group), pc_at(l, groups, PC_INDEX(row, group)));
+    pc_expr first = pc_muli(pc_at(l, emit_best(l, rows, group, score), PC_INDEX(row)), size);
+    pc_expr token = pc_add(first, place);
+    score = perturbed(l, &s, row, token, kept_logit(l, &s, row, token));
+    token = pc_add(first, pc_at(l, emit_best(l, rows, place, score), PC_INDEX(row)));
+    return pc_emit_map(l, PRECAST_INT32, &PC_SHAPE(rows), pc_max(token, none));
 }
 
 static void give_log_probabilities(pc_lower *l, pc_tensor *logits, const pc_tensor *choices) {
@@ -132,7 +175,8 @@ static void lower_generator_sample(pc_lower *l) {
     pc_require_that(l, pc_le(drawn, rows), "more rows have settings than are sampled");
     pc_expr is_drawn = pc_lt(row, drawn);
     pc_expr greedy = pc_at(l, emit_best(l, rows, token, logit(l, logits, row, token)), PC_INDEX(row));
-    pc_expr choice = pc_select(is_drawn, pc_at_if(l, emit_draws(l, logits, settings), PC_INDEX(row), is_drawn), greedy);
+    pc_expr draw = pc_at_if(l, emit_draws(l, logits, settings), PC_INDEX(row), is_drawn);
+    pc_expr choice = pc_select(pc_and(is_drawn, pc_le(pc_int(l->pool, 0), greedy)), draw, greedy);
     pc_tensor *choices = pc_emit_map(l, PRECAST_INT32, &PC_SHAPE(rows), choice);
     pc_output(l, CHOICES, choices);
     give_log_probabilities(l, logits, choices);
