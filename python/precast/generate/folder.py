@@ -29,9 +29,6 @@ CONTEXT_KEYS = (
 NEEDS_EXTRA = "text needs the packages of precast[generate]"
 UNSTATED_CONTEXT = 2048
 ENGINE_MAGIC = b"\x89PRECAST"
-RANGE_OPTIONS = {"min_shapes", "opt_shapes", "max_shapes", "ranges"}
-# The tokens and the sampled rows of a step: one sequence, a batch of them, and a chunk of a prompt.
-HINTS = {"min_shapes": (1, 1), "opt_shapes": (16, 16), "max_shapes": (2048, 256)}
 
 
 def is_engine_file(path: Path) -> bool:
@@ -76,8 +73,6 @@ class Folder:
             raise InvalidArgument(f"context_length is {length}, but the model's own is {self.context_length}")
         if is_engine_file(self.model):
             return options | {"context_length": length} if length else options
-        if not RANGE_OPTIONS & options.keys():
-            options |= {name: f"generator.tokens:{n},generator.rows:{rows}" for name, (n, rows) in HINTS.items()}
         return options | {"context_length": length or self.context_length or UNSTATED_CONTEXT}
 
 

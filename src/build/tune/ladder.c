@@ -1,5 +1,7 @@
 #include "build/tune/ladder.h"
 
+#include "build/generator_model.h"
+
 enum { MOST_HINTS = 48 };
 
 /* Most steps see only the product of the two, and so are compared in each bucket of that. The first few
@@ -36,9 +38,26 @@ static void add_hints(pc_ladder *ladder, const pc_plan *plan, const pc_ranges *r
     }
 }
 
-pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges) {
+/* Batches that decode, and a chunk of a prompt, of whose tokens few are sampled. */
+static void add_generator_steps(pc_ladder *ladder, const pc_plan *plan) {
+    static const int64_t tokens[] = {1, 16, 64, 256, 2048};
+    const int64_t most_sequences = batches[PC_COUNT(batches) - 1];
+    for (int i = 0; i < PC_COUNT(tokens); i++) {
+        pc_scalar *values = PC_ARRAY(plan->arena, pc_scalar, plan->symbols.count);
+        for (int s = 0; s < plan->symbols.count; s++) {
+            const pc_symbol_info *symbol = &plan->symbols.items[s];
+            int64_t size = symbol->input <= PC_IN_FIRST_PAGES ? tokens[i] : PC_MIN(tokens[i], most_sequences);
+            values[s] = value_on_grid(symbol, size, lengths[0]);
+        }
+        PC_PUSH(plan->arena, *ladder, {values, 2, true});
+    }
+}
+
+pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges, bool generates) {
     pc_ladder ladder = {0};
     add_hints(&ladder, plan, ranges);
+    if (generates && !ladder.count)
+        add_generator_steps(&ladder, plan);
     double unhinted = ladder.count ? 0.1 : 1;
     int count = plan->symbols.count;
     pc_count_range *spans = PC_ARRAY(plan->arena, pc_count_range, count);

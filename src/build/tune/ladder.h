@@ -14,8 +14,9 @@ typedef struct pc_sample_point {
 
 typedef PC_VEC(pc_sample_point) pc_ladder;
 
-/* The points that the ranges name, then a fixed grid of batch sizes by lengths. Raises. */
-pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges);
+/* The points that the ranges name, or else those of a generator, then a fixed grid of batch sizes by lengths. Raises.
+ */
+pc_ladder pc_make_ladder(const pc_plan *plan, const pc_ranges *ranges, bool generates);
 
 /* Two dims, both functions of buckets, that place a request on a step's ladder. */
 typedef struct pc_step_size {

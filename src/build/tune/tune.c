@@ -178,7 +178,10 @@ static void decide(const pc_tuner *t, const pc_family *family) {
 /* Deciding before the times are in lets the kernels that no timing will change compile meanwhile. */
 pc_tuner *pc_start_tuning(pc_builder *b, pc_plan *plan, bool hot) {
     pc_tuner *t = PC_NEW(b->arena, pc_tuner);
-    *t = (pc_tuner){.builder = b, .plan = plan, .hot = hot, .ladder = pc_make_ladder(plan, b->setup->ranges)};
+    *t = (pc_tuner){.builder = b,
+                    .plan = plan,
+                    .hot = hot,
+                    .ladder = pc_make_ladder(plan, b->setup->ranges, b->options->context_length > 0)};
     pc_survey(t);
     if (hot && pc_can_time(b))
         pc_shortlist_promising(t);
