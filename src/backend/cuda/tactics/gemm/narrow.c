@@ -131,7 +131,8 @@ static pc_expr count_tiles(const pc_gemm *p, const layout *l, pc_expr images) {
 static pc_expr estimate(const pc_gemm *p, const layout *l, pc_expr tiles) {
     const double octets = octets_of(p), slabs = l->team.warps * l->team.slabs, warps = l->team.warps * l->blocks;
     const double down = l->slides ? (double)p->axes[1].kernel->value.i : 1, each = l->team.slabs;
-    const double of_a_pair = fmax(1.7 * octets, 4 * ((each + down - 1) / down + ceil(octets / 2)) / each);
+    const double products = 1.7 * octets, fragments = 4 * ((each + down - 1) / down + ceil(octets / 2)) / each;
+    const double of_a_pair = 0.85 * fmax(products, fragments) + 0.2 * fmin(products, fragments);
     const double loads = 0.3 * l->halo * (double)p->channels->value.i * p->element_bytes / 16;
     const double stores = slabs * octets * (8 + p->epilogue_instructions + 8.0 / pc_store_width(p, 32));
     const double cycles = (slabs * count_pairs(p, l->chunk) * of_a_pair + loads + stores) * (1 + 3 / warps);

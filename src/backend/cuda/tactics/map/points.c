@@ -114,7 +114,10 @@ void pc_launch_points(pc_map_tactic *t, const pc_map *original) {
     pc_writer *w = pc_map_writer(t, &map);
     pc_expr inner = map.axes.count && !t->wide ? map.axes.vars[map.axes.count - 1] : NULL;
     bool with_tail = inner && map.axes.count == 1 && is_light(&map) && pc_extent(inner)->hi > 4096;
-    launch_vectors(t, w, map, inner ? pc_points_width(w, &map, inner, with_tail) : 1, pc_bytes_in_order(w, &map));
+    const int width = inner ? pc_points_width(w, &map, inner, with_tail) : 1;
+    /* A thread that stores several vectors writes half of a sector at a time. */
+    const pc_expr bytes = pc_bytes_in_order(w, &map);
+    launch_vectors(t, w, map, width, width > 8 ? pc_mul(bytes, pc_like(bytes, 1.5)) : bytes);
 }
 
 /* ---- Stacks of vectors ---- */
