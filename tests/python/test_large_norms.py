@@ -106,3 +106,13 @@ def test_global_pooling_is_split_between_blocks(pool, tactic):
     session = open_session(model, "cuda", prefer_tactics=tactic)
     assert fnmatch.filter(session.explain().split(), tactic)
     assert_near(session.run(None, feed), reference(model, feed), 1e-5)
+
+
+def test_a_layer_norm_of_an_images_pixels_folds_into_its_product():
+    g = Graph()
+    pixels = g.Reshape(g.conv(g.input("x", ["n", 64, 6, 5]), 64, 64, 1), [0, 64, 30])
+    normed = g.LayerNormalization(g.Transpose(pixels, perm=[0, 2, 1]), g.weights(64), g.weights(64))
+    model, feed = g.model(g.MatMul(normed, g.weights(64, 32, fan_in=64))), g.feed(n=2)
+    session = open_session(model, "mirror", precision="fp16")
+    assert "layer_norm" not in labels_of(session)
+    assert_near(session.run(None, feed), reference(model, feed), 4e-3)
