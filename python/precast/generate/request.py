@@ -4,7 +4,7 @@ import numbers
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def checked_integer(name: str, value: Any, least: int) -> int:
 
 def _number(name: str, value: Any, positive: bool = False) -> float:
     """The library checks the range, but takes a 0 for the default."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value < 1e30 and -value < 1e30):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -1e30 < cast(float, value) < 1e30:
         raise InvalidArgument(f"{name} is {value!r}, but must be a finite number")
     if positive and not np.float32(float(value)) > 0:
         raise InvalidArgument(f"{name} is {value!r}, but must be above 0")
