@@ -150,6 +150,19 @@ def test_blocks_and_zero_points(tactic, rows, block, zeros, precision):
     check_4_bits(tactic, rows, 1088, 42, block, zeros, precision)
 
 
+@pytest.mark.parametrize(
+    ("layout", "rows", "depth", "columns", "block", "zeros", "precision"),
+    [
+        ("32x64*", 27, 1152, 4200, 32, None, "fp16"),
+        ("64x64.split*", 50, 2048, 2040, 64, "integer", "fp16"),
+        ("64x128", 64, 512, 16388, 128, "float", "fp16"),
+        ("32x128", 17, 256, 16384, 32, "integer", "bf16"),
+    ],
+)
+def test_4_bit_weights_meet_many_lines(layout, rows, depth, columns, block, zeros, precision):
+    check_4_bits(f"matvec.stream.{layout}", rows, depth, columns, block, zeros, precision)
+
+
 @pytest.mark.parametrize(("tactic", "rows"), [("matvec.stream.1x16", 1), ("gemm.fma.64x64", 9), ("gemm.general", 9)])
 def test_4_bit_weights_in_float32(tactic, rows):
     check_4_bits(tactic, rows, 160, 21, zeros="integer", precision="fp32")

@@ -8,11 +8,12 @@
 //
 // The generated `stage` computes into shared memory, PITCH apart, the lines (STAGES_LINES) or NUMBERS for the epilogue.
 // A kernel with STATISTICS makes such numbers from the lines as they pass.
+// With WARPGROUPS, stream_warpgroups.cuh multiplies.
 // With two PARTS, each result needs the sums of two columns, COLUMNS apart.
 #include "team.cuh"
 #include "weights.cuh"
-#if SPLIT > 1
-#define USES_WGMMA(N) false
+#if SPLIT > 1 || WARPGROUPS
+#define USES_WGMMA(N) (WARPGROUPS && N == LINES)
 #include "hopper.cuh"
 #endif
 
@@ -36,7 +37,10 @@ INLINE u32 weight_place(u32 column, u32 byte) {
     return place<WEIGHT_BYTES, 4 * CHUNK_CODE_BYTES>(column, byte);
 }
 
+// For wgmma the lines are tiles, one for each 128 bytes of their depth.
 INLINE u32 line_place(u32 line, u32 byte) {
+    if constexpr (WARPGROUPS)
+        return BLOCK_COLUMNS * WEIGHT_BYTES + byte / 128 * LINES * 128 + place<128, 16>(line, byte % 128);
     return BLOCK_COLUMNS * WEIGHT_BYTES + place<LINE_BYTES, 64>(line, byte);
 }
 
@@ -172,11 +176,22 @@ struct Lane {
     }
 };
 
+// Of a lane's columns, in its warp's part of one stage.
+struct WarpFactors {
+    float scales[COLUMNS_EACH][GROUPS], zeros[COLUMNS_EACH][GROUPS];
+
+    INLINE WarpFactors(const Step &s, const Lane &lane, int turn) {
+#pragma unroll
+        for (int i = 0; i < COLUMNS_EACH; i++)
+            FactorTable::get(s, lane.column + 8 * i, turn * WARPS_DEEP + lane.deep, scales[i], zeros[i]);
+    }
+};
+
 #if TENSOR_CORES
 // Fragments of 16 columns by 8 lines.
 struct Sums {
     static constexpr int HELD = ceil_div(LINES, 8);
-    float values[TILES][HELD][4];
+    float values[TILES][4 * HELD];
 
     static INLINE int line(const Lane &lane, int i) {
         return 8 * i + (LINES < 8 ? minimum(lane.g, LINES - 1) : lane.g);
@@ -188,16 +203,15 @@ struct Sums {
             const u32 a[4] = {upper.words[word], lower.words[word], upper.words[word + 1], lower.words[word + 1]};
 #pragma unroll
             for (int i = 0; i < HELD; i++)
-                mma<Element>(values[tile][i], a, lines[i].words[word], lines[i].words[word + 1]);
+                mma<Element>(values[tile] + 4 * i, a, lines[i].words[word], lines[i].words[word + 1]);
         }
     }
 
     INLINE void add_scaled(int column, const Sums &part, float scale) {
 #pragma unroll
         for (int i = 0; i < 2 * HELD && i < LINES; i++) {
-            const int at = column % 2 * 2 + i % 2;
-            values[column / 2][i / 2][at] =
-                fmaf(part.values[column / 2][i / 2][at], scale, values[column / 2][i / 2][at]);
+            const int at = i / 2 * 4 + column % 2 * 2 + i % 2;
+            values[column / 2][at] = fmaf(part.values[column / 2][at], scale, values[column / 2][at]);
         }
     }
 
@@ -207,7 +221,7 @@ struct Sums {
         for (int n = 0; n < COLUMNS_EACH * 2 * HELD; n++) {
             const int column = n % COLUMNS_EACH, i = n / COLUMNS_EACH, line = i / 2 * 8 + 2 * lane.t + i % 2;
             if (LINES >= 8 || line < LINES)
-                put(line, column, values[column / 2][i / 2][column % 2 * 2 + i % 2]);
+                put(line, column, values[column / 2][i / 2 * 4 + column % 2 * 2 + i % 2]);
         }
     }
 };
@@ -250,6 +264,9 @@ struct Moments {
 };
 #endif
 
+#if WARPGROUPS
+#include "stream_warpgroups.cuh"
+#else
 INLINE const u8 *line_chunk(const Share &share, int turn, int line, int chunk) {
 #if STAGES_LINES
     return (const u8 *)(staged() + line * PITCH + share.depth(turn) + chunk * CHUNK);
@@ -263,10 +280,7 @@ template <typename S>
 INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int turn, S &sums, Moments &moments) {
     constexpr int UNITS_IN_GROUP = ceil_div(GROUP, UNIT);
     const int first_chunk = lane.deep * UNITS * 4 + lane.t;
-    float scales[COLUMNS_EACH][GROUPS], zeros[COLUMNS_EACH][GROUPS];
-#pragma unroll
-    for (int i = 0; i < COLUMNS_EACH; i++)
-        FactorTable::get(s, lane.column + 8 * i, turn * WARPS_DEEP + lane.deep, scales[i], zeros[i]);
+    const WarpFactors factors(s, lane, turn);
 
     S part;
 #pragma unroll
@@ -284,9 +298,10 @@ INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int tu
             const u8 *at = stage_of(turn) + weight_place(lane.column, chunk * CHUNK_CODE_BYTES) + 8 * i * WEIGHT_BYTES;
             const Codes codes = codes_of(load_vector<CHUNK_CODE_BYTES>(at).words, 0);
             if constexpr (SCALES_SUMS)
-                weights[i] = centre(codes, lane.of_group(zeros[i], unit));
+                weights[i] = centre(codes, lane.of_group(factors.zeros[i], unit));
             else
-                weights[i] = widen_codes(codes, lane.of_group(scales[i], unit), lane.of_group(zeros[i], unit));
+                weights[i] =
+                    widen_codes(codes, lane.of_group(factors.scales[i], unit), lane.of_group(factors.zeros[i], unit));
         }
         if (unit % UNITS_IN_GROUP == 0)
             part = {};
@@ -296,10 +311,11 @@ INLINE void multiply(const Step &s, const Share &share, const Lane &lane, int tu
         if constexpr (SCALES_SUMS) {
 #pragma unroll
             for (int i = 0; (unit + 1) % UNITS_IN_GROUP == 0 && i < COLUMNS_EACH; i++)
-                sums.add_scaled(i, part, lane.of_group(scales[i], unit));
+                sums.add_scaled(i, part, lane.of_group(factors.scales[i], unit));
         }
     }
 }
+#endif
 
 #include "stream_results.cuh"
 
@@ -339,6 +355,9 @@ INLINE void run(const Step &s) {
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; turn++) {
         copy_wait<STAGES - 1>();
+#if WARPGROUPS
+        async_proxy_fence();
+#endif
         __syncthreads();
         if (STAGES == TURNS && LATE_PREFETCH && turn == 0)
             prefetch_next_weights(s);

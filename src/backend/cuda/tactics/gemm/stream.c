@@ -7,12 +7,14 @@ enum { WARPS = 8, TILE_COLUMNS = 16, MOST_UNITS = 8, MOST_STAGES = 8, MOST_STAGE
 enum { SHORTEST_ROW = 128 }; /* bytes of a column in a stage: one for each bank */
 /* A multiprocessor's blocks leave room for the next kernel's beside them. Stages are long, since each costs barriers.
  */
+enum { WARPGROUP_RING_BYTES = 144 << 10 }; /* whose stages are mostly lines */
 enum { RING_BYTES = 96 << 10, STAGE_BYTES = 24 << 10, FEWEST_STAGES = 2 };
 
 /* As in kernels/stream.cu. */
 typedef struct layout {
     int lines, columns, split;
     const pc_step *statistics;
+    bool warpgroups;
     int tiles, warps_deep, units;
     int stage_depth, stage_bytes, turns, stages;
     int64_t blocks;
@@ -44,14 +46,24 @@ static bool divides_depth(const pc_few_rows *few, const layout *l) {
     return few->depth % (l->split > 1 ? l->split * l->stage_depth : l->units * unit_depth(few)) == 0;
 }
 
+/* mma.sync would load every line again in each warp, which takes longer than 4-bit weights do to arrive. */
+static bool suits_warpgroups(const pc_few_rows *few, const layout *l) {
+    return few->offer->target->hopper && pc_is_half(few->product->dtype) && pc_dtype_bits(few->product->code) == 4 &&
+           pc_weight_group(few->product, unit_depth(few)) == unit_depth(few) && !l->statistics && l->lines >= 32 &&
+           l->columns >= 4 * TILE_COLUMNS;
+}
+
 /* Works out the rest from the lines, the columns and the split. False if they do not suit the product. */
 static bool lay_out(const pc_few_rows *few, const pc_prologue *prologue, layout *l) {
-    l->tiles = l->columns > TILE_COLUMNS ? 2 : 1;
+    l->warpgroups = suits_warpgroups(few, l);
+    l->tiles = l->warpgroups ? l->columns / (4 * TILE_COLUMNS) : l->columns > TILE_COLUMNS ? 2 : 1;
     l->warps_deep = WARPS * l->tiles * TILE_COLUMNS / l->columns;
     l->blocks = ceil_div(few->columns * few->product->parts, l->columns) * l->split;
     set_units(few, prologue, l, MOST_UNITS);
     const int64_t sharing = PC_MIN(ceil_div(l->blocks, few->offer->target->multiprocessors), 2);
-    const int ring = PC_MIN(RING_BYTES, few->offer->target->shared_bytes / 2) / (int)sharing;
+    const int room = l->warpgroups && l->lines > 32 ? WARPGROUP_RING_BYTES
+                                                    : PC_MIN(RING_BYTES, few->offer->target->shared_bytes / 2);
+    const int ring = room / (int)sharing;
     while (l->units > 1 && row_bytes(few, l) > SHORTEST_ROW &&
            (l->stage_bytes > STAGE_BYTES || l->stage_depth > few->depth || !divides_depth(few, l)))
         set_units(few, prologue, l, l->units / 2);
@@ -66,8 +78,10 @@ static bool lay_out(const pc_few_rows *few, const pc_prologue *prologue, layout 
 static const double START = 1.3, TURN = 0.06, EXCHANGE = 0.4, SUM = 8e-5, STAGED_LINE = 0.3, STATISTICS = 0.15;
 /* For each multiprocessor: its share of memory, where loads start before the wait, and of the L2 cache. */
 static const double MEMORY_BYTES = 38e3, CACHE_BYTES = 70e3;
-/* The weights that a multiprocessor widens, and those that it multiplies with eight lines or, in float32, with one. */
-static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 190e3, FLOAT_WEIGHTS = 100e3;
+/* The weights that a multiprocessor widens, and those that it multiplies with eight lines, by warps or by warpgroups,
+ * or in float32 with one. */
+static const double WIDENED_WEIGHTS = 90e3, MULTIPLIED_WEIGHTS = 190e3, WARPGROUP_WEIGHTS = 600e3,
+                    FLOAT_WEIGHTS = 100e3;
 /* The warps of one block wait for their barriers together, and leave the multiprocessor idle. */
 static const double LONE_BLOCK_FACTOR = 1.4;
 /* Of the times that overlap the longest, this much shows. */
@@ -88,8 +102,9 @@ static double estimate(const pc_few_rows *few, const pc_prologue *prologue, cons
     const double weight_bytes = block_weights * pc_weight_bytes(product);
     const double memory = (double)l->blocks * weight_bytes / all / MEMORY_BYTES;
     const double cache = rounds * (weight_bytes + l->lines * depth * product->element_bytes) / CACHE_BYTES;
-    const double products =
-        pc_is_half(product->dtype) ? (double)ceil_div(l->lines, 8) / MULTIPLIED_WEIGHTS : l->lines / FLOAT_WEIGHTS;
+    const double products = pc_is_half(product->dtype) ? (double)ceil_div(l->lines, 8) /
+                                                             (l->warpgroups ? WARPGROUP_WEIGHTS : MULTIPLIED_WEIGHTS)
+                                                       : l->lines / FLOAT_WEIGHTS;
     const double each_weight = products + (pc_widens_weights(product) ? 1 / WIDENED_WEIGHTS : 0);
     const double crowding = rounds > 1 && resident_blocks(l) > 1 ? 1 : LONE_BLOCK_FACTOR;
     const double each_block = l->turns * TURN + l->warps_deep * l->lines * l->columns * SUM;
@@ -131,6 +146,7 @@ static void add_tactic(const pc_few_rows *few, const pc_prologue *prologue, cons
     pc_writer *w = pc_start_few_rows(few, &kernel);
     pc_write_define(w, "BLOCK_COLUMNS", l->columns);
     pc_write_define(w, "SPLIT", l->split);
+    pc_write_define(w, "WARPGROUPS", l->warpgroups);
     pc_write_define(w, "TILES", l->tiles);
     pc_write_define(w, "UNITS", l->units);
     pc_write_define(w, "STAGES", l->stages);
