@@ -25,6 +25,7 @@ HOPPER = [
     "32x32.split4",
     "64x96.split3",
     "64x96.split5",
+    "64x128.split4",
     "64x32.split2",
     "64x64.split2",
     "64x32.split4",
@@ -127,10 +128,6 @@ def test_a_long_epilogue_takes_two_passes(gpu, tactic):
     [[y]] = run_tactic(f"gemm.wgmma.{tactic}", make_model(text, w=w, bias=bias), [{"x": x, "r": r}], precision="fp16")
     q = x.astype(np.float64) @ w + bias + r
     np.testing.assert_allclose(y, q * np.vectorize(math.erfc)(-q / math.sqrt(2)) / 2, 1e-3, 1e-5)
-
-
-def test_weights_too_large_for_the_cache(gpu):
-    check_layer("gemm.wgmma.64x128.split4", [40], 1280, 8448)
 
 
 @pytest.mark.parametrize("tactic", ["gemm.wgmma.64x64", "gemm.mma.64x64"])
@@ -358,7 +355,9 @@ def test_a_norm_between_products_stores_only_its_statistics(accelerator, residua
 
 
 @pytest.mark.parametrize("residual", ["n", "h"], ids=["post_norm", "pre_norm"])
-@pytest.mark.parametrize("tactic", ["32x16", "32x32", "64x32", "64x64", "64x96", "128x96.together", "128x64.alternate"])
+@pytest.mark.parametrize(
+    "tactic", ["32x16", "32x32", "64x32", "64x64", "64x96", "64x128", "128x96.together", "128x64.alternate"]
+)
 def test_a_product_absorbs_the_statistics(gpu, tactic, residual):
     model, feeds = block_with_norm(residual), {"x": random(2, 75, 64)}
     [[y]] = run_tactic(f"gemm.wgmma.{tactic}.norm", model, [feeds], precision="fp16")

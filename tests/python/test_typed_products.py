@@ -76,17 +76,33 @@ def test_quantised_convolution(tactic, channels):
         ("gemm.mma.32x32", E5M2, E4M3),
     ],
 )
-def test_long_fp8_sums_keep_their_bits(tactic, first, second):
-    """Positive terms are the worst for the tensor cores' short sums, which alone would lose 0.5% and more here."""
-    text = """g (float[M,4240] x) => (float[M,64] y) {
+@pytest.mark.parametrize("depth", [1024, 4240])
+def test_long_fp8_sums_keep_their_bits(tactic, first, second, depth):
+    """Positive terms are the worst for the tensor cores' short sums, which alone would lose 1.5% and more here."""
+    text = f"""g (float[M,{depth}] x) => (float[M,64] y) {{
         q = QuantizeLinear(x, scale, zero)
         a = DequantizeLinear(q, scale, zero)
         b = DequantizeLinear(w, scale)
-        y = MatMul(a, b) }"""
-    x, w = (np.abs(c.astype(np.float32)) for c in (codes(first, 9, 4240), codes(second, 4240, 64)))
+        y = MatMul(a, b) }}"""
+    x, w = (np.abs(c.astype(np.float32)) for c in (codes(first, 9, depth), codes(second, depth, 64)))
     model = make_model(text, w=w.astype(second), scale=np.float32(0.5), zero=np.zeros((), first))
     [[y]] = run_tactic(tactic, model, [{"x": x / 2}])
     assert relative_error(y, x.astype(np.float64) @ w / 4) < 1.5e-3
+
+
+def test_short_fp8_sums_give_fp8_within_one_code():
+    text = """g (float[M,1024] x) => (float[M,128] y) {
+        q = QuantizeLinear(x, scale, zero)
+        a = DequantizeLinear(q, scale, zero)
+        b = DequantizeLinear(w, scale)
+        p = MatMul(a, b)
+        r = QuantizeLinear(p, y_scale, zero)
+        y = DequantizeLinear(r, y_scale, zero) }"""
+    x, w = (np.abs(c.astype(np.float32)) for c in (codes(E4M3, 70, 1024), codes(E4M3, 1024, 128)))
+    model = make_model(text, w=w.astype(E4M3), scale=np.float32(1), y_scale=np.float32(256), zero=np.zeros((), E4M3))
+    [[y]] = run_tactic("gemm.wgmma.*", model, [{"x": x}])
+    actual, exact = ((a / 256).astype(E4M3).view(np.uint8).astype(int) for a in (y, x @ w))
+    assert np.abs(actual - exact).max() <= 1
 
 
 # ---- Weights alone ----

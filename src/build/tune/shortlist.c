@@ -28,16 +28,21 @@ static bool is_close(const pc_contest *contest, const pc_candidate *candidate, d
     return pc_candidate_estimate(candidate) <= slack * pc_candidate_estimate(&contest->candidates.items[0]);
 }
 
-static double slack_for(const pc_tuner *t, const pc_contest *contest) {
+/* How far behind the best estimate a listed tactic may be, and still serve the size. */
+static double slack_for(const pc_tuner *t, const pc_family *family, const pc_contest *contest) {
     if (!t->hot)
         return t->plan->wide ? 4 : 2.5; /* few engines ever run their wide plan */
-    return contest->point->hinted ? 1 : contest->point->weight > 0 ? 1.15 : 1.6;
+    if (contest->point->weight == 0)
+        return 1.6;
+    if (t->ladder.items[0].hinted)
+        return contest->point->hinted ? 1 : 1.4;
+    return contest == family->contests.items ? 1 : 1.15; /* the smallest is a single request, or a decoder's step */
 }
 
 static bool is_covered(const pc_tuner *t, const pc_family *family, const pc_contest *contest) {
     for (int i = 0; i < contest->candidates.count; i++) {
         const pc_candidate *candidate = &contest->candidates.items[i];
-        if (family->listed[candidate->tactic] && is_close(contest, candidate, slack_for(t, contest)))
+        if (family->listed[candidate->tactic] && is_close(contest, candidate, slack_for(t, family, contest)))
             return true;
     }
     return false;
@@ -56,8 +61,8 @@ void pc_shortlist_needed(pc_tuner *t, pc_family *family) {
             const pc_candidate *candidates = contest->candidates.items;
             if (is_covered(t, family, contest))
                 continue;
-            for (int i = 0; i < contest->candidates.count && is_close(contest, &candidates[i], slack_for(t, contest));
-                 i++)
+            for (int i = 0;
+                 i < contest->candidates.count && is_close(contest, &candidates[i], slack_for(t, family, contest)); i++)
                 served[candidates[i].tactic] +=
                     pc_candidate_estimate(candidates) / pc_candidate_estimate(&candidates[i]);
         }

@@ -12,7 +12,6 @@
 //   STATISTICS  it also makes this many numbers from each row of the first operand, such as a norm needs
 //   ONES        the tensor cores sum the rows for those, by so many lines of ones; WGMMA_N is then more than TILE_N
 //   PROMOTED    for fp8: after each step the short sums of the tensor cores move to float32
-//   LOOKAHEAD   the steps by which weights are asked into the L2 cache ahead of the ring; ROLLING if that is not all
 #define USES_WGMMA(N) (N == WGMMA_N)
 #include "gemm_gather.cuh"
 #include "pipeline.cuh"
@@ -91,12 +90,7 @@ INLINE void set_up_barriers(const Work &work) {
 
 #include "gemm_mapped.cuh"
 
-// Weights that do not fit the cache can only be asked for a little ahead, and that pays where one block reads them.
-INLINE bool looks_ahead(const Work &work, const Tile &tile) {
-    return LOOKAHEAD && work.tiling.count <= work.stride && (ROLLING ? work.tiling.down == 1 : tile.row == 0);
-}
-
-// Fills the ring with the first tile's weights, and asks for more of them to come into the L2 cache.
+// Fills the ring with the first tile's weights, and asks for the rest of them to come into the L2 cache if they fit.
 template <typename S> INLINE void load_weights_early(const S &s, const Work &work, int count) {
     const Tile tile = work.tile(s, work.first);
     const MappedB b(s, tile, work.rank);
@@ -104,9 +98,9 @@ template <typename S> INLINE void load_weights_early(const S &s, const Work &wor
         stage.expect(MAPPED_BYTES);
         b.load(s, stage, work.begin + stage.index);
     }
-    if (looks_ahead(work, tile)) {
+    if (PREFETCHES_OWN && tile.row == 0 && work.tiling.count <= work.stride) {
 #pragma unroll 1
-        for (int step = count; step < minimum(count + LOOKAHEAD, work.steps); step++)
+        for (int step = count; step < work.steps; step++)
             b.prefetch(s, work.begin + step);
     }
 }
@@ -170,12 +164,9 @@ template <typename S> INLINE void produce(const S &s, const Work &work, bool lea
                     stage.wait_until_empty();
                 if (MAPPED_BYTES && leader)
                     stage.expect(MAPPED_BYTES);
-                if constexpr (B_MAPPED) {
+                if constexpr (B_MAPPED)
                     if (leader)
                         b.load(s, stage, step);
-                    if (ROLLING && leader && looks_ahead(work, tile) && i + LOOKAHEAD < work.steps)
-                        b.prefetch(s, step + LOOKAHEAD);
-                }
             }
             if constexpr (!A_MAPPED)
                 a.load(stage.data(), step * TILE_K);
@@ -222,20 +213,6 @@ struct NoMoments {
 #else
 typedef NoMoments Moments;
 #endif
-
-// An epilogue has registers for few loads at a time, so what it will load, such as a residual, should be in the cache.
-INLINE void prefetch_epilogue_input(const Step &s, const Tile &tile, int first_row) {
-#if PREFETCHES_INPUT
-    constexpr int GRAIN = 64 / sizeof(*s.input), ACROSS = ceil_div(TILE_COLUMNS, GRAIN);
-#pragma unroll
-    for (int first = 0; first < GROUP_M * ACROSS; first += WARPGROUP) {
-        const u32 n = first + threadIdx.x % WARPGROUP;
-        const index_t row = tile.row + first_row + n / ACROSS, column = tile.column + n % ACROSS * GRAIN;
-        if (row < s.rows && column < s.columns)
-            prefetch_l2(s.input + s.input_offset(tile.batch, row, column));
-    }
-#endif
-}
 
 // A warpgroup's way through the ring.
 struct Consumer {
@@ -329,7 +306,6 @@ INLINE void consume(const Step &s, const Work &work, int warpgroup) {
             let_next_start();
         }
         finisher.start<LATE>(s);
-        prefetch_epilogue_input(s, tile, row);
         if constexpr (ALTERNATE) {
             barrier_wait(turn_barrier(team), turn);
             turn ^= 1;

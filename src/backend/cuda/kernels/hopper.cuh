@@ -205,7 +205,8 @@ template <int COUNT> INLINE void wgmma_settle(int (&d)[COUNT]) {
 #define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_176 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NAMES_192 NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256 NAMES_192 \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
@@ -220,6 +221,7 @@ template <int COUNT> INLINE void wgmma_settle(int (&d)[COUNT]) {
 #define BIND_128(C, d) BIND_64(C, d), BIND_64(C, d + 32)
 #define BIND_144(C, d) BIND_128(C, d), BIND_16(C, d + 64)
 #define BIND_160(C, d) BIND_128(C, d), BIND_32(C, d + 64)
+#define BIND_176(C, d) BIND_160(C, d), BIND_16(C, d + 80)
 #define BIND_192(C, d) BIND_128(C, d), BIND_64(C, d + 64)
 #define BIND_256(C, d) BIND_128(C, d), BIND_128(C, d + 64)
 
@@ -303,6 +305,9 @@ DEFINE_WGMMA(144, "%72", "%73", "%74", "%75", "%76, %77, %78")
 #endif
 #if USES_WGMMA(160)
 DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84, %85, %86")
+#endif
+#if USES_WGMMA(176)
+DEFINE_WGMMA(176, "%88", "%89", "%90", "%91", "%92, %93, %94")
 #endif
 #if USES_WGMMA(192)
 DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100, %101, %102")

@@ -115,8 +115,7 @@ INLINE void run(const Step &s) {
 #endif
     Piece weights[TILES][STEPS];
     load_weights(s, 0, weights);
-    if (!LATE_PREFETCH)
-        prefetch_next_weights(s);
+    prefetch_next_weights(s);
 
     Result results[RESULTS_EACH];
 #pragma unroll
@@ -162,8 +161,6 @@ INLINE void run(const Step &s) {
         load_weights(s, round, weights);
         accumulate(lines, round, weights, sums);
     }
-    if (LATE_PREFETCH)
-        prefetch_next_weights(s);
     publish(sums, partial);
     __syncthreads();
 #pragma unroll

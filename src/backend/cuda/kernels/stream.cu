@@ -149,12 +149,6 @@ struct FactorTable {
     }
 };
 
-// Once its own are under way, a block keeps memory busy with the next product's.
-INLINE void prefetch_next_weights(const Step &s) {
-    if (threadIdx.x % WARP == 0 && s.next_share)
-        prefetch_l2_range(s.next_weights + (blockIdx.x * WARPS + threadIdx.x / WARP) * s.next_share, s.next_share);
-}
-
 // ---- Multiplying ----
 
 // A lane has COLUMNS_EACH columns, 8 apart, and meets GROUPS groups of each in a stage.
@@ -329,8 +323,6 @@ INLINE void run(const Step &s) {
         if (STAGES_LINES)
             copy_commit();
     }
-    if (STAGES == TURNS && !LATE_PREFETCH)
-        prefetch_next_weights(s);
     Results results(s, share);
     FactorTable::load(s, share);
 
@@ -359,16 +351,12 @@ INLINE void run(const Step &s) {
         async_proxy_fence();
 #endif
         __syncthreads();
-        if (STAGES == TURNS && LATE_PREFETCH && turn == 0)
-            prefetch_next_weights(s);
         if (is_inside(share.depth(turn) + lane.deep * WARP_DEPTH))
             multiply(s, share, lane, turn, sums, moments);
         if (turn + STAGES < TURNS) {
             __syncthreads();
             load_weights(s, share, turn + STAGES);
             load_lines(s, share, turn + STAGES);
-            if (turn + STAGES == TURNS - 1)
-                prefetch_next_weights(s);
         }
         copy_commit();
     }

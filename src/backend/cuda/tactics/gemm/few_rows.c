@@ -1,9 +1,6 @@
 /* What the two kernels for few rows share. */
 #include "backend/cuda/tactics/gemm/few_rows.h"
 
-/* How many steps ahead to look for the next weights. */
-enum { PREFETCH_REACH = 6 };
-
 /* `x` for a line in place of a batch and a row. */
 static pc_expr in_lines(void *user, pc_expr x) {
     const pc_few_rows *few = user;
@@ -34,6 +31,17 @@ static bool suits(const pc_gemm *product) {
            is_in_vectors(&product->b);
 }
 
+/* Large weights in registers need so many threads that the kernels around them cannot start meanwhile. A kernel that is
+ * timed alone does not show that. */
+static void offer_kernels(const pc_few_rows *few, const pc_prologue *prologue) {
+    enum { MOST_HELD_BYTES = 6 << 20 };
+    const int before = few->offer->tactics.count;
+    pc_offer_streamed_weights(few, prologue);
+    if (few->offer->tactics.count == before || !pc_is_half(few->product->dtype) ||
+        few->depth * few->columns * few->product->element_bytes <= MOST_HELD_BYTES)
+        pc_offer_held_weights(few, prologue);
+}
+
 void pc_offer_few_rows(const pc_gemm *product) {
     if (!suits(product))
         return;
@@ -50,12 +58,9 @@ void pc_offer_few_rows(const pc_gemm *product) {
         PC_PUSH(few.offer->plan->arena, few.stores, pc_store_rewritten(&product->stores[i], in_lines, &few));
 
     pc_prologue prologue;
-    if (pc_find_prologue(&few, &prologue)) {
-        pc_offer_held_weights(&few, &prologue);
-        pc_offer_streamed_weights(&few, &prologue);
-    }
-    pc_offer_held_weights(&few, NULL);
-    pc_offer_streamed_weights(&few, NULL);
+    if (pc_find_prologue(&few, &prologue))
+        offer_kernels(&few, &prologue);
+    offer_kernels(&few, NULL);
 }
 
 void pc_offer_matvec(pc_offer *offer) {
@@ -99,16 +104,6 @@ static void write_epilogue(pc_writer *w, const pc_few_rows *few, const pc_few_ro
     pc_write_stores(w, &signature, few->stores.items, few->stores.count, true);
 }
 
-/* The weights of the next product are on their way to L2 while this one runs. Each warp asks for a share. */
-static void write_next_weights(pc_writer *w, const pc_few_rows *few, int64_t warps) {
-    int64_t bytes;
-    pc_tensor *next = pc_weights_to_prefetch(few->product, PREFETCH_REACH, &bytes);
-    pc_write_define(w, "LATE_PREFETCH", 0);
-    const pc_expr share = pc_int(few->pool, bytes / warps / 16 * 16);
-    pc_write_arg(w, "const char *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
-    pc_write_arg(w, "u32", "next_share", (pc_arg){.kind = PC_ARG_VALUE, .value = share});
-}
-
 pc_writer *pc_start_few_rows(const pc_few_rows *few, const pc_few_rows_kernel *kernel) {
     pc_writer *w = pc_writer_create(few->offer, false);
     pc_write_type(w, "Element", few->product->dtype);
@@ -119,7 +114,6 @@ pc_writer *pc_start_few_rows(const pc_few_rows *few, const pc_few_rows_kernel *k
     pc_write_dim(w, "lines", kernel->lines == 1 ? pc_int(few->pool, 1) : few->lines);
     write_operands(w, few, kernel->prologue);
     write_epilogue(w, few, kernel);
-    write_next_weights(w, few, kernel->blocks * kernel->warps);
     return w;
 }
 

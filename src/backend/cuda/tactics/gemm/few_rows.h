@@ -45,7 +45,7 @@ typedef struct pc_few_rows_kernel {
 
 /* Adds a tactic with its guard. */
 pc_tactic *pc_new_few_rows_tactic(const pc_few_rows *few, const pc_few_rows_kernel *kernel, const char *name);
-/* Starts a kernel with the sizes, the operands, the stores and the next product's weights. */
+/* Starts a kernel with the sizes, the operands and the stores. */
 pc_writer *pc_start_few_rows(const pc_few_rows *few, const pc_few_rows_kernel *kernel);
 /* The grid, which is empty where there are no lines. */
 pc_expr pc_few_rows_grid(const pc_few_rows *few, const pc_few_rows_kernel *kernel);

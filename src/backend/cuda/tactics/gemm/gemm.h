@@ -58,7 +58,6 @@ typedef struct pc_gemm {
     int stored_bytes;
     int fetched_bytes; /* by loads that depend on the row and the column */
     int fetched_row_bytes, fetched_column_bytes;
-    pc_expr fetched_matrix; /* one of those loads that runs along the columns, at an address that no tensor decides */
 } pc_gemm;
 
 /* How a kernel cuts up the product and reads its operands. */

@@ -1,6 +1,8 @@
 /* The tactics of kernels/gemm_hopper.cu: its configurations, and how each shares out registers and shared memory. */
 #include "backend/cuda/tactics/gemm/hopper.h"
 
+#include "backend/cuda/codegen/code.h"
+
 typedef pc_hopper_configuration configuration;
 
 // clang-format off
@@ -29,6 +31,18 @@ enum { WARPGROUP = 128, MOST_STAGES = 16 };
 
 static bool makes_one_tile(const configuration *c) {
     return c->schedule == PC_SINGLE || c->split > 1;
+}
+
+/* The tensor cores keep about 14 bits of an fp8 sum, and 1024 terms of one sign lose 1.5%. Promoting takes twice the
+ * registers, so it is left out where that is below the rounding of the results, which are in fp8 themselves. */
+bool pc_promotes_sums(const pc_hopper_product *h, const pc_hopper_configuration *c) {
+    const pc_gemm *product = &h->product;
+    int64_t most_steps = 1024 / PC_GEMM_ROW_BYTES;
+    for (int i = 0; i < product->store_count; i++) {
+        const precast_dtype stored = product->stores[i].tensor->dtype;
+        most_steps = pc_is_code(stored) && pc_is_float(stored) ? most_steps : 1;
+    }
+    return product->element_bytes == 1 && pc_is_float(product->dtype) && h->steps->hi > most_steps * c->split;
 }
 
 /* ---- Registers ---- */
@@ -195,34 +209,11 @@ static int unrolled_steps(const pc_hopper_product *h, const configuration *c, co
                                                                                                               : 1;
 }
 
-/* The steps by which a block asks for its weights ahead of its ring: all, if they fit the cache. Otherwise the rings of
- * a product with few tiles have too few bytes in flight to keep memory busy. */
-static int64_t lookahead_steps(const pc_hopper_product *h, const configuration *c) {
-    enum { BYTES = 96 << 10 };
-    if (!h->b.possible || !pc_is_settled(h->product.b.tensor))
-        return 0;
-    if (pc_weights_fit_cache(&h->product))
-        return h->steps->hi;
-    return h->product.rows->lo <= c->rows && !c->paired ? BYTES / (c->columns * PC_GEMM_ROW_BYTES) : 0;
-}
-
-static void write_input_prefetch(pc_writer *w, const pc_gemm *product, const configuration *c) {
-    const pc_expr load = makes_one_tile(c) ? NULL : product->fetched_matrix;
-    pc_write_define(w, "PREFETCHES_INPUT", load != NULL);
-    if (!load)
-        return;
-    pc_write_pointer(w, "input", pc_tensor_of(product->offer->plan, load));
-    pc_write_index(w, &(pc_signature){"input_offset", {PC_VAR_BATCH, PC_VAR_ROW, PC_VAR_COLUMN}, 3}, load->args[1]);
-}
-
-static void write_prefetches(pc_writer *w, const pc_hopper_product *h, const configuration *c) {
+static void write_prefetches(pc_writer *w, const pc_gemm *product) {
     enum { REACH = 3 };
-    const pc_gemm *product = &h->product;
     int64_t bytes;
     pc_tensor *next = pc_weights_to_prefetch(product, REACH, &bytes);
-    write_input_prefetch(w, product, c);
-    pc_write_define(w, "LOOKAHEAD", lookahead_steps(h, c));
-    pc_write_define(w, "ROLLING", !pc_weights_fit_cache(product));
+    pc_write_define(w, "PREFETCHES_OWN", pc_weights_fit_cache(product));
     pc_write_arg(w, "const u8 *", "next_weights", (pc_arg){.kind = PC_ARG_ADDRESS, .tensor = next});
     pc_write_arg(w, "u32", "next_bytes", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_int(product->pool, bytes)});
 }
@@ -241,7 +232,7 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     pc_write_define(w, "UNROLLED", unrolled_steps(h, c, tiling));
     pc_write_define(w, "ONES", pc_lines_of_ones(c, tiling));
     pc_write_define(w, "WGMMA_N", pc_wgmma_columns(c, tiling));
-    write_prefetches(w, h, c);
+    write_prefetches(w, product);
     pc_write_dim(w, "steps", h->steps);
     pc_write_tensor_maps(w, h, tiling, box_columns(product, c));
 

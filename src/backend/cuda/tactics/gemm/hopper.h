@@ -55,19 +55,15 @@ static inline bool pc_gathers(const pc_tiling *tiling) {
 /* A tile so small that the tensor cores can sum its rows for a norm, as kernels/gemm_moments.cuh says, has this many
  * lines of ones; any other has none. */
 static inline int pc_lines_of_ones(const pc_hopper_configuration *c, const pc_tiling *tiling) {
-    return tiling->statistics && c->schedule == PC_SINGLE && c->rows <= 64 && c->rows + c->columns <= 128 ? 16 : 0;
+    return tiling->statistics && c->schedule == PC_SINGLE && c->rows <= 64 && c->rows + c->columns <= 160 ? 16 : 0;
 }
 
 static inline int pc_wgmma_columns(const pc_hopper_configuration *c, const pc_tiling *tiling) {
     return c->columns + (pc_lines_of_ones(c, tiling) ? c->rows + pc_lines_of_ones(c, tiling) : 0);
 }
 
-/* fp8 sums keep about 14 bits on the tensor cores. Past 1024 terms they move to float32 after each step, which takes
- * twice the registers. */
-static inline bool pc_promotes_sums(const pc_hopper_product *h, const pc_hopper_configuration *c) {
-    const bool is_fp8 = h->product.element_bytes == 1 && pc_is_float(h->product.dtype);
-    return is_fp8 && h->steps->hi > (int64_t)1024 / PC_GEMM_ROW_BYTES * c->split;
-}
+/* Whether fp8 sums move to float32 after each step. */
+bool pc_promotes_sums(const pc_hopper_product *h, const pc_hopper_configuration *c);
 
 /* Sets all but the product, and narrows the guard. */
 void pc_map_operands(pc_hopper_product *h);

@@ -57,14 +57,16 @@ static double epilogue_time(const pc_gemm *product, const pc_hopper_configuratio
 /* Blocks that share a multiprocessor get in each other's way. Those that must wait for room start with nothing in
  * flight: each further wave costs so many main loops more, and a block's start. */
 static const double CROWDING = 1.04, LATER_WAVE_LOOPS = 1.3, LATER_WAVE_START = 0.05;
-/* A consumer that takes turns finishes its tile alone, and each load that it could not fetch ahead is waited for. */
-static const double LONE_EPILOGUE = 1.6, FETCH_LATENCY = 0.5;
+/* A consumer that takes turns finishes its tile alone. */
+static const double LONE_EPILOGUE = 1.5;
+/* A large tile leaves few registers, and each load that could not be fetched ahead is waited for. */
+static const double FETCH_LATENCY = 0.5;
 
-static double alternating_epilogue_time(const pc_gemm *product, const pc_hopper_configuration *c,
-                                        const pc_tiling *tiling) {
+static double fetching_time(const pc_gemm *product, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const int pieces = (tiling->two_passes ? 2 : 1) * c->columns / product->parts / (4 * tiling->width);
-    const int waits = product->fetched_bytes + product->fetched_column_bytes ? (pieces - 1) / tiling->fetch_ahead : 0;
-    return LONE_EPILOGUE * epilogue_time(product, c, tiling) + FETCH_LATENCY * waits;
+    const bool fetches = c->split == 1 && product->fetched_bytes + product->fetched_column_bytes;
+    const int waits = fetches ? (pieces - 1) / tiling->fetch_ahead : 0;
+    return FETCH_LATENCY * waits;
 }
 
 static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
@@ -76,10 +78,10 @@ static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configur
     const pc_expr loop = pc_affine(pc_ceil_divi(h->steps, c->split), step_time(h, c, tiling), 0);
     const pc_expr epilogue = pc_like(loop, epilogue_time(product, c, tiling));
     if (c->schedule == PC_TOGETHER)
-        return pc_mul(rounds, pc_add(loop, epilogue));
+        return pc_mul(rounds, pc_affine(pc_add(loop, epilogue), 1, fetching_time(product, c, tiling)));
     if (c->schedule == PC_ALTERNATE) {
         /* Each consumer has two turns' time for its main loop and its epilogue. */
-        const pc_expr tile = pc_affine(loop, 1, alternating_epilogue_time(product, c, tiling));
+        const pc_expr tile = pc_add(loop, pc_affine(epilogue, LONE_EPILOGUE, fetching_time(product, c, tiling)));
         return pc_add(pc_mul(pc_affine(rounds, 1, -1), pc_max(loop, pc_affine(tile, 0.5, 0))), tile);
     }
     const pc_expr overlapped = pc_add(pc_mul(rounds, pc_max(loop, epilogue)), pc_min(loop, epilogue));
@@ -105,9 +107,19 @@ static const double UNOVERLAPPED_SHARE = 0.63;
 /* From the previous kernel's end to the first product. A large block cannot set up beside it, and a pair must meet. */
 static const double START = 1.06, LARGE_BLOCK_START = 0.1, PAIR_START = 0.16;
 
+/* However little it does, a block that makes one tile lives so long, and those that find no room wait for its end. */
+static const double SHORTEST_BLOCK = 1.05;
+
+static pc_expr turnover_time(const pc_hopper_product *h, const pc_hopper_configuration *c) {
+    const pc_expr blocks = pc_muli(pc_count_tiles(&h->product, c->rows, c->columns, false), c->split);
+    const pc_expr waves = pc_ceil_divi(blocks, (int64_t)h->product.offer->target->multiprocessors * c->blocks);
+    return pc_affine(waves, SHORTEST_BLOCK, 0);
+}
+
 pc_expr pc_hopper_estimate(const pc_hopper_product *h, const pc_hopper_configuration *c, const pc_tiling *tiling) {
     const pc_expr compute = pc_max(compute_time(h, c, tiling), cache_time(h, c));
     const pc_expr memory = pc_affine(pc_memory_time(&h->product), UNCACHED_SHARE, 0);
     const double start = START + (c->schedule == PC_SINGLE ? 0 : LARGE_BLOCK_START) + (c->paired ? PAIR_START : 0);
-    return pc_add(pc_max(compute, memory), pc_affine(pc_min(compute, memory), UNOVERLAPPED_SHARE, start));
+    const pc_expr time = pc_add(pc_max(compute, memory), pc_affine(pc_min(compute, memory), UNOVERLAPPED_SHARE, start));
+    return c->schedule == PC_SINGLE ? pc_max(time, turnover_time(h, c)) : time;
 }

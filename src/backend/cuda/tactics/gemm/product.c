@@ -86,13 +86,6 @@ static bool read_conv(pc_gemm *product, const pc_step *step) {
     return true;
 }
 
-static bool is_plain_matrix(pc_expr load) {
-    pc_expr stride;
-    return pc_is_int(load->args[0], 1) && !(load->args[1]->flags & PC_HAS_TENSOR) &&
-           load->vars < PC_VAR_BIT(PC_VAR_DEPTH) && pc_uses_var(load, PC_VAR_ROW) &&
-           pc_linear(load->args[1], PC_VAR_COLUMN, &stride, NULL) && pc_is_int(stride, 1);
-}
-
 static void weigh_node(void *user, pc_expr x) {
     pc_gemm *product = user;
     if (x->op == PC_LOAD) {
@@ -103,8 +96,6 @@ static void weigh_node(void *user, pc_expr x) {
             product->fetched_column_bytes += bytes;
         else
             product->fetched_bytes += bytes;
-        if (is_plain_matrix(x))
-            product->fetched_matrix = x;
     }
     if (x->type >= PC_F32 && x->count)
         product->epilogue_instructions += x->op >= PC_SQRT && x->op <= PC_ATANH ? 9 : 1;
@@ -112,7 +103,6 @@ static void weigh_node(void *user, pc_expr x) {
 
 void pc_weigh_epilogue(pc_gemm *product) {
     product->stored_bytes = product->fetched_bytes = product->fetched_row_bytes = product->fetched_column_bytes = 0;
-    product->fetched_matrix = NULL;
     pc_expr *values = PC_ARRAY(product->offer->plan->arena, pc_expr, product->store_count);
     for (int i = 0; i < product->store_count; i++) {
         values[i] = product->stores[i].value;
