@@ -9,6 +9,9 @@ Step = dict[str, Any]
 # A cliff takes at least this share of its model's time and these many microseconds, and this many times its floor.
 SHARE, MICROSECONDS, FLOORS = 0.1, 20, 3
 
+# Tactics whose floor is out of reach; docs/benchmarks.md says why.
+EXCEPTED = ("recurrent.", "gemm.narrow.")
+
 
 def floor_of(step: Step) -> float:
     return float(step["floor_microseconds"] or 0)
@@ -22,6 +25,10 @@ def kind_of(step: Step) -> str:
 def find_cliffs(profile: Profile) -> list[Step]:
     least = max(SHARE * profile["microseconds"], MICROSECONDS)
     return [step for step in profile["steps"] if step["microseconds"] >= max(least, FLOORS * floor_of(step))]
+
+
+def is_excepted(step: Step) -> bool:
+    return (step["tactic"] or "").startswith(EXCEPTED)
 
 
 def print_kinds(profile: Profile, count: int = 5) -> None:

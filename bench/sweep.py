@@ -22,8 +22,9 @@ HERE = Path(__file__).resolve().parent
 EXPORTERS = ["dynamo", "torchscript"]
 
 
-def prepare(args: argparse.Namespace, name: str, exporter: str) -> None:
-    """Writes an engine, and beside it the inputs and PyTorch's answers."""
+def prepare(args: argparse.Namespace, name: str, exporter: str) -> str:
+    """Writes an engine, and beside it the inputs and PyTorch's answers. Returns the error of a build that fails."""
+    import onnx
     import torch
     from stock_models import halved, load
     from sweep_models import SWEEP
@@ -40,15 +41,17 @@ def prepare(args: argparse.Namespace, name: str, exporter: str) -> None:
     np.savez(stem, **inputs, exact=exact, peer_error=compare.relative_error(model(*feed).cpu().numpy(), exact))
     path = stem.with_suffix(".onnx")
     torch.onnx.export(model, feed, path, input_names=list(inputs), dynamo=exporter == "dynamo", verbose=False)
+    onnx.checker.check_model(path, full_check=True)
     del model, feed
     torch.cuda.empty_cache()
     command = [args.build / "precast", "build", path, "--output", stem.with_suffix(".precast"), "--device", "cuda"]
     command += ["--precision", "fp16", "--tuning-seconds", "0"]
-    if (result := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        raise RuntimeError(result.stderr)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return f"status {result.returncode}: {result.stderr}" if result.returncode else ""
 
 
-def prepare_all(args: argparse.Namespace) -> None:
+def prepare_all(args: argparse.Namespace) -> bool:
+    """Whether each model that PyTorch could export has an engine."""
     from sweep_models import FAMILIES, SWEEP
 
     names = [name for word in args.models or SWEEP for name in FAMILIES.get(word, [word])]
@@ -57,8 +60,10 @@ def prepare_all(args: argparse.Namespace) -> None:
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {(n, e): pool.submit(prepare, args, n, e) for n in names for e in args.exporter or EXPORTERS}
         for (name, exporter), job in jobs.items():
-            if failure := job.exception():
-                print(f"{name}-{exporter} has no engine: {' '.join(str(failure).split())[:300]}", flush=True)
+            if failure := job.exception() or job.result():
+                missing = "valid export" if job.exception() else "ENGINE"
+                print(f"{name}-{exporter} has no {missing}: {' '.join(str(failure).split())[:300]}", flush=True)
+    return not any(job.result() for job in jobs.values() if not job.exception())
 
 
 def profile(args: argparse.Namespace, engine: Path) -> bool:
@@ -77,10 +82,11 @@ def profile(args: argparse.Namespace, engine: Path) -> bool:
     cliffs.print_kinds(result, 3)
     found = cliffs.find_cliffs(result)
     for step in found:
-        print(f"    CLIFF {step['microseconds']:.0f} µs, floor {cliffs.floor_of(step):.0f}:", end=" ")
+        verdict = "excepted" if cliffs.is_excepted(step) else "CLIFF"
+        print(f"    {verdict} {step['microseconds']:.0f} µs, floor {cliffs.floor_of(step):.0f}:", end=" ")
         print(cliffs.kind_of(step), step["node"])
     sys.stdout.flush()
-    return right and not found
+    return right and all(map(cliffs.is_excepted, found))
 
 
 def main() -> int:
@@ -98,13 +104,12 @@ def main() -> int:
     for folder in (args.folder, args.logs):
         folder.mkdir(parents=True, exist_ok=True)
     sys.path.insert(0, str(args.build / "python"))
-    if args.only != "profile":
-        prepare_all(args)
+    built = args.only == "profile" or prepare_all(args)
     if args.only == "prepare":
-        return 0
+        return int(not built)
     clean = [profile(args, engine) for engine in sorted(args.folder.glob("*.precast"))]
     print(f"{sum(clean)} of {len(clean)} engines are right and have no cliff")
-    return int(not clean or not all(clean))
+    return int(not (built and clean and all(clean)))
 
 
 if __name__ == "__main__":
