@@ -47,7 +47,7 @@ class Graph:
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(op, inputs, [f"v{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
+        return str(self.nodes[-1].output[0])
 
     def noise(self, dtype: Any, scale: float, *shape: int) -> Any:
         """Drawing a row of a prime length and repeating it is far quicker, and a GPU cannot tell."""
@@ -179,7 +179,7 @@ def torch_time(case: str) -> float:
 def time_tactics(case: str, with_peer: bool) -> None:
     model = one_product(case)
     log = logged(lambda: precast.InferenceSession(model, device="cuda", log_level="verbose", cache_mode="off"))
-    rows = re.findall(r": ((?!map)\S+) took ([\d.]+) us, estimated ([\d.]+)", log)
+    rows = re.findall(r"\): ((?!map)\S+) took ([\d.]+) us, estimated ([\d.]+)", log)
     print(case, f"(PyTorch, with no epilogue: {torch_time(case):.1f})" if with_peer else "", flush=True)
     for tactic, took, estimate in sorted(rows, key=lambda row: float(row[1])):
         print(f"    {tactic:48} {took:>8} us, estimated {estimate:>8}", flush=True)
@@ -209,7 +209,7 @@ def main() -> None:
     parser.add_argument("what", choices=["tactics", "layers"])
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--no-peer", action="store_true", help="do not time PyTorch")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     for case in arguments.cases or (TACTICS if arguments.what == "tactics" else LAYERS):
         if arguments.what == "tactics":
             time_tactics(case, not arguments.no_peer)
