@@ -76,8 +76,11 @@ FILES = {
             "g (float[1] x) => (float[1] y) { y = my.domain.Twice(x) }", domains={"my.domain": 1}
         ),
         "three.npz": {"x": np.float32([3])},
+        "classifier.onnx": CLASSIFIER,
+        "sample.npz": {"x": random(8, 4)},
     },
     "generation.md": {"decoder": save_chat_model},
+    "quantisation.md": {"model.onnx": IMAGES, "requests/0.npz": {"image": random(2, 3, 32, 32)}},
     "running.md": {"model.onnx": TOKENS},
     "weights.md": {"model.onnx": CLASSIFIER, "tuned.onnx": CLASSIFIER},
     "debugging.md": {
@@ -99,6 +102,7 @@ PYTHON_BEFORE = {
     "README.md": "ids = mask = [[1, 0]]",
     "debugging.md": "import precast; feeds = {'ids': [1]}",
     "onnxruntime.md": "import numpy; feeds = {'image': numpy.zeros((1, 3, 32, 32), numpy.float32)}",
+    "quantisation.md": "import numpy, precast; batches = [numpy.ones((2, 3, 32, 32), numpy.float32)]",
     "weights.md": """
         import numpy
         bias = numpy.ones(2, "f")
@@ -141,6 +145,12 @@ C_PROGRAMS = {
         void *buffer = precast_value_tensor(room)->data;
         BLOCK return hidden.data != buffer; }""",
 }
+C_QUANTIZER = """int main(void) {
+    precast_options *options = NULL; precast_tensors *sample; size_t count = 1;
+    check(precast_tensors_create(&sample));
+    check(precast_tensors_add_file(sample, "sample.npz"));
+    const precast_tensors *samples[] = {sample};
+    BLOCK check(status); return !report; }"""
 C_OPERATOR = """
 precast_status *shape(void *user, const precast_call *call) { call->outputs[0] = call->inputs[0]; return NULL; }
 precast_status *compute(void *user, const precast_call *call) {
@@ -202,7 +212,8 @@ def run_c(page, text):
         command("run", "custom.onnx", "--plugins", "./plugin.so", "--input", "three.npz", "--output", "y=six.npy")
         assert np.load("six.npy").tolist() == [6]
     else:
-        Path("snippet.c").write_text(C_START + C_PROGRAMS[page].replace("BLOCK", f"\n{text}"))
+        program = C_QUANTIZER if "precast_quantize" in text else C_PROGRAMS[page]
+        Path("snippet.c").write_text(C_START + program.replace("BLOCK", f"\n{text}"))
         shell(f"{compiler} -o snippet\n./snippet")
 
 
@@ -244,6 +255,7 @@ RUNNERS = {
 
 def make_folder(page):
     for name, content in FILES.get(page, {"model.onnx": IMAGES}).items():
+        Path(name).parent.mkdir(exist_ok=True)
         if isinstance(content, onnx.ModelProto):
             onnx.save(content, name)
         elif callable(content):

@@ -165,10 +165,11 @@ INLINE void strip(int rows, const pc_patch *job) {
             const float *old = job->sums + i % rows * job->sums_pitch + i / rows * PANEL + v * VECTOR_FLOATS;
             sums[i][v] = job->accumulate ? load_floats(old) : (floats){0};
         }
-    for (ptrdiff_t k = 0; k < depth; k++)
+    for (ptrdiff_t k = 0; k < depth; k++) {
 #pragma GCC unroll 4
         for (ptrdiff_t i = 0; i < count; i += rows)
             patch_step(OF_FLOATS, rows, sums + i, job->left + k, job->right + (i / rows * depth + k) * PANEL, ~0U);
+    }
 #pragma GCC unroll 6
     for (ptrdiff_t i = 0; i < count; i++)
 #pragma GCC unroll 4
