@@ -68,7 +68,13 @@ static pc_expr join_lanes(const pc_reduction *r, pc_point point, int lanes) {
         return pc_at_point(&point, r->body);
     pc_expr low = join_lanes(r, point, lanes / 2);
     point.lane += lanes / 2;
-    return pc_binary(r->op, low, join_lanes(r, point, lanes / 2));
+    pc_expr high = join_lanes(r, point, lanes / 2);
+    /* Lanes that lie past the end together need one choice between them. */
+    if (low->op == PC_SELECT && high->op == PC_SELECT && low->args[0] == high->args[0] && pc_is_const(low->args[2]) &&
+        pc_is_const(high->args[2]))
+        return pc_select(low->args[0], pc_binary(r->op, low->args[1], high->args[1]),
+                         pc_binary(r->op, low->args[2], high->args[2]));
+    return pc_binary(r->op, low, high);
 }
 
 static pc_expr share_on_trip(const team *t, const pc_reduction *r, const sweep *s, pc_expr trip, pc_expr identity) {
