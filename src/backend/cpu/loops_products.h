@@ -38,22 +38,24 @@ INLINE floats add_products(patch_kind kind, floats left, floats right, floats su
 }
 
 /* A word of codes may be any float, so it is only moved. */
-INLINE floats broadcast_word(const float *from, uint32_t mask) {
-    typedef uint32_t bits __attribute__((vector_size(sizeof(floats))));
+typedef uint32_t word_bits __attribute__((vector_size(sizeof(floats))));
+
+INLINE uint32_t word_at(const float *from) {
     typedef uint32_t word __attribute__((may_alias));
-    return (floats)((bits){0} + (*(const word *)from & mask));
+    return *(const word *)from;
 }
 
+/* With a `mask`, only the weights under it count. */
 INLINE void patch_step(patch_kind kind, int rows, floats sums[][PANEL_VECTORS], const float *left, const float *right,
-                       uint32_t mask) {
+                       const word_bits *mask) {
     floats columns[PANEL_VECTORS];
 #pragma GCC unroll 4
     for (ptrdiff_t v = 0; v < PANEL_VECTORS; v++)
-        columns[v] = load_floats(right + v * VECTOR_FLOATS);
+        columns[v] = (floats)((word_bits)load_floats(right + v * VECTOR_FLOATS) & (mask ? *mask : ~(word_bits){0}));
 #pragma GCC unroll 6
     for (ptrdiff_t r = 0; r < rows; r++) {
         const float *element = left + r * PC_LEFT_PITCH;
-        floats factor = kind == OF_FLOATS ? broadcast(*element) : broadcast_word(element, mask);
+        floats factor = kind == OF_FLOATS ? broadcast(*element) : (floats)((word_bits){0} + word_at(element));
 #pragma GCC unroll 4
         for (int v = 0; v < PANEL_VECTORS; v++)
             sums[r][v] = add_products(kind, factor, columns[v], sums[r][v]);
@@ -76,10 +78,10 @@ INLINE void sum_in_turn(patch_kind kind, int rows, floats sums[][PANEL_VECTORS],
         ahead = prefetch_share(ahead, ahead_step);
 #pragma GCC unroll 4
         for (int k = 0; k < 4; k++)
-            patch_step(kind, rows, sums, left + k, right + k * pitch, ~0U);
+            patch_step(kind, rows, sums, left + k, right + k * pitch, NULL);
     }
     for (; left < end; left++, right += pitch)
-        patch_step(kind, rows, sums, left, right, ~0U);
+        patch_step(kind, rows, sums, left, right, NULL);
 }
 
 /* One code times one weight fits 16 bits, so a depth that is not safe takes its even codes and then its odd ones. */
@@ -91,12 +93,14 @@ INLINE void sum_in_order(int rows, floats sums[][PANEL_VECTORS], const pc_patch 
         ahead = prefetch_share(ahead, ahead_step);
 #pragma GCC unroll 4
         for (int k = 0; k < 4; k++)
-            patch_step(OF_PAIRS, rows, sums, left + next[k], right + (ptrdiff_t)next[k] * PANEL, ~0U);
+            patch_step(OF_PAIRS, rows, sums, left + next[k], right + (ptrdiff_t)next[k] * PANEL, NULL);
     }
-    for (; next < end; next++) {
-        patch_step(OF_PAIRS, rows, sums, left + *next, right + (ptrdiff_t)*next * PANEL, 0x00ff00ff);
-        patch_step(OF_PAIRS, rows, sums, left + *next, right + (ptrdiff_t)*next * PANEL, 0xff00ff00);
-    }
+    for (; next < safe; next++)
+        patch_step(OF_PAIRS, rows, sums, left + *next, right + (ptrdiff_t)*next * PANEL, NULL);
+    /* With both halves in one trip, compilers keep the rows' words and spill the sums. */
+    const word_bits masks[] = {(word_bits){0} + 0x00ff00ff, (word_bits){0} + 0xff00ff00};
+    for (size_t i = 0; i < 2 * (size_t)(end - safe); i++)
+        patch_step(OF_PAIRS, rows, sums, left + safe[i / 2], right + (ptrdiff_t)safe[i / 2] * PANEL, &masks[i % 2]);
 }
 
 /* With `rows` a constant the loops unroll, and the sums stay in registers. */
@@ -168,7 +172,7 @@ INLINE void strip(int rows, const pc_patch *job) {
     for (ptrdiff_t k = 0; k < depth; k++) {
 #pragma GCC unroll 4
         for (ptrdiff_t i = 0; i < count; i += rows)
-            patch_step(OF_FLOATS, rows, sums + i, job->left + k, job->right + (i / rows * depth + k) * PANEL, ~0U);
+            patch_step(OF_FLOATS, rows, sums + i, job->left + k, job->right + (i / rows * depth + k) * PANEL, NULL);
     }
 #pragma GCC unroll 6
     for (ptrdiff_t i = 0; i < count; i++)
