@@ -129,6 +129,8 @@ class Generator:
             Request(prompt, chosen, vocabulary.start_decoding(prompt) if vocabulary else None, listener)
             for prompt in tokens
         ]
+        for request in requests:
+            request._generator = self
         self._dispatcher.add(requests, for_library)
         return requests
 

@@ -131,6 +131,7 @@ class Request:
         self._stops = settings.stop_strings()
         self._held = ""  # it may be the start of a stop string
         self._cancel: Callable[[], None] | None = None
+        self._generator: object = None  # which would cancel it if it were collected
         self._ended = threading.Event()
 
     def cancel(self) -> None:
@@ -177,4 +178,5 @@ class Request:
 
     def _end(self) -> None:
         self._cancel = self._listener = self._decoding = None
+        self._generator = None
         self._ended.set()
