@@ -1,11 +1,8 @@
 /* The public function: checks the request, runs the stages in order, and writes the file and the report. */
 #include "quantize/quantize.h"
 
-#include <errno.h>
 #include <math.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "eval/eval.h"
@@ -13,9 +10,8 @@
 #include "ir/value.h"
 #include "onnx/onnx.h"
 
-/* Protobuf reads no message of 2 GiB, so from half of that on the tensors that are not tiny go to a file beside it. */
+/* Protobuf reads no message of 2 GiB. */
 static const double LARGEST_MODEL = 1 << 30;
-enum { LARGEST_INSIDE = 1024 };
 
 typedef struct request {
     const char *path;
@@ -40,42 +36,6 @@ static bool build_progress(void *user, const char *stage, int64_t done, int64_t 
 }
 
 /* ---- The request ---- */
-
-static bool is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    return !stat(a, &first) && !stat(b, &second) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
-
-static const char *name_in(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-static const char *beside(pc_arena *arena, const char *path, const char *name) {
-    return pc_format(arena, "%.*s%s", (int)(name_in(path) - path), path, name);
-}
-
-/* An input, or a file of weights that the model names. */
-static void spare_inputs(pc_arena *arena, const request *r, pc_bytes model, const char *output) {
-    const precast_quantize_setup *s = &r->setup;
-    const char *name = name_in(output);
-    bool is_input =
-        is_same_file(r->path, output) || (s->table && is_same_file(s->table, output)) ||
-        (is_same_file(beside(arena, r->path, name), output) && memmem(model.data, model.size, name, strlen(name)));
-    for (size_t i = 0; s->sample_names && i < s->sample_count; i++)
-        is_input |= is_same_file(s->sample_names[i], output);
-    if (is_input)
-        pc_fail(PRECAST_INVALID_ARGUMENT, "the output would replace %s, which is an input; name another file", output);
-}
-
-/* The work takes minutes, so this is known first. */
-static void require_room(pc_arena *arena, const char *output) {
-    struct stat found;
-    if (!stat(output, &found) && S_ISDIR(found.st_mode))
-        pc_fail(PRECAST_IO, "cannot write %s: it is a folder", output);
-    if (access(output, W_OK) && access(beside(arena, output, "."), W_OK))
-        pc_fail(PRECAST_IO, "cannot write %s: %s", output, strerror(errno));
-}
 
 static void check_request(const request *r) {
     const precast_quantize_setup *s = &r->setup;
@@ -169,50 +129,7 @@ static void require_work(const pc_quantizer *q) {
             precast_dtype_name(q->to), q->groups.items[0]->sites.items[0]->node->name, q->groups.items[0]->reason);
 }
 
-/* ---- The file ---- */
-
-typedef struct data_file {
-    pc_arena *arena;
-    const char *name;
-    PC_VEC(pc_bytes) pieces;
-    double bytes;
-} data_file;
-
-static void weigh(void *user, const pc_values *values) {
-    for (int i = 0; i < values->graph->initializers.count; i++) {
-        const precast_tensor *tensor = &values->graph->initializers.items[i].tensor;
-        *(double *)user += (double)pc_tensor_elements(tensor) * pc_dtype_bits(tensor->dtype) / 8;
-    }
-}
-
-static const char *put_outside(void *user, const precast_tensor *tensor, pc_bytes stored) {
-    (void)tensor;
-    data_file *file = user;
-    if (stored.size <= LARGEST_INSIDE)
-        return NULL;
-    PC_PUSH(file->arena, file->pieces, stored);
-    file->bytes += (double)stored.size;
-    return file->name;
-}
-
-/* The report is finished first, so that nothing can fail once the file is there. */
-static void write_model(pc_arena *arena, const request *r, pc_bytes original, const pc_model *model, json_t *report) {
-    double weights = 0;
-    pc_each_graph(arena, model->graph, NULL, weigh, &weights);
-    const char *output = r->setup.output, *data_path = pc_format(arena, "%s.data", output);
-    data_file file = {arena, name_in(data_path)};
-    pc_privacy privacy = {0};
-    pc_privacy_add(&privacy, r->path);
-    pc_tensor_store store = {put_outside, .user = &file, .in_one_file = true};
-    pc_bytes bytes = pc_onnx_export_to(arena, model, weights > LARGEST_MODEL ? &store : NULL);
-    pc_json_set(report, "bytes", pc_json(arena, "I", (json_int_t)((double)bytes.size + file.bytes)));
-    *r->json = pc_json_export(arena, report);
-    if (file.pieces.count) {
-        spare_inputs(arena, r, original, data_path);
-        pc_check(pc_write_private_file(data_path, file.pieces.items, file.pieces.count, 0644, true, privacy));
-    }
-    pc_check(pc_write_private_file(output, &bytes, 1, 0644, true, privacy));
-}
+/* ---- The report ---- */
 
 static json_t *wide_json(const pc_quantizer *q) {
     json_t *list = pc_json(q->arena, "[]");
@@ -237,8 +154,8 @@ static void quantize(pc_arena *arena, void *user) {
     pc_bytes bytes = pc_map_file(arena, r->path);
     if (pc_is_engine_file(bytes))
         pc_fail(PRECAST_INVALID_ARGUMENT, "%s is an engine file; quantising needs the ONNX model", r->path);
-    require_room(arena, setup->output);
-    spare_inputs(arena, r, bytes, setup->output);
+    pc_output_file output = {arena, setup, r->path, bytes};
+    pc_check_output(&output);
     const pc_model *model = pc_onnx_import(arena, bytes, r->path);
     find_types(&q, model);
     pc_raise_opset(&q, model, least_opset(&q, model));
@@ -264,7 +181,11 @@ static void quantize(pc_arena *arena, void *user) {
                              precast_dtype_name(q.to), "opset", q.opset, "narrowed", count_narrowed(&q), "wide",
                              wide_json(&q), "error", isfinite(error) ? pc_json(arena, "f", error) : json_null(),
                              "samples", pc_json(arena, "i", q.samples.count));
-    write_model(arena, r, bytes, pc_narrow_model(arena, &q), report);
+    /* The report is finished first, so that nothing can fail once the file is there. */
+    size_t size = pc_lay_out_output(&output, pc_narrow_model(arena, &q), LARGEST_MODEL);
+    pc_json_set(report, "bytes", pc_json(arena, "I", (json_int_t)size));
+    *r->json = pc_json_export(arena, report);
+    pc_check(pc_write_output(&output));
 }
 
 precast_status *precast_quantize(const char *path, const precast_options *options, const precast_quantize_setup *setup,

@@ -181,4 +181,24 @@ pc_model *pc_narrow_model(pc_arena *arena, pc_quantizer *q);
 /* Gives groups a reason until the error is at most `budget`, which is 0 for none. Returns the error reached. */
 double pc_meet_budget(pc_quantizer *q, double budget);
 
+/* output.c */
+typedef struct pc_output_file {
+    pc_arena *arena;
+    const precast_quantize_setup *setup;
+    const char *given_path; /* of the model as given */
+    pc_bytes given;
+
+    pc_bytes model;
+    const char *data_path;
+    PC_VEC(pc_bytes) data;       /* none if the model holds its weights */
+    PC_VEC(const char *) unused; /* the data files of the model that it replaces */
+} pc_output_file;
+
+/* Raises if the output cannot be written, or would replace an input. */
+void pc_check_output(const pc_output_file *o);
+/* Writes nothing yet, and gives the size of all. Weights of more than `largest` bytes in all go to a data file. */
+size_t pc_lay_out_output(pc_output_file *o, const pc_model *model, double largest);
+/* A failure leaves the old model and its data as they were. */
+PC_MUST_USE pc_status pc_write_output(const pc_output_file *o);
+
 #endif

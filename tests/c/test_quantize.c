@@ -10,6 +10,7 @@
 
 #include "base/fault.h"
 #include "base/json.h"
+#include "quantize/quantize.h"
 #include "sieve_model.h"
 
 typedef struct fixture {
@@ -125,9 +126,49 @@ static void a_failure_at_any_point_leaves_the_output(void **state) {
     sweep(*state, PC_FAULT_WRITE, PRECAST_IO);
 }
 
+enum { LENGTH = 512 };
+
+static pc_status write_two_files(fixture *f, float value, double largest) {
+    pc_model *model = pc_onnx_import(&f->arena, sieve_model(&f->arena), NULL);
+    precast_tensor weights = pc_blank_tensor(&f->arena, PRECAST_FLOAT32, 1, (int64_t[]){LENGTH});
+    ((float *)weights.data)[LENGTH - 1] = value;
+    model->graph->initializers.items[0].tensor = weights;
+    pc_output_file output = {&f->arena, &f->setup, f->model};
+    pc_lay_out_output(&output, model, largest);
+    return pc_write_output(&output);
+}
+
+static void expect_files(fixture *f, float value, int count) {
+    const pc_model *model = pc_onnx_import(&f->arena, pc_map_file(&f->arena, f->setup.output), f->setup.output);
+    assert_true(pc_load_scalar(PRECAST_FLOAT32, model->graph->initializers.items[0].tensor.data, LENGTH - 1).f ==
+                value);
+    DIR *folder = pc_open_folder(&f->arena, f->folder);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        count -= strstr(entry->d_name, "out.onnx") != NULL;
+    assert_int_equal(count, 0);
+}
+
+static void a_model_and_its_data_are_replaced_together(void **state) {
+    fixture *f = *state;
+    assert_null(write_two_files(f, 1, 0));
+    for (int value = 2; value <= 3; value++) {
+        int n = 0;
+        for (pc_status status; pc_fault_arm(PC_FAULT_WRITE, ++n), (status = write_two_files(f, (float)value, 0));) {
+            precast_status_free(status);
+            expect_files(f, (float)value - 1, 2);
+        }
+        pc_fault_arm(PC_FAULT_WRITE, 0);
+        assert_true(n > 2);
+        expect_files(f, (float)value, 2);
+    }
+    assert_null(write_two_files(f, 4, 1e9));
+    expect_files(f, 4, 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(the_report_describes_a_model_that_opens, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_model_and_its_data_are_replaced_together, set_up, tear_down),
         cmocka_unit_test_setup_teardown(wrong_arguments_are_refused, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_failure_at_any_point_leaves_the_output, set_up, tear_down)};
     return cmocka_run_group_tests(tests, NULL, NULL);
