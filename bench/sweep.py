@@ -24,7 +24,7 @@ EXPORTERS = ["dynamo", "torchscript"]
 
 def prepare(args: argparse.Namespace, name: str, exporter: str) -> str:
     """Writes an engine, and beside it the inputs and PyTorch's answers. Returns the error of a build that fails."""
-    import onnx
+    import onnxruntime
     import torch
     from stock_models import halved, load
     from sweep_models import SWEEP
@@ -41,12 +41,13 @@ def prepare(args: argparse.Namespace, name: str, exporter: str) -> str:
     np.savez(stem, **inputs, exact=exact, peer_error=compare.relative_error(model(*feed).cpu().numpy(), exact))
     path = stem.with_suffix(".onnx")
     torch.onnx.export(model, feed, path, input_names=list(inputs), dynamo=exporter == "dynamo", verbose=False)
-    onnx.checker.check_model(path, full_check=True)
     del model, feed
     torch.cuda.empty_cache()
     command = [args.build / "precast", "build", path, "--output", stem.with_suffix(".precast"), "--device", "cuda"]
     command += ["--precision", "fp16", "--tuning-seconds", "0"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])  # raises if the export is at fault
     return f"status {result.returncode}: {result.stderr}" if result.returncode else ""
 
 
