@@ -54,4 +54,9 @@ pc_expr pc_few_rows_grid(const pc_few_rows *few, const pc_few_rows_kernel *kerne
 void pc_offer_held_weights(const pc_few_rows *few, const pc_prologue *prologue);
 void pc_offer_streamed_weights(const pc_few_rows *few, const pc_prologue *prologue);
 
+/* Lines that come in larger multiples, as an image's pixels do, fit a kernel only when there are none. */
+static inline bool pc_may_fit(const pc_few_rows *few, int lines) {
+    return pc_divisor(few->lines) <= lines;
+}
+
 #endif

@@ -75,7 +75,8 @@ void pc_offer_held_weights(const pc_few_rows *few, const pc_prologue *prologue) 
     if (!pc_is_plain(few->product) || few->product->parts > 1)
         return;
     const int most_lines = pc_is_half(few->product->dtype) && !prologue ? 8 : 4;
-    add_tactic(few, prologue, 1);
-    if (few->lines->hi > 1)
+    if (pc_may_fit(few, 1))
+        add_tactic(few, prologue, 1);
+    if (few->lines->hi > 1 && pc_may_fit(few, most_lines))
         add_tactic(few, prologue, (int)PC_MIN(few->lines->hi, most_lines));
 }

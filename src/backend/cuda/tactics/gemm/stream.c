@@ -201,6 +201,8 @@ void pc_offer_streamed_weights(const pc_few_rows *few, const pc_prologue *prolog
     const int *lines = prologue ? with_prologue : pc_is_half(few->product->dtype) ? on_tensor_cores : in_float32;
     const pc_step *statistics = prologue ? NULL : pc_find_statistics(few->product);
     for (int i = 0; lines[i] && (!i || few->lines->hi > lines[i - 1]); i++) {
+        if (!pc_may_fit(few, lines[i]))
+            continue;
         offer_lines(few, prologue, NULL, lines[i]);
         if (statistics)
             offer_lines(few, NULL, statistics, lines[i]);
