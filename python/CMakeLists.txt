@@ -22,3 +22,9 @@ foreach(module ${modules})
   list(APPEND copies ${package}/${module})
 endforeach()
 add_custom_target(package_python ALL DEPENDS ${copies} native)
+
+# The command hands `generate` and `serve` to the python3 beside it, which here has to find this package.
+string(REPLACE "'" "'\\''" interpreter "${Python_EXECUTABLE}")
+file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/python3
+     CONTENT "#!/bin/sh\nPYTHONPATH=\"$(dirname \"$0\")/python\${PYTHONPATH:+:$PYTHONPATH}\" exec '${interpreter}' \"$@\"\n"
+     FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
