@@ -391,7 +391,9 @@ def test_a_gated_product_absorbs_the_statistics(gpu, tactic, rows, columns, dept
     weights = {name: a.astype(np.float16) for name, a in {"scale": 1 + random(depth) / 4, "w": w, "v": v}.items()}
     x = random(rows, depth).astype(np.float16)
     x[-1] += 100
-    [[y]] = run_tactic(tactic, make_model(text.replace("T[", "float16["), **weights), [{"x": x}], precision="fp16")
+    model = make_model(text.replace("T[", "float16["), **weights)
+    # With one row the last product would otherwise take the gating for itself.
+    [[y]] = run_tactic(tactic, model, [{"x": x}], precision="fp16", disable_tactics="*staged*")
     exact = make_model(text.replace("T[", "float["), **{name: w.astype(np.float32) for name, w in weights.items()})
     assert max(map(relative_error, y, reference(exact, {"x": x.astype(np.float32)})[0])) < 2e-3
 
