@@ -83,6 +83,16 @@ def test_a_death_is_reported_and_sigterm_to_every_process_lets_requests_finish(t
         server.process.wait(30)
 
 
+def test_a_replica_that_ray_kills_for_memory_is_reported(tmp_path, monkeypatch):
+    """Ray is told that the machine is full once it holds 3 GiB more than now, of which Ray itself takes about one."""
+    memory = psutil.virtual_memory()
+    monkeypatch.setenv("RAY_memory_usage_threshold", str(1 - (memory.available - (3 << 30)) / memory.total))
+    with serving(tmp_path, EMBED):
+        ballast = np.ones(3 << 30, np.uint8)
+        wait_until(lambda: re.search("a replica of 'my_model' died: .*low on memory", (tmp_path / "log").read_text()))
+        del ballast
+
+
 def test_back_pressure_and_a_device_fault(tmp_path):
     with serving_the_plugin(tmp_path, "--max-queued=2") as (server, post):
         with ThreadPoolExecutor(12) as pool:
