@@ -8,6 +8,10 @@
 
 enum { PC_PAGE_TOKENS = 64, PC_BEST_TOKENS = 20 };
 
+static inline int64_t pc_pages_for(int64_t tokens) {
+    return tokens / PC_PAGE_TOKENS + (tokens % PC_PAGE_TOKENS != 0);
+}
+
 /* The model's inputs, int32 unless said. The caches follow, each [pages, PC_PAGE_TOKENS, heads, width]. */
 typedef enum pc_generator_input {
     PC_IN_TOKENS,      /* [tokens]: an id, or -1 - n for previous[n] */

@@ -2,10 +2,6 @@
 
 #include "build/generator_model.h"
 
-static int pages_for(int tokens) {
-    return (tokens + PC_PAGE_TOKENS - 1) / PC_PAGE_TOKENS;
-}
-
 /* With the tokens that are being chosen. */
 static int planned_length(const pc_sequence *s) {
     return s->length + s->awaited;
@@ -50,9 +46,9 @@ static void release_pages(pc_scheduler *scheduler, pc_sequence *s) {
 
 /* All or none. */
 static bool take_pages(pc_scheduler *scheduler, pc_sequence *s) {
-    if (pages_for(planned_length(s)) - s->page_count > scheduler->pages.idle)
+    if (pc_pages_for(planned_length(s)) - s->page_count > scheduler->pages.idle)
         return false;
-    while (s->page_count < pages_for(planned_length(s)))
+    while (s->page_count < pc_pages_for(planned_length(s)))
         s->pages[s->page_count++] = pc_pages_take(&scheduler->pages);
     return true;
 }

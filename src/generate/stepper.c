@@ -312,7 +312,7 @@ static int64_t choose_page_count(const pc_stepper *s, int64_t wanted_tokens) {
         most = PC_MIN(most, MOST_CACHE_ELEMENTS / page_elements(cache));
     }
     if (wanted_tokens)
-        return PC_MIN((wanted_tokens - 1) / PC_PAGE_TOKENS + 1, INT32_MAX / PC_PAGE_TOKENS);
+        return PC_MIN(pc_pages_for(wanted_tokens), INT32_MAX / PC_PAGE_TOKENS);
     double room =
         PC_MIN(HOST_CACHE_SHARE * (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE), MOST_HOST_CACHE);
     if (s->runs_ahead) {
@@ -382,7 +382,7 @@ pc_stepper *pc_stepper_create(pc_arena *arena, precast_engine *engine, const pre
     /* Work of ours follows each run in the stream, so the context must never repeat one by itself. */
     precast_context_stream(s->context);
     s->sizes = sizes_of(s, engine, setup);
-    int64_t entries = (int64_t)s->sizes.most_sequences * ((s->sizes.limits.context - 1) / PC_PAGE_TOKENS + 1);
+    int64_t entries = s->sizes.most_sequences * pc_pages_for(s->sizes.limits.context);
     if (entries > INT32_MAX / 4)
         pc_fail(PRECAST_LIMIT, "max_sequences times the context is too large");
     s->page_entries = (int)entries;
