@@ -46,7 +46,6 @@ class Sizes:
 SIZES = {
     "1.2b": Sizes(16, 2048, 8192, 32, 8, 64, 128256),
     "8b": Sizes(32, 4096, 14336, 32, 8, 128, 128256),
-    "8b-cut": Sizes(2, 4096, 14336, 32, 8, 128, 128256),  # tunes the same kernels in a fraction of the time
     "tiny": Sizes(2, 256, 512, 4, 2, 64, 512),
 }
 

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import cliffs
 import numpy as np
 import torch
 from decoder_model import ROOM, SIZES, as_int4_holds, seeded_weights, torch_decoder, write_decoder
@@ -26,15 +27,6 @@ FILLED, BATCHES, BYTES_PER_MICROSECOND = 1024, (1, 16, 64), 3e6
 REQUESTS, AT_A_TIME = 1000, 128
 STAGES = ("write", "build", "time")
 SAMPLED = {"temperature": 0.8, "top_p": 0.95}
-
-
-def print_steps(profile: dict[str, Any], count: int) -> None:
-    sums: dict[str, list[float]] = collections.defaultdict(list)
-    for step in profile["steps"]:
-        if step["launches"]:
-            sums[f"{step['op_types'][-1:]} {step['tactic']}"].append(step["microseconds"])
-    for name, times in sorted(sums.items(), key=lambda item: -sum(item[1]))[:count]:
-        print(f"    {sum(times):7.0f} in {len(times):3} x {name}")
 
 
 def time_session(args: argparse.Namespace) -> None:
@@ -68,7 +60,7 @@ def time_session(args: argparse.Namespace) -> None:
         figures = ", ".join(f"{name} {value:.0f}" for name, value in row.items())
         print(f"{batch} x {length} after {past}: {figures}; differs from PyTorch by {error(logits, expected):.2g}")
         if args.steps:
-            print_steps(session.profile(feed | {"total": np.array(past + length, np.int32)}), args.steps)
+            cliffs.print_kinds(session.profile(feed | {"total": np.array(past + length, np.int32)}), args.steps)
 
 
 def prompt_of(args: argparse.Namespace, length: int) -> list[int]:
@@ -174,7 +166,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="*", default=BATCHES)
     parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--peer", action="store_true", help="also times torch.compile in a CUDA graph")
-    parser.add_argument("--steps", type=int, default=0, help="prints this many of the costliest kinds of step")
+    parser.add_argument("--steps", type=int, default=0, help="prints this many kinds of step, by time above the floor")
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
