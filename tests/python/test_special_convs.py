@@ -91,6 +91,22 @@ def test_a_stem_packs_whole_pixels(gpu, kernel, precision):
 
 
 @pytest.mark.parametrize(
+    ("kernel", "strides", "dilations", "packed"),
+    [
+        ((3, 7, 7), [1, 2, 2], [1, 1, 1], "1, 1, 7, 64"),
+        ((1, 7, 7), [1, 2, 2], [1, 1, 1], "1, 2, 7, 16"),
+        ((2, 5, 7), [3, 3, 1], [1, 1, 2], "1, 1, 7, 32"),
+        ((3, 7, 7), [1, 2, 2], [1, 2, 1], "2, 7, 7, 8"),
+    ],
+)
+def test_the_stem_of_a_video_packs_frames_and_rows(accelerator, tmp_path, kernel, strides, dilations, packed):
+    g = Graph()
+    y = conv(g, g.input("x", ["n", 3, "a", "b", 15]), 3, 64, kernel, strides=strides, dilations=dilations)
+    check(g, y, accelerator, {"a": 4, "b": 13}, {"a": 1, "b": 8}, precision="fp16", dump=tmp_path, cache_mode="off")
+    assert f"[64, {packed}] constant" in min(tmp_path.glob("*-finish.txt")).read_text()
+
+
+@pytest.mark.parametrize(
     ("team", "inputs", "outputs", "sizes", "kernel", "attributes", "precision"),
     [
         ("8x64", 128, 3, (13, 67), (3, 3), {}, "fp16"),

@@ -7,6 +7,7 @@ enum {
     SMALL_PATCH = 32,   /* elements: writing such patches out costs less than padding their channels */
     MOST_REPEATS = 4,   /* of one pixel, in the windows that are written out */
     ELEMENT_COST = 300, /* products that take as long as writing one more element out and reading it back */
+    FEW_FILTERS = 128,  /* with fewer, loading the windows takes as long as multiplying by this many */
 };
 
 static int64_t round_up(int64_t size, int64_t multiple) {
@@ -126,62 +127,107 @@ static void multiply_patches(pc_pass *pass, pc_step *step, pc_steps *steps) {
 
 /* ---- With aligned channels ---- */
 
-/* How the rows of the first spatial axis move into the channels: a new row holds `rows` old ones, and the next starts
- * `step` further on. The kernel then has `taps` rows. None may be padded with zero weights, which would turn an
- * infinity beside the window into NaN, so two taps overlap instead. Integers have no such values, so their taps lie end
- * to end, `apart` new rows from each other. */
+/* How the rows of a spatial axis move into the channels: a new row holds `rows` old ones, and the next starts `step`
+ * further on. The kernel then has `taps` rows. None may be padded with zero weights, which would turn an infinity
+ * beside the window into NaN, so two taps overlap instead. Integers have no such values, so their taps lie end to end,
+ * `apart` new rows from each other. */
 typedef struct packing {
     int64_t rows, step, taps, apart;
 } packing;
 
-/* Whether writing out each window's rows takes less time than multiplying the padding of each. */
-static bool is_worth_repeating(const pc_step *step) {
-    const int64_t padded = round_up(channels_of(step), alignment_of(step));
-    const int64_t packed = round_up(kernel_size(step, 0) * channels_of(step), alignment_of(step));
-    double saved =
-        (double)(kernel_size(step, 0) * padded - packed) * (double)step->inputs.items[1]->shape.dims[0]->value.i;
-    for (int axis = 1; axis < step->conv.rank; axis++)
-        saved *= (double)kernel_size(step, axis) / (double)step->conv.strides[axis];
-    return saved > ELEMENT_COST * (double)(packed - padded * step->conv.strides[0]);
+/* Of the first two axes. */
+typedef struct packings {
+    packing axes[2];
+    int count;
+} packings;
+
+static int64_t packed_channels(const pc_step *step, const packings *all) {
+    int64_t channels = channels_of(step);
+    for (int axis = 0; axis < all->count; axis++)
+        channels *= all->axes[axis].rows;
+    return round_up(channels, alignment_of(step));
 }
 
-/* Few channels would be mostly padding, so an axis moves into them. In two taps it repeats each pixel less:
- * 7x7/2 over 3 channels becomes 2x7 over 15, and not 1x7 over 21. */
-static packing packing_for(const pc_step *step) {
-    int64_t stride = step->conv.strides[0], size = kernel_size(step, 0), channels = channels_of(step);
-    const bool repeats_little = stride > 1 && size <= MOST_REPEATS * stride;
-    if (channels >= FEW_CHANNELS || step->conv.dilations[0] != 1 || !(repeats_little || is_worth_repeating(step)))
-        return (packing){1, 1, size, step->conv.dilations[0]};
+/* For each pixel of the result, in products, if so many filters are multiplied. */
+static double cost_of(const pc_step *step, const packings *all, int64_t filters) {
+    double taps = 1, pixels = 1;
+    for (int axis = 0; axis < step->conv.rank; axis++) {
+        taps *= (double)(axis < all->count ? all->axes[axis].taps : kernel_size(step, axis));
+        pixels *= (double)step->conv.strides[axis] / (double)(axis < all->count ? all->axes[axis].step : 1);
+    }
+    return (double)packed_channels(step, all) * (taps * (double)filters + ELEMENT_COST * pixels);
+}
+
+static int64_t filters_of(const pc_step *step) {
+    return step->inputs.items[1]->shape.dims[0]->value.i;
+}
+
+static packing unpacked(const pc_step *step, int axis) {
+    return (packing){1, 1, kernel_size(step, axis), step->conv.dilations[axis]};
+}
+
+static packing in_one_tap(const pc_step *step, int axis) {
+    return (packing){kernel_size(step, axis), step->conv.strides[axis], 1, 1};
+}
+
+/* In two taps an axis repeats each pixel less: 7x7/2 over 3 channels becomes 2x7 over 15, and not 1x7 over 21. */
+static packing in_few_taps(const pc_step *step, int axis, int64_t channels) {
+    const int64_t stride = step->conv.strides[axis], size = kernel_size(step, axis);
     int64_t fitting = alignment_of(step) / channels / stride * stride;
     if (pc_is_integer(step->inputs.items[0]->dtype) && fitting && fitting < size)
         return (packing){fitting, stride, (size + fitting - 1) / fitting, fitting / stride};
     int64_t in_one = round_up(size * channels, alignment_of(step));
     int64_t in_two = round_up((size - stride) * channels, alignment_of(step));
     bool halves = !pc_is_byte_code(step->inputs.items[1]->dtype) && size >= 2 * stride && 3 * in_two <= 2 * in_one;
-    return halves ? (packing){size - stride, stride, 2, 1} : (packing){size, stride, 1, 1};
+    return halves ? (packing){size - stride, stride, 2, 1} : in_one_tap(step, axis);
+}
+
+/* Few channels would be mostly padding, so the first axis moves into them. A video's first axis is often too short to
+ * fill them, and the second then follows. */
+static packings packings_for(const pc_step *step) {
+    const packings none = {{unpacked(step, 0)}, 1}, whole = {{in_one_tap(step, 0)}, 1};
+    const int64_t stride = step->conv.strides[0], size = kernel_size(step, 0), channels = channels_of(step);
+    if (channels >= FEW_CHANNELS || step->conv.dilations[0] != 1)
+        return none;
+    const bool repeats_little = stride > 1 && size <= MOST_REPEATS * stride;
+    const bool pays = cost_of(step, &whole, filters_of(step)) < cost_of(step, &none, filters_of(step));
+    const packings first = repeats_little || pays ? (packings){{in_few_taps(step, 0, channels)}, 1} : none;
+    if (step->conv.rank < 3 || step->conv.dilations[1] != 1 || step->conv.strides[1] == 1)
+        return first;
+    const packings both = {{in_one_tap(step, 0), in_few_taps(step, 1, size * channels)}, 2};
+    const int64_t filters = PC_MAX(filters_of(step), FEW_FILTERS);
+    return cost_of(step, &both, filters) < cost_of(step, &first, filters) ? both : first;
 }
 
 /* The element of the tensor, packed to `shape`, with its channels padded. `shifts` is where the first pixel lies before
- * the tensor's own, and `*row` becomes the old row. */
-static pc_expr packed_element(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, packing p,
+ * the tensor's own, and `*row` becomes the old row of the last packed axis. */
+static pc_expr packed_element(pc_pass *pass, const pc_tensor *tensor, const pc_shape *shape, const packings *all,
                               const pc_expr *shifts, pc_expr *row) {
-    int last = shape->rank - 1;
-    pc_index at = pc_index_of_domain(shape);
-    pc_expr channels = tensor->shape.dims[last], inside = pc_lt(at.at[last], pc_muli(channels, p.rows)), parts[2];
-    pc_unravel(&PC_SHAPE(pc_int(pass->pool, p.rows), channels), at.at[last], parts);
-    *row = at.at[1] = pc_add(pc_muli(at.at[1], p.step), parts[0]);
-    at.at[last] = parts[1];
+    const int last = shape->rank - 1;
+    pc_index at = pc_index_of_domain(shape), parts = {0};
+    pc_shape pixel = {.rank = all->count + 1};
+    for (int axis = 0; axis < all->count; axis++)
+        pixel.dims[axis] = pc_int(pass->pool, all->axes[axis].rows);
+    pixel.dims[all->count] = tensor->shape.dims[last];
+    const pc_expr inside = pc_lt(at.at[last], pc_shape_elements(pass->pool, &pixel));
+    pc_unravel(&pixel, at.at[last], parts.at);
+    for (int axis = 0; axis < all->count; axis++)
+        at.at[axis + 1] = pc_add(pc_muli(at.at[axis + 1], all->axes[axis].step), parts.at[axis]);
+    *row = at.at[all->count];
+    at.at[last] = parts.at[all->count];
     for (int axis = 1; shifts && axis < last; axis++)
         at.at[axis] = pc_sub(at.at[axis], shifts[axis - 1]);
     return read_padded(pass, tensor, &at, inside);
 }
 
-/* A row that two taps hold has half of its weight in each. */
-static pc_tensor *pack_weights(pc_pass *pass, const pc_tensor *w, const pc_shape *shape, packing p, pc_steps *steps) {
-    p.step = pc_is_integer(w->dtype) ? p.rows : p.step;
-    pc_expr row, weight = packed_element(pass, w, shape, p, NULL, &row);
-    if (p.rows > p.step && p.taps == 2) {
-        pc_expr shared = pc_within(pc_addi(row, -p.step), pc_like(row, (double)(p.rows - p.step)));
+/* Only the last packed axis has several taps. A row that two of them hold has half of its weight in each. */
+static pc_tensor *pack_weights(pc_pass *pass, const pc_tensor *w, const pc_shape *shape, packings all,
+                               pc_steps *steps) {
+    packing *p = &all.axes[all.count - 1];
+    p->step = pc_is_integer(w->dtype) ? p->rows : p->step;
+    pc_expr row, weight = packed_element(pass, w, shape, &all, NULL, &row);
+    if (p->rows > p->step && p->taps == 2) {
+        pc_expr shared = pc_within(pc_addi(row, -p->step), pc_like(row, (double)(p->rows - p->step)));
         weight = pc_select(shared, pc_mul(weight, pc_like(weight, 0.5)), weight);
     }
     return pc_new_map(pass, steps, w->dtype, shape, weight);
@@ -191,21 +237,20 @@ static pc_tensor *pack_weights(pc_pass *pass, const pc_tensor *w, const pc_shape
 static void align_channels(pc_pass *pass, pc_step *step, pc_steps *steps) {
     pc_conv *conv = &step->conv;
     const pc_tensor *x = step->inputs.items[0], *w = step->inputs.items[1];
-    const packing p = packing_for(step);
+    const packings all = packings_for(step);
     pc_shape x_shape = x->shape, w_shape = w->shape;
-    conv->strides[0] /= p.step;
-    conv->dilations[0] = p.apart;
     for (int axis = 0; axis < conv->rank; axis++) {
-        int64_t taps = axis ? kernel_size(step, axis) : p.taps;
-        w_shape.dims[axis + 1] = pc_int(pass->pool, taps);
+        const packing p = axis < all.count ? all.axes[axis] : unpacked(step, axis);
+        conv->strides[axis] /= p.step;
+        conv->dilations[axis] = p.apart;
+        w_shape.dims[axis + 1] = pc_int(pass->pool, p.taps);
         pc_expr span = pc_muli(pc_addi(conv->output[axis], -1), conv->strides[axis]);
-        span = pc_addi(span, (taps - 1) * conv->dilations[axis] + 1);
+        span = pc_addi(span, (p.taps - 1) * p.apart + 1);
         x_shape.dims[axis + 1] = pc_max(span, pc_int(pass->pool, 0));
     }
-    x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] =
-        pc_int(pass->pool, round_up(p.rows * channels_of(step), alignment_of(step)));
-    pc_expr row, pixel = packed_element(pass, x, &x_shape, p, conv->pads, &row);
-    step->inputs.items[1] = pack_weights(pass, w, &w_shape, p, steps);
+    x_shape.dims[conv->rank + 1] = w_shape.dims[conv->rank + 1] = pc_int(pass->pool, packed_channels(step, &all));
+    pc_expr row, pixel = packed_element(pass, x, &x_shape, &all, conv->pads, &row);
+    step->inputs.items[1] = pack_weights(pass, w, &w_shape, all, steps);
     step->inputs.items[0] = pc_new_map(pass, steps, x->dtype, &x_shape, pixel);
     for (int axis = 0; axis < conv->rank; axis++)
         conv->pads[axis] = pc_int(pass->pool, 0);
