@@ -185,7 +185,6 @@ CASES += [
     case("MoE", TOKENS_OF_EXPERTS, floats("N", 5), weights(5, 32, 8), None, weights(5, 8, 32), k=2, tolerance=2e-4),
     case("GatedAdd", TOKENS, TOKENS, floats("N", "S", 1)),
     case("GatedRMSNorm", TOKENS, weights(8), TOKENS),
-    case("GatedRMSNorm", TOKENS, weights(32), TOKENS, activation="sigmoid", epsilon=0.1),
     case("LinearAttentionGate", GATES[0], weights(4), weights(4), GATES[1], outputs=2),
     case("LinearAttention", *LINEAR, q_num_heads=2, kv_num_heads=4, outputs=2),
     case("LinearAttention", floats("N", "S", 4), *LINEAR[1:], q_num_heads=1, kv_num_heads=4, outputs=2),
@@ -214,7 +213,7 @@ def test_agrees_with_onnx_runtime(device, model, requests, tolerance):
 
 
 def spelled_out(example, nodes):
-    """For an operator that ONNX Runtime has only on a GPU: ONNX's own nodes, from in0… to out0…, are the reference."""
+    """Where ONNX Runtime needs a GPU or a late version, ONNX's own nodes, from in0… to out0…, are the reference."""
     model, requests, _ = example.values
     plain = make_model(f"plain () => () {{ {nodes} }}")
     for part in ("input", "output", "initializer"):
@@ -259,6 +258,10 @@ SPELLED_OUT = [
         "axes = Constant<value_ints=[1, 2]>()\n skip = Unsqueeze(in3, axes)\n sum = Add(in0, skip)\n"
         + channels_last("sum", GROUP_NORM)
         + "out0 = Identity(y)",
+    ),
+    spelled_out(
+        case("GatedRMSNorm", TOKENS, weights(32), TOKENS, activation="sigmoid", epsilon=0.1),
+        "y = SimplifiedLayerNormalization<epsilon=0.1>(in0, in1)\n gate = Sigmoid(in2)\n out0 = Mul(y, gate)",
     ),
     spelled_out(case("MemcpyToHost", TOKENS, domain=""), "out0 = Identity(in0)"),
     spelled_out(case("MemcpyFromHost", TOKENS, domain=""), "out0 = Identity(in0)"),
