@@ -80,6 +80,7 @@ def test_a_row_of_the_cache_for_each_sequence(gpu, tactic, dtype, heads, width, 
 @pytest.mark.parametrize(
     ("tactic", "page", "window", "sequences"),
     [
+        ("decode.grouped", 64, None, [(200, 1), (0, 37), (5, 0), (127, 2), (130, 9)]),
         ("decode.grouped", 5, None, [(200, 1), (0, 37), (5, 0), (16, 1), (130, 9)]),
         ("attention.pipelined.128x128", 64, None, [(200, 1), (3, 8), (0, 9), (5, 0), (70, 150)]),
         ("attention.pipelined.128x128", 16, 3, [(200, 1), (33, 10), (70, 150)]),
@@ -95,6 +96,25 @@ def test_pages(gpu, tactic, page, window, sequences):
     y = run_with(tactic, paged(page, window, "float16"), gpu, feeds)["y"]
     expected = np.concatenate([attend(*parts, window) for parts in whole if len(parts[0])])
     assert relative_error(y, expected) < BOUNDS[np.float16]
+
+
+def test_a_block_that_takes_more_pages_than_it_looks_up_at_once(gpu):
+    page, pages = 32, 40_000  # over 32 units of 128 keys for each of 264 blocks
+    model = make_model(
+        f"""g (float16[T,16] q, float16[T,16] k, float16[T,16] v, float16[N,{page},1,16] past_k,
+               float16[N,{page},1,16] past_v, int32[S] starts, int32[R] lengths, int32[R,W] table)
+               => (y, present_k, present_v) {{
+            y, present_k, present_v = com.microsoft.PagedAttention<num_heads=1, kv_num_heads=1>
+                (q, k, v, past_k, past_v, starts, lengths, table)
+        }}""",
+        domains=MICROSOFT,
+    )
+    table = np.random.default_rng(0).permutation(pages).astype(np.int32)
+    k, v = (random(pages, page, 1, 16, dtype=np.float16, seed=seed) for seed in (1, 2))
+    feeds = {"q": random(1, 16, dtype=np.float16), "k": k[table[-1], -1], "v": v[table[-1], -1]}
+    feeds |= {"past_k": k, "past_v": v, "starts": ints(0, 1), "lengths": ints(page * pages - 1), "table": table[None]}
+    expected = attend(feeds["q"][None], k.reshape(-1, 1, 16), v.reshape(-1, 1, 16))
+    assert relative_error(run_with("decode.grouped", model, gpu, feeds)["y"], expected) < BOUNDS[np.float16]
 
 
 @pytest.mark.parametrize(

@@ -103,16 +103,24 @@ struct Block {
             if (with_queries)
                 QueryTile{shared.q}.load<Q_VECTORS, THREADS>(first_query(), s.q_row_stride, s.q_stride, end - query,
                                                              s.features);
-            const auto row = [&](int i) {
-                return PAGED ? (choose<PAGED, i64, index_t>)cache_row(s, query,
-                                                                      walk.key + minimum<index_t>(i, walk.count() - 1))
-                             : walk.key + i;
-            };
-            KeyTile{shared.k[stage]}.load<K_VECTORS, THREADS>([&](int i) { return k + row(i) * s.k_row_stride; },
-                                                              s.k_stride, walk.count(), s.features);
-            ValueTile{shared.v[stage]}.load<V_VECTORS, THREADS>(
-                [&](int i) { return v + (row(i) * s.v_row_stride + channel * s.v_stride); }, s.v_stride, walk.count(),
-                s.channels - channel);
+            const KeyTile keys = {shared.k[stage]};
+            const ValueTile values = {shared.v[stage]};
+            const Element *slice = v + channel * s.v_stride;
+            const index_t count = walk.count(), width = s.channels - channel;
+            if constexpr (PAGED) {
+                const auto row = [&](int i) -> i64 {
+                    return cache_row(s, query, walk.key + minimum<index_t>(i, count - 1));
+                };
+                keys.gather<K_VECTORS, THREADS>([&](int i) { return k + row(i) * s.k_row_stride; }, s.k_stride, count,
+                                                s.features);
+                values.gather<V_VECTORS, THREADS>([&](int i) { return slice + row(i) * s.v_row_stride; }, s.v_stride,
+                                                  count, width);
+            } else {
+                keys.load<K_VECTORS, THREADS>(k + walk.key * s.k_row_stride, s.k_row_stride, s.k_stride, count,
+                                              s.features);
+                values.load<V_VECTORS, THREADS>(slice + walk.key * s.v_row_stride, s.v_row_stride, s.v_stride, count,
+                                                width);
+            }
         }
         copy_commit();
     }

@@ -15,6 +15,12 @@
 constexpr int WARPS = 4, THREADS = WARPS * WARP, UNIT = WARPS * KEYS, ROWS = QUERIES;
 constexpr int HEADS = GROUP < ROWS ? GROUP : ROWS, TOKENS = ROWS / HEADS; // of a line
 constexpr int SPLITS = ceil_div(GROUP, HEADS), SLICES = ceil_div<int>(Step::channels, CHANNELS);
+// Whether a warp's keys may lie in several pages.
+#if PAGED
+constexpr bool CROSSES_PAGES = WINDOWED || PAGE_SIZE % KEYS;
+#else
+constexpr bool CROSSES_PAGES = false;
+#endif
 
 // The queries of one sequence, and the keys that any of them sees.
 struct Run {
@@ -29,19 +35,25 @@ struct Run {
     }
 };
 
+// A block's units. All blocks have `each`, but for the last.
+struct Share {
+    index_t each, begin, end;
+};
+
 // A place among the units. A whole warp moves it.
 struct Cursor {
     index_t unit, line_start, line_end;  // in units
     index_t batch, head, query, channel; // where the line starts
+    index_t first_block, last_block;     // that share it
     int heads, tokens;
     KeyRange keys;
     const Run *run;
 
-    INLINE void seek(const Step &s, index_t to);
+    INLINE void seek(const Step &s, const Share &share, index_t to);
 
-    INLINE void advance(const Step &s, index_t end) {
-        if (++unit == line_end && unit < end)
-            seek(s, unit);
+    INLINE void advance(const Step &s, const Share &share) {
+        if (++unit == line_end && unit < share.end)
+            seek(s, share, unit);
     }
 
     INLINE index_t first_key(int warp) const {
@@ -62,14 +74,24 @@ struct Cursor {
 struct Part {
     float top, total, sums[STORE_WIDTH];
 
-    INLINE void add(const Part &other) {
-        const float higher = maximum(top, other.top), shift = higher == -infinity() ? 0 : higher;
-        const float own = fast_exp(top - shift), theirs = fast_exp(other.top - shift);
-        top = higher;
-        total = own * total + theirs * other.total;
+    template <int COUNT> INLINE void add(const Part (&others)[COUNT]) {
+        const float own_top = top;
+#pragma unroll
+        for (int n = 0; n < COUNT; n++)
+            top = maximum(top, others[n].top);
+        const float shift = top == -infinity() ? 0 : top, own = fast_exp(own_top - shift);
+        total *= own;
 #pragma unroll
         for (int i = 0; i < STORE_WIDTH; i++)
-            sums[i] = own * sums[i] + theirs * other.sums[i];
+            sums[i] *= own;
+#pragma unroll
+        for (int n = 0; n < COUNT; n++) {
+            const float theirs = fast_exp(others[n].top - shift);
+            total = fmaf(theirs, others[n].total, total);
+#pragma unroll
+            for (int i = 0; i < STORE_WIDTH; i++)
+                sums[i] = fmaf(theirs, others[n].sums[i], sums[i]);
+        }
     }
 };
 
@@ -187,7 +209,7 @@ template <bool GUESS> INLINE index_t list_runs(const Step &s) {
     return prefix.total;
 }
 
-INLINE void Cursor::seek(const Step &s, index_t to) {
+INLINE void Cursor::seek(const Step &s, const Share &share, index_t to) {
     int number = -1;
 #pragma unroll
     for (int i = 0; i < RUNS; i += WARP)
@@ -197,6 +219,8 @@ INLINE void Cursor::seek(const Step &s, index_t to) {
     const int split = kind / SLICES % SPLITS;
     line_start = run->first_unit + line * run->units_per_line() + 1;
     line_end = line_start + run->units_per_line() - 1;
+    first_block = (Unsigned<sizeof to>)line_start / share.each;
+    last_block = (Unsigned<sizeof to>)(line_end - 1) / share.each;
     unit = maximum(to, line_start);
     batch = PAGED ? 0 : blockIdx.y * RUNS + number;
     head = kind / SLICES / SPLITS * GROUP + split * HEADS;
@@ -209,13 +233,13 @@ INLINE void Cursor::seek(const Step &s, index_t to) {
 
 // ---- One block's share ----
 
-struct Block {
+struct Block : Share {
     const Step &s;
     const int warp = own_warp(), lane = threadIdx.x % WARP;
-    index_t each, begin, end; // units
     float sums[CHANNELS / 2];
     Softmax softmax;
-    KeyRange ranges[2]; // of the lane's rows
+    KeyRange ranges[2], common; // of the lane's rows, and of both
+    index_t next_rows = 0;
 
     INLINE Block(const Step &s) : s(s) {}
 
@@ -234,7 +258,15 @@ struct Block {
     }
 #endif
 
-    INLINE void load_keys(const Cursor &at, int stage) const {
+    // In the cache. The lanes look up the pages of 32 units at a time.
+    INLINE index_t first_row(const Cursor &at) {
+        const int place = (u32)(at.unit - maximum(begin, at.line_start)) % WARP;
+        if (place == 0)
+            next_rows = cache_row(s, at.query, minimum<index_t>(at.first_key(warp) + lane * UNIT, at.keys.end - 1));
+        return __shfl_sync(ALL_LANES, next_rows, place);
+    }
+
+    INLINE void load_keys(const Cursor &at, int stage) {
         const index_t first = at.first_key(warp), count = at.keys.end - first;
 #if APPENDS
         if (at.unit < end && (count > 0 || first == at.keys.first))
@@ -243,20 +275,32 @@ struct Block {
         if (at.unit < end && count > 0) {
             const Element *k = s.k + s.k_start(at.batch, at.head);
             const Element *v = s.v + (s.v_start(at.batch, at.head) + at.channel * s.v_stride);
-            const index_t own = cache_row(s, at.query, first + minimum<index_t>(lane % KEYS, count - 1));
-            const auto row = [&](int i) { return (i64)(PAGED ? __shfl_sync(ALL_LANES, own, i) : first + i); };
-            KeyTile{shared().stages[stage][warp].k}.load<K_VECTORS, WARP>(
-                [&](int i) { return k + row(i) * s.k_row_stride; }, s.k_stride, count, s.features);
-            ValueTile{shared().stages[stage][warp].v}.load<V_VECTORS, WARP>(
-                [&](int i) { return v + row(i) * s.v_row_stride; }, s.v_stride, count, s.channels - at.channel);
+            const KeyTile keys = {shared().stages[stage][warp].k};
+            const ValueTile values = {shared().stages[stage][warp].v};
+            const index_t width = s.channels - at.channel;
+            if constexpr (CROSSES_PAGES) {
+                const index_t own = cache_row(s, at.query, first + minimum<index_t>(lane % KEYS, count - 1));
+                const auto row = [&](int i) -> i64 { return __shfl_sync(ALL_LANES, own, i); };
+                keys.gather<K_VECTORS, WARP>([&](int i) { return k + row(i) * s.k_row_stride; }, s.k_stride, count,
+                                             s.features);
+                values.gather<V_VECTORS, WARP>([&](int i) { return v + row(i) * s.v_row_stride; }, s.v_stride, count,
+                                               width);
+            } else {
+                const i64 row = PAGED ? first_row(at) : first;
+                keys.load<K_VECTORS, WARP>(k + row * s.k_row_stride, s.k_row_stride, s.k_stride, count, s.features);
+                values.load<V_VECTORS, WARP>(v + row * s.v_row_stride, s.v_row_stride, s.v_stride, count, width);
+            }
         }
         copy_commit();
     }
 
-    // The queries do not take the asynchronous way, where they would queue behind the next keys.
+    // The queries do not take the asynchronous way, where they would queue behind the next keys. The warp that appends
+    // gets the last rows, which a line mostly lacks.
     INLINE void start_line(const Cursor &at) {
+        const u32 appending = APPENDS ? (u32)(at.run->own_key - at.keys.first) / KEYS : WARPS - 1;
+        const int thread = (threadIdx.x - (appending + 1) * WARP) % THREADS;
 #pragma unroll 1
-        for (int i = threadIdx.x * QUERY_WIDTH; i < ROWS * FEATURES; i += THREADS * QUERY_WIDTH) {
+        for (int i = thread * QUERY_WIDTH; i < ROWS * FEATURES; i += THREADS * QUERY_WIDTH) {
             const int row = i / FEATURES, column = i % FEATURES;
             const Place place = at.place(row);
             Element *to = (Element *)QueryTile{shared().q}.chunk(row, column / PER_CHUNK) + column % PER_CHUNK;
@@ -271,6 +315,7 @@ struct Block {
             ranges[half] = keys_of(s, at.batch, 0, at.place(8 * half + lane / 4).query);
             ranges[half].end = minimum(ranges[half].end, at.keys.end);
         }
+        common = {maximum(ranges[0].first, ranges[1].first), minimum(ranges[0].end, ranges[1].end)};
         softmax.restart();
 #pragma unroll
         for (int i = 0; i < CHANNELS / 2; i++)
@@ -285,7 +330,8 @@ struct Block {
 #if MASK != NO_BIAS
         apply_score(scores, s, {at.place(lane / 4), at.place(8 + lane / 4)}, first);
 #endif
-        cut_scores(scores, ranges, first);
+        if (first + KEYS > common.end || (WINDOWED && first < common.first))
+            cut_scores(scores, ranges, first);
         const auto weight = softmax.weigher<!is_half<Element>>(scores, MASK == NO_BIAS ? scale() : 1);
         softmax.rescale(sums);
         multiply_values<KEYS / 2>(sums, weight, ValueTile{stage.v});
@@ -328,12 +374,13 @@ struct Block {
         __syncwarp();
         summarise(stages[warp].summary);
         __syncthreads();
-        const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
+        const index_t first = at.first_block, last = at.last_block;
         each_piece(at, [&](int row, int column) {
-            Part part = stages[0].summary.get(row, column);
+            Part part = stages[0].summary.get(row, column), others[WARPS - 1];
 #pragma unroll
             for (int i = 1; i < WARPS; i++)
-                part.add(stages[i].summary.get(row, column));
+                others[i - 1] = stages[i].summary.get(row, column);
+            part.add(others);
             if (first == last)
                 store(at, row, column, part);
             else
@@ -345,20 +392,17 @@ struct Block {
     }
 
     INLINE void merge_line(const Cursor &at) const {
-        const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
         each_piece(at, [&](int row, int column) {
-            constexpr int AT_ONCE = 10;
-            Part all = {-infinity()};
+            constexpr int AT_ONCE = 11;
+            Part all = summary_of(s, at.first_block, true).get(row, column);
 #pragma unroll 1
-            for (index_t block = first; block <= last; block += AT_ONCE) {
+            for (index_t block = at.first_block + 1; block <= at.last_block; block += AT_ONCE) {
+                const Summary *summaries = &summary_of(s, block, false);
                 Part parts[AT_ONCE];
 #pragma unroll
                 for (int i = 0; i < AT_ONCE; i++)
-                    parts[i] = block + i <= last ? summary_of(s, block + i, block + i == first).get(row, column)
-                                                 : Part{-infinity()};
-#pragma unroll
-                for (int i = 0; i < AT_ONCE; i++)
-                    all.add(parts[i]);
+                    parts[i] = i <= at.last_block - block ? summaries[2 * i].get(row, column) : Part{-infinity()};
+                all.add(parts);
             }
             store(at, row, column, all);
         });
@@ -369,7 +413,7 @@ struct Block {
     INLINE void merge_shared_lines() const {
         if (warp < 2 && lane == 0) {
             const Cursor &at = shared().shared_lines[warp];
-            const index_t first = at.line_start / each, last = (at.line_end - 1) / each;
+            const index_t first = at.first_block, last = at.last_block;
             shared().arrived_last[warp] =
                 first < last && draw_ticket(s.arrivals + blockIdx.y * gridDim.x + first, last - first) == last - first;
         }
@@ -393,7 +437,7 @@ struct Block {
         begin = blockIdx.x * each;
         end = minimum(units, begin + each);
         if (begin < end)
-            at.seek(s, begin);
+            at.seek(s, *this, begin);
         return begin < end && at.unit < end;
     }
 
@@ -401,7 +445,7 @@ struct Block {
     INLINE void prefetch(Cursor at) const {
         constexpr int LINE = 128 / sizeof(Element);
 #pragma unroll 1
-        for (int i = 0; i < STAGES && at.unit < end; i++, at.advance(s, end)) {
+        for (int i = 0; i < STAGES && at.unit < end; i++, at.advance(s, *this)) {
             const index_t key = at.first_key(warp) + lane % KEYS;
             if (key >= at.keys.end)
                 continue;
@@ -428,12 +472,12 @@ struct Block {
             shared().shared_lines[threadIdx.x] = {};
         Cursor ahead = at;
 #pragma unroll 1
-        for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance(s, end))
+        for (int stage = 0; stage < STAGES - 1; stage++, ahead.advance(s, *this))
             load_keys(ahead, stage);
 #pragma unroll 1
-        for (int stage = 0; at.unit < end; at.advance(s, end), stage = stage + 1 == STAGES ? 0 : stage + 1) {
+        for (int stage = 0; at.unit < end; at.advance(s, *this), stage = stage + 1 == STAGES ? 0 : stage + 1) {
             load_keys(ahead, stage ? stage - 1 : STAGES - 1);
-            ahead.advance(s, end);
+            ahead.advance(s, *this);
             if (at.unit == begin || at.unit == at.line_start)
                 start_line(at);
             copy_wait<STAGES - 1>();

@@ -26,8 +26,10 @@ template <int ROWS, int COLUMNS> struct Tile {
         return start + index / 8 * PANEL_BYTES + swizzled(row, index % 8);
     }
 
-    INLINE u32 address(int row, int index) const {
-        return shared_address(start) + index / 8 * PANEL_BYTES + swizzled(row, index % 8);
+    // Of a chunk `down` rows below `row`. Kept apart, a constant costs no instruction.
+    INLINE u32 address(int row, int index, int down = 0) const {
+        return shared_address(start) + index / 8 * PANEL_BYTES + swizzled(row + down % 8, index % 8) +
+               down / 8 * 8 * ROW_BYTES;
     }
 
 #if MAPPED
@@ -40,24 +42,25 @@ template <int ROWS, int COLUMNS> struct Tile {
 #endif
 
     // THREADS threads start to copy `rows` x `width` elements, and make the rest zero: what lies beyond may be NaN.
-    // `find(row)` gives a row's first element. All the threads call it together, for absent rows too.
+    // `find(row, down, offset)` gives the element so far into the row `down` below `row`. All the threads call it
+    // together, for absent rows too.
     template <bool VECTORS, int THREADS, typename Find>
-    INLINE void load(Find find, index_t stride, index_t rows, int width) const {
+    INLINE void copy_in(Find find, index_t stride, index_t rows, int width) const {
         const int thread = threadIdx.x % THREADS;
         if constexpr (VECTORS) {
 #pragma unroll
             for (int first = 0; first < ROWS * CHUNKS; first += THREADS) {
                 const bool regular = THREADS % CHUNKS == 0;
-                const int row = regular ? first / CHUNKS + thread / CHUNKS : (first + thread) / CHUNKS;
-                const int index = (regular ? thread : first + thread) % CHUNKS;
-                const Element *from = find(row) + index * PER_CHUNK;
-                if (first + THREADS <= ROWS * CHUNKS || row < ROWS)
-                    copy_async(address(row, index), from, row < rows && index * PER_CHUNK < width);
+                const int place = regular ? thread : first + thread, down = regular ? first / CHUNKS : 0;
+                const int row = place / CHUNKS, index = place % CHUNKS;
+                const Element *from = find(row, down, index * PER_CHUNK);
+                if (first + THREADS <= ROWS * CHUNKS || row + down < ROWS)
+                    copy_async(address(row, index, down), from, down < rows - row && index * PER_CHUNK < width);
             }
         } else {
             for (int at = thread; at < ROWS * COLUMNS; at += THREADS) {
                 const int row = stride == 1 ? at / COLUMNS : at % ROWS, column = stride == 1 ? at % COLUMNS : at / ROWS;
-                const Element *from = find(row) + column * stride;
+                const Element *from = find(row, 0, column * stride);
                 ((Element *)chunk(row, column / PER_CHUNK))[column % PER_CHUNK] =
                     row < rows && column < width ? *from : Element{};
             }
@@ -67,7 +70,18 @@ template <int ROWS, int COLUMNS> struct Tile {
     // The same for rows that are evenly spaced.
     template <bool VECTORS, int THREADS>
     INLINE void load(const Element *from, index_t row_stride, index_t stride, index_t rows, int width) const {
-        load<VECTORS, THREADS>([&](int row) { return from + row * row_stride; }, stride, rows, width);
+        const auto find = [&](int row, int down, index_t offset) {
+            return (const Element *)((u64)(from + (row * row_stride + offset)) +
+                                     (i64)down * row_stride * sizeof(Element));
+        };
+        copy_in<VECTORS, THREADS>(find, stride, rows, width);
+    }
+
+    // And for rows that start at `start_of(row)`.
+    template <bool VECTORS, int THREADS, typename Start>
+    INLINE void gather(Start start_of, index_t stride, index_t rows, int width) const {
+        const auto find = [&](int row, int down, index_t offset) { return start_of(row + down) + offset; };
+        copy_in<VECTORS, THREADS>(find, stride, rows, width);
     }
 };
 
@@ -151,7 +165,7 @@ template <int COUNT> INLINE void multiply_keys(float (&scores)[COUNT], QueryTile
         load_matrices(a, q.address(row + lane % 16, 2 * step + lane / 16));
 #pragma unroll
         for (int i = 0; i < COUNT; i += 8) {
-            load_matrices(b, k.address(2 * i + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+            load_matrices(b, k.address(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2, 2 * i));
             multiply<Element>(scores + i, a, b[0], b[1]);
             multiply<Element>(scores + i + 4, a, b[2], b[3]);
         }
@@ -168,7 +182,7 @@ INLINE void multiply_values(float (&sums)[CHANNELS / 2], Weigh weigh, ValueTile 
             pack_weights<T>(a, weigh, step);
 #pragma unroll
             for (int i = 0; i < CHANNELS / 2; i += 8) {
-                load_matrices_transposed(b, v.address(16 * step + lane % 16, i / 4 + lane / 16));
+                load_matrices_transposed(b, v.address(lane % 16, i / 4 + lane / 16, 16 * step));
                 multiply<T>(sums + i, a, b[0], b[1]);
                 multiply<T>(sums + i + 4, a, b[2], b[3]);
             }

@@ -27,7 +27,7 @@ static int summary_bytes(tiling t) {
 static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
     int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
     int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
-    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (6 * (runs_per_row(f) + 1) + WARPS + 32);
+    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (6 * (runs_per_row(f) + 1) + WARPS + 36);
 }
 
 static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
