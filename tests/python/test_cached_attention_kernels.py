@@ -39,6 +39,10 @@ def run_with(tactic, model, device, feeds):
     [
         ("decode.grouped", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
         ("decode.grouped", np.float16, (2, 2), 16, None, 1, (200, 140, 256)),
+        ("decode.grouped.fused", np.float16, (16, 4), 64, None, 1, (1100,)),  # clusters of 8
+        ("decode.grouped.fused", np.float16, (6, 2), 128, None, 4, (900, 4, 330, 70, 500, 129, 260, 640)),  # of 4
+        ("decode.grouped", np.float32, (20, 20), 40, None, 1, (700, 300)),  # of 2
+        ("decode.grouped", np.float16, (4, 4), 16, None, 1, (*[30] * 15, 5000)),  # too uneven for them
         ("decode.grouped", np.float16, (3, 1), 128, 70, 7, (7, 300)),
         ("decode.grouped.fused", np.float16, (8, 2), 64, None, 1, (1, 1500, 129, 40)),
         ("decode.grouped.fused", np.float32, (20, 1), 24, 50, 9, (200, 9, 36)),

@@ -1,74 +1,25 @@
-// Attention for a few queries over long keys, at the speed of memory. The heads that share keys, and a few tokens, are
-// the 16 rows of one tile: a *line*. The keys of all lines are cut into *units*, and each block takes an equal share of
-// those, so work follows the true lengths whatever they are. Each warp streams KEYS keys of a unit through shared
-// memory of its own. Where blocks share a line, the last to finish merges their parts.
+// Attention for a few queries over long keys, at the speed of memory. attention_lines.cuh gives each block its units.
+// Each warp streams KEYS keys of a unit through shared memory of its own. Blocks that share a line merge their parts:
+// within their cluster if they have one, and otherwise by the last to finish.
 //
-// Defines, besides those of attention_products.cuh and attention_mask.cuh: STAGES of keys in flight; GROUP,
-// the heads that share keys; RUNS, the most that a row of the grid takes; K_VECTORS and V_VECTORS;
-// STORE_WIDTH; RANGES_EARLY if runs, ranges and pages read nothing that a kernel writes. s.stage_query computes
-// QUERY_WIDTH features into that place of shared memory. With APPENDS, s.append stores as many of a query's own key and
-// value in the cache, at s.own_key.
+// Defines, besides those of the headers: STAGES of keys in flight; K_VECTORS and V_VECTORS; STORE_WIDTH; CLUSTERS if
+// s.cluster may be above 1; RANGES_EARLY if runs, ranges and pages read nothing that a kernel writes. s.stage_query
+// computes QUERY_WIDTH features into that place of shared memory. With APPENDS, s.append stores as many of a query's
+// own key and value in the cache, at s.own_key.
+#include "attention_lines.cuh"
 #include "attention_products.cuh"
-#include "prefix.cuh"
 #include "tickets.cuh"
+#if CLUSTERS
+#define USES_WGMMA(N) false
+#include "hopper.cuh"
+#endif
 
-constexpr int WARPS = 4, THREADS = WARPS * WARP, UNIT = WARPS * KEYS, ROWS = QUERIES;
-constexpr int HEADS = GROUP < ROWS ? GROUP : ROWS, TOKENS = ROWS / HEADS; // of a line
-constexpr int SPLITS = ceil_div(GROUP, HEADS), SLICES = ceil_div<int>(Step::channels, CHANNELS);
 // Whether a warp's keys may lie in several pages.
 #if PAGED
 constexpr bool CROSSES_PAGES = WINDOWED || PAGE_SIZE % KEYS;
 #else
 constexpr bool CROSSES_PAGES = false;
 #endif
-
-// The queries of one sequence, and the keys that any of them sees.
-struct Run {
-    index_t first_unit, query, queries;
-    KeyRange keys;
-    index_t own_key; // of the first query
-
-    // Queries that see no key still have results. One more unit comes first, and stands for the cost of starting a
-    // line.
-    INLINE index_t units_per_line() const {
-        return maximum<index_t>(ceil_div<index_t>(keys.end - keys.first, UNIT), 1) + 1;
-    }
-};
-
-// A block's units. All blocks have `each`, but for the last.
-struct Share {
-    index_t each, begin, end;
-};
-
-// A place among the units. A whole warp moves it.
-struct Cursor {
-    index_t unit, line_start, line_end;  // in units
-    index_t batch, head, query, channel; // where the line starts
-    index_t first_block, last_block;     // that share it
-    int heads, tokens;
-    KeyRange keys;
-    const Run *run;
-
-    INLINE void seek(const Step &s, const Share &share, index_t to);
-
-    INLINE void advance(const Step &s, const Share &share) {
-        if (++unit == line_end && unit < share.end)
-            seek(s, share, unit);
-    }
-
-    INLINE index_t first_key(int warp) const {
-        return keys.first + (unit - line_start) * UNIT + warp * KEYS;
-    }
-
-    // Rows that the line lacks repeat one that it has.
-    INLINE bool has_row(int row) const {
-        return row % HEADS < heads && row / HEADS < tokens;
-    }
-
-    INLINE Place place(int row) const {
-        return {batch, head + minimum(row % HEADS, heads - 1), query + minimum(row / HEADS, tokens - 1)};
-    }
-};
 
 // What the softmax has come to for WIDTH channels of one row.
 struct Part {
@@ -130,10 +81,13 @@ union alignas(1024) Stage {
 struct Shared {
     Stage stages[STAGES][WARPS];
     unsigned char q[QueryTile::BYTES];
-    Run runs[RUNS + 1]; // the last only ends the units
-    index_t slots[WARPS];
+    RunTable table;
     Cursor shared_lines[2]; // the one that starts before the block's share, and the one that starts in it
     bool arrived_last[2];
+#if CLUSTERS
+    Summary inbox; // block r % s.cluster merges row r, whose parts lie in the order of their senders
+    u64 inbox_barrier;
+#endif
 };
 
 INLINE Shared &shared() {
@@ -145,103 +99,92 @@ INLINE int own_warp() {
     return __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0);
 }
 
-// ---- The units ----
+// ---- Merging within a cluster ----
 
-INLINE index_t lines_per_token(const Step &s) {
-    return s.heads / GROUP * SPLITS * SLICES;
-}
+// That needs no fence, ticket or way through the L2 cache.
+#if CLUSTERS && STORE_WIDTH == 4
+struct Cluster {
+    static constexpr int MOST_BLOCKS = 8;
+    const int size, rank = blockIdx.x & (size - 1);
 
-INLINE index_t own_key(const Step &s, index_t batch, index_t query) {
-#if APPENDS
-    return s.own_key(batch, query);
-#else
-    return 0;
-#endif
-}
+    INLINE Cluster(const Step &s) : size(s.cluster) {}
 
-// Without pages each row of the batch is a run. A guess reads no tensor.
-template <bool GUESS> INLINE Run read_run(const Step &s, index_t number) {
-#if PAGED
-    if (number >= s.runs)
-        return {};
-    const index_t query = s.run_start(number), queries = s.run_start(number + 1) - query;
-    if (queries <= 0 || queries > s.longest_run)
-        return {};
-    return {0,
-            query,
-            queries,
-            {keys_of(s, 0, 0, query).first, keys_of(s, 0, 0, query + queries - 1).end},
-            own_key(s, 0, query)};
-#else
-    if (number >= s.batches)
-        return {};
-    if (GUESS)
-        return {0, 0, s.queries, {0, s.keys}};
-    Run run = {0, 0, s.queries, {s.keys, 0}, own_key(s, number, 0)};
+    static INLINE u32 barrier() {
+        return shared_address(&shared().inbox_barrier);
+    }
+
+    INLINE void meet() const {
+        if (size == 1)
+            return;
+        if (threadIdx.x == 0) {
+            barrier_init(barrier(), 1);
+            barrier_init_fence();
+        }
+        __syncthreads();
+        cluster_arrive();
+        cluster_wait();
+    }
+
+    INLINE bool merges(const Share &share, const Cursor &at) const {
+        return size > 1 && share.apart && at.first_block < at.last_block;
+    }
+
+    // Every piece of the line's rows is sent, also those that have no result.
+    INLINE void send(int row, int column, const Part &part) const {
+        const int receiver = row & (size - 1);
+        const Summary::Row &to = shared().inbox.rows[row - receiver + rank];
+        const u32 bell = cluster_address(barrier(), receiver);
+        cluster_send(cluster_address(shared_address(to.sums + column), receiver), part.sums, bell);
+        const float heading[4] = {part.top, part.total};
+        if (column == 0)
+            cluster_send(cluster_address(shared_address(&to.top), receiver), heading, bell);
+    }
+
+    // Calls `store(row, column, part)` for each piece of this block's rows. The senders are the cluster's last blocks.
+    template <typename Store> INLINE void receive(const Cursor &at, Store store) const {
+        const int rows = (u32)(at.tokens * HEADS - rank + size - 1) >> (__ffs(size) - 1);
+        const int senders = at.last_block - at.first_block + 1;
+        if (!rows)
+            return;
+        if (threadIdx.x == 0)
+            barrier_arrive_expecting(barrier(), rows * senders * (CHANNELS + 4) * sizeof(float));
+        barrier_wait(barrier(), 0);
 #pragma unroll 1
-    for (index_t query = 0; query < (RANGED ? s.queries : 1); query++) {
-        const KeyRange own = keys_of(s, number, 0, query);
-        run.keys = {minimum(run.keys.first, own.first), maximum(run.keys.end, own.end)};
+        for (int i = threadIdx.x * STORE_WIDTH; i < rows * CHANNELS; i += THREADS * STORE_WIDTH) {
+            const int first = i / CHANNELS * size, last = first + size - 1, column = i % CHANNELS;
+            Part all = shared().inbox.get(last, column), others[MOST_BLOCKS - 1];
+#pragma unroll
+            for (int n = 1; n < MOST_BLOCKS; n++)
+                others[n - 1] = n < senders ? shared().inbox.get(last - n, column) : Part{-infinity()};
+            all.add(others);
+            store(first + rank, column, all);
+        }
     }
-    return run;
+};
+#else
+struct Cluster {
+    INLINE Cluster(const Step &) {}
+    INLINE void meet() const {}
+    INLINE bool merges(const Share &, const Cursor &) const {
+        return false;
+    }
+    INLINE void send(int, int, const Part &) const {}
+    template <typename Store> INLINE void receive(const Cursor &, Store) const {}
+};
 #endif
-}
-
-// Fills the table of runs, and gives the number of units.
-template <bool GUESS> INLINE index_t list_runs(const Step &s) {
-    constexpr int EACH = RUNS / THREADS;
-    Run runs[EACH];
-    index_t units = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        runs[i] = read_run<GUESS>(s, blockIdx.y * RUNS + threadIdx.x * EACH + i);
-        runs[i].first_unit = units;
-        units += ceil_div<index_t>(runs[i].queries, TOKENS) * lines_per_token(s) * runs[i].units_per_line();
-    }
-    const Prefix<index_t> prefix = block_prefix<Add, WARPS, index_t>(units, 0, shared().slots);
-#pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        runs[i].first_unit += prefix.before;
-        shared().runs[threadIdx.x * EACH + i] = runs[i];
-    }
-    shared().runs[RUNS].first_unit = prefix.total;
-    __syncthreads();
-    return prefix.total;
-}
-
-INLINE void Cursor::seek(const Step &s, const Share &share, index_t to) {
-    int number = -1;
-#pragma unroll
-    for (int i = 0; i < RUNS; i += WARP)
-        number += __popc(__ballot_sync(ALL_LANES, shared().runs[i + threadIdx.x % WARP].first_unit <= to));
-    run = shared().runs + number;
-    const index_t line = (to - run->first_unit) / run->units_per_line(), kind = line % lines_per_token(s);
-    const int split = kind / SLICES % SPLITS;
-    line_start = run->first_unit + line * run->units_per_line() + 1;
-    line_end = line_start + run->units_per_line() - 1;
-    first_block = (Unsigned<sizeof to>)line_start / share.each;
-    last_block = (Unsigned<sizeof to>)(line_end - 1) / share.each;
-    unit = maximum(to, line_start);
-    batch = PAGED ? 0 : blockIdx.y * RUNS + number;
-    head = kind / SLICES / SPLITS * GROUP + split * HEADS;
-    query = run->query + line / lines_per_token(s) * TOKENS;
-    channel = kind % SLICES * CHANNELS;
-    heads = minimum(HEADS, GROUP - split * HEADS);
-    tokens = minimum<index_t>(TOKENS, run->query + run->queries - query);
-    keys = run->keys;
-}
 
 // ---- One block's share ----
 
 struct Block : Share {
     const Step &s;
+    const Cluster cluster;
     const int warp = own_warp(), lane = threadIdx.x % WARP;
     float sums[CHANNELS / 2];
     Softmax softmax;
     KeyRange ranges[2], common; // of the lane's rows, and of both
     index_t next_rows = 0;
 
-    INLINE Block(const Step &s) : s(s) {}
+    INLINE Block(const Step &s) : s(s), cluster(s) {}
 
 #if APPENDS
     // A warp appends the new keys among those that it is about to load, so it waits for no other. Where lines share a
@@ -349,15 +292,16 @@ struct Block : Share {
         }
     }
 
-    // Calls `visit(row, column)` for each piece of the line's results, with the block's threads in turn.
+    // Calls `visit(row, column)` for each piece of the line's rows, with the block's threads in turn.
     template <typename Visit> INLINE void each_piece(const Cursor &at, Visit visit) const {
 #pragma unroll 1
         for (int i = threadIdx.x * STORE_WIDTH; i < at.tokens * HEADS * CHANNELS; i += THREADS * STORE_WIDTH)
-            if (at.has_row(i / CHANNELS) && at.channel + i % CHANNELS < s.channels)
-                visit(i / CHANNELS, i % CHANNELS);
+            visit(i / CHANNELS, i % CHANNELS);
     }
 
     INLINE void store(const Cursor &at, int row, int column, Part part) const {
+        if (!at.has_row(row) || at.channel + column >= s.channels)
+            return;
         const Place place = at.place(row);
         const float factor = normaliser<Element>(s, place, part.top, part.total);
 #pragma unroll
@@ -383,6 +327,8 @@ struct Block : Share {
             part.add(others);
             if (first == last)
                 store(at, row, column, part);
+            else if (cluster.merges(*this, at))
+                cluster.send(row, column, part);
             else
                 summary_of(s, blockIdx.x, blockIdx.x == first).put(row, column, part);
         });
@@ -393,7 +339,7 @@ struct Block : Share {
 
     INLINE void merge_line(const Cursor &at) const {
         each_piece(at, [&](int row, int column) {
-            constexpr int AT_ONCE = 11;
+            constexpr int AT_ONCE = 15;
             Part all = summary_of(s, at.first_block, true).get(row, column);
 #pragma unroll 1
             for (index_t block = at.first_block + 1; block <= at.last_block; block += AT_ONCE) {
@@ -424,21 +370,13 @@ struct Block : Share {
                 merge_line(Cursor(shared().shared_lines[i]));
     }
 
-    // Finds the block's share, and its first unit. False if it has none.
+    // Finds the block's share, and its first unit. False if it has none, nor rows to merge.
     template <bool GUESS> INLINE bool take_share(Cursor &at) {
-        const index_t units = list_runs<GUESS>(s);
-        each = ceil_div<index_t>(units, gridDim.x);
-        // A merge costs about as much as a few units. So short lines of one length stay whole, even with half the
-        // blocks.
-        constexpr int SHORT_LINE = 12;
-        const index_t line = shared().runs[0].units_per_line();
-        if (line > each && line <= minimum<index_t>(2 * each + 1, SHORT_LINE) && units % line == 0)
-            each = line;
-        begin = blockIdx.x * each;
-        end = minimum(units, begin + each);
-        if (begin < end)
-            at.seek(s, *this, begin);
-        return begin < end && at.unit < end;
+        (Share &)*this = find_share<GUESS>(s, shared().table);
+        if (begin >= end)
+            return false;
+        at.seek(s, *this, begin);
+        return at.unit < end || cluster.merges(*this, at);
     }
 
     // The cache may not be read while the kernel before still appends to it, but it may come into the L2 cache.
@@ -465,6 +403,7 @@ struct Block : Share {
             has_work = take_share<!RANGES_EARLY>(at);
         if (PREFETCHES && has_work)
             prefetch(at);
+        cluster.meet();
         wait_for_previous();
         if (!(RANGES_EARLY ? has_work : take_share<false>(at)))
             return;
@@ -488,7 +427,10 @@ struct Block : Share {
                 finish_line(at, shared().stages[stage]);
             __syncwarp();
         }
-        merge_shared_lines();
+        if (cluster.merges(*this, at))
+            cluster.receive(at, [&](int row, int column, const Part &part) { store(at, row, column, part); });
+        else
+            merge_shared_lines();
     }
 };
 

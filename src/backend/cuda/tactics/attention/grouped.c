@@ -4,7 +4,7 @@
 #include "backend/cuda/tactics/rates.h"
 
 /* As in the kernel. */
-enum { WARPS = 4, ROWS = 16, SUMMARY_PADDING = 8 };
+enum { WARPS = 4, ROWS = 16, SUMMARY_PADDING = 8, LARGEST_CLUSTER = 8 };
 /* Past this many queries of a sequence, flash attention is faster. */
 enum { MAX_QUERIES = 32 };
 /* With pages and more tokens than these, long runs are worth a second launch. */
@@ -24,10 +24,16 @@ static int summary_bytes(tiling t) {
     return ROWS * (t.channels + SUMMARY_PADDING) * (int)sizeof(float);
 }
 
+static bool has_clusters(const pc_flash *f, bool wide) {
+    return f->offer->target->hopper && !wide;
+}
+
 static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
+    enum { RUN_INDICES = 6, OTHER_INDICES = 48 };
     int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
     int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
-    return t.stages * WARPS * stage + ROWS * k + (wide ? 8 : 4) * (6 * (runs_per_row(f) + 1) + WARPS + 36);
+    int table = (wide ? 8 : 4) * (RUN_INDICES * runs_per_row(f) + OTHER_INDICES);
+    return t.stages * WARPS * stage + ROWS * k + table + has_clusters(f, wide) * summary_bytes(t);
 }
 
 static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
@@ -37,6 +43,42 @@ static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr
     pc_expr tiles = pc_ceil_divi(queries, ROWS / heads);
     tiles = a->page ? pc_min(pc_add(tiles, pc_capacity(a->runs)), queries) : pc_mul(batches, tiles);
     return pc_muli(pc_mul(tiles, pc_divi(f->step->domain.dims[PC_VAR_HEAD], a->group)), kinds);
+}
+
+/* The largest that gives each line a cluster with room on the card, and whose blocks could mostly have keys. */
+static pc_expr cluster_size(const pc_flash *f, pc_expr lines, pc_expr units_per_line) {
+    pc_expr size = pc_like(lines, 1);
+    for (int blocks = 2; blocks <= LARGEST_CLUSTER; blocks *= 2) {
+        pc_expr fits = pc_le(lines, pc_like(lines, pc_cluster_room(f->offer->target, blocks) / blocks));
+        size = pc_select(pc_and(fits, pc_lt(pc_like(lines, blocks), units_per_line)), pc_like(lines, blocks), size);
+    }
+    return size;
+}
+
+/* A second block on a multiprocessor must wait for the kernel before to end, and keeps the next from starting. That
+ * pays only with much work. */
+static pc_expr count_blocks(const pc_flash *f, tiling t, pc_expr lines, pc_expr units, int cluster) {
+    enum { FEW_UNITS = 20 };
+    const int room = PC_MAX(pc_cluster_room(f->offer->target, cluster) / cluster, 1) * cluster;
+    pc_expr is_little = pc_and(pc_le(lines, pc_like(lines, room)), pc_le(units, pc_like(units, FEW_UNITS * room)));
+    pc_expr most = pc_select(is_little, pc_like(units, room), pc_like(units, t.blocks * room));
+    return pc_min(pc_round_up(units, cluster), most);
+}
+
+/* A launch's cluster is a constant, so it is repeated for each size, and all but one of them are empty. */
+static void repeat_for_clusters(const pc_flash *f, pc_tactic *tactic, tiling t, pc_expr lines, pc_expr units,
+                                pc_expr size) {
+    const pc_launch model = tactic->launches.items[--tactic->launches.count];
+    for (int blocks = 1; blocks <= LARGEST_CLUSTER; blocks *= 2) {
+        const pc_expr is_chosen = pc_eq(size, pc_like(size, blocks));
+        if (pc_is_int(is_chosen, false))
+            continue;
+        pc_launch launch = model;
+        launch.args.items = pc_copy(f->offer->plan->arena, model.args.items, (size_t)model.args.count * sizeof(pc_arg));
+        launch.cluster[0] = blocks;
+        launch.grid[0] = pc_select(is_chosen, count_blocks(f, t, lines, units, blocks), pc_like(size, 0));
+        PC_PUSH(f->offer->plan->arena, tactic->launches, launch);
+    }
 }
 
 /* Adds a launch for the runs of up to `longest_run` queries. */
@@ -49,8 +91,11 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     /* Tiles start at any key. */
     f.score_width = 1;
     pc_expr lines = count_lines(&f, t, pc_capacity(dims[PC_VAR_BATCH]), pc_capacity(dims[PC_VAR_QUERY]));
-    pc_expr units = pc_mul(lines, pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 2));
-    pc_expr blocks = pc_min(units, pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
+    pc_expr units_per_line = pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 2);
+    pc_expr units = pc_mul(lines, units_per_line);
+    pc_expr cluster = has_clusters(&f, wide) ? cluster_size(&f, lines, units_per_line) : pc_like(lines, 1);
+    pc_expr blocks = pc_min(pc_round_up(units, LARGEST_CLUSTER),
+                            pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
     pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
     if (!wide)
         tactic->guard = pc_and(tactic->guard, pc_lt(units, pc_int(units->pool, 1 << 30)));
@@ -61,6 +106,9 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_write_define(w, "GROUP", a->group);
     pc_write_define(w, "RUNS", runs_per_row(&f));
     pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(&f));
+    pc_write_define(w, "MULTIPROCESSORS", f.offer->target->multiprocessors);
+    pc_write_define(w, "CLUSTERS", has_clusters(&f, wide));
+    pc_write_arg(w, "index_t", "cluster", (pc_arg){.kind = PC_ARG_VALUE, .value = cluster});
     pc_write_score(&f, w);
     pc_write_appends(&f, w, &t.appends);
     pc_write_arg(w, "index_t", "longest_run", (pc_arg){.kind = PC_ARG_VALUE, .value = longest_run});
@@ -68,9 +116,9 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
                  pc_reserve(tactic, pc_muli(pc_mul(blocks, rows), 2 * (int64_t)summary_bytes(t))));
     pc_write_arg(w, "u32 *", "arrivals", (pc_arg){.kind = PC_ARG_COUNTERS, .value = pc_mul(blocks, rows)});
     pc_launch *launch = pc_writer_finish(w, tactic, "attention_grouped.cu", 32 * WARPS, t.blocks);
-    launch->grid[0] = blocks;
     launch->grid[1] = rows;
     launch->shared_bytes = shared_bytes(&f, t, wide);
+    repeat_for_clusters(&f, tactic, t, lines, units, cluster);
 }
 
 /* Tiles of about 8 KiB, in as many stages as two blocks have room for. False if not even one block fits. */
@@ -81,7 +129,7 @@ static bool choose_tiling(const pc_flash *f, tiling *t) {
     t->keys = pc_padded_row(f, f->features) + pc_padded_row(f, t->channels) <= 256 ? 32 : 16;
     for (; t->blocks; t->blocks--)
         for (t->stages = 3; t->stages >= 2; t->stages--)
-            if (t->blocks * (shared_bytes(f, *t, true) + 1024) <= room + 1024)
+            if (t->blocks * (PC_MAX(shared_bytes(f, *t, true), shared_bytes(f, *t, false)) + 1024) <= room + 1024)
                 return true;
     return false;
 }
