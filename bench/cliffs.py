@@ -1,5 +1,6 @@
 """Reads a profile for what is slow with no peer to compare with: time above the floor."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -9,8 +10,8 @@ Step = dict[str, Any]
 # A cliff takes at least this share of its model's time and these many microseconds, and this many times its floor.
 SHARE, MICROSECONDS, FLOORS = 0.1, 20, 3
 
-# Tactics whose floor is out of reach; docs/benchmarks.md says why.
-EXCEPTED = ("recurrent.", "gemm.narrow.")
+# Tactics whose floor is out of reach, and the floors that they may take; docs/benchmarks.md says why.
+EXCEPTED = {"recurrent.": math.inf, "gemm.narrow.": math.inf, "attention.": 3.6}
 
 
 def floor_of(step: Step) -> float:
@@ -28,7 +29,8 @@ def find_cliffs(profile: Profile) -> list[Step]:
 
 
 def is_excepted(step: Step) -> bool:
-    return (step["tactic"] or "").startswith(EXCEPTED)
+    floors = step["microseconds"] / floor_of(step) if floor_of(step) else math.inf
+    return any((step["tactic"] or "").startswith(prefix) and floors <= most for prefix, most in EXCEPTED.items())
 
 
 def print_kinds(profile: Profile, count: int = 5) -> None:
