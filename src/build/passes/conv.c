@@ -7,6 +7,7 @@ enum {
     SMALL_PATCH = 32,   /* elements: writing such patches out costs less than padding their channels */
     MOST_REPEATS = 4,   /* of one pixel, in the windows that are written out */
     ELEMENT_COST = 300, /* products that take as long as writing one more element out and reading it back */
+    WIDEST_PIXEL = 64,  /* channels; a map gathers more at a fraction of the speed of memory */
     FEW_FILTERS = 128,  /* with fewer, loading the windows takes as long as multiplying by this many */
 };
 
@@ -196,7 +197,8 @@ static packings packings_for(const pc_step *step) {
         return first;
     const packings both = {{in_one_tap(step, 0), in_few_taps(step, 1, size * channels)}, 2};
     const int64_t filters = PC_MAX(filters_of(step), FEW_FILTERS);
-    return cost_of(step, &both, filters) < cost_of(step, &first, filters) ? both : first;
+    const bool saves = cost_of(step, &both, filters) < cost_of(step, &first, filters);
+    return saves && packed_channels(step, &both) <= WIDEST_PIXEL ? both : first;
 }
 
 /* The element of the tensor, packed to `shape`, with its channels padded. `shifts` is where the first pixel lies before

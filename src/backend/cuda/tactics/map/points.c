@@ -269,6 +269,11 @@ void pc_launch_transpose(pc_map_tactic *t, const pc_map *original) {
     /* A tile that is mostly outside the map takes nearly as long as a full one. */
     static const double LEAST_OF_A_TILE = 0.6;
     const double side = (double)PC_MIN(PC_MIN(read_size->hi, write_size->hi), TILE);
-    bytes = pc_mul(bytes, pc_like(bytes, PC_MAX(LEAST_OF_A_TILE * TILE / side, 1)));
+    /* Where each element takes divisions to find, those set the pace. */
+    static const double UNRAVELLING = 3;
+    pc_expr stride, rest;
+    const bool unravels =
+        read_width == 1 && found.part->op == PC_LOAD && !pc_linear(found.part->args[1], write_id, &stride, &rest);
+    bytes = pc_mul(bytes, pc_like(bytes, PC_MAX(LEAST_OF_A_TILE * TILE / side, unravels ? UNRAVELLING : 1)));
     pc_add_cost(t->offer, t->tactic, bytes, pc_muli(tiles, THREADS), pc_muli(serial_trips(&found.map), 4));
 }
