@@ -60,7 +60,7 @@ static void add_hints(pc_ladder *ladder, const pc_plan *plan, const pc_ranges *r
 
 /* Batches that decode, and a chunk of a prompt, of whose tokens few are sampled. */
 static void add_generator_steps(pc_ladder *ladder, const pc_plan *plan) {
-    static const int64_t tokens[] = {1, 16, 64, 256, 2048};
+    static const int64_t tokens[] = {1, 8, 16, 64, 256, 2048};
     const int64_t most_sequences = batches[PC_COUNT(batches) - 1];
     for (int i = 0; i < PC_COUNT(tokens); i++) {
         pc_scalar *values = PC_ARRAY(plan->arena, pc_scalar, plan->symbols.count);

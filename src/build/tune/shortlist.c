@@ -47,8 +47,8 @@ static double slack_for(const pc_tuner *t, const pc_family *family, const pc_con
         return SLACK_OUTSIDE_RANGES;
     if (t->ladder.items[0].hinted)
         return contest->point->hinted ? 1 : SLACK_BESIDE_HINTS;
-    /* The smallest is a single request, or a decoder's step. */
-    return contest == family->contests.items ? 1 : SLACK_ON_THE_LADDER;
+    /* The smallest is a single request. */
+    return contest == family->contests.items || contest->decodes ? 1 : SLACK_ON_THE_LADDER;
 }
 
 static bool is_covered(const pc_tuner *t, const pc_family *family, const pc_contest *contest) {
