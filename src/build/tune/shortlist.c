@@ -47,7 +47,7 @@ static double slack_for(const pc_tuner *t, const pc_family *family, const pc_con
         return SLACK_OUTSIDE_RANGES;
     if (t->ladder.items[0].hinted)
         return contest->point->hinted ? 1 : SLACK_BESIDE_HINTS;
-    /* The smallest is a single request. */
+    /* A single request, which is the smallest, and a decoder's steps are too common for any slack. */
     return contest == family->contests.items || contest->decodes ? 1 : SLACK_ON_THE_LADDER;
 }
 

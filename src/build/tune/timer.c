@@ -254,6 +254,8 @@ static pc_status launch_repeats(void *user) {
         }
         for (int i = 0; i < tactic->launches.count; i++) {
             const pc_launch *launch = &tactic->launches.items[i];
+            if (pc_launch_is_empty(launch, run->trial->symbols))
+                continue;
             PC_TRY(t->device->launch(t->device, t->stream, launch, run->codes[i], &run->binding, after_kernel));
             after_kernel = launch->kernel != NULL;
         }

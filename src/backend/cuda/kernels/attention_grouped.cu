@@ -21,7 +21,7 @@ constexpr bool CROSSES_PAGES = WINDOWED || PAGE_SIZE % KEYS;
 constexpr bool CROSSES_PAGES = false;
 #endif
 
-// What the softmax has come to for WIDTH channels of one row.
+// What the softmax has come to for STORE_WIDTH channels of one row.
 struct Part {
     float top, total, sums[STORE_WIDTH];
 
@@ -101,9 +101,10 @@ INLINE int own_warp() {
 
 // ---- Merging within a cluster ----
 
-// That needs no fence, ticket or way through the L2 cache.
-#if CLUSTERS && STORE_WIDTH == 4
+#if CLUSTERS
+// Parts go straight to the shared memory of the block that merges them, with no fence and no ticket.
 struct Cluster {
+    static_assert(STORE_WIDTH == 4, "a piece is sent as 16 bytes");
     static constexpr int MOST_BLOCKS = 8;
     const int size, rank = blockIdx.x & (size - 1);
 

@@ -1,6 +1,6 @@
 // How attention_grouped.cu shares out its work. The heads that share keys, and a few tokens, are the 16 rows of one
-// tile: a *line*. The keys of all lines are cut into *units*, and each block takes as many of those as the others, so
-// work follows the true lengths whatever they are.
+// tile: a *line*. The keys of all lines are cut into *units*, which the blocks share out, so that work follows the
+// true lengths whatever they are.
 //
 // Defines: GROUP, the heads that share keys; RUNS, the most that a row of the grid takes; MULTIPROCESSORS. s.cluster
 // blocks are a cluster.
@@ -31,11 +31,12 @@ struct RunTable {
     index_t slots[WARPS];
 };
 
-// A block's units. Empty ones come before each line. If the lines lie `apart`, those pad it to whole blocks, so that
+// A block's units. Empty ones come before each line. If the lines are kept apart, those pad it to whole blocks, so that
 // no block has two. Otherwise there is one, which stands for the cost of starting a line.
 struct Share {
     const Run *runs;
-    index_t each, begin, end, apart;
+    index_t each, begin, end;
+    index_t apart; // the units from one line to the next; 0 if lines are not kept apart
 
     INLINE index_t spacing(const Run &run) const {
         return apart ? apart : run.units_per_line() + 1;
@@ -125,7 +126,8 @@ INLINE void keep_lines_apart(const Step &s, Share &share, index_t lines, index_t
     each = longest <= each + (s.cluster > 1 ? EXCHANGE : MERGE) ? longest : each;
     // Two blocks on each multiprocessor stream an eighth faster than one.
     const index_t mixed = units / MULTIPROCESSORS - units / (8 * MULTIPROCESSORS) + MIXING;
-    if (each * (lines > early ? 2 : 1) > mixed)
+    const int blocks_together = lines > early ? 2 : 1; // on a multiprocessor, whose speed they share
+    if (each * blocks_together > mixed)
         return;
     share.each = each;
     share.apart = each * blocks;

@@ -13,6 +13,7 @@ enum { MAX_TOKENS = 128 };
 typedef struct tiling {
     int keys, stages, blocks; /* keys for each warp; blocks for each multiprocessor */
     int channels;
+    bool clusters;
     pc_appends appends;
 } tiling;
 
@@ -24,16 +25,12 @@ static int summary_bytes(tiling t) {
     return ROWS * (t.channels + SUMMARY_PADDING) * (int)sizeof(float);
 }
 
-static bool has_clusters(const pc_flash *f, bool wide) {
-    return f->offer->target->hopper && !wide;
-}
-
 static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
     enum { RUN_INDICES = 6, OTHER_INDICES = 48 };
     int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
     int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
     int table = (wide ? 8 : 4) * (RUN_INDICES * runs_per_row(f) + OTHER_INDICES);
-    return t.stages * WARPS * stage + ROWS * k + table + has_clusters(f, wide) * summary_bytes(t);
+    return t.stages * WARPS * stage + ROWS * k + table + (t.clusters && !wide) * summary_bytes(t);
 }
 
 static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
@@ -49,8 +46,8 @@ static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr
 static pc_expr cluster_size(const pc_flash *f, pc_expr lines, pc_expr units_per_line) {
     pc_expr size = pc_like(lines, 1);
     for (int blocks = 2; blocks <= LARGEST_CLUSTER; blocks *= 2) {
-        pc_expr fits = pc_le(lines, pc_like(lines, pc_cluster_room(f->offer->target, blocks) / blocks));
-        size = pc_select(pc_and(fits, pc_lt(pc_like(lines, blocks), units_per_line)), pc_like(lines, blocks), size);
+        pc_expr has_room = pc_le(lines, pc_int(lines->pool, pc_cluster_room(f->offer->target, blocks) / blocks));
+        size = pc_select(pc_and(has_room, pc_lt(pc_like(lines, blocks), units_per_line)), pc_like(lines, blocks), size);
     }
     return size;
 }
@@ -84,6 +81,7 @@ static void repeat_for_clusters(const pc_flash *f, pc_tactic *tactic, tiling t, 
 /* Adds a launch for the runs of up to `longest_run` queries. */
 static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t, pc_expr longest_run, bool wide) {
     pc_flash f = *original;
+    t.clusters &= !wide;
     const pc_attention *a = &f.step->attention;
     const pc_expr *dims = f.step->domain.dims;
     /* Each score is used once, so there is nothing to gain from its form. */
@@ -93,7 +91,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_expr lines = count_lines(&f, t, pc_capacity(dims[PC_VAR_BATCH]), pc_capacity(dims[PC_VAR_QUERY]));
     pc_expr units_per_line = pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 2);
     pc_expr units = pc_mul(lines, units_per_line);
-    pc_expr cluster = has_clusters(&f, wide) ? cluster_size(&f, lines, units_per_line) : pc_like(lines, 1);
+    pc_expr cluster = t.clusters ? cluster_size(&f, lines, units_per_line) : pc_like(lines, 1);
     pc_expr blocks = pc_min(pc_round_up(units, LARGEST_CLUSTER),
                             pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
     pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
@@ -107,7 +105,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_write_define(w, "RUNS", runs_per_row(&f));
     pc_write_define(w, "RANGES_EARLY", pc_has_early_ranges(&f));
     pc_write_define(w, "MULTIPROCESSORS", f.offer->target->multiprocessors);
-    pc_write_define(w, "CLUSTERS", has_clusters(&f, wide));
+    pc_write_define(w, "CLUSTERS", t.clusters);
     pc_write_arg(w, "index_t", "cluster", (pc_arg){.kind = PC_ARG_VALUE, .value = cluster});
     pc_write_score(&f, w);
     pc_write_appends(&f, w, &t.appends);
@@ -121,16 +119,26 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     repeat_for_clusters(&f, tactic, t, lines, units, cluster);
 }
 
-/* Tiles of about 8 KiB, in as many stages as two blocks have room for. False if not even one block fits. */
+static bool fits(const pc_flash *f, tiling t, bool wide) {
+    enum { RESERVED = 1024 }; /* by the system, for each block */
+    return t.blocks * (shared_bytes(f, t, wide) + RESERVED) <= f->offer->target->shared_bytes + RESERVED;
+}
+
+/* Tiles of about 8 KiB, in as many stages as two blocks have room for, and clusters if room is left for their inbox.
+ * False if not even one block fits. */
 static bool choose_tiling(const pc_flash *f, tiling *t) {
-    int room = f->offer->target->shared_bytes;
     t->channels = f->v.width > 128 && f->v.width <= 256 && f->element_bytes == 2 ? (int)(f->v.width + 15) / 16 * 16
                                                                                  : pc_tile_channels(f->v.width);
     t->keys = pc_padded_row(f, f->features) + pc_padded_row(f, t->channels) <= 256 ? 32 : 16;
-    for (; t->blocks; t->blocks--)
-        for (t->stages = 3; t->stages >= 2; t->stages--)
-            if (t->blocks * (PC_MAX(shared_bytes(f, *t, true), shared_bytes(f, *t, false)) + 1024) <= room + 1024)
-                return true;
+    for (; t->blocks; t->blocks--) {
+        for (t->stages = 3; t->stages >= 2; t->stages--) {
+            if (!fits(f, *t, true))
+                continue;
+            t->clusters = f->offer->target->hopper && f->v.width % 4 == 0;
+            t->clusters = t->clusters && fits(f, *t, false);
+            return true;
+        }
+    }
     return false;
 }
 
