@@ -21,6 +21,11 @@ typedef struct pc_target {
 /* The multiprocessors that clusters of this many blocks can fill, with a block on each. */
 int pc_cluster_room(const pc_target *target, int cluster);
 
+/* The system keeps so much shared memory for each block. */
+enum { PC_RESERVED_SHARED_BYTES = 1024 };
+/* How many blocks with this much shared memory have room on a multiprocessor. */
+int pc_blocks_that_fit(const pc_target *target, int shared_bytes);
+
 /* Fails, with the list, for a name that is unknown. A later architecture that it lacks gets what all of the recent
  * ones have, and borrows `name`. */
 PC_MUST_USE pc_status pc_target_find(const char *name, bool ptx, pc_target *target);

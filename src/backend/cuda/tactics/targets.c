@@ -47,3 +47,7 @@ int pc_cluster_room(const pc_target *target, int cluster) {
     const int usable = target->multiprocessors * (cluster > 4 ? 112 : cluster > 2 ? 120 : 132) / 132;
     return PC_MAX(usable, 1);
 }
+
+int pc_blocks_that_fit(const pc_target *target, int shared_bytes) {
+    return (target->shared_bytes + PC_RESERVED_SHARED_BYTES) / (shared_bytes + PC_RESERVED_SHARED_BYTES);
+}

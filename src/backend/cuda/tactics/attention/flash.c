@@ -21,7 +21,7 @@ static int shared_bytes(const pc_flash *f, tiling t) {
 static int blocks_per_multiprocessor(const pc_flash *f, tiling t) {
     int registers =
         48 + t.channels / 2 + 3 * t.keys / 4 + (f->mask.kind >= PC_BIAS_BY_PAIR || f->element_bytes == 4 ? 40 : 0);
-    int by_memory = (f->offer->target->shared_bytes + 1024) / (shared_bytes(f, t) + 1024);
+    int by_memory = pc_blocks_that_fit(f->offer->target, shared_bytes(f, t));
     int blocks = PC_MIN(65536 / (2 * t.queries * registers), by_memory);
     return PC_MAX(PC_MIN(blocks, 1024 / (2 * t.queries)), 1);
 }

@@ -30,7 +30,7 @@ static int shared_bytes(const pc_flash *f, tiling t, bool wide) {
     int k = pc_padded_row(f, f->features), v = pc_padded_row(f, t.channels);
     int stage = (PC_MAX(t.keys * (k + v), summary_bytes(t)) + 1023) / 1024 * 1024;
     int table = (wide ? 8 : 4) * (RUN_INDICES * runs_per_row(f) + OTHER_INDICES);
-    return t.stages * WARPS * stage + ROWS * k + table + (t.clusters && !wide) * summary_bytes(t);
+    return t.stages * WARPS * stage + ROWS * k + table + t.clusters * summary_bytes(t);
 }
 
 static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr queries) {
@@ -120,8 +120,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
 }
 
 static bool fits(const pc_flash *f, tiling t, bool wide) {
-    enum { RESERVED = 1024 }; /* by the system, for each block */
-    return t.blocks * (shared_bytes(f, t, wide) + RESERVED) <= f->offer->target->shared_bytes + RESERVED;
+    return t.blocks <= pc_blocks_that_fit(f->offer->target, shared_bytes(f, t, wide));
 }
 
 /* Tiles of about 8 KiB, in as many stages as two blocks have room for, and clusters if room is left for their inbox.

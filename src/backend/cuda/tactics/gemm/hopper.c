@@ -116,7 +116,7 @@ static int shared_bytes(const pc_hopper_product *h, const configuration *c, cons
 }
 
 static int shared_budget(const pc_hopper_product *h, const configuration *c) {
-    enum { KIB = 1024, RESERVED = KIB }; /* the system keeps that much of each block's share */
+    enum { KIB = 1024, RESERVED = PC_RESERVED_SHARED_BYTES };
     const int share = (h->product.offer->target->shared_bytes + RESERVED) / c->blocks - RESERVED;
     if (c->schedule == PC_SINGLE || !h->product.fetched_bytes || h->taps > 1 || h->steps->hi > 16)
         return share;

@@ -107,7 +107,7 @@ static bool lay_out(const pc_gemm *p, team t, layout *l) {
         return false;
     choose_tile(p, l);
     const int pieces = (int)p->channels->value.i * p->element_bytes / 16, octets = octets_of(p);
-    const int room = p->offer->target->shared_bytes, staged = t.warps * 16 * (octets | 1) * 8 * 4;
+    const int staged = t.warps * 16 * (octets | 1) * 8 * 4;
     const int sums = t.slabs * octets * 4, most_blocks = (sums > 32 || t.slabs > 4 ? 16 : 24) / t.warps;
     for (l->chunk = PC_MIN(pieces, p->depth == p->channels ? 16 : 4); l->chunk && sums <= MOST_SUMS; l->chunk--) {
         if (pieces % l->chunk || (l->chunk == 1 && pieces > 1 && pieces % 2 == 0))
@@ -116,7 +116,7 @@ static bool lay_out(const pc_gemm *p, team t, layout *l) {
         l->weight_bytes = count_pairs(p, l->chunk) * 2 * octets * 8 * 16;
         l->stages = stage_bytes <= 8 << 10 ? 4 : stage_bytes <= 16 << 10 ? 3 : 2;
         l->shared_bytes = l->weight_bytes + l->stages * stage_bytes + staged;
-        l->blocks = PC_MIN((room + 1024) / (l->shared_bytes + 1024), most_blocks);
+        l->blocks = PC_MIN(pc_blocks_that_fit(p->offer->target, l->shared_bytes), most_blocks);
         if (l->blocks)
             return true;
     }
