@@ -5,8 +5,9 @@ import threading
 import time
 
 import numpy as np
+import onnx
 import pytest
-from decoders import CONTEXT, WORDS, Decoder, check_greedy, log_softmax, prompt_of, start
+from decoders import CONTEXT, WIDTH, WORDS, Decoder, check_greedy, log_softmax, prompt_of, start
 
 import precast
 
@@ -174,25 +175,45 @@ def test_a_cancelled_request_frees_its_pages(folder):
 # ---- Sampling ----
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "precision"),
-    [(0, 1, "fp32"), (5, 1, "fp32"), (0, 0.6, "fp32"), (12, 0.7, "fp32"), (1, 1, "fp32"), (70, 0.9, "fp16")],
-)
-def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p, precision):
-    prompt, count, temperature = prompt_of(1), 400, 1.5
+def check_draws(generator, top_k, top_p, count, places=range(WORDS)):
+    """`places` are the generator's tokens for the decoder's."""
+    prompt, temperature = prompt_of(1), 1.5
     probabilities = np.exp(log_softmax(DECODER.logits(prompt)[0] / temperature))
     order = np.argsort(-probabilities)[: top_k or WORDS]
     shares = probabilities[order] / probabilities[order].sum()
     kept = order[np.cumsum(shares) - shares < top_p]
     expected = np.zeros(WORDS)
     expected[kept] = probabilities[kept] / probabilities[kept].sum()
-    generator = start(folder, device, max_sequences=48, cache_tokens=48 * 64, precision=precision)
     settings = {"max_new_tokens": 1, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     requests = [generator.submit([prompt], seed=seed, **settings)[0] for seed in range(count)]
-    seen = np.bincount([request.result().tokens[0] for request in requests], minlength=WORDS)
+    seen = np.bincount([places.index(request.result().tokens[0]) for request in requests], minlength=WORDS)
     assert not seen[expected == 0].any()
-    assert seen[expected > 0.02].all()
+    assert seen[count * expected > 8].all()
     assert (np.abs(seen - count * expected) <= 4.5 * np.sqrt(count * expected * (1 - expected)) + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "precision"),
+    [(0, 1, "fp32"), (5, 1, "fp32"), (0, 0.6, "fp32"), (12, 0.7, "fp32"), (1, 1, "fp32"), (70, 0.9, "fp16")],
+)
+def test_draws_follow_the_kept_probabilities(device, folder, top_k, top_p, precision):
+    generator = start(folder, device, max_sequences=48, cache_tokens=48 * 64, precision=precision)
+    check_draws(generator, top_k, top_p, 400)
+
+
+@pytest.mark.parametrize(("sequences", "precision"), [(8, "fp16"), (24, "fp32"), (48, "fp16")])
+def test_draws_from_a_vocabulary_that_blocks_share(gpu, tmp_path, sequences, precision):
+    words, model = 70_000, DECODER.model()
+    places = np.random.default_rng(0).permutation(words)[:WORDS].tolist()
+    head, bias = np.zeros((WIDTH, words), np.float32), np.full(words, -60, np.float32)
+    head[:, places], bias[places] = DECODER.weights["head"], 0
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, [head, bias], ["wide_head", "bias"]))
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("MatMul", ["n", "wide_head"], ["products"]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["products", "bias"], ["logits"]))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = words
+    onnx.save(model, DECODER.save(tmp_path) / "model.onnx")
+    generator = start(tmp_path, gpu, max_sequences=sequences, cache_tokens=sequences * 64, precision=precision)
+    check_draws(generator, 12, 0.7, 96, places)
 
 
 def test_a_seed_gives_the_same_draws_whatever_shares_the_step(device, folder):

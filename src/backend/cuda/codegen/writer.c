@@ -320,3 +320,27 @@ pc_launch *pc_writer_finish(pc_writer *w, pc_tactic *tactic, const char *body, i
     PC_PUSH(arena, tactic->launches, launch);
     return &tactic->launches.items[tactic->launches.count - 1];
 }
+
+pc_expr pc_cluster_size(const pc_target *target, pc_expr count, pc_expr most) {
+    pc_expr size = pc_like(count, 1);
+    for (int i = 1; i < PC_CLUSTER_SIZES; i++) {
+        const pc_expr blocks = pc_int(count->pool, 1 << i),
+                      room = pc_int(count->pool, pc_cluster_room(target, 1 << i) >> i);
+        size = pc_select(pc_and(pc_le(count, room), pc_le(blocks, most)), blocks, size);
+    }
+    return size;
+}
+
+void pc_launch_in_clusters(pc_offer *offer, pc_tactic *tactic, pc_expr size, const pc_expr grids[PC_CLUSTER_SIZES]) {
+    const pc_launch model = tactic->launches.items[--tactic->launches.count];
+    for (int i = 0; i < PC_CLUSTER_SIZES; i++) {
+        const pc_expr is_chosen = pc_eq(size, pc_int(size->pool, 1 << i));
+        if (pc_is_int(is_chosen, false))
+            continue;
+        pc_launch launch = model;
+        launch.args.items = pc_copy(offer->plan->arena, model.args.items, (size_t)model.args.count * sizeof(pc_arg));
+        launch.cluster[0] = 1 << i;
+        launch.grid[0] = pc_select(is_chosen, grids[i], pc_like(size, 0));
+        PC_PUSH(offer->plan->arena, tactic->launches, launch);
+    }
+}

@@ -113,6 +113,13 @@ void pc_write_stores(pc_writer *w, const pc_signature *signature, const pc_store
 pc_launch *pc_writer_finish(pc_writer *w, pc_tactic *tactic, const char *body, int threads,
                             int blocks_per_multiprocessor);
 
+/* The size of cluster, up to `most`, at which each of `count` has room on the card. */
+pc_expr pc_cluster_size(const pc_target *target, pc_expr count, pc_expr most);
+/* Gives the tactic's last launch clusters of a size from pc_cluster_size, in a grid of grids[log2(size)] blocks. A
+ * launch's cluster is a constant, so it is repeated for each size, and all but one of them are empty. */
+enum { PC_CLUSTER_SIZES = 4 };
+void pc_launch_in_clusters(pc_offer *offer, pc_tactic *tactic, pc_expr size, const pc_expr grids[PC_CLUSTER_SIZES]);
+
 /* The families. Each adds the tactics that it has for the offer's step, perhaps none. The map family
  * ends every list that has no general tactic yet. */
 void pc_offer_gemm(pc_offer *offer);             /* matmul and conv */

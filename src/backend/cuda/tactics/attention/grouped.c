@@ -42,16 +42,6 @@ static pc_expr count_lines(const pc_flash *f, tiling t, pc_expr batches, pc_expr
     return pc_muli(pc_mul(tiles, pc_divi(f->step->domain.dims[PC_VAR_HEAD], a->group)), kinds);
 }
 
-/* The largest that gives each line a cluster with room on the card, and whose blocks could mostly have keys. */
-static pc_expr cluster_size(const pc_flash *f, pc_expr lines, pc_expr units_per_line) {
-    pc_expr size = pc_like(lines, 1);
-    for (int blocks = 2; blocks <= LARGEST_CLUSTER; blocks *= 2) {
-        pc_expr has_room = pc_le(lines, pc_int(lines->pool, pc_cluster_room(f->offer->target, blocks) / blocks));
-        size = pc_select(pc_and(has_room, pc_lt(pc_like(lines, blocks), units_per_line)), pc_like(lines, blocks), size);
-    }
-    return size;
-}
-
 /* A second block on a multiprocessor must wait for the kernel before to end, and keeps the next from starting. That
  * pays only with much work. */
 static pc_expr count_blocks(const pc_flash *f, tiling t, pc_expr lines, pc_expr units, int cluster) {
@@ -60,22 +50,6 @@ static pc_expr count_blocks(const pc_flash *f, tiling t, pc_expr lines, pc_expr 
     pc_expr is_little = pc_and(pc_le(lines, pc_like(lines, room)), pc_le(units, pc_like(units, FEW_UNITS * room)));
     pc_expr most = pc_select(is_little, pc_like(units, room), pc_like(units, t.blocks * room));
     return pc_min(pc_round_up(units, cluster), most);
-}
-
-/* A launch's cluster is a constant, so it is repeated for each size, and all but one of them are empty. */
-static void repeat_for_clusters(const pc_flash *f, pc_tactic *tactic, tiling t, pc_expr lines, pc_expr units,
-                                pc_expr size) {
-    const pc_launch model = tactic->launches.items[--tactic->launches.count];
-    for (int blocks = 1; blocks <= LARGEST_CLUSTER; blocks *= 2) {
-        const pc_expr is_chosen = pc_eq(size, pc_like(size, blocks));
-        if (pc_is_int(is_chosen, false))
-            continue;
-        pc_launch launch = model;
-        launch.args.items = pc_copy(f->offer->plan->arena, model.args.items, (size_t)model.args.count * sizeof(pc_arg));
-        launch.cluster[0] = blocks;
-        launch.grid[0] = pc_select(is_chosen, count_blocks(f, t, lines, units, blocks), pc_like(size, 0));
-        PC_PUSH(f->offer->plan->arena, tactic->launches, launch);
-    }
 }
 
 /* Adds a launch for the runs of up to `longest_run` queries. */
@@ -91,7 +65,8 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_expr lines = count_lines(&f, t, pc_capacity(dims[PC_VAR_BATCH]), pc_capacity(dims[PC_VAR_QUERY]));
     pc_expr units_per_line = pc_addi(pc_divi(pc_capacity(a->keys), (int64_t)WARPS * t.keys), 2);
     pc_expr units = pc_mul(lines, units_per_line);
-    pc_expr cluster = t.clusters ? cluster_size(&f, lines, units_per_line) : pc_like(lines, 1);
+    pc_expr cluster =
+        t.clusters ? pc_cluster_size(f.offer->target, lines, pc_addi(units_per_line, -1)) : pc_like(lines, 1);
     pc_expr blocks = pc_min(pc_round_up(units, LARGEST_CLUSTER),
                             pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
     pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
@@ -116,7 +91,10 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_launch *launch = pc_writer_finish(w, tactic, "attention_grouped.cu", 32 * WARPS, t.blocks);
     launch->grid[1] = rows;
     launch->shared_bytes = shared_bytes(&f, t, wide);
-    repeat_for_clusters(&f, tactic, t, lines, units, cluster);
+    pc_expr grids[PC_CLUSTER_SIZES];
+    for (int i = 0; i < PC_CLUSTER_SIZES; i++)
+        grids[i] = count_blocks(&f, t, lines, units, 1 << i);
+    pc_launch_in_clusters(f.offer, tactic, cluster, grids);
 }
 
 static bool fits(const pc_flash *f, tiling t, bool wide) {
