@@ -148,6 +148,7 @@ typedef struct pc_conv {
     int64_t groups, strides[PC_MAX_SPATIAL_AXES], dilations[PC_MAX_SPATIAL_AXES];
     pc_expr pads[PC_MAX_SPATIAL_AXES]; /* before each axis */
     pc_expr output[PC_MAX_SPATIAL_AXES];
+    bool hides_infinities; /* no output can tell whether ACC is infinite or NaN. Only a build knows */
 } pc_conv;
 
 /* Domain [batch, heads, queries, channels]. ACC in `score` is the sum over features of

@@ -48,9 +48,11 @@ def test_an_upsampling_is_folded_into_the_weights(accelerator, sizes, scales, ke
         coordinate_transformation_mode="asymmetric",
         nearest_mode="floor",
     )
-    y = g.Relu(conv(g, large, 8, 16, kernel, pads=pads))
+    rank = len(sizes)
+    y = g.Transpose(conv(g, large, 8, 16, kernel, pads=pads), perm=[0, *range(2, rank + 2), 1])
+    y = g.Transpose(g.LayerNormalization(y, g.weights(16)), perm=[0, rank + 1, *range(1, rank + 1)])
     session = check(g, y, accelerator, {"a": 5, "b": 3}, {"a": 1, "b": 1})
-    assert labels_of(session) == ["conv"]
+    assert labels_of(session) == ["conv", "layer_norm"]
 
 
 @pytest.mark.parametrize(

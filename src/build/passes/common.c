@@ -106,6 +106,8 @@ static const original *find_original(sharing *s, pc_step *step, original **made)
         pc_table_put(&s->originals, &key, sizeof key, *made);
         return NULL;
     }
+    if (step->kind == PC_STEP_CONV)
+        found->step->conv.hides_infinities &= step->conv.hides_infinities;
     pc_tensors earlier = pc_step_writes(pass->arena, found->step);
     for (int i = 0; i < writes.count; i++)
         s->replacements[writes.items[i]->id] = earlier.items[i];

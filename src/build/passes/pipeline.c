@@ -32,6 +32,7 @@ static const stage stages[] = {
     {"pages", pc_attend_to_pages},
     {"borders", pc_fold_borders, true},
     {"dead", pc_remove_dead},
+    {"upsampling", pc_find_hidden_infinities, true},
     {"matmuls", pc_simplify_matmuls, true},
     {"codes", pc_keep_codes, true},
     {"typed", pc_type_operands, true},

@@ -5,6 +5,7 @@
 #include "build/passes/maps.h"
 
 void pc_fold_borders(pc_pass *pass);
+void pc_find_hidden_infinities(pc_pass *pass);
 void pc_separate_statistics(pc_pass *pass);
 void pc_separate_resampling(pc_pass *pass);
 void pc_store_shuffled(pc_pass *pass);

@@ -1,7 +1,10 @@
 /* Folds a nearest upsampling into the convolution that reads it.
  *
  * A *block* of neighbouring output pixels becomes the columns of one row, with weights for each. The pass comes late,
- * since the stores then have guards, for the blocks that hang over the image's edge. */
+ * since the stores then have guards, for the blocks that hang over the image's edge.
+ *
+ * A sum of taps makes an infinity of an infinite pixel, where taps of both signs make NaN. So only the convolutions
+ * that infinities.c has marked are folded. They have one group. */
 #include "build/passes/conclude.h"
 #include "build/passes/precision.h"
 #include "build/passes/spatial.h"
@@ -191,7 +194,7 @@ static void fold_upsampling(pc_pass *pass, pc_step *step, pc_steps *steps) {
 
 static void fold_in_step(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *after) {
     (void)after;
-    if (step->kind != PC_STEP_CONV || step->conv.groups != 1 || pc_is_fixed(pass, step))
+    if (step->kind != PC_STEP_CONV || !step->conv.hides_infinities || pc_is_fixed(pass, step))
         return;
     const pc_tensor *weights = step->inputs.items[1];
     if (pc_usage_of(pass, weights)->fixed && (pc_is_half(weights->dtype) || weights->dtype == PRECAST_FLOAT32) &&
