@@ -115,6 +115,7 @@ static const pc_item *input_item(pc_lower *l, const precast_port *port, const pc
     }
     pc_tensor *tensor = pc_new_tensor(l, port->dtype, shape);
     tensor->storage = PC_INPUT;
+    pc_note_input_axes(l->pool, shape->dims, shape->rank);
     return pc_tensor_item(l->arena, tensor);
 }
 

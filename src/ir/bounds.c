@@ -1,6 +1,4 @@
 /* Interval arithmetic: the bounds of an integer node from those of its arguments. */
-#include <math.h>
-
 #include "ir/pool.h"
 
 typedef struct interval {
@@ -132,46 +130,12 @@ static bool combines_sizes(pc_expr x) {
     return x->op >= PC_ADD && x->op <= PC_MAXIMUM && x->args[0]->is_size && x->args[1]->is_size;
 }
 
-static float scale_of(pc_expr x) {
-    switch (x->op) {
-    case PC_VAR:
-    case PC_CHECKED:
-    case PC_MOD:
-        return x->args[x->count - 1]->scale;
-    case PC_ADD: /* a constant term may be a limit that a size is compared with */
-        return fmaxf(x->args[0]->scale, pc_is_const(x->args[1]) ? 1 : x->args[1]->scale);
-    case PC_AND:
-    case PC_OR:
-    case PC_XOR:
-        return fmaxf(x->args[0]->scale, x->args[1]->scale);
-    case PC_MUL:
-        return x->args[0]->scale * x->args[1]->scale;
-    case PC_DIV:
-        return fmaxf(x->args[0]->scale / x->args[1]->scale, 1);
-    default:
-        return 1;
-    }
-}
-
-/* No index multiplies one position by another, and no tensor has so many elements for each step of its dynamic sizes.
- * A model that hashes positions comes to either, and means its products to wrap. */
-static bool is_hash(pc_expr x, interval bounds) {
-    const bool squares = x->op == PC_MUL && x->args[0]->vars && x->args[1]->vars;
-    return (squares || x->scale > 0x1p31F) && (bounds.lo == INT64_MIN || bounds.hi == INT64_MAX);
-}
-
 void pc_bound_node(struct pc_expr_node *node) {
     if (node->op == PC_CONST && node->type <= PC_INT) {
         node->lo = node->hi = node->value.i;
-        node->scale = fmaxf(fabsf((float)node->value.i), 1);
     } else if (node->type == PC_INT) {
-        node->scale = scale_of(node);
         node->is_size = combines_sizes(node);
         interval bounds = of_integer(node);
-        if (node->is_size && is_hash(node, bounds)) {
-            node->is_size = false;
-            bounds = of_integer(node);
-        }
         node->lo = bounds.lo;
         node->hi = bounds.hi;
     }

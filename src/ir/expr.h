@@ -96,8 +96,10 @@ enum {
     PC_HAS_CHECK = 16,
 };
 
-/* The greatest size of an axis, and the greatest depth of an expression. */
+/* The greatest size of an axis, the greatest product of an input's sizes that are not 0, and the greatest depth of an
+ * expression. */
 #define PC_MAX_DIM ((int64_t)1 << 40)
+#define PC_MAX_ELEMENTS ((int64_t)1 << 48)
 #define PC_MAX_DEPTH 1000
 
 /* Ids below PC_STEP_VARS are a step's own variables; reductions bind the rest. */
@@ -116,10 +118,11 @@ struct pc_expr_node {
     int count; /* of args */
     int depth; /* of the longest path to a leaf */
     uint8_t flags;
-    bool is_size;    /* an integer made of sizes and indices, which is taken never to overflow */
+    bool is_size;    /* an integer made of sizes and indices, which never overflows; see pc_wrapping */
     bool is_exact;   /* it has a symbol outside any bucket, and so can change inside one */
     uint8_t nesting; /* of reductions */
-    float scale;     /* of an integer: about the size of its greatest term if each dynamic size were 1 */
+    float scale;     /* an integer's magnitude is at most this times those symbols of `axes` that are not 0 */
+    uint32_t axes;   /* a bit for each such symbol, by its index */
     uint64_t vars;   /* a bit for each free variable */
     uint64_t order;  /* a hash of its structure without tensor ids, which orders operands */
     int64_t lo, hi;  /* bounds for PC_BOOL and PC_INT; INT64_MIN and INT64_MAX stand for none */
@@ -193,6 +196,17 @@ pc_expr pc_within(pc_expr index, pc_expr size); /* 0 <= index < size */
  * Never below the dim, and pc_capacity(c * d) is c * pc_capacity(d). */
 pc_expr pc_capacity(pc_expr dim);
 int64_t pc_bucket(int64_t size);
+
+/* ---- Integers that may wrap ---- */
+
+/* For each sum, product and quotient that a model asks for: the same value, but never taken for a size while it might
+ * overflow. It is `x` itself once that is known to be small, and for any class but PC_INT. */
+pc_expr pc_wrapping(pc_expr x);
+pc_expr pc_unwrapped(pc_expr x); /* takes off the outermost pc_wrapping, if it is one */
+/* The condition under which a polynomial can do without pc_wrapping. */
+pc_expr pc_stays_small(pc_expr x);
+/* Tells pc_wrapping that these are the dims of one input, so that their product is small. */
+void pc_note_input_axes(pc_pool *pool, const pc_expr *dims, int rank);
 
 /* ---- Questions ---- */
 

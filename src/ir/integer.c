@@ -199,7 +199,7 @@ static void split(pc_expr x, pc_expr divisor, pc_expr *quotient, pc_expr *rest) 
     bool helps = !r.overflowed && !q.overflowed && (d.count == 1 || r.count < terms);
     *quotient = helps ? pc_poly_expr(&q) : pc_int(x->pool, 0);
     *rest = helps ? pc_poly_expr(&r) : x;
-    if (!pc_never_wraps(*rest)) {
+    if (!pc_never_wraps(*rest) || (d.count > 1 && pc_outgrows(*rest, x))) {
         *quotient = pc_int(x->pool, 0);
         *rest = x;
     }
@@ -238,7 +238,8 @@ static pc_expr merge_quotients(pc_expr x, pc_expr divisor) {
     bool shifted = x->op == PC_ADD && pc_is_const(x->args[1]);
     pc_expr inner = shifted ? x->args[0] : x;
     if (inner->op != PC_DIV || !can_simplify_division(inner->args[0], inner->args[1]) ||
-        (shifted && !inner->args[1]->lo))
+        !pc_product_fits(inner->args[1], divisor, inner->args[0]) ||
+        (shifted && (!inner->args[1]->lo || !pc_product_fits(inner->args[1], x->args[1], inner->args[0]))))
         return NULL;
     pc_expr top = shifted ? pc_add(inner->args[0], pc_mul(x->args[1], inner->args[1])) : inner->args[0];
     return pc_div(top, pc_mul(inner->args[1], divisor));

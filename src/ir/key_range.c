@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "ir/pool.h"
+
 enum { MAX_DEPTH = 12 };
 
 static bool is_minus_infinity(pc_expr x) {
@@ -34,6 +36,14 @@ static bool narrow_to_less(pc_key_range *range, pc_expr a, pc_expr b) {
     return true;
 }
 
+/* A bound from a tensor may be the greatest integer, which stands for none, and nothing can be added to that. */
+static pc_expr within_reach(pc_expr side) {
+    const int64_t far = (int64_t)1 << 60;
+    if (pc_never_wraps(side) || pc_uses_var(side, PC_VAR_KEY))
+        return side;
+    return pc_min(pc_max(side, pc_int(side->pool, -far)), pc_int(side->pool, far));
+}
+
 /* Moves into the range what it can of `condition == wanted`, and returns the rest. */
 static pc_expr take_condition(pc_key_range *range, pc_expr condition, bool wanted) {
     const pc_expr *args = condition->args;
@@ -49,9 +59,11 @@ static pc_expr take_condition(pc_key_range *range, pc_expr condition, bool wante
         if (pc_is_const(then) && pc_is_const(otherwise) && then != otherwise)
             return take_condition(range, args[0]->args[0], pc_is_int(then, wanted));
     }
-    if (condition->op == PC_LT && args[0]->type == PC_INT &&
-        (wanted ? narrow_to_less(range, args[0], args[1]) : narrow_to_less(range, args[1], pc_addi(args[0], 1))))
-        return pc_bool(condition->pool, true);
+    if (condition->op == PC_LT && args[0]->type == PC_INT) {
+        pc_expr low = within_reach(args[0]), high = within_reach(args[1]);
+        if (wanted ? narrow_to_less(range, low, high) : narrow_to_less(range, high, pc_addi(low, 1)))
+            return pc_bool(condition->pool, true);
+    }
     return wanted ? condition : pc_not(condition);
 }
 

@@ -77,6 +77,7 @@ static void summarise(struct pc_expr_node *node) {
         node->nesting = PC_MAX(node->nesting, arg->nesting);
         node->order = mix(node->order, arg->order);
     }
+    node->order = pc_unwrapped(node)->order;
     if (node->op == PC_VAR)
         node->vars |= PC_VAR_BIT(node->value.i);
     if (node->op == PC_REDUCE) {
@@ -86,6 +87,8 @@ static void summarise(struct pc_expr_node *node) {
     if (node->depth > PC_MAX_DEPTH || node->nesting > PC_VAR_IDS - PC_FIRST_CLOSED_VAR)
         pc_fail(PRECAST_LIMIT, "an expression is nested more than %d deep", PC_MAX_DEPTH);
     pc_bound_node(node);
+    if (node->type == PC_INT)
+        pc_scale_node(node);
 }
 
 pc_expr pc_intern_bounded(pc_pool *pool, pc_op op, pc_class type, pc_scalar value, const pc_expr *args, int count,

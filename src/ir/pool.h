@@ -19,6 +19,7 @@ struct pc_pool {
     int64_t opened[PC_FIRST_CLOSED_VAR]; /* when each open variable was handed out; 0 if it is free */
     int64_t clock;
     struct pc_memo *idle_memos;
+    PC_VEC(uint32_t) input_axes; /* for each input with several dynamic axes, a bit for each one's symbol */
 };
 
 /* The node exactly as given, with bounds worked out from its arguments. */
@@ -33,8 +34,10 @@ pc_expr pc_node_of(pc_op op, pc_class type, pc_expr a, pc_expr b);
 
 bool pc_well_formed(pc_op op, pc_class type, pc_scalar value, const pc_expr *args, int count);
 
-/* Sets `lo`, `hi`, `scale` and `is_size`. */
+/* Sets `lo`, `hi` and `is_size`. */
 void pc_bound_node(struct pc_expr_node *node);
+/* Then sets an integer's `scale` and `axes`. */
+void pc_scale_node(struct pc_expr_node *node);
 
 /* The one order of the operands of commutative operations: outer variables first, constants last. */
 int pc_compare_exprs(pc_expr a, pc_expr b);
@@ -43,6 +46,10 @@ int pc_compare_exprs(pc_expr a, pc_expr b);
 static inline bool pc_never_wraps(pc_expr x) {
     return x->is_size || (x->lo > INT64_MIN / 4 && x->hi < INT64_MAX / 4);
 }
+
+/* For what a rewrite of `size` makes anew: whether a * b surely fits if that does, and whether `x` may not. */
+bool pc_product_fits(pc_expr a, pc_expr b, pc_expr size);
+bool pc_outgrows(pc_expr x, pc_expr size);
 
 /* Integer operations in normal form. */
 pc_expr pc_integer_add(pc_expr a, pc_expr b);

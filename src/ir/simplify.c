@@ -250,7 +250,7 @@ pc_expr pc_make(pc_pool *pool, pc_op op, pc_class type, pc_scalar value, const p
     case PC_CAST:
         return pc_cast(type, args[0]);
     case PC_NARROW:
-        return pc_narrow((precast_dtype)value.i, args[0]);
+        return value.i == PRECAST_INT64 ? pc_wrapping(args[0]) : pc_narrow((precast_dtype)value.i, args[0]);
     case PC_BITS:
         return pc_bits((precast_dtype)value.i, args[0]);
     case PC_UNBITS:

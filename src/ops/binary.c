@@ -71,9 +71,9 @@ static void lower_arithmetic(pc_lower *l) {
     operands x = pair_with(l, pc_number_input(l, 0));
     pc_op op = (pc_op)l->variant;
     if (op == PC_DIV)
-        give_division(l, &x, quotient(&x));
+        give_division(l, &x, pc_wrapping(quotient(&x)));
     else
-        give(l, &x, pc_make(l->pool, op, x.a->type, (pc_scalar){0}, (pc_expr[]){x.a, x.b}, 2));
+        give(l, &x, pc_wrapping(pc_make(l->pool, op, x.a->type, (pc_scalar){0}, (pc_expr[]){x.a, x.b}, 2)));
 }
 
 /* The remainder with the divisor's sign, from fmod's. */
@@ -99,7 +99,7 @@ static void lower_pow(pc_lower *l) {
     pc_tensor *exponent = pc_number_input(l, 1);
     operands x = read_pair(l, pc_number_input(l, 0), exponent);
     if (!pc_is_float(x.dtype) && !pc_is_float(exponent->dtype)) {
-        give(l, &x, pc_is_int(x.b, 2) ? pc_mul(x.a, x.a) : pc_binary(PC_POW, x.a, x.b));
+        give(l, &x, pc_is_int(x.b, 2) ? pc_wrapping(pc_mul(x.a, x.a)) : pc_binary(PC_POW, x.a, x.b));
         return;
     }
     precast_dtype inner = pc_is_float(x.dtype) ? x.dtype : PRECAST_FLOAT64;
@@ -124,6 +124,7 @@ static void lower_variadic(pc_lower *l) {
             value = pc_ordered(order, element(l, so_far, &x.shape));
         }
         value = pc_binary(op, value, pc_ordered(order, element(l, pc_input(l, i), &x.shape)));
+        value = op == PC_ADD ? pc_wrapping(value) : value;
     }
     give(l, &x, l->variant == PC_DIV ? pc_div(value, pc_like(value, count)) : pc_ordered(order, value));
 }

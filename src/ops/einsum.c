@@ -122,7 +122,7 @@ static pc_tensor *arrange(einsum *e, const term *source, const term *layout) {
     for (int axis = 0; axis < source->rank; axis++)
         from.at[axis] = by_label[source->labels[axis]];
     pc_expr value = pc_read_broadcast(l, source->tensor, &full, from.at);
-    return pc_emit_map(l, source->tensor->dtype, &shape, k ? pc_reduce(PC_ADD, k, value) : value);
+    return pc_emit_map(l, source->tensor->dtype, &shape, k ? pc_wrapping(pc_reduce(PC_ADD, k, value)) : value);
 }
 
 /* `source` as [batch..., rows, columns]. */

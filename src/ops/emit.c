@@ -1,8 +1,6 @@
 /* The primitives, as steps at the end of the current block. */
 #include "ops/lowering.h"
 
-#define MAX_ELEMENTS ((int64_t)1 << 48)
-
 /* ---- Tensors, symbols and steps ---- */
 
 pc_origin *pc_origin_of(pc_lowering *state, const pc_tensor *tensor) {
@@ -18,7 +16,7 @@ pc_tensor *pc_new_tensor(pc_lower *l, precast_dtype dtype, const pc_shape *shape
         if (dim->hi < 0)
             pc_invalid(l, "axis %d of a result has a negative size", axis);
         if (dim->lo > PC_MAX_DIM || __builtin_mul_overflow(elements, PC_MAX(dim->lo, 1), &elements) ||
-            elements > MAX_ELEMENTS)
+            elements > PC_MAX_ELEMENTS)
             pc_fail(PRECAST_LIMIT, "a result passes the limit of 2^40 along an axis or of 2^48 elements");
     }
     pc_tensor *tensor = pc_plan_tensor(l->plan, dtype, shape);

@@ -7,6 +7,7 @@
 
 #define MAX_UNROLLED_ITERATIONS 128
 #define MAX_CONDITION_DEPTH 16
+#define MAX_ITERATIONS ((int64_t)1 << 44) /* no run gets that far, so a counter with small steps never wraps */
 
 /* ---- Planning a loop ---- */
 
@@ -70,7 +71,7 @@ static bool find_increments(const loop_plan *loop, const pc_step *step) {
         const pc_expr start = known_integer(l, loop->state[i]);
         pc_expr increment = result == parameter ? pc_int(l->pool, 0) : NULL;
         if (start && pc_is_host(start) && writer && writer->kind == PC_STEP_MAP)
-            increment = pc_sub(writer->stores.items[0].value, pc_only(l, parameter));
+            increment = pc_sub(pc_unwrapped(writer->stores.items[0].value), pc_only(l, parameter));
         if (!loop->increments[i] && increment && pc_is_const(increment)) {
             loop->increments[i] = increment;
             found = true;
@@ -90,7 +91,8 @@ static pc_tensor *argument(const loop_plan *loop, const pc_step *step, int index
         return step->loop.parameters.items[index];
     if (is_invariant(loop, index))
         return first;
-    const pc_expr value = pc_add(known_integer(loop->l, first), pc_mul(step->loop.iteration, loop->increments[index]));
+    const pc_expr value =
+        pc_wrapping(pc_add(known_integer(loop->l, first), pc_mul(step->loop.iteration, loop->increments[index])));
     return pc_from_host_values(loop->l, first->dtype, &first->shape, &value);
 }
 
@@ -100,7 +102,7 @@ static pc_step *plan_body(const loop_plan *loop) {
     pc_scope *outer = l->state->scope, *scope = l->state->scope = pc_scope_create(l->state);
     pc_step *step = pc_new_step(l, PC_STEP_LOOP);
     step->loop = (pc_loop){.limit = loop->limit, .enter = loop->enter};
-    step->loop.iteration = pc_new_symbol(l, scope, PC_INT, 0, PC_MAX(loop->limit->hi, 2) - 1);
+    step->loop.iteration = pc_new_symbol(l, scope, PC_INT, 0, PC_MIN(PC_MAX(loop->limit->hi, 2), MAX_ITERATIONS) - 1);
     PC_PUSH(l->arena, step->symbols, step->loop.iteration);
 
     pc_tensor **results = PC_ARRAY(l->arena, pc_tensor *, loop->state_count + loop->stacked_count);

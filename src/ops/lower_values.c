@@ -296,6 +296,20 @@ static pc_expr widen_rule(void *user, pc_expr x) {
     return size;
 }
 
+/* The same for int64 that may wrap. */
+static pc_expr unwrap_rule(void *user, pc_expr x) {
+    const pc_expr size = pc_unwrapped(x);
+    if (size != x && size->is_size && (size->op == PC_ADD || size->op == PC_MUL))
+        pc_require_that(user, pc_stays_small(size), "a size comes from arithmetic that passes the limit of 2^61");
+    return size;
+}
+
+/* What the model has brought back into range, as with a remainder, keeps its wrapping. */
+static pc_expr as_polynomial(pc_lower *l, pc_expr value) {
+    value = pc_rewrite(value, PC_HAS_SYMBOL, 0, widen_rule, l);
+    return value->type != PC_INT || value->is_size ? value : pc_rewrite(value, PC_HAS_SYMBOL, 0, unwrap_rule, l);
+}
+
 pc_exprs pc_host_values(pc_lower *l, pc_tensor *tensor) {
     int64_t count = static_size(l, tensor);
     if (tensor->dtype == PRECAST_STRING)
@@ -312,7 +326,7 @@ pc_exprs pc_host_values(pc_lower *l, pc_tensor *tensor) {
     for (int i = 0; i < count; i++) {
         pc_expr value = tensor->storage == PC_CONSTANT ? constant_element(l->pool, tensor, i)
                                                        : pc_origin_of(l->state, tensor)->elements[i];
-        PC_PUSH(l->arena, values, pc_rewrite(value, PC_HAS_SYMBOL, 0, widen_rule, l));
+        PC_PUSH(l->arena, values, as_polynomial(l, value));
     }
     return values;
 }

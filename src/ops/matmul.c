@@ -37,7 +37,8 @@ static pc_tensor *transposed_if(pc_lower *l, pc_tensor *x, const char *attribute
 /* Integers stay exact under a whole factor. */
 static pc_expr times(pc_expr x, float factor) {
     bool whole = factor == truncf(factor) && fabsf(factor) <= (float)PC_MAX_COUNT;
-    return pc_scaled(x->type == PC_INT && !whole ? pc_cast(PC_F64, x) : x, factor);
+    x = x->type == PC_INT && !whole ? pc_cast(PC_F64, x) : x;
+    return factor == 1 ? x : pc_wrapping(pc_scaled(x, factor));
 }
 
 static void lower_gemm(pc_lower *l) {
@@ -50,7 +51,7 @@ static void lower_gemm(pc_lower *l) {
     if (pc_optional_input(l, 2) && beta != 0) {
         pc_expr term = times(pc_stretched(l, product->type, pc_input_like(l, 2, a), &y->shape, index), beta);
         pc_class type = PC_MAX(value->type, term->type);
-        value = pc_add(pc_cast(type, value), pc_cast(type, term));
+        value = pc_wrapping(pc_add(pc_cast(type, value), pc_cast(type, term)));
     }
     const char *activation = pc_attr_string(l, "activation", NULL);
     if (activation && product->type != PC_INT) {
@@ -100,7 +101,7 @@ static void lower_grouped_matmul(pc_lower *l) {
             pc_with_shape(l, pc_input_like(l, 3, x), PC_SHAPE(w->shape.dims[0], shape.dims[2]), "the bias");
         value = pc_add(value, pc_at(l, bias, PC_INDEX(group, i.at[2])));
     }
-    pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, value));
+    pc_output(l, 0, pc_emit_map(l, x->dtype, &shape, pc_wrapping(value)));
 }
 
 /* The differences are taken first, so that near points lose no digits. */

@@ -56,14 +56,14 @@ static pc_expr reduce_group(const group *g, reduction kind) {
     }
     pc_expr k, x = member(g, &k);
     if (kind == PRODUCT)
-        return pc_reduce(PC_MUL, k, x);
+        return pc_wrapping(pc_reduce(PC_MUL, k, x));
     if (kind == L2 || kind == LOG_SUM)
         x = as_float(g, x);
     if (kind == L2 || kind == SUM_SQUARE)
         x = pc_mul(x, x);
     if (kind == L1 && !pc_is_unsigned(g->x->dtype))
         x = pc_unary(PC_ABS, x);
-    pc_expr sum = pc_reduce(PC_ADD, k, x);
+    pc_expr sum = pc_wrapping(pc_reduce(PC_ADD, k, x));
     if (kind == L2 || kind == LOG_SUM)
         return pc_unary(kind == L2 ? PC_SQRT : PC_LOG, sum);
     if (kind != MEAN)

@@ -155,8 +155,9 @@ static void lower_range(pc_lower *l) {
         count = pc_neg(pc_div(pc_sub(start, limit), delta));
     }
     pc_shape shape = PC_SHAPE(pc_as_dim(l, pc_max(count, pc_int(l->pool, 0)), "the length of the range"));
-    pc_expr steps = pc_cast(start->type, pc_vars(&shape).at[0]);
-    pc_output(l, 0, pc_emit_map(l, first->dtype, &shape, pc_add(start, pc_mul(steps, delta))));
+    pc_expr value = pc_add(start, pc_mul(pc_cast(start->type, pc_vars(&shape).at[0]), delta));
+    bool between_sizes = start->is_size && limit->is_size;
+    pc_output(l, 0, pc_emit_map(l, first->dtype, &shape, between_sizes ? value : pc_wrapping(value)));
 }
 
 static void lower_eye_like(pc_lower *l) {

@@ -109,7 +109,7 @@ static void lower_prelu(pc_lower *l) {
     pc_tensor *data = pc_input(l, 0);
     pc_expr x = number_element(l);
     pc_expr slope = pc_stretched(l, x->type, pc_input_like(l, 1, data), &data->shape, pc_vars(&data->shape));
-    give(l, pc_is_unsigned(data->dtype) ? x : pc_select(pc_lt(x, pc_like(x, 0)), pc_mul(x, slope), x));
+    give(l, pc_is_unsigned(data->dtype) ? x : pc_select(pc_lt(x, pc_like(x, 0)), pc_wrapping(pc_mul(x, slope)), x));
 }
 
 static void lower_shrink(pc_lower *l) {

@@ -60,6 +60,18 @@ static pc_status check_boxed_shape(const precast_port *port, const precast_tenso
     return NULL;
 }
 
+/* Plans count on this, and memory alone does not see to it where the input is empty. */
+static pc_status check_extent(const precast_port *port, const precast_tensor *tensor) {
+    int64_t product = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        product *= PC_MAX(tensor->shape[axis], 1);
+    if (product <= PC_MAX_ELEMENTS)
+        return NULL;
+    return pc_error(PRECAST_LIMIT,
+                    "input '%s' has the shape %s, whose sizes other than 0 multiply past the limit of 2^48", port->name,
+                    pc_format_shape(tensor->rank, tensor->shape).text);
+}
+
 static pc_status check_form(const precast_context *context, int index, const precast_tensor *tensor, size_t *bytes) {
     const precast_port *port = input_port(context, index);
     if (port->kind != PRECAST_TENSOR)
@@ -68,6 +80,7 @@ static pc_status check_form(const precast_context *context, int index, const pre
     pc_status status = pc_tensor_bytes(tensor, bytes);
     if (status)
         return pc_annotate(status, "input '%s'", port->name);
+    PC_TRY(check_extent(port, tensor));
     if (tensor->dtype != port->dtype && port->dtype != PRECAST_UNDEFINED)
         return pc_error(PRECAST_INVALID_ARGUMENT, "input '%s' has the type %s, but the model takes %s", port->name,
                         precast_dtype_name(tensor->dtype), precast_dtype_name(port->dtype));

@@ -84,6 +84,7 @@ static bool is_slow(pc_expr x) {
 /* Walks what is computed `count` times, and leaves reductions for later. Indices cost nothing: a read
  * of the stored tensor would need its own. */
 static void walk_scope(survey *s, pc_expr x, double count, bool reduced, bool in_index) {
+    x = pc_unwrapped(x); /* which is no operation */
     if (pc_is_host(x) || !first_visit(s->inliner, x))
         return;
     pc_arena *arena = s->inliner->pass->arena;

@@ -82,7 +82,7 @@ static bool assign_slice(pc_pass *pass, pc_step *step, pc_steps *before) {
     const pc_expr old = pc_element(pass, step->inputs.items[0], pc_index_of_domain(&store->tensor->shape).at);
     pc_expr value = pc_substitute_if(store->value, s.point.at, step->domain.rank, s.written);
     if (step->scatter.combine != PC_CONST)
-        value = pc_binary(step->scatter.combine, old, value);
+        value = pc_wrapping(pc_binary(step->scatter.combine, old, value));
     become_map(pass, step, pc_select(s.written, value, old));
     return true;
 }
