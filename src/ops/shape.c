@@ -139,6 +139,16 @@ static void lower_constant_of_shape(pc_lower *l) {
     pc_output(l, 0, pc_emit_map(l, value->dtype, &shape, fill));
 }
 
+/* The span of long steps may not fit int64, and nor may that span and one more step. */
+static pc_expr count_steps(pc_expr start, pc_expr limit, pc_expr delta) {
+    pc_expr span = pc_sub(limit, start), zero = pc_like(delta, 0);
+    if ((span->is_size && delta->is_size) || pc_is_int(pc_unary(PC_ABS, delta), 1))
+        return delta->lo > 0 ? pc_ceil_div(span, delta) : pc_neg(pc_div(pc_neg(span), delta));
+    pc_expr up = pc_lt(zero, delta), distance = pc_select(up, span, pc_neg(span));
+    pc_expr count = pc_addi(pc_binary(PC_UDIV, pc_addi(distance, -1), pc_unary(PC_ABS, delta)), 1);
+    return pc_select(pc_select(up, pc_lt(start, limit), pc_lt(limit, start)), count, zero);
+}
+
 static void lower_range(pc_lower *l) {
     pc_tensor *first = pc_number_input(l, 0);
     pc_expr start = pc_host_value(l, first);
@@ -149,10 +159,8 @@ static void lower_range(pc_lower *l) {
     if (start->type != PC_INT) {
         pc_expr span = pc_cast(PC_F64, pc_sub(limit, start));
         count = pc_cast(PC_INT, pc_unary(PC_CEIL, pc_div(span, pc_cast(PC_F64, delta))));
-    } else if (delta->lo > 0) {
-        count = pc_ceil_div(pc_sub(limit, start), delta);
     } else {
-        count = pc_neg(pc_div(pc_sub(start, limit), delta));
+        count = count_steps(start, limit, delta);
     }
     pc_shape shape = PC_SHAPE(pc_as_dim(l, pc_max(count, pc_int(l->pool, 0)), "the length of the range"));
     pc_expr value = pc_add(start, pc_mul(pc_cast(start->type, pc_vars(&shape).at[0]), delta));

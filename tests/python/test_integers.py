@@ -154,3 +154,18 @@ def test_a_mask_s_bounds_may_be_any_integers(device):
     session = open_session(model, device)
     assert "attention" in labels_of(session)
     assert_near(session.run(None, feed), reference(model, feed))
+
+
+LONG_STEPS = [(0, HIGHEST, 2**62), (-HIGHEST, HIGHEST, 2**62), (HIGHEST, -HIGHEST, -(2**63)), (5, 9, HIGHEST)]
+SHORT_STEPS = [(2, 9, 3), (9, 2, -7), (9, 2, 3), (4, 4, -2), (-3, 2, 1), (HIGHEST, -HIGHEST, 1)]
+
+
+def test_a_range_may_span_all_integers(device):
+    g = Graph()
+    session = open_session(g.model(g.Range(*(g.input(name, [], np.int64) for name in "abc"))), device)
+    for bounds in LONG_STEPS + SHORT_STEPS:
+        feed = {name: np.array(value) for name, value in zip("abc", bounds, strict=True)}
+        assert session.run(None, feed)[0].tolist() == list(range(*bounds))
+    g = Graph()
+    found = open_session(g.model(*(g.Range(*bounds) for bounds in LONG_STEPS)), device).run(None, {})
+    assert [values.tolist() for values in found] == [list(range(*bounds)) for bounds in LONG_STEPS]
