@@ -177,6 +177,8 @@ static pc_step *random_conv(rig *r, bool square) {
     precast_dtype dtype = square ? PRECAST_FLOAT32 : RIG_PICK(r, operand_types);
     PC_PUSH(&r->arena, step->inputs, rig_tensor(r, dtype, image));
     PC_PUSH(&r->arena, step->inputs, rig_tensor(r, dtype, weights));
+    for (int64_t output = 0; square && output < outputs; output++) /* it leaves filters of round numbers alone */
+        ((float *)r->data[step->inputs.items[1]->id])[output * 9 * inputs] = 4.25F;
     rig_make_constant(r, step->inputs.items[1]);
     step->domain = PC_SHAPE(pc_int(r->pool, 1), pixels, weights.dims[0]);
     add_epilogue(r, step, dtype);

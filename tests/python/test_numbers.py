@@ -271,6 +271,21 @@ def test_an_exact_product_takes_an_offset_out_before_anything_rounds(device, fir
     assert relative_error(found, exact) < 1e-6
 
 
+@pytest.mark.parametrize("difference", [False, True])
+def test_an_exact_filter_is_not_rounded_at_its_neighbours_size(difference):
+    """Winograd's method would do that."""
+    g, x = Graph(), random(1, 32, 10, 10)
+    weights = random(32, 32, 3, 3)
+    weights[7] = 0
+    weights[7, 3, 1, :2] = -difference, 1
+    if difference:
+        x += 1e6
+    else:
+        x[..., 5, 5] = 1e8
+    (y,) = open_session(g.model(g.Conv(g.input("x", x.shape), weights)), "cpu").run(None, {"x": x})
+    np.testing.assert_allclose(y[0, 7], x[0, 3, 1:-1, 1:-1] - difference * x[0, 3, 1:-1, :-2], rtol=1e-6)
+
+
 @pytest.mark.parametrize(("low", "steps"), [(-1, 1), (0.1, 2)], ids=["mixed signs", "positive"])
 def test_composed_layers_treat_an_infinity_as_the_two_would(device, low, steps):
     g, x = Graph(), random(4, 8)

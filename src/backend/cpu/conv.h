@@ -25,7 +25,7 @@ typedef struct pc_conv_run {
     int64_t images, channels, group_channels; /* of the input */
 } pc_conv_run;
 
-/* Whether the step's form allows Winograd's method, and whether it pays at this run's size. */
+/* Whether the step's form and weights allow Winograd's method, and whether it pays at this run's size. */
 bool pc_winograd_applies(const pc_step *step);
 bool pc_winograd_pays(const pc_conv_run *run);
 PC_MUST_USE pc_status pc_winograd_run(const pc_conv_run *run);

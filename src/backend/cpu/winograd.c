@@ -16,6 +16,27 @@
 /* Weights from a file may lie at any address. */
 typedef float stored_float __attribute__((aligned(1), may_alias));
 
+/* Round weights, as in an identity or a difference, give exact products. The transforms would round those at the size
+ * of the largest input near by. A dead filter has nothing to lose. */
+static bool is_exact_filter(const stored_float *taps, int64_t count) {
+    enum { FINE_BITS = (1 << 20) - 1 };
+    bool alive = false;
+    for (int64_t i = 0; i < count; i++) {
+        if (pc_scalar_to_bits(PRECAST_FLOAT32, (pc_scalar){.f = taps[i]}) & FINE_BITS)
+            return false;
+        alive |= isnormal(taps[i]);
+    }
+    return alive;
+}
+
+static bool has_exact_filter(const pc_tensor *weights) {
+    const int64_t count = 9 * weights->shape.dims[3]->lo;
+    for (int64_t output = 0; weights->data && output < weights->shape.dims[0]->lo; output++)
+        if (is_exact_filter((const stored_float *)weights->data + output * count, count))
+            return true;
+    return false;
+}
+
 bool pc_winograd_applies(const pc_step *step) {
     const pc_conv *conv = &step->conv;
     const pc_tensor *weights = step->inputs.items[1];
@@ -25,7 +46,7 @@ bool pc_winograd_applies(const pc_step *step) {
     for (int axis = 0; axis < 2; axis++)
         if (!pc_is_int(dims[axis + 1], 3) || conv->strides[axis] != 1 || conv->dilations[axis] != 1)
             return false;
-    return dims[0]->lo >= FEWEST_CHANNELS && dims[3]->lo >= FEWEST_CHANNELS;
+    return dims[0]->lo >= FEWEST_CHANNELS && dims[3]->lo >= FEWEST_CHANNELS && !has_exact_filter(weights);
 }
 
 /* A small image wastes much of its edge squares, and then waits for the larger weights. */
