@@ -88,6 +88,38 @@ pc_scalar pc_resolve_arg(const pc_arg *arg, const pc_binding *binding);
 /* Whether a grid has no blocks. */
 bool pc_launch_is_empty(const pc_launch *launch, const pc_scalar *symbols);
 
+/* ---- Loops that a device runs by itself ---- */
+
+/* kernels/trip.ptx reads these. They lie in the device's memory, and their addresses are the device's. */
+typedef struct pc_trip_copy {
+    void *to;
+    const void *from;
+    uint64_t size;
+} pc_trip_copy;
+
+/* What follows one run of a loop's body: its copies, in no order, and then the next trip if the condition holds. */
+typedef struct pc_trip {
+    const bool *condition;
+    const struct pc_trip *next; /* may be NULL */
+    int64_t number, copy_count;
+    pc_trip_copy copies[];
+} pc_trip;
+
+typedef struct pc_last_trip {
+    int32_t number, condition;
+} pc_last_trip;
+
+typedef struct pc_itinerary {
+    const pc_trip *trip; /* the one under way */
+    pc_last_trip *last;  /* pinned; set when the loop ends */
+    uint64_t ticket;     /* 0 */
+} pc_itinerary;
+
+typedef struct pc_loop_setup {
+    pc_itinerary *itinerary;
+    bool copies_tensors; /* and not only a parameter block */
+} pc_loop_setup;
+
 /* ---- Devices ---- */
 
 /* For "%d.%d", from a version such as 12040. */
@@ -170,6 +202,11 @@ struct pc_device {
      * reports its failure. */
     pc_status (*record_ahead)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
                               pc_recording **recording);
+    /* The same as `record`, but a replay runs the work once for each trip of an itinerary. `prepare_loops` comes first,
+     * and says whether the driver can do that. */
+    bool (*prepare_loops)(pc_device *device);
+    pc_status (*record_loop)(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                             const pc_loop_setup *setup, pc_recording **recording);
     pc_status (*replay)(pc_device *device, pc_stream *stream, pc_recording *recording);
     void (*destroy_recording)(pc_device *device, pc_recording *recording);
 };

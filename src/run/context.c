@@ -104,6 +104,8 @@ void pc_context_free(precast_context *context) {
     pc_drop_variants(context);
     pc_drop_counters(context);
     pc_drop_redraws(context);
+    pc_drop_rehearsal(context);
+    pc_free(context->history);
     pc_memory_free(context->memory);
     pc_device *device = context->device;
     if (context->own_stream) {
@@ -153,6 +155,7 @@ pc_status pc_context_trim(precast_context *context) {
     pc_release_results(context);
     pc_release_staged_inputs(context);
     pc_drop_variants(context);
+    pc_drop_rehearsal(context);
     if (!context->ever_captured)
         pc_drop_counters(context);
     pc_memory_trim(context->memory);
@@ -177,7 +180,7 @@ pc_status pc_check_cancelled(precast_context *context) {
 
 /* Consumes a failure to get memory, and returns NULL if another attempt may do better. */
 static pc_status make_room(precast_context *context, pc_status failure) {
-    if (precast_status_code(failure) != PRECAST_OUT_OF_MEMORY || context->in_capture)
+    if (precast_status_code(failure) != PRECAST_OUT_OF_MEMORY || context->in_capture || context->rehearsing)
         return failure;
     precast_status_free(failure);
     PC_TRY(drain(context));
@@ -208,6 +211,8 @@ pc_status pc_transfer(precast_context *context, void *to, pc_place to_place, con
                       size_t size) {
     if (!size)
         return NULL;
+    if (context->rehearsing)
+        return pc_cannot_rehearse();
     if (to_place == PC_ON_HOST && from_place == PC_ON_HOST) {
         memmove(to, from, size);
         return NULL;

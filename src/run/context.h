@@ -76,6 +76,7 @@ typedef struct pc_variant {
     void **mapped;       /* for each, where its tensor was when it was last encoded */
     int map_count, launch_count;
     pc_recording *recording;
+    pc_recording *loop; /* its launches as the body of a loop that the device runs by itself */
 } pc_variant;
 
 typedef struct pc_segment_state {
@@ -83,6 +84,7 @@ typedef struct pc_segment_state {
     pc_variant *variants;
     bool block_written;       /* the device's block holds what `shadow` does */
     const pc_variant *mapper; /* whose tensor maps `shadow` holds, or NULL */
+    double trip_seconds;      /* as the body of a loop on the device, when it last was */
 } pc_segment_state;
 
 #define PC_ROUTE_CHAINS 256
@@ -135,6 +137,11 @@ struct precast_context {
     bool pending;                          /* the stream may have work of ours */
     bool in_capture;                       /* the caller is recording this run */
     bool ever_captured;
+    struct pc_rehearsal *rehearsal; /* made on first need */
+    pc_datum *history;              /* room for a loop's outputs after each trip of one */
+    size_t history_count;
+    bool rehearsing;    /* a loop's iterations are only being written down; see run/trips.c */
+    bool loops_refused; /* the driver would not record one */
 
     /* The run. */
     pc_frame *frames; /* by plan */
@@ -283,6 +290,10 @@ PC_MUST_USE pc_status pc_datum_box(precast_context *context, pc_datum *datum);
  * among the tensor's dims, and checks its other dims. */
 PC_MUST_USE pc_status pc_datum_write(precast_context *context, const pc_step *step, const pc_tensor *tensor,
                                      pc_datum *datum);
+/* The same for each of a step's tensors, of which any may be NULL. */
+PC_MUST_USE pc_status pc_datums_write(precast_context *context, const pc_step *step, const pc_tensors *tensors,
+                                      pc_datum *datums);
+
 static inline void pc_release_tensor(pc_frame *frame, int id) {
     if (frame->buffers[id]) {
         pc_buffer_release(frame->buffers[id]);
@@ -321,14 +332,21 @@ PC_MUST_USE pc_status pc_variant_complete(precast_context *context, const pc_sta
 void pc_variant_free(pc_variant *variant);
 void pc_drop_counters(precast_context *context);
 
+/* rehearsal.c: what stands in for the device's work while `rehearsing`. */
+void pc_rehearse_condition(precast_context *context, const pc_step *fetch);
+PC_MUST_USE pc_status pc_rehearse_copy(precast_context *context, void *to, const void *from, size_t size);
+/* The failure that leaves an iteration to the host. */
+PC_MUST_USE pc_status pc_cannot_rehearse(void);
+void pc_drop_rehearsal(precast_context *context);
+
 /* redraw.c */
 void pc_drop_redraws(precast_context *context);
 
 /* routes.c */
 /* The variant for the symbols as they stand. */
 PC_MUST_USE pc_status pc_find_variant(precast_context *context, const pc_stage *stage, pc_variant **variant);
-/* Hands a graph to a variant, and drops the least recently used one if there are too many. */
-void pc_keep_recording(precast_context *context, pc_variant *variant, pc_recording *recording);
+/* Puts a graph in its place in a variant, and drops the least recently used one if there are too many. */
+void pc_keep_recording(precast_context *context, pc_recording **place, pc_recording *recording);
 /* The device's work must have ended. */
 void pc_drop_variants(precast_context *context);
 

@@ -112,3 +112,12 @@ pc_status pc_datum_write(precast_context *context, const pc_step *step, const pc
     datum->buffer = NULL;
     return NULL;
 }
+
+pc_status pc_datums_write(precast_context *context, const pc_step *step, const pc_tensors *tensors, pc_datum *datums) {
+    for (int i = 0; i < tensors->count; i++) {
+        if (tensors->items[i])
+            PC_TRY(pc_blame(context, step, pc_datum_write(context, step, tensors->items[i], &datums[i])));
+        pc_datum_release(&datums[i]);
+    }
+    return NULL;
+}

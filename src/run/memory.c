@@ -171,6 +171,17 @@ void pc_buffer_recycle(pc_buffer *buffer) {
     list->count++;
 }
 
+void pc_buffer_reclaim(pc_buffer *buffer) {
+    if (!buffer || buffer->references++)
+        return;
+    idle_list *list = &buffer->memory->idle[buffer->heap][buffer->size_class];
+    pc_buffer **link = &list->first;
+    while (*link != buffer)
+        link = &(*link)->next;
+    *link = buffer->next;
+    list->count--;
+}
+
 void pc_buffer_pin(pc_buffer *buffer) {
     buffer->references++;
     buffer->next = buffer->memory->pinned;

@@ -36,6 +36,9 @@ static inline void pc_buffer_release(pc_buffer *buffer) {
         pc_buffer_recycle(buffer);
 }
 
+/* Takes a reference to a buffer that may have been released, but whose memory has not been trimmed since. */
+void pc_buffer_reclaim(pc_buffer *buffer);
+
 /* Turns the only reference to a buffer into a value, which any thread may release at any time. On
  * failure the buffer is released. */
 PC_MUST_USE pc_status pc_buffer_lend(pc_buffer *buffer, const precast_tensor *tensor, precast_value **value);

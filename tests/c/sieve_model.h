@@ -29,7 +29,7 @@ static inline pc_node *sieve_node(pc_arena *arena, pc_graph *graph, const char *
     return node;
 }
 
-static inline pc_bytes sieve_model(pc_arena *arena) {
+static inline pc_graph sieve_graph(pc_arena *arena) {
     float *w = PC_ARRAY(arena, float, SIEVE_WIDTH *SIEVE_WIDTH);
     for (int i = 0; i < SIEVE_WIDTH * SIEVE_WIDTH; i++)
         w[i] = sieve_weight(i / SIEVE_WIDTH, i % SIEVE_WIDTH);
@@ -48,7 +48,15 @@ static inline pc_bytes sieve_model(pc_arena *arena) {
     static const int64_t first_axis = 0;
     PC_PUSH(arena, compress->attributes, (pc_attribute){"axis", PC_ATTRIBUTE_INTS, .count = 1, .ints = &first_axis});
     sieve_node(arena, &graph, "MatMul", "kept", "w", "y");
+    return graph;
+}
+
+static inline pc_bytes sieve_export(pc_arena *arena, pc_graph graph) {
     return pc_onnx_export(arena, &(pc_model){&graph, {"", "", "", "sieve", ""}});
+}
+
+static inline pc_bytes sieve_model(pc_arena *arena) {
+    return sieve_export(arena, sieve_graph(arena));
 }
 
 typedef struct sieve_request {

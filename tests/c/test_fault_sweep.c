@@ -75,6 +75,11 @@ static pc_status counted_record(pc_device *device, pc_stream *stream, pc_status 
     return count(real.record(device, stream, body, user, recording));
 }
 
+static pc_status counted_record_loop(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                                     const pc_loop_setup *setup, pc_recording **recording) {
+    return count(real.record_loop(device, stream, body, user, setup, recording));
+}
+
 static void counted_destroy_recording(pc_device *device, pc_recording *recording) {
     held -= recording != NULL;
     real.destroy_recording(device, recording);
@@ -94,6 +99,7 @@ static void start_counting(pc_device *device) {
     device->load_kernel = counted_load_kernel;
     device->unload = counted_unload;
     device->record = counted_record;
+    device->record_loop = counted_record_loop;
     device->destroy_recording = counted_destroy_recording;
 }
 
@@ -261,6 +267,42 @@ static void sweep(void **state) {
     }
 }
 
+/* The sieve, whose result a loop then negates 40 times. Only the device knows that count. */
+static pc_bytes looping_model(pc_arena *arena) {
+    static float trips = 40, one = 1, zero = 0;
+    static bool yes = true;
+    pc_graph graph = sieve_graph(arena), body = {.name = "body"};
+    graph.nodes.items[graph.nodes.count - 1]->outputs.items[0] = "sieved";
+    PC_PUSH(arena, graph.initializers, (pc_initializer){"trips", {PRECAST_FLOAT32, PRECAST_HOST, .data = &trips}});
+    PC_PUSH(arena, graph.initializers, (pc_initializer){"one", {PRECAST_FLOAT32, PRECAST_HOST, .data = &one}});
+    PC_PUSH(arena, graph.initializers, (pc_initializer){"zero", {PRECAST_FLOAT32, PRECAST_HOST, .data = &zero}});
+    PC_PUSH(arena, graph.initializers, (pc_initializer){"yes", {PRECAST_BOOL, PRECAST_HOST, .data = &yes}});
+    static const char *const inputs[] = {"i", "go", "left", "value"}, *const outputs[] = {"again", "less", "negated"};
+    for (int i = 0; i < PC_COUNT(inputs); i++)
+        PC_PUSH(arena, body.inputs, (precast_port){inputs[i], "", .rank = -1});
+    for (int i = 0; i < PC_COUNT(outputs); i++)
+        PC_PUSH(arena, body.outputs, (precast_port){outputs[i], "", .rank = -1});
+    sieve_node(arena, &body, "Sub", "left", "one", "less");
+    sieve_node(arena, &body, "Greater", "less", "zero", "again");
+    sieve_node(arena, &body, "Neg", "value", NULL, "negated");
+    pc_node *loop = sieve_node(arena, &graph, "Loop", "", "yes", "rest");
+    PC_PUSH(arena, loop->inputs, "trips");
+    PC_PUSH(arena, loop->inputs, "sieved");
+    PC_PUSH(arena, loop->outputs, "y");
+    PC_PUSH(arena, loop->attributes, (pc_attribute){"body", PC_ATTRIBUTE_GRAPH, .count = 1, .graph = &body});
+    return sieve_export(arena, graph);
+}
+
+static void a_loop_on_the_device_recovers(void **state) {
+    fixture *f = *state;
+    if (!f->device)
+        skip();
+    f->model = looping_model(&f->arena);
+    a_repeat_allocates_nothing(f);
+    sweep_run(f, PC_FAULT_ALLOCATION);
+    sweep_run(f, PC_FAULT_DEVICE);
+}
+
 /* Every trial makes the same calls, so a fault is armed for the first alone, and the build ends after it. */
 typedef struct first_trial {
     pc_fault_kind kind;
@@ -409,6 +451,7 @@ int main(int argc, char **argv) {
         {"sweep_on_the_cpu", sweep, set_up, tear_down, "cpu"},
         {"sweep_on_the_mirror", sweep, set_up, tear_down, "mirror"},
         {"sweep_on_a_gpu", sweep, set_up, tear_down, "cuda"},
+        cmocka_unit_test_prestate_setup_teardown(a_loop_on_the_device_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(tuning_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(a_graph_recorded_ahead_recovers, set_up, tear_down, "cuda"),
         cmocka_unit_test_prestate_setup_teardown(after_a_device_fault_every_call_says_so, set_up, tear_down, "cuda"),

@@ -7,6 +7,7 @@ add_library(emulated_driver SHARED driver.c fibers.c memory.c modules.c streams.
 set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_compile_definitions(emulated_driver PRIVATE EMULATOR_SOURCE="${CMAKE_CURRENT_SOURCE_DIR}"
                                                    EMULATOR_BINARY="${CMAKE_CURRENT_BINARY_DIR}")
+target_include_directories(emulated_driver PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(emulated_driver PRIVATE ${XXHASH} Threads::Threads ${CMAKE_DL_LIBS} -Wl,--no-as-needed m)
 
 add_library(emulated_compiler SHARED nvrtc.c)

@@ -15,6 +15,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "backend/backend.h"
 #include "emulator.h"
 
 struct CUmod_st {
@@ -28,7 +29,7 @@ static const char *next(const char *text) {
     return text + strlen(text) + 1;
 }
 
-/* ---- kernels/block.ptx ---- */
+/* ---- kernels/block.ptx and trip.ptx ---- */
 
 static void write_block(void **arguments) {
     unsigned count = *(unsigned *)arguments[1];
@@ -36,11 +37,27 @@ static void write_block(void **arguments) {
         memcpy(*(void **)arguments[0], arguments[2], count * sizeof(uint64_t));
 }
 
+/* The copies have no order, so they go backwards, and before the condition is read. */
+static void end_trip(void **arguments) {
+    if (emulator_current->index || emulator_current->block.x)
+        return;
+    pc_itinerary *itinerary = *(pc_itinerary **)arguments[0];
+    const pc_trip *trip = itinerary->trip;
+    for (int64_t i = trip->copy_count; i-- > 0;)
+        memcpy(trip->copies[i].to, trip->copies[i].from, trip->copies[i].size);
+    itinerary->trip = trip->next;
+    if (*trip->condition && trip->next)
+        return;
+    *itinerary->last = (pc_last_trip){(int32_t)trip->number, *trip->condition};
+    **(unsigned **)arguments[1] = 0;
+}
+
 static bool find_built_in(CUfunction function) {
-    static const unsigned small[] = {8, 4, 32 * 8, 0}, large[] = {8, 4, 480 * 8, 0};
-    function->entry = write_block;
-    function->sizes = strcmp(function->name, "precast_write_block_32") ? large : small;
-    return strstr(function->name, "precast_write_block_");
+    static const unsigned small[] = {8, 4, 32 * 8, 0}, large[] = {8, 4, 480 * 8, 0}, trip[] = {8, 8, 0};
+    const bool ends_trip = !strcmp(function->name, "precast_end_trip");
+    function->entry = ends_trip ? end_trip : write_block;
+    function->sizes = ends_trip ? trip : strcmp(function->name, "precast_write_block_32") ? large : small;
+    return ends_trip || strstr(function->name, "precast_write_block_");
 }
 
 /* ---- Compiling ---- */
@@ -147,7 +164,7 @@ static bool runs_here(const void *image) {
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     bool emulated = !strncmp(image, IMAGE_MARK, sizeof IMAGE_MARK);
-    if (emulated ? !runs_here(image) : !strstr(image, "precast_write_block") || architecture() < 80)
+    if (emulated ? !runs_here(image) : !strstr(image, ".entry precast_") || architecture() < 80)
         return CUDA_ERROR_NO_BINARY_FOR_GPU;
     *module = calloc(1, sizeof **module);
     if (emulated) {

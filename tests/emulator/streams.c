@@ -8,7 +8,7 @@
 
 enum { MOST_PARAMETERS = 512, MOST_PARAMETER_BYTES = 4096 };
 
-/* A launch with a copy of its arguments, a copy, a fill, or a call on the host. */
+/* A launch with a copy of its arguments, a copy, a fill, a call on the host, or a loop. */
 typedef struct work {
     struct work *next;
     grid launch;
@@ -17,6 +17,7 @@ typedef struct work {
     size_t size;
     int byte;
     CUhostFn function; /* is given `to` */
+    CUgraph loop;      /* runs while its owner's condition holds */
     void *arguments[];
 } work;
 
@@ -24,7 +25,8 @@ struct CUgraph_st {
     work *first, *last;
     _Atomic int references;
     bool invalid;
-    CUstream streams[64]; /* those that record into it */
+    unsigned condition, first_condition; /* its one handle is the address of the first */
+    CUstream streams[64];                /* those that record into it */
     int stream_count;
 };
 
@@ -230,14 +232,53 @@ CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureSta
     return CUDA_SUCCESS;
 }
 
+CUresult cuGraphCreate(CUgraph *phGraph, unsigned flags) {
+    (void)flags;
+    *phGraph = calloc(1, sizeof **phGraph);
+    (*phGraph)->references = 1;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
     (void)mode;
-    CUgraph graph = calloc(1, sizeof *graph);
-    graph->references = 1;
+    CUgraph graph = NULL;
+    cuGraphCreate(&graph, 0);
     CUresult result = join_recording(hStream, graph);
     if (result)
         free(graph);
     return result;
+}
+
+CUresult cuStreamBeginCaptureToGraph(CUstream hStream, CUgraph hGraph, const CUgraphNode *dependencies,
+                                     const CUgraphEdgeData *dependencyData, size_t numDependencies,
+                                     CUstreamCaptureMode mode) {
+    (void)mode;
+    return dependencies || dependencyData || numDependencies ? CUDA_ERROR_NOT_SUPPORTED
+                                                             : join_recording(hStream, hGraph);
+}
+
+CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *pHandle_out, CUgraph hGraph, CUcontext ctx,
+                                        unsigned defaultLaunchValue, unsigned flags) {
+    if (!ctx || flags != CU_GRAPH_COND_ASSIGN_DEFAULT || setting("PRECAST_EMULATOR_NO_LOOPS", 0))
+        return CUDA_ERROR_NOT_SUPPORTED;
+    hGraph->first_condition = defaultLaunchValue;
+    *pHandle_out = (uintptr_t)&hGraph->condition;
+    return CUDA_SUCCESS;
+}
+
+/* Only a loop, as a graph's one node. */
+CUresult cuGraphAddNode_v2(CUgraphNode *phGraphNode, CUgraph hGraph, const CUgraphNode *dependencies,
+                           const CUgraphEdgeData *dependencyData, size_t numDependencies,
+                           CUgraphNodeParams *nodeParams) {
+    CUDA_CONDITIONAL_NODE_PARAMS *params = &nodeParams->conditional;
+    if (dependencies || dependencyData || numDependencies || hGraph->first ||
+        nodeParams->type != CU_GRAPH_NODE_TYPE_CONDITIONAL || params->type != CU_GRAPH_COND_TYPE_WHILE ||
+        params->handle != (uintptr_t)&hGraph->condition)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    work *item = hGraph->first = hGraph->last = calloc(1, sizeof *item);
+    params->phGraph_out = &item->loop;
+    *phGraphNode = (CUgraphNode)item;
+    return cuGraphCreate(&item->loop, 0);
 }
 
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
@@ -264,6 +305,8 @@ CUresult cuGraphDestroy(CUgraph hGraph) {
         return CUDA_SUCCESS;
     while (hGraph->first) {
         work *item = hGraph->first;
+        if (item->loop)
+            cuGraphDestroy(item->loop);
         hGraph->first = item->next;
         free(item);
     }
@@ -280,9 +323,18 @@ CUresult cuGraphUpload(CUgraphExec hGraphExec, CUstream hStream) {
     return recording_of(hStream) ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : sticky_error;
 }
 
+static void perform_graph(CUgraph graph) {
+    graph->condition = graph->first_condition;
+    for (const work *item = graph->first; item; item = item->next) {
+        perform(item);
+        while (item->loop && graph->condition && !sticky_error)
+            perform_graph(item->loop);
+    }
+}
+
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
     CUresult result = recording_of(hStream) ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : sticky_error;
-    for (const work *item = ((CUgraph)hGraphExec)->first; item && !result; item = item->next)
-        perform(item);
+    if (!result)
+        perform_graph((CUgraph)hGraphExec);
     return result;
 }

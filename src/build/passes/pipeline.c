@@ -54,6 +54,7 @@ static const stage stages[] = {
     {"scatters", pc_invert_scatters, true},
     {"loops", pc_rewrite_loops, true},
     {"dead", pc_remove_dead},
+    {"conditions", pc_compute_conditions, true},
     {"slices", pc_narrow_to_slices, true},
     {"statistics", pc_separate_statistics, true},
     {"inline", pc_inline_maps, true},

@@ -89,6 +89,43 @@ static void load_if(pc_loader *loader, pc_stage *stage) {
     stage->bodies[1] = load_inner_body(loader, &step->branch.otherwise, &none);
 }
 
+static bool is_planned_on_device(const pc_tensors *tensors) {
+    for (int i = 0; i < tensors->count; i++)
+        if (tensors->items[i] && (tensors->items[i]->storage == PC_BOXED || tensors->items[i]->place != PC_ON_DEVICE))
+            return false;
+    return true;
+}
+
+static bool fetches_condition(const pc_stage *stage, const pc_loop *loop) {
+    const pc_step *step = stage->tasks->step;
+    return stage->kind == PC_STEP_FETCH && stage->task_count == 1 && step->symbols.count == 1 &&
+           step->symbols.items[0] == loop->again && step->inputs.items[0]->dtype == PRECAST_BOOL &&
+           is_planned_on_device(&step->inputs);
+}
+
+/* The segment of a body that is checks, then one graph, then the fetch of its condition. */
+static const pc_stage *find_trip(const pc_step *step, const pc_body *body) {
+    const int checks = body->stages.count - 2;
+    if (checks < 0 || !fetches_condition(&body->stages.items[checks + 1], &step->loop) ||
+        !is_planned_on_device(&step->outputs) || !is_planned_on_device(&step->loop.parameters) ||
+        !is_planned_on_device(&step->loop.body.results))
+        return NULL;
+    for (int i = 0; i < checks; i++)
+        if (body->stages.items[i].kind != PC_STEP_REQUIRE)
+            return NULL;
+    const pc_stage *stage = &body->stages.items[checks];
+    return stage->segment && stage->segment->launches && !stage->segment->direct ? stage : NULL;
+}
+
+static void load_loop(pc_loader *loader, pc_stage *stage) {
+    const pc_step *step = stage->tasks->step;
+    pc_device *device = loader->runner->device;
+    reserve_datums(loader, stage, step->outputs.count + 1);
+    stage->bodies[0] = load_inner_body(loader, &step->loop.body, &step->loop.parameters);
+    const pc_stage *trip = find_trip(step, stage->bodies[0]);
+    stage->trip = trip && device->prepare_loops(device) ? trip : NULL;
+}
+
 static void load_stage(pc_loader *loader, pc_stage *stage) {
     const pc_step *step = stage->tasks->step;
     switch (stage->kind) {
@@ -106,8 +143,7 @@ static void load_stage(pc_loader *loader, pc_stage *stage) {
         load_if(loader, stage);
         break;
     case PC_STEP_LOOP:
-        reserve_datums(loader, stage, step->outputs.count + 1);
-        stage->bodies[0] = load_inner_body(loader, &step->loop.body, &step->loop.parameters);
+        load_loop(loader, stage);
         break;
     case PC_STEP_LATE:
     case PC_STEP_CUSTOM:

@@ -74,6 +74,8 @@ typedef struct pc_stage {
     pc_formulas formulas; /* of a segment, of requirements, or of an if's condition */
     pc_segment *segment;
     pc_body *bodies[2];
+    /* Of a loop that the device can run by itself: its body's one segment. Otherwise NULL. */
+    const struct pc_stage *trip;
     int first_datum;  /* in its frame: room for the values that it has in hand */
     pc_ints releases; /* the ids of the tensors whose last use this is */
 } pc_stage;

@@ -48,6 +48,9 @@ static pc_status record_lanes(void *user) {
 }
 
 static pc_status equip(recorder *r) {
+    r->events = (pc_event **)pc_calloc((size_t)r->count + 1, sizeof(pc_event *));
+    if (!r->events)
+        return pc_out_of_memory();
     pc_stream **kept = r->run->context->side_streams;
     for (int lane = 1; lane < PC_LANES; lane++) {
         if (!kept[lane - 1])
@@ -67,20 +70,28 @@ pc_status pc_record_chain(const pc_segment_run *run, int first, int count, pc_re
     return device->record(device, r.streams[0], record_chain, &r, recording);
 }
 
-pc_status pc_record_tasks(const pc_segment_run *run, int count, bool ahead, pc_recording **recording) {
+/* `setup` is NULL but for a loop. */
+static pc_status record_tasks(const pc_segment_run *run, int count, bool ahead, const pc_loop_setup *setup,
+                              pc_recording **recording) {
     pc_device *device = run->context->device;
     recorder r = {.run = run, .device = device, .count = count, .streams = {run->context->own_stream}};
+    pc_status (*const body)(void *user) = run->variant->jobs ? record_lanes : record_chain;
     pc_place_locals(run);
-    if (!run->variant->jobs)
-        return (ahead ? device->record_ahead : device->record)(device, r.streams[0], record_chain, &r, recording);
-    r.events = (pc_event **)pc_calloc((size_t)count + 1, sizeof(pc_event *));
-    if (!r.events)
-        return pc_out_of_memory();
-    pc_status status = equip(&r);
-    if (!status)
-        status = (ahead ? device->record_ahead : device->record)(device, r.streams[0], record_lanes, &r, recording);
-    for (int i = 0; i <= count; i++)
+    pc_status status = run->variant->jobs ? equip(&r) : NULL;
+    if (!status && setup)
+        status = device->record_loop(device, r.streams[0], body, &r, setup, recording);
+    else if (!status)
+        status = (ahead ? device->record_ahead : device->record)(device, r.streams[0], body, &r, recording);
+    for (int i = 0; r.events && i <= count; i++)
         device->destroy_event(device, r.events[i]);
     pc_free((void *)r.events);
     return status;
+}
+
+pc_status pc_record_tasks(const pc_segment_run *run, int count, bool ahead, pc_recording **recording) {
+    return record_tasks(run, count, ahead, NULL, recording);
+}
+
+pc_status pc_record_loop(const pc_segment_run *run, const pc_loop_setup *setup, pc_recording **recording) {
+    return record_tasks(run, run->stage->task_count, false, setup, recording);
 }

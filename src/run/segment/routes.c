@@ -16,13 +16,19 @@ typedef struct pc_route {
 
 /* ---- Dropping ---- */
 
-static void drop_recording(precast_context *context, pc_variant *variant) {
-    if (!variant->recording)
+static int count_recordings(const pc_variant *variant) {
+    return (variant->recording != NULL) + (variant->loop != NULL);
+}
+
+static void drop_recordings(precast_context *context, pc_variant *variant) {
+    const int count = count_recordings(variant);
+    if (!count)
         return;
     context->device->destroy_recording(context->device, variant->recording);
-    variant->recording = NULL;
-    context->variants.recorded--;
-    pc_count(&context->runner->stats->live_graphs, -1);
+    context->device->destroy_recording(context->device, variant->loop);
+    variant->recording = variant->loop = NULL;
+    context->variants.recorded -= count;
+    pc_count(&context->runner->stats->live_graphs, -count);
 }
 
 /* A variant goes with its last route. */
@@ -41,7 +47,7 @@ static void drop_route(precast_context *context, pc_route **link) {
     while (*place != variant)
         place = &(*place)->next;
     *place = variant->next;
-    drop_recording(context, variant);
+    drop_recordings(context, variant);
     pc_variant_free(variant);
 }
 
@@ -54,7 +60,7 @@ static void evict_route(precast_context *context) {
     if (!oldest)
         return;
     const pc_variant *variant = (*oldest)->variant;
-    pc_count(&context->runner->stats->graph_evictions, variant->recording && variant->route_count == 1);
+    pc_count(&context->runner->stats->graph_evictions, variant->route_count == 1 ? count_recordings(variant) : 0);
     drop_route(context, oldest);
 }
 
@@ -62,18 +68,18 @@ static void evict_recording(precast_context *context) {
     pc_variant *oldest = NULL;
     for (int i = 0; i < PC_ROUTE_CHAINS; i++)
         for (const pc_route *route = context->variants.chains[i]; route; route = route->next)
-            if (route->variant->recording && (!oldest || route->variant->last_used < oldest->last_used))
+            if (count_recordings(route->variant) && (!oldest || route->variant->last_used < oldest->last_used))
                 oldest = route->variant;
     if (!oldest)
         return;
-    pc_count(&context->runner->stats->graph_evictions, 1);
-    drop_recording(context, oldest);
+    pc_count(&context->runner->stats->graph_evictions, count_recordings(oldest));
+    drop_recordings(context, oldest);
 }
 
-void pc_keep_recording(precast_context *context, pc_variant *variant, pc_recording *recording) {
+void pc_keep_recording(precast_context *context, pc_recording **place, pc_recording *recording) {
     if (context->variants.recorded >= context->runner->options->max_graphs)
         evict_recording(context);
-    variant->recording = recording;
+    *place = recording;
     context->variants.recorded++;
     pc_count(&context->runner->stats->live_graphs, 1);
 }

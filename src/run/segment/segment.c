@@ -127,10 +127,15 @@ static pc_status encode_maps(const pc_segment_run *run, int *count) {
     return NULL;
 }
 
+static int block_slots(const pc_variant *variant) {
+    const pc_segment *segment = variant->segment;
+    return variant->map_count ? pc_first_map_slot(&segment->slots) + variant->map_count * PC_MAP_SLOTS
+                              : segment->sources.count;
+}
+
 static pc_status write_block(const pc_segment_run *run) {
     precast_context *context = run->context;
-    const pc_variant *variant = run->variant;
-    const pc_segment *segment = variant->segment;
+    const pc_segment *segment = run->variant->segment;
     const pc_frame *frame = context->frame;
     pc_scalar *shadow = context->shadow + segment->first_slot;
     int64_t difference = 0;
@@ -145,9 +150,10 @@ static pc_status write_block(const pc_segment_run *run) {
     pc_status status = encode_maps(run, &count);
     /* A caller's graph writes the block whenever it is replayed, which the context never learns. */
     if (context->ever_captured)
-        count = variant->map_count ? pc_first_map_slot(&segment->slots) + variant->map_count * PC_MAP_SLOTS
-                                   : segment->sources.count;
-    if (!status && count)
+        count = block_slots(run->variant);
+    if (!status && context->rehearsing)
+        status = pc_rehearse_segment(run, shadow, block_slots(run->variant));
+    else if (!status && count)
         status = context->device->write_block(context->device, context->stream, context->block + segment->first_slot,
                                               shadow, count);
     state->block_written = !status;
@@ -203,7 +209,7 @@ static pc_status record(const pc_segment_run *run, bool ahead) {
     const pc_runner *runner = run->context->runner;
     pc_recording *recording = NULL;
     PC_TRY(pc_record_tasks(run, run->stage->task_count, ahead, &recording));
-    pc_keep_recording(run->context, run->variant, recording);
+    pc_keep_recording(run->context, &run->variant->recording, recording);
     pc_count(&runner->stats->graph_captures, 1);
     pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
            "captured a graph of %d launches%s for segment %d, with an arena of %zu bytes", run->variant->launch_count,
@@ -219,6 +225,8 @@ static bool wants_graph(const pc_segment_run *run) {
 static pc_status launch(const pc_segment_run *run) {
     precast_context *context = run->context;
     pc_variant *variant = run->variant;
+    if (context->rehearsing)
+        return write_block(run);
     bool watched = context->hooked && pc_is_watched(context, run->stage);
     context->pending |= !context->in_capture;
     if (variant->launch_count)
@@ -245,6 +253,8 @@ pc_status pc_run_segment(precast_context *context, const pc_stage *stage) {
     const pc_segment *segment = stage->segment;
     pc_segment_run run = {.context = context, .stage = stage};
     PC_TRY(pc_find_variant(context, stage, &run.variant));
+    if (context->rehearsing && !pc_can_rehearse(&run))
+        return pc_cannot_rehearse();
     PC_TRY(place_lasting(context, segment));
     PC_TRY(pc_acquire_arena(context, segment->place, run.variant->arena_bytes, &run.arena));
     PC_TRY(segment->launches ? launch(&run) : compute(&run));

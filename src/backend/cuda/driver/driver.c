@@ -25,14 +25,17 @@ static const char *fill_table(void *library) {
     static const struct {
         const char *symbol;
         void *member;
+        bool needed;
     } entries[] = {
-#define ENTRY(function, symbol) {symbol, (void *)&pc_driver.function},
-        PC_DRIVER_FUNCTIONS(ENTRY)
-#undef ENTRY
+#define NEEDED(function, symbol) {symbol, (void *)&pc_driver.function, true},
+#define LATER(function, symbol) {symbol, (void *)&pc_driver.function, false},
+        PC_DRIVER_FUNCTIONS(NEEDED) PC_LATER_DRIVER_FUNCTIONS(LATER)
+#undef NEEDED
+#undef LATER
     };
     for (int i = 0; i < PC_COUNT(entries); i++) {
         void *function = dlsym(library, entries[i].symbol);
-        if (!function)
+        if (!function && entries[i].needed)
             return entries[i].symbol;
         memcpy(entries[i].member, (const void *)&function, sizeof function);
     }

@@ -68,9 +68,17 @@
     X(cuTensorMapEncodeTiled, "cuTensorMapEncodeTiled")                                                                \
     X(cuTensorMapEncodeIm2col, "cuTensorMapEncodeIm2col")
 
+/* For loops in graphs. Each is NULL with a driver that lacks it. */
+#define PC_LATER_DRIVER_FUNCTIONS(X)                                                                                   \
+    X(cuGraphCreate, "cuGraphCreate")                                                                                  \
+    X(cuGraphConditionalHandleCreate, "cuGraphConditionalHandleCreate")                                                \
+    X(cuGraphAddNode_v2, "cuGraphAddNode_v2")                                                                          \
+    X(cuStreamBeginCaptureToGraph, "cuStreamBeginCaptureToGraph")
+
 typedef struct pc_driver_table {
 #define PC_DRIVER_MEMBER(function, symbol) __typeof__(function) *(function);
     PC_DRIVER_FUNCTIONS(PC_DRIVER_MEMBER)
+    PC_LATER_DRIVER_FUNCTIONS(PC_DRIVER_MEMBER)
 #undef PC_DRIVER_MEMBER
 } pc_driver_table;
 

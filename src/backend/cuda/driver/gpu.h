@@ -16,7 +16,8 @@ typedef struct pc_gpu {
     CUcontext context; /* the primary one, which the rest of the process shares */
     atomic_int fault;  /* the CUresult that broke the context, or 0 */
     CUfunction write_few, write_many;
-    CUstream uploads; /* of graphs */
+    CUfunction end_trip; /* NULL until an engine has a loop for it */
+    CUstream uploads;    /* of graphs */
 } pc_gpu;
 
 static inline pc_gpu *pc_gpu_of(pc_device *device) {
@@ -70,7 +71,10 @@ void pc_gpu_add_streams(pc_device *device);
 void pc_gpu_add_graphs(pc_device *device);
 void pc_gpu_add_launches(pc_device *device);
 
-/* Loads the kernels of kernels/block.ptx. */
+/* Loads kernels by their names from one of the PTX files in kernels/, for the life of the process. */
+PC_MUST_USE pc_status pc_gpu_load_ptx(pc_gpu *gpu, const char *file_name, const char *const *names,
+                                      CUfunction *const *functions, int count);
+/* Loads those of kernels/block.ptx. */
 PC_MUST_USE pc_status pc_gpu_load_helpers(pc_gpu *gpu);
 
 #endif

@@ -1,6 +1,7 @@
 /* A GPU's graphs. Making one ready to replay takes longer than launching its kernels directly, so another
  * thread can do that while requests go on. */
 #include <pthread.h>
+#include <string.h>
 
 #include "backend/cuda/driver/gpu.h"
 #include "backend/cuda/driver/worker.h"
@@ -15,13 +16,16 @@ struct pc_recording {
 /* A wait for a whole device would invalidate the captures of other threads. So those share this, and it takes it. */
 static pthread_rwlock_t capturing = PTHREAD_RWLOCK_INITIALIZER;
 
-/* The capture ends whatever `body` does, so that the stream stays usable. */
+/* Into `*graph`, or a new graph if that is NULL. The capture ends whatever `body` does, so that the stream stays
+ * usable. */
 static pc_status capture(pc_device *device, CUstream stream, pc_status (*body)(void *user), void *user,
                          CUgraph *graph) {
     pc_visit_state state;
     PC_TRY(pc_gpu_enter(pc_gpu_of(device), &state));
     pthread_rwlock_rdlock(&capturing);
-    pc_status status = PC_CUDA(device, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    const CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    pc_status status = *graph ? PC_CUDA(device, cuStreamBeginCaptureToGraph, stream, *graph, NULL, NULL, 0, mode)
+                              : PC_CUDA(device, cuStreamBeginCapture, stream, mode);
     if (status) {
         pthread_rwlock_unlock(&capturing);
         pc_gpu_leave(&state);
@@ -51,6 +55,45 @@ static pc_status make_ready(void *user) {
     return PC_CUDA(device, cuStreamSynchronize, pc_gpu_of(device)->uploads);
 }
 
+/* ---- Loops ---- */
+
+#define FIRST_DRIVER_WITH_LOOPS 12040
+
+typedef struct loop_body {
+    pc_device *device;
+    CUstream stream;
+    pc_status (*body)(void *user);
+    void *user;
+    pc_loop_setup setup;
+    CUgraphConditionalHandle handle;
+} loop_body;
+
+static pc_status launch_trip(void *user) {
+    loop_body *loop = user;
+    PC_TRY(loop->body(loop->user));
+    void *pointers[] = {(void *)&loop->setup.itinerary, &loop->handle};
+    CUlaunchConfig config = {loop->setup.copies_tensors ? 64 : 1, 1, 1, 256, 1, 1, .hStream = loop->stream};
+    return PC_CUDA(loop->device, cuLaunchKernelEx, &config, pc_gpu_of(loop->device)->end_trip, pointers, NULL);
+}
+
+/* One node, whose condition each replay sets and the last trip clears. */
+static pc_status capture_loop(loop_body *loop, CUgraph *graph) {
+    pc_device *device = loop->device;
+    CUcontext context = pc_gpu_of(device)->context;
+    PC_TRY(PC_CUDA(device, cuGraphCreate, graph, 0));
+    PC_TRY(PC_CUDA(device, cuGraphConditionalHandleCreate, &loop->handle, *graph, context, 1,
+                   CU_GRAPH_COND_ASSIGN_DEFAULT));
+    CUgraphNodeParams params;
+    memset(&params, 0, sizeof params); /* the driver checks the whole union */
+    params.type = CU_GRAPH_NODE_TYPE_CONDITIONAL;
+    params.conditional = (CUDA_CONDITIONAL_NODE_PARAMS){
+        .handle = loop->handle, .type = CU_GRAPH_COND_TYPE_WHILE, .size = 1, .ctx = context};
+    CUgraphNode node = NULL;
+    PC_TRY(PC_CUDA(device, cuGraphAddNode_v2, &node, *graph, NULL, NULL, 0, &params));
+    CUgraph body = params.conditional.phGraph_out[0]; /* the node owns it */
+    return capture(device, loop->stream, launch_trip, loop, &body);
+}
+
 /* ---- The device's functions ---- */
 
 static void destroy_recording(pc_device *device, pc_recording *recording) {
@@ -64,21 +107,30 @@ static void destroy_recording(pc_device *device, pc_recording *recording) {
     pc_free(recording);
 }
 
-static pc_status make_recording(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
-                                bool ahead, pc_recording **recording) {
-    *recording = NULL;
-    pc_recording *made = pc_calloc(1, sizeof *made);
-    if (!made)
+static pc_status create_recording(pc_device *device, pc_recording **made) {
+    *made = pc_calloc(1, sizeof **made);
+    if (!*made)
         return pc_out_of_memory();
-    made->device = device;
-    pc_status status = capture(device, (CUstream)stream, body, user, &made->graph);
-    if (!status && !(ahead && pc_driver_job_start(&made->job, device->ordinal, make_ready, made)))
-        status = instantiate(made);
+    (*made)->device = device;
+    return NULL;
+}
+
+static pc_status hand_over(pc_recording *made, pc_status status, pc_recording **recording) {
     if (status)
-        destroy_recording(device, made);
+        destroy_recording(made->device, made);
     else
         *recording = made;
     return status;
+}
+
+static pc_status make_recording(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                                bool ahead, pc_recording **recording) {
+    pc_recording *made = *recording = NULL;
+    PC_TRY(create_recording(device, &made));
+    pc_status status = capture(device, (CUstream)stream, body, user, &made->graph);
+    if (!status && !(ahead && pc_driver_job_start(&made->job, device->ordinal, make_ready, made)))
+        status = instantiate(made);
+    return hand_over(made, status, recording);
 }
 
 static pc_status record(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
@@ -89,6 +141,29 @@ static pc_status record(pc_device *device, pc_stream *stream, pc_status (*body)(
 static pc_status record_ahead(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
                               pc_recording **recording) {
     return make_recording(device, stream, body, user, true, recording);
+}
+
+static bool prepare_loops(pc_device *device) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pc_gpu *gpu = pc_gpu_of(device);
+    if (device->driver_version < FIRST_DRIVER_WITH_LOOPS || !pc_driver.cuStreamBeginCaptureToGraph)
+        return false;
+    pthread_mutex_lock(&lock);
+    if (!gpu->end_trip)
+        precast_status_free(pc_gpu_load_ptx(gpu, "trip.ptx", (const char *[]){"precast_end_trip"},
+                                            (CUfunction *[]){&gpu->end_trip}, 1));
+    const bool ready = gpu->end_trip != NULL;
+    pthread_mutex_unlock(&lock);
+    return ready;
+}
+
+static pc_status record_loop(pc_device *device, pc_stream *stream, pc_status (*body)(void *user), void *user,
+                             const pc_loop_setup *setup, pc_recording **recording) {
+    loop_body loop = {device, (CUstream)stream, body, user, *setup};
+    pc_recording *made = *recording = NULL;
+    PC_TRY(create_recording(device, &made));
+    pc_status status = capture_loop(&loop, &made->graph);
+    return hand_over(made, status ? status : instantiate(made), recording);
 }
 
 static pc_status replay(pc_device *device, pc_stream *stream, pc_recording *recording) {
@@ -112,6 +187,8 @@ void pc_gpu_add_graphs(pc_device *device) {
     device->wait_for_all = wait_for_all;
     device->record = record;
     device->record_ahead = record_ahead;
+    device->prepare_loops = prepare_loops;
+    device->record_loop = record_loop;
     device->replay = replay;
     device->destroy_recording = destroy_recording;
 }

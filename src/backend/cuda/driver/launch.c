@@ -86,21 +86,27 @@ static pc_status plan_library(pc_device *device, const pc_launch *launch, pc_exe
     return status;
 }
 
-pc_status pc_gpu_load_helpers(pc_gpu *gpu) {
+pc_status pc_gpu_load_ptx(pc_gpu *gpu, const char *file_name, const char *const *names, CUfunction *const *functions,
+                          int count) {
     const pc_source_file *file = pc_source_files;
-    while (file->name && strcmp(file->name, "block.ptx") != 0)
+    while (file->name && strcmp(file->name, file_name) != 0)
         file++;
     if (!file->name)
-        return pc_error(PRECAST_INTERNAL, "the library was built without block.ptx");
+        return pc_error(PRECAST_INTERNAL, "the library was built without %s", file_name);
     pc_device *device = &gpu->device;
     CUmodule module = NULL;
     PC_TRY(PC_CUDA(device, cuModuleLoadData, &module, file->text));
-    pc_status status = PC_CUDA(device, cuModuleGetFunction, &gpu->write_few, module, "precast_write_block_32");
-    if (!status)
-        status = PC_CUDA(device, cuModuleGetFunction, &gpu->write_many, module, "precast_write_block_480");
+    pc_status status = NULL;
+    for (int i = 0; i < count && !status; i++)
+        status = PC_CUDA(device, cuModuleGetFunction, functions[i], module, names[i]);
     if (status)
         PC_CUDA_RELEASE(device, cuModuleUnload, module);
     return status;
+}
+
+pc_status pc_gpu_load_helpers(pc_gpu *gpu) {
+    return pc_gpu_load_ptx(gpu, "block.ptx", (const char *[]){"precast_write_block_32", "precast_write_block_480"},
+                           (CUfunction *[]){&gpu->write_few, &gpu->write_many}, 2);
 }
 
 /* ---- Tensor maps ---- */
