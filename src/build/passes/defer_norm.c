@@ -1,18 +1,18 @@
-/* Takes layer norms out from between products.
+/* Takes layer norms and RMS norms out from between products.
  *
  * With y = (x - mean) * factor * scale + shift, the product y * W is factor * (x * V) + shift * W, where V is W with
- * its rows scaled and then its columns centred. So y need not exist: a small step finds each row's mean and factor,
- * products read x, and other readers work y out again. A GEMM kernel can absorb the small step. */
+ * its rows scaled and then, if there is a mean, its columns centred. So y need not exist: a small step finds each row's
+ * mean and factor, products read x, and other readers work y out again. A GEMM kernel can absorb the small step. */
 #include <math.h>
 
-#include "build/passes/maps.h"
+#include "build/passes/weight_range.h"
 
 typedef struct norm {
     pc_store *store;
     int last;      /* the variable along a row */
     pc_expr width; /* of a row */
     pc_tensor *source;
-    pc_expr mean, factor; /* of a row */
+    pc_expr mean, factor; /* of a row; an RMS norm has no mean */
     pc_expr scale, shift; /* of a column */
     pc_tensor *factors;
 } norm;
@@ -25,31 +25,36 @@ static pc_expr source_element(pc_pass *pass, const norm *n, const pc_expr *index
                       pc_reshape_index(pass->pool, &n->store->tensor->shape, index, &n->source->shape).at);
 }
 
-static bool match_centred(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) {
-    if (element->op != PC_READ)
-        return false;
+/* The sum of a term of each element along a row. */
+static pc_expr along_row(const norm *n, pc_expr term) {
+    const pc_expr k = pc_reduce_var(n->width);
+    return pc_reduce(PC_ADD, k, pc_substitute_var(term, n->last, k));
+}
+
+static bool match_source(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) {
     n->source = pc_tensor_of(pass->plan, element);
     n->mean = mean;
+    n->factor = n->scale = pc_like(element, 1);
+    n->shift = pc_like(element, 0);
     const pc_shape *shape = &n->store->tensor->shape;
-    if (pc_shape_elements(pass->pool, &n->source->shape) != pc_shape_elements(pass->pool, shape) ||
-        n->source->shape.dims[n->source->shape.rank - 1] != n->width ||
-        element != source_element(pass, n, pc_index_of_domain(shape).at))
-        return false;
-    const pc_expr k = pc_reduce_var(n->width), sum = pc_reduce(PC_ADD, k, pc_substitute_var(element, n->last, k));
-    return mean == pc_div(sum, pc_cast(PC_F32, n->width));
+    return n->source->dtype == n->store->tensor->dtype &&
+           pc_shape_elements(pass->pool, &n->source->shape) == pc_shape_elements(pass->pool, shape) &&
+           n->source->shape.rank && n->source->shape.dims[n->source->shape.rank - 1] == n->width &&
+           element == source_element(pass, n, pc_index_of_domain(shape).at) &&
+           (!mean || mean == pc_div(along_row(n, element), pc_cast(PC_F32, n->width)));
 }
 
 static bool match(pc_pass *pass, norm *n, pc_expr x) {
     if (x->op == PC_NARROW && x->value.i == n->store->tensor->dtype) /* a norm in float32, cast back */
         return match(pass, n, x->args[0]);
-    if (x->op == PC_SUB && match_centred(pass, n, x->args[0], x->args[1])) {
-        n->factor = n->scale = pc_like(x, 1);
-        n->shift = pc_like(x, 0);
-        return true;
-    }
+    if (x->op == PC_READ)
+        return match_source(pass, n, x, NULL);
+    if (x->op == PC_SUB)
+        return x->args[0]->op == PC_READ && match_source(pass, n, x->args[0], x->args[1]);
     if (x->op != PC_ADD && x->op != PC_MUL && x->op != PC_DIV)
         return false;
-    const bool swapped = x->op != PC_DIV && !(pc_uses_var(x->args[0], n->last) && x->args[0]->flags & PC_HAS_REDUCE);
+    const bool swapped =
+        x->op != PC_DIV && (!pc_uses_var(x->args[0], n->last) || pc_is_fixed_along(pass, x->args[0], n->last));
     const pc_expr other = x->args[!swapped];
     if (!match(pass, n, x->args[swapped]))
         return false;
@@ -63,6 +68,13 @@ static bool match(pc_pass *pass, norm *n, pc_expr x) {
     }
     n->factor = pc_binary(x->op, n->factor, other);
     return x->op != PC_ADD && !shifted && !pc_uses_var(other, n->last);
+}
+
+/* Whether the factor is worked out from the squares of the row, and nothing else of it. */
+static bool is_rms(pc_pass *pass, const norm *n) {
+    const pc_expr element = source_element(pass, n, pc_index_of_domain(&n->store->tensor->shape).at);
+    const pc_expr rest = pc_replace(n->factor, along_row(n, pc_mul(element, element)), pc_acc(pass->pool, PC_F32));
+    return rest != n->factor && !(rest->flags & PC_HAS_REDUCE);
 }
 
 static pc_expr step_var(const pc_step *step, int id) {
@@ -106,7 +118,7 @@ static bool find_norm(pc_pass *pass, const pc_step *step, norm *n) {
         return false;
     n->width = step->domain.dims[n->last];
     return pc_is_const(n->width) && n->width->value.i > 1 && match(pass, n, n->store->value) &&
-           n->source->dtype == n->store->tensor->dtype && readers_allow(pass, n, step);
+           (n->mean || is_rms(pass, n)) && readers_allow(pass, n, step);
 }
 
 /* ---- Rewriting ---- */
@@ -121,8 +133,7 @@ static pc_expr row_read(const pc_pass *pass, const norm *n, const pc_tensor *ten
  * epsilon then limits, would magnify it. Unequal 16-bit values differ by 2^-11 of their size at least. */
 static pc_expr factor_unless_constant(pc_pass *pass, const norm *n) {
     const pc_expr element = source_element(pass, n, pc_index_of_domain(&n->store->tensor->shape).at);
-    const pc_expr k = pc_reduce_var(n->width), deviation = pc_sub(pc_substitute_var(element, n->last, k), n->mean);
-    const pc_expr squares = pc_reduce(PC_ADD, k, pc_mul(deviation, deviation));
+    const pc_expr deviation = pc_sub(element, n->mean), squares = along_row(n, pc_mul(deviation, deviation));
     if (pc_replace(n->factor, squares, pc_like(squares, 1)) == n->factor)
         return n->factor; /* finding them would take another pass over the row */
     const pc_expr least = pc_mul(pc_mul(n->mean, n->mean), pc_like(n->mean, 0x1p-24));
@@ -136,14 +147,17 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     const pc_shape rows = PC_SHAPE(pc_shape_elements(pass->pool, &leading));
     pc_index row = pc_index_of_domain(&rows), at = pc_reshape_index(pass->pool, &rows, row.at, &leading);
     n->factors = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
-    pc_tensor *means = pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows);
-    const pc_expr factor = pc_substitute(factor_unless_constant(pass, n), at.at, n->last);
-    pc_step *statistics = pc_add_map(pass, steps, n->factors, factor);
-    pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
+    const pc_expr factor = n->mean ? factor_unless_constant(pass, n) : n->factor;
+    pc_step *statistics = pc_add_map(pass, steps, n->factors, pc_substitute(factor, at.at, n->last));
     pc_add_nodes(pass, statistics, step);
+    pc_tensor *means = n->mean ? pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows) : NULL;
+    if (means)
+        pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
 
     at = pc_index_of_domain(&step->domain);
-    pc_expr value = pc_sub(source_element(pass, n, at.at), row_read(pass, n, means, at.at));
+    pc_expr value = source_element(pass, n, at.at);
+    if (means)
+        value = pc_sub(value, row_read(pass, n, means, at.at));
     value = pc_mul(pc_mul(value, row_read(pass, n, n->factors, at.at)), n->scale);
     n->store->value = n->shift == pc_like(value, 0) ? value : pc_add(value, n->shift);
 }
@@ -187,10 +201,18 @@ static pc_expr centred(pc_pass *pass, const pc_step *step, precast_dtype dtype, 
 static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_steps *steps) {
     const pc_expr depth = step_var(step, PC_VAR_DEPTH), weights = step->matmul.b, acc = pc_acc(pass->pool, PC_F32);
     const pc_index at = pc_index_of_read(step->matmul.a);
-    const pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
-    step->matmul.a = source_element(pass, n, at.at);
-    step->matmul.b = centred(pass, step, n->source->dtype, scaled, steps);
+    const precast_dtype dtype = n->source->dtype;
+    pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
     pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
+    const pc_expr powers = dtype == PRECAST_FLOAT16 ? pc_powers_to_fit(pass, step, scaled, steps) : NULL;
+    if (powers) {
+        scaled = pc_div(scaled, powers);
+        product = pc_mul(product, powers);
+    }
+    step->matmul.a = source_element(pass, n, at.at);
+    step->matmul.b = n->mean
+                         ? centred(pass, step, dtype, scaled, steps)
+                         : pc_materialize(pass, steps, dtype, scaled, &PC_SHAPE(depth, step_var(step, PC_VAR_COLUMN)));
     if (n->shift != pc_like(acc, 0))
         product = pc_add(product, by_column(pass, step, PC_ADD,
                                             pc_mul(weights, pc_substitute_var(n->shift, n->last, depth)), steps));

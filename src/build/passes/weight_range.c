@@ -92,15 +92,28 @@ bool pc_has_tiny_weights(pc_pass *pass, const pc_step *step) {
     return pc_measure(pass, over_lines(&w, PC_MAXIMUM, peak_of(&w))).f < PC_LEAST_PEAK;
 }
 
-void pc_rescale_weights(pc_pass *pass, pc_step *step, pc_steps *steps) {
+/* For each column: the power of two below its largest weight, or 1 if that fits. */
+static pc_expr powers_of(pc_pass *pass, const pc_step *step, const lines *w, pc_steps *steps) {
     enum { EXPONENT_BITS = 0x7f800000 };
-    lines w = weights_of(pass, step);
-    pc_expr peak = peak_of(&w), column = pc_column_var(step), acc = pc_acc(pass->pool, PC_F32);
+    pc_expr peak = peak_of(w);
     pc_expr power =
         pc_unbits(PRECAST_FLOAT32, pc_and(pc_bits(PRECAST_FLOAT32, peak), pc_int(pass->pool, EXPONENT_BITS)));
     power = pc_min(pc_max(power, pc_like(power, 0x1p-126)), pc_like(power, 0x1p126));
     power = pc_select(is_between(peak, PC_LEAST_PEAK, PC_HALF_MAX), pc_like(power, 1), power);
-    pc_expr factor = pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(column));
+    return pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(pc_column_var(step)));
+}
+
+pc_expr pc_powers_to_fit(pc_pass *pass, const pc_step *step, pc_expr weights, pc_steps *steps) {
+    lines w = weights_of(pass, step);
+    w.element = weights;
+    return pc_conclude(pass, over_lines(&w, PC_AND, fits_float16(peak_of(&w))), FIT_CLAIM)
+               ? NULL
+               : powers_of(pass, step, &w, steps);
+}
+
+void pc_rescale_weights(pc_pass *pass, pc_step *step, pc_steps *steps) {
+    lines w = weights_of(pass, step);
+    pc_expr factor = powers_of(pass, step, &w, steps), acc = pc_acc(pass->pool, PC_F32);
     pc_scale_columns(pass, step, pc_div(pc_like(factor, 1), factor), steps);
     step->stores.items[0].value = pc_replace(step->stores.items[0].value, acc, pc_mul(acc, factor));
 }

@@ -13,6 +13,8 @@ bool pc_operand_fits_float16(pc_pass *pass, pc_step *step, int position);
 bool pc_has_tiny_weights(pc_pass *pass, const pc_step *step);
 /* Brings each column that does not fit into float16's range by a power of two, which the store takes back. */
 void pc_rescale_weights(pc_pass *pass, pc_step *step, pc_steps *steps);
+/* The powers of two by which a matmul's new weights, over its depth and columns, must be divided to fit; or NULL. */
+pc_expr pc_powers_to_fit(pc_pass *pass, const pc_step *step, pc_expr weights, pc_steps *steps);
 /* Multiplies the weights by a factor that is fixed along the columns. */
 void pc_scale_columns(pc_pass *pass, pc_step *step, pc_expr scale, pc_steps *steps);
 

@@ -2,7 +2,33 @@
 // parts. A part of gemm_hopper.cu.
 #pragma once
 
-#if TALLIES_ROWS
+#if TALLIES_SQUARES
+// A part is the stretch of a row in one tile, and its number is the sum of its squares.
+struct Tally : NoTally {
+    float squares[Finisher::LINES];
+
+    INLINE void start_rows() {
+        *this = {};
+    }
+
+    INLINE void add(int line, int, const float (&terms)[1][WIDTH]) {
+        const Vector<Tallied, WIDTH> stored = pack<Tallied, WIDTH>(terms[0]);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            squares[line] = fmaf(stored[i], stored[i], squares[line]);
+    }
+
+    INLINE void finish_rows(const Step &s, const Tile &corner) const {
+#pragma unroll
+        for (int line = 0; line < Finisher::LINES; line++) {
+            const float total = warp_sum<4>(squares[line]);
+            const index_t row = corner.row + Sums::row(line);
+            if (row < s.rows && threadIdx.x % 4 == 0)
+                s.parts0[(u32)corner.column / TILE_N * s.part_stride + row] = total;
+        }
+    }
+};
+#elif TALLIES_ROWS
 // A part is the stretch of a row in one tile, and its numbers are its mean and the sum of the squares about that. A
 // lane measures its elements from the first of them, so that little cancels however far from zero they are.
 struct Tally : NoTally {

@@ -24,7 +24,7 @@ INLINE float spread_of(const Step &s, index_t row, float sum, float squares) {
 
 // One of the threads that have a row `stores` its numbers for later steps.
 INLINE void find_statistics(const Step &s, index_t row, float sum, float squares, bool stores, float (&numbers)[2]) {
-    s.find_statistics(sum, spread_of(s, row, sum, squares), numbers);
+    s.find_statistics(sum, spread_of(s, row, sum, squares), squares, numbers);
     if (stores && row < s.normed_rows) {
         s.statistic0[row] = numbers[0];
 #if STATISTICS == 2

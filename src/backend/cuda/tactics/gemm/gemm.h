@@ -36,10 +36,11 @@ typedef struct pc_tally {
     pc_offer *offer; /* the map's */
     pc_expr guard;
     pc_tensor *source; /* which the product stores */
-    bool by_rows;      /* each row's mean and spread; otherwise the greatest value of each term in the whole result */
+    bool by_rows;      /* each row's moments; otherwise the greatest value of each term in the whole result */
+    bool centred;      /* the moments are its mean and spread, and not the sum of its squares */
     pc_expr terms[2];  /* floats, over the product's variables */
     int term_count;
-    /* The map's stores, in which `totals` stand for the sum and the spread, or for the greatest values. */
+    /* The map's stores, in which `totals` stand for the moments, or for the greatest values. */
     pc_map rest;
     pc_expr totals[2];
 } pc_tally;
@@ -168,14 +169,15 @@ bool pc_weights_fit_cache(const pc_gemm *product);
 
 /* ---- statistics.c ---- */
 
-/* A row of a tensor, with what stands for its sum and for its *spread*: the sum of the squares about its mean. */
+/* A row of a tensor, with what stands for its sum and for its *spread*: the sum of the squares about its mean.
+ * An RMS norm needs only the sum of its `squares`. Either that is NULL, or the other two are. */
 typedef struct pc_moments {
     pc_plan *plan;
     const pc_tensor *tensor;
-    pc_expr start, length, sum, spread;
+    pc_expr start, length, sum, spread, squares;
 } pc_moments;
 
-/* The value with those two in place of its reductions; NULL if it needs more of the row. */
+/* The value with those in place of its reductions; NULL if it needs more of the row. */
 pc_expr pc_from_moments(const pc_moments *row, pc_expr value);
 /* The step before the product, if it makes one or two numbers from each row of the first operand; otherwise NULL. */
 const pc_step *pc_find_statistics(const pc_gemm *product);

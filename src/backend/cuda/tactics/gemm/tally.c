@@ -4,8 +4,9 @@
 #include "backend/cuda/tactics/absorb.h"
 #include "backend/cuda/tactics/gemm/gemm.h"
 
-/* For each result: to unpack it, to take the pivot off and to add it twice; or for each term. */
-static const double MOMENT_INSTRUCTIONS = 4.5, TERM_INSTRUCTIONS = 1;
+/* For each result: to unpack it, to take the pivot off and to add it twice; to unpack it and add its square; or for
+ * each term. */
+static const double MOMENT_INSTRUCTIONS = 4.5, SQUARE_INSTRUCTIONS = 2, TERM_INSTRUCTIONS = 1;
 
 typedef struct reader {
     const pc_gemm *product;
@@ -35,14 +36,11 @@ static bool read_moments(reader *r) {
     pc_map *map = &tally->rest;
     if (map->axes.count != 1 || pc_extent(map->axes.vars[0]) != product->rows || !pc_is_const(product->columns))
         return false;
-    const pc_moments moments = {.plan = product->offer->plan,
-                                .tensor = r->store->tensor,
-                                .start = pc_mul(map->axes.vars[0], product->columns),
-                                .length = product->columns,
-                                .sum = tally->totals[0],
-                                .spread = tally->totals[1]};
-    if (!is_variance(map))
-        return false;
+    tally->centred = is_variance(map);
+    pc_moments moments = {product->offer->plan, r->store->tensor, pc_mul(map->axes.vars[0], product->columns),
+                          product->columns};
+    *(tally->centred ? &moments.sum : &moments.squares) = tally->totals[0];
+    moments.spread = tally->centred ? tally->totals[1] : NULL;
     for (int i = 0; i < map->stores.count; i++) {
         pc_expr *value = &map->stores.items[i].value;
         if (!(*value = pc_from_moments(&moments, *value)))
@@ -133,7 +131,9 @@ bool pc_read_tallying_product(pc_offer *offer, pc_gemm *product) {
     tally->guard = pc_and(pc_all_fit_32_bits(offer, 0), pc_lt(pc_int(pool, 0), results));
     tally->source = r.store->tensor;
     product->tally = tally;
-    product->epilogue_instructions += tally->by_rows ? MOMENT_INSTRUCTIONS : TERM_INSTRUCTIONS * tally->term_count;
+    product->epilogue_instructions += tally->centred   ? MOMENT_INSTRUCTIONS
+                                      : tally->by_rows ? SQUARE_INSTRUCTIONS
+                                                       : TERM_INSTRUCTIONS * tally->term_count;
     return true;
 }
 
@@ -149,11 +149,12 @@ pc_map_tactic pc_write_tally(pc_writer *w, const pc_gemm *product, pc_tactic *ta
     const pc_expr room =
         tally->by_rows ? pc_muli(stride, tiles_across(product, columns)) : pc_int(product->pool, most_warps);
     pc_map_tactic t = {.offer = tally->offer, .tactic = tactic};
-    for (int i = 0; i < (tally->by_rows ? 2 : tally->term_count); i++)
+    for (int i = 0; i < (tally->centred ? 2 : tally->term_count); i++)
         pc_write_arg(w, "float *", pc_format(w->arena, "parts%d", i),
                      pc_add_staged_tensor(&t, PRECAST_FLOAT32, room).address);
     pc_write_define(w, "TALLY_TERMS", tally->term_count);
     pc_write_define(w, "TALLIES_ROWS", tally->by_rows);
+    pc_write_define(w, "TALLIES_SQUARES", tally->by_rows && !tally->centred);
     if (tally->by_rows) {
         pc_write_type(w, "Tallied", tally->source->dtype);
         pc_write_arg(w, "index_t", "part_stride", (pc_arg){.kind = PC_ARG_VALUE, .value = stride});
@@ -169,14 +170,15 @@ static pc_expr part_at(const pc_map_tactic *t, int which, pc_expr offset) {
 static void join_moments(const pc_map_tactic *t, const pc_gemm *product, int columns, pc_expr totals[2]) {
     const pc_expr row = product->tally->rest.axes.vars[0], zero = pc_number(product->pool, PC_F32, 0);
     totals[0] = totals[1] = zero;
-    for (int total = 0; total < 2; total++) {
+    for (int total = 0; total < t->stages.count; total++) {
         for (int64_t part = 0; part < tiles_across(product, columns); part++) {
-            const pc_expr offset = pc_add(pc_muli(pc_capacity(product->rows), part), row), mean = part_at(t, 0, offset);
+            const pc_expr offset = pc_add(pc_muli(pc_capacity(product->rows), part), row),
+                          first = part_at(t, 0, offset);
             const pc_expr count = pc_like(zero, (double)PC_MIN(product->columns->value.i - part * columns, columns));
-            const pc_expr apart = pc_sub(mean, pc_div(totals[0], pc_cast(PC_F32, product->columns)));
+            const pc_expr apart = pc_sub(first, pc_div(totals[0], pc_cast(PC_F32, product->columns)));
             const pc_expr share =
-                total ? pc_add(part_at(t, 1, offset), pc_mul(count, pc_mul(apart, apart))) : pc_mul(count, mean);
-            totals[total] = pc_add(totals[total], share);
+                total ? pc_add(part_at(t, 1, offset), pc_mul(count, pc_mul(apart, apart))) : pc_mul(count, first);
+            totals[total] = pc_add(totals[total], product->tally->centred ? share : first);
         }
     }
 }
