@@ -218,7 +218,7 @@ static void build_plans(void *user) {
 pc_program *pc_build(pc_arena *arena, const pc_model *model, const pc_build_setup *setup) {
     model_job job = {{.arena = arena, .setup = setup, .options = setup->options}, model, PC_NEW(arena, pc_program)};
     pc_builder *b = &job.builder;
-    b->kernels.arena = b->wanted.arena = arena;
+    b->kernels.arena = b->wanted.arena = b->crowding.arena = arena;
     if (is_for_gpu(setup)) {
         pc_check(pc_target_find(setup->target, b->options->ptx, &b->target));
         if (setup->card.multiprocessors)

@@ -14,6 +14,7 @@ typedef struct pc_builder {
     pc_compiler *compiler; /* NULL unless the target is a GPU */
     pc_table kernels;      /* every kernel that was offered, by key */
     pc_table wanted;       /* those that a tactic in use launches, by key */
+    pc_table crowding;     /* by the key of a trial: as in pc_candidate, from the plan that was timed */
     struct pc_preparation *preparation;
     int dumps;
 } pc_builder;

@@ -127,6 +127,24 @@ def test_the_general_plan_takes_the_times_of_the_fast_one(gpu, cache_dir):
     assert timed and timed <= set(general)
 
 
+def test_close_rivals_are_timed_again_among_their_neighbours(gpu, cache_dir, log):
+    """A second build finds all of those times stored."""
+    model, feeds = product("other"), {"x": random(8, 128)}
+    options = {"precision": "fp16", "tactics": "own", "log_level": "verbose", "disable_tactics": "gemm.*"}
+    options |= {"min_shapes": "x:8x128", "max_shapes": "x:8x128"}
+    first = open_session(model, gpu, tuning_seconds=20, **options)
+    assert relative_error(first.run(None, feeds)[0], reference(model, feeds)[0]) < 3e-3
+    lines = "\n".join(log)
+    again = set(re.findall(r"(timed .*) took \S+ us with its neighbours", lines))
+    assert again <= set(re.findall(r"(timed .*) took \S+ us, estimated", lines))
+    assert again or is_emulated(gpu)  # whose times are far apart
+    for engine in cache_dir.rglob("*.precast"):
+        engine.unlink()
+    second = open_session(model, gpu, tuning_seconds=20, **options)
+    assert (second.stats()["builds"], second.stats()["tactics_timed"]) == (1, 0)
+    assert tactics_of(second) == tactics_of(first)
+
+
 def test_a_model_with_a_cache_has_more_trials_at_the_sizes_of_decoding(gpu, cache_dir, log):
     """The second build finds the first one's times stored, and takes only those that it wants besides."""
     if is_emulated(gpu):

@@ -58,18 +58,20 @@ static void add_hints(pc_ladder *ladder, const pc_plan *plan, const pc_ranges *r
     }
 }
 
-/* Batches that decode, and a chunk of a prompt, of whose tokens few are sampled. */
+/* Batches that decode, steps that a prompt has joined, and a chunk of a long one, of whose tokens few are sampled. Each
+ * comes greedy, and with draws. */
 static void add_generator_steps(pc_ladder *ladder, const pc_plan *plan) {
-    static const int64_t tokens[] = {1, 8, 16, 64, 256, 2048};
+    static const int64_t tokens[] = {1, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048};
     const int64_t most_sequences = batches[PC_COUNT(batches) - 1];
-    for (int i = 0; i < PC_COUNT(tokens); i++) {
+    for (int i = 0; i < 2 * PC_COUNT(tokens); i++) {
         pc_scalar *values = PC_ARRAY(plan->arena, pc_scalar, plan->symbols.count);
         for (int s = 0; s < plan->symbols.count; s++) {
             const pc_symbol_info *symbol = &plan->symbols.items[s];
-            int64_t size = symbol->input <= PC_IN_FIRST_PAGES ? tokens[i] : PC_MIN(tokens[i], most_sequences);
-            values[s] = value_on_grid(symbol, size, lengths[0]);
+            int64_t size = symbol->input <= PC_IN_FIRST_PAGES ? tokens[i / 2] : PC_MIN(tokens[i / 2], most_sequences);
+            const bool is_drawn = symbol->input == PC_IN_SETTINGS || symbol->input == PC_IN_SEEDS;
+            values[s] = value_on_grid(symbol, is_drawn && i % 2 ? 0 : size, lengths[0]);
         }
-        PC_PUSH(plan->arena, *ladder, {values, 2, true});
+        PC_PUSH(plan->arena, *ladder, {values, 1, true, .decodes = tokens[i / 2] <= 128});
     }
 }
 

@@ -10,7 +10,8 @@ typedef struct pc_sample_point {
     double weight; /* how much its speed matters: 0 outside the user's ranges */
     bool hinted;   /* the user's ranges name it */
     bool coarse;   /* one of a sparser grid */
-    bool decodes;  /* a usual batch with one new token each, in a model that keeps a cache and has no hints */
+    bool decodes;  /* a usual batch with one new token each, in a generator or a model that keeps a cache, with no hints
+                    */
 } pc_sample_point;
 
 typedef PC_VEC(pc_sample_point) pc_ladder;

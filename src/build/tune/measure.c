@@ -1,7 +1,7 @@
 /* Finds the times of the shortlisted tactics: in the store of timings, or on the device. */
+#include "build/tune/measure.h"
+
 #include "base/log.h"
-#include "build/tune/timer.h"
-#include "build/tune/tune.h"
 
 /* A listed tactic is timed where its estimate is within this factor of the best. */
 static const double WORTH_TIMING = 1.7;
@@ -14,8 +14,7 @@ enum { MOST_TIMED = 12 };
 
 /* A trial that the store does not have. */
 typedef struct pending {
-    const pc_member *member;
-    pc_trial trial;
+    pc_stretch stretch;
     double estimate, *time;
 } pending;
 
@@ -23,7 +22,8 @@ typedef struct pc_measurement {
     pc_tuner *tuner;
     bool cold;
     PC_VEC(pending) pending;
-    pc_table known; /* this build's own times by key, for when there is no store */
+    pc_table known;  /* this build's own times by key, for when there is no store */
+    pc_arena *arena; /* of the timer */
     pc_timer *timer;
 } measurement;
 
@@ -47,14 +47,16 @@ static bool weights_are_cold(const pc_tuner *t) {
     return (double)bytes > CACHED_SHARE * (double)(cache_bytes ? cache_bytes : TYPICAL_CACHE_BYTES);
 }
 
-static pc_trial trial_of(const measurement *m, const pc_contest *contest, const pc_tactic *tactic) {
-    double best = pc_candidate_estimate(contest->candidates.items);
-    return (pc_trial){tactic, contest->point->symbols, best < 8 ? 16 : best < 40 ? 8 : best < 200 ? 3 : 1, m->cold};
+static pc_stretch alone(const measurement *m, const pc_member *member, const pc_contest *contest,
+                        const pc_tactic *tactic) {
+    const double best = pc_candidate_estimate(contest->candidates.items);
+    const int repeats = best < 8 ? 16 : best < 40 ? 8 : best < 200 ? 3 : 1;
+    return (pc_stretch){{{tactic}, 1, contest->point->symbols, repeats, m->cold}, {member}};
 }
 
-static bool is_safe(const pc_plan *plan, const pc_member *member, int absorbs, const pc_scalar *symbols) {
+bool pc_is_safe_to_time(const pc_member *member, int absorbs, const pc_scalar *symbols) {
     for (int i = 0; i <= absorbs; i++, member = member->previous)
-        if (!member || !pc_step_is_safe(plan, member->step, symbols))
+        if (!member || !pc_step_is_safe(member->offer.plan, member->step, symbols))
             return false;
     return true;
 }
@@ -72,15 +74,18 @@ static bool may_time(const pc_tuner *t) {
     return t->hot && pc_can_time(t->builder);
 }
 
-static void ask_for(measurement *m, pending next) {
+/* Gives the trial's key. */
+static pc_hash ask_for(measurement *m, pending next) {
     const pc_builder *b = m->tuner->builder;
     int64_t nanoseconds = 0;
-    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &next.trial), &nanoseconds)) {
+    const pc_hash key = pc_trial_key(m->tuner->plan, &next.stretch.trial);
+    if (pc_timings_get(b->setup->timings, key, &nanoseconds)) {
         *next.time = microseconds(nanoseconds);
     } else if (may_time(m->tuner)) {
         PC_PUSH(b->arena, m->pending, next);
-        pc_start_compiling(b->compiler, next.trial.tactic, false);
+        pc_start_compiling(b->compiler, next.stretch.trial.tactics[0], false);
     }
+    return key;
 }
 
 static void add_library_calls(measurement *m, pc_member *member, pc_contest *contest) {
@@ -98,7 +103,7 @@ static void add_library_calls(measurement *m, pc_member *member, pc_contest *con
     }
     for (int i = 0; i < contest->library_calls.count; i++) {
         pc_library_candidate *library_call = &contest->library_calls.items[i];
-        ask_for(m, (pending){member, trial_of(m, contest, library_call->tactic), estimate, &library_call->time});
+        ask_for(m, (pending){alone(m, member, contest, library_call->tactic), estimate, &library_call->time});
     }
 }
 
@@ -112,7 +117,7 @@ static void look_up(measurement *m, const pc_family *family, pc_contest *contest
         absorbs = PC_MAX(absorbs, member->offer.tactics.items[contest->candidates.items[i].tactic]->absorbs);
     }
     if (timing) {
-        if (contest->point->weight == 0 || !is_safe(m->tuner->plan, member, absorbs, contest->point->symbols))
+        if (contest->point->weight == 0 || !pc_is_safe_to_time(member, absorbs, contest->point->symbols))
             return;
         add_library_calls(m, member, contest);
         if (rivals + contest->library_calls.count < 2)
@@ -123,8 +128,9 @@ static void look_up(measurement *m, const pc_family *family, pc_contest *contest
         if (listed_only && !is_worth_timing(family, contest, candidate))
             continue;
         taken += listed_only;
-        pc_trial trial = trial_of(m, contest, member->offer.tactics.items[candidate->tactic]);
-        ask_for(m, (pending){member, trial, candidate->estimate, &candidate->time});
+        const pc_tactic *tactic = member->offer.tactics.items[candidate->tactic];
+        candidate->key =
+            ask_for(m, (pending){alone(m, member, contest, tactic), candidate->estimate, &candidate->time});
     }
 }
 
@@ -133,62 +139,100 @@ static void add_tensors(pc_arena *arena, pc_tensors *all, pc_tensors more) {
         PC_PUSH(arena, *all, more.items[i]);
 }
 
-static pc_trial_tensors tensors_of(pc_arena *arena, const pc_member *member, int absorbs) {
+static pc_trial_tensors tensors_of(pc_arena *arena, const pc_stretch *stretch) {
     pc_trial_tensors all = {0};
-    for (int i = 0; i <= absorbs; i++, member = member->previous) {
-        add_tensors(arena, &all.read, pc_step_reads(arena, member->offer.plan, member->step));
-        add_tensors(arena, &all.written, pc_step_writes(arena, member->step));
+    for (int i = 0; i < stretch->trial.count; i++) {
+        const pc_member *member = stretch->members[i];
+        for (int j = 0; j <= stretch->trial.tactics[i]->absorbs; j++, member = member->previous) {
+            add_tensors(arena, &all.read, pc_step_reads(arena, member->offer.plan, member->step));
+            add_tensors(arena, &all.written, pc_step_writes(arena, member->step));
+        }
     }
     return all;
 }
 
-static void log_time(const measurement *m, const pending *next) {
+static void log_time(const measurement *m, const pc_stretch *stretch, double time, const char *remark) {
     const pc_builder *b = m->tuner->builder;
     if (!pc_log_enabled(b->options->log_level, PRECAST_LOG_VERBOSE))
         return;
-    const pc_step *step = next->member->step;
+    const pc_step *step = stretch->members[stretch->judged]->step;
     pc_text size = {.arena = b->arena};
     for (int i = 0; i < step->domain.rank; i++)
-        pc_print(&size, "%s%lld", i ? "x" : "", (long long)pc_evaluate(step->domain.dims[i], next->trial.symbols).i);
-    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us, estimated %.2f",
+        pc_print(&size, "%s%lld", i ? "x" : "", (long long)pc_evaluate(step->domain.dims[i], stretch->trial.symbols).i);
+    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us%s",
            pc_step_kind_name(step->kind), pc_text_string(&size),
-           step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "", next->trial.tactic->name,
-           *next->time, next->estimate);
+           step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "",
+           stretch->trial.tactics[stretch->judged]->name, time, remark);
 }
 
-static void time_one(measurement *m, pc_arena *arena, const pending *next) {
+static double time_on_device(measurement *m, const pc_stretch *stretch) {
     const pc_builder *b = m->tuner->builder;
-    pc_hash key = pc_trial_key(m->tuner->plan, &next->trial);
+    pc_hash key = pc_trial_key(m->tuner->plan, &stretch->trial);
     int64_t *nanoseconds = pc_table_get(&m->known, &key, sizeof key);
     if (!nanoseconds) {
         if (!m->timer)
-            m->timer = pc_timer_create(arena, b->setup->device, m->tuner->plan);
+            m->timer = pc_timer_create(m->arena, b->setup->device, m->tuner->plan);
         nanoseconds = PC_NEW(b->arena, int64_t);
-        const pc_trial_tensors tensors = tensors_of(arena, next->member, next->trial.tactic->absorbs);
-        *nanoseconds = pc_time_trial(m->timer, &next->trial, &tensors);
+        const pc_trial_tensors tensors = tensors_of(m->arena, stretch);
+        *nanoseconds = pc_time_trial(m->timer, &stretch->trial, &tensors);
         pc_table_put(&m->known, &key, sizeof key, nanoseconds);
         pc_timings_put(b->setup->timings, key, *nanoseconds);
         b->setup->stats->tactics_timed++;
     }
-    *next->time = microseconds(*nanoseconds);
-    log_time(m, next);
+    return microseconds(*nanoseconds);
 }
 
-static void time_pending(pc_arena *arena, void *user) {
-    measurement *m = user;
+double pc_time_stretch(measurement *m, pc_stretch *stretch) {
     const pc_builder *b = m->tuner->builder;
-    double start = pc_seconds(), flushed = start;
+    int64_t nanoseconds = 0;
+    stretch->trial.cold = m->cold;
+    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &stretch->trial), &nanoseconds))
+        return microseconds(nanoseconds);
+    if (!may_time(m->tuner))
+        return 0;
+    for (int i = 0; i < stretch->trial.count; i++) {
+        pc_start_compiling(b->compiler, stretch->trial.tactics[i], false);
+        pc_finish_compiling(b, stretch->trial.tactics[i]);
+    }
+    const double time = time_on_device(m, stretch);
+    log_time(m, stretch, time, " with its neighbours");
+    return time;
+}
+
+static void time_pending(measurement *m) {
+    const pc_builder *b = m->tuner->builder;
+    double flushed = pc_seconds();
     for (int i = 0; i < m->pending.count; i++) {
-        pc_finish_compiling(b, m->pending.items[i].trial.tactic);
+        const pending *next = &m->pending.items[i];
+        pc_finish_compiling(b, next->stretch.trial.tactics[0]);
         pc_check_progress(b, "timing", i, m->pending.count);
-        time_one(m, arena, &m->pending.items[i]);
+        *next->time = time_on_device(m, &next->stretch);
+        log_time(m, &next->stretch, *next->time, pc_format(m->arena, ", estimated %.2f", next->estimate));
         if (pc_seconds() > flushed + 5) {
             pc_timings_flush(b->setup->timings);
             flushed = pc_seconds();
         }
     }
-    pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %d tactics in %.1f s", m->pending.count,
-           pc_seconds() - start);
+}
+
+static void time_all(pc_arena *arena, void *user) {
+    measurement *m = user;
+    const pc_tuner *t = m->tuner;
+    const double start = pc_seconds();
+    m->arena = arena;
+    time_pending(m);
+    for (int i = 0; i < t->families.count; i++) {
+        const pc_family *family = t->families.items[i];
+        for (int j = 0; j < family->contests.count; j++)
+            if (pc_was_timed(&family->contests.items[j]))
+                pc_set_charges(family->members.items[0], &family->contests.items[j]);
+    }
+    const double middle = pc_seconds();
+    pc_time_among_neighbours(t, m);
+    if (m->timer)
+        pc_log(t->builder->options->log_level, PRECAST_LOG_VERBOSE,
+               "timed %d tactics in %.1f s, and the closest among their neighbours in %.1f s", m->pending.count,
+               middle - start, pc_seconds() - middle);
 }
 
 void pc_start_measuring(pc_tuner *t) {
@@ -206,6 +250,6 @@ void pc_start_measuring(pc_tuner *t) {
 }
 
 void pc_finish_measuring(pc_tuner *t) {
-    if (t->measurement && t->measurement->pending.count)
-        pc_check(pc_with_arena(time_pending, t->measurement));
+    if (t->measurement)
+        pc_check(pc_with_arena(time_all, t->measurement));
 }

@@ -261,7 +261,7 @@ static void join_family(pc_tuner *t, pc_table *families, pc_member *member) {
 
 static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block, const int *readers) {
     pc_builder *b = t->builder;
-    const pc_member *previous = NULL;
+    pc_member *previous = NULL;
     for (int i = 0; i < block->steps.count; i++) {
         pc_step *step = block->steps.items[i];
         pc_block *blocks[2];
@@ -285,6 +285,8 @@ static void survey_block(pc_tuner *t, pc_table *families, const pc_block *block,
                                    .tf32 = may_round_to_tf32(b->options, t->plan, step),
                                    .tf32_before = previous && previous->offer.tf32};
         join_family(t, families, member);
+        if (previous)
+            previous->next = member;
         previous = member;
     }
 }

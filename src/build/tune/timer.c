@@ -31,23 +31,28 @@ static void add_value(pc_hash *key, pc_expr x, const pc_scalar *symbols) {
     pc_hash_add_int(key, x ? pc_evaluate(x, symbols).i : 0);
 }
 
+static void add_launches(pc_hash *key, const pc_plan *plan, const pc_tactic *tactic, const pc_scalar *symbols) {
+    for (int i = 0; i < tactic->launches.count; i++) {
+        const pc_launch *launch = &tactic->launches.items[i];
+        if (launch->kernel)
+            pc_hash_add(key, &launch->kernel->key, sizeof(pc_hash));
+        else
+            pc_hash_add(key, launch->call.data, launch->call.size);
+        for (int axis = 0; axis < 3; axis++)
+            add_value(key, launch->grid[axis], symbols);
+        for (int j = 0; j < launch->args.count; j++) {
+            const pc_arg *arg = &launch->args.items[j];
+            add_value(key, arg->value, symbols);
+            pc_hash_add_int(key, arg->tensor ? bytes_of(plan, arg->tensor, symbols) : 0);
+        }
+    }
+}
+
 pc_hash pc_trial_key(const pc_plan *plan, const pc_trial *trial) {
     pc_hash key = {0};
     pc_hash_add_int(&key, 2 * trial->repeats + trial->cold);
-    for (int i = 0; i < trial->tactic->launches.count; i++) {
-        const pc_launch *launch = &trial->tactic->launches.items[i];
-        if (launch->kernel)
-            pc_hash_add(&key, &launch->kernel->key, sizeof(pc_hash));
-        else
-            pc_hash_add(&key, launch->call.data, launch->call.size);
-        for (int axis = 0; axis < 3; axis++)
-            add_value(&key, launch->grid[axis], trial->symbols);
-        for (int j = 0; j < launch->args.count; j++) {
-            const pc_arg *arg = &launch->args.items[j];
-            add_value(&key, arg->value, trial->symbols);
-            pc_hash_add_int(&key, arg->tensor ? bytes_of(plan, arg->tensor, trial->symbols) : 0);
-        }
-    }
+    for (int i = 0; i < trial->count; i++)
+        add_launches(&key, plan, trial->tactics[i], trial->symbols);
     return key;
 }
 
@@ -127,13 +132,19 @@ typedef struct placement {
     size_t stride; /* between the copies that successive repeats use; 0 if they share one */
 } placement;
 
+/* One of a trial's tactics, made ready. */
+typedef struct entrant {
+    const pc_tactic *tactic;
+    const pc_executable *codes[MOST_LAUNCHES];
+    pc_slots slots;
+    pc_binding binding;
+} entrant;
+
 typedef struct trial_run {
     pc_timer *timer;
     const pc_trial *trial;
     PC_VEC(placement) placements;
-    const pc_executable *codes[MOST_LAUNCHES];
-    pc_slots slots;
-    pc_binding binding;
+    entrant entrants[PC_MOST_IN_A_TRIAL];
     bool fits;
 } trial_run;
 
@@ -205,60 +216,64 @@ static const pc_executable *code_for(pc_timer *t, const pc_launch *launch) {
     return *code;
 }
 
-static void bind(trial_run *run, const pc_trial_tensors *tensors) {
+static void bind(trial_run *run, entrant *e, const pc_trial_tensors *tensors) {
     pc_timer *t = run->timer;
-    const pc_tactic *tactic = run->trial->tactic;
+    const pc_tactic *tactic = e->tactic;
     const pc_scalar *symbols = run->trial->symbols;
-    t->reads.used = t->writes.used = 0;
-    run->fits = tactic->launches.count <= MOST_LAUNCHES;
+    run->fits &= tactic->launches.count <= MOST_LAUNCHES;
     for (int i = 0; i < tactic->launches.count && run->fits; i++) {
         const pc_launch *launch = &tactic->launches.items[i];
         for (int j = 0; j < launch->args.count; j++)
             if (launch->args.items[j].tensor)
                 place(run, launch->args.items[j].tensor, tensors);
-        run->codes[i] = code_for(t, launch);
-        run->fits &= run->codes[i] != NULL;
+        e->codes[i] = code_for(t, launch);
+        run->fits &= e->codes[i] != NULL;
     }
-    pc_slots_add(&run->slots, tactic);
+    pc_slots_add(&e->slots, tactic);
     int64_t counter_bytes = 4 * pc_tactic_counters(tactic, symbols);
     const pc_arg **maps = PC_ARRAY(t->arena, const pc_arg *, pc_tactic_maps(tactic, NULL));
-    const int map_count = pc_tactic_maps(tactic, maps), first_map = pc_first_map_slot(&run->slots);
+    const int map_count = pc_tactic_maps(tactic, maps), first_map = pc_first_map_slot(&e->slots);
     const int slot_count = first_map + map_count * PC_MAP_SLOTS;
-    run->binding = (pc_binding){.tensors = t->addresses, .symbols = symbols, .slots = &run->slots, .maps = maps};
-    run->binding.block = take(run, &t->writes, 8 * (int64_t)slot_count);
-    run->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
-    run->binding.counters = take(run, &t->writes, counter_bytes);
-    run->binding.fault = (int32_t *)take(run, &t->writes, 2 * sizeof(int32_t));
+    e->binding = (pc_binding){.tensors = t->addresses, .symbols = symbols, .slots = &e->slots, .maps = maps};
+    e->binding.block = take(run, &t->writes, 8 * (int64_t)slot_count);
+    e->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
+    e->binding.counters = take(run, &t->writes, counter_bytes);
+    e->binding.fault = (int32_t *)take(run, &t->writes, 2 * sizeof(int32_t));
     if (!run->fits)
         return;
     pc_scalar *values = PC_ARRAY(t->arena, pc_scalar, slot_count);
-    pc_slots_fill(&run->binding, values);
+    pc_slots_fill(&e->binding, values);
     for (int i = 0; i < map_count; i++)
         pc_check(t->device->encode_map(t->device, maps[i], t->addresses[maps[i]->tensor->id], symbols,
                                        &values[first_map + i * PC_MAP_SLOTS]));
     if (slot_count)
-        pc_check(t->device->write_block(t->device, t->stream, run->binding.block, values, slot_count));
+        pc_check(t->device->write_block(t->device, t->stream, e->binding.block, values, slot_count));
     if (counter_bytes)
-        pc_check(t->device->zero(t->device, t->stream, run->binding.counters, (size_t)counter_bytes));
+        pc_check(t->device->zero(t->device, t->stream, e->binding.counters, (size_t)counter_bytes));
+}
+
+static pc_status launch_entrant(const pc_timer *t, const entrant *e, bool *after_kernel) {
+    for (int i = 0; i < e->tactic->launches.count; i++) {
+        const pc_launch *launch = &e->tactic->launches.items[i];
+        if (pc_launch_is_empty(launch, e->binding.symbols))
+            continue;
+        PC_TRY(t->device->launch(t->device, t->stream, launch, e->codes[i], &e->binding, *after_kernel));
+        *after_kernel = launch->kernel != NULL;
+    }
+    return NULL;
 }
 
 static pc_status launch_repeats(void *user) {
     const trial_run *run = user;
     pc_timer *t = run->timer;
-    const pc_tactic *tactic = run->trial->tactic;
     bool after_kernel = false;
     for (int repeat = 0; repeat < run->trial->repeats; repeat++) {
         for (int i = 0; i < run->placements.count; i++) {
             const placement *where = &run->placements.items[i];
             t->addresses[where->tensor->id] = where->address + (size_t)repeat * where->stride;
         }
-        for (int i = 0; i < tactic->launches.count; i++) {
-            const pc_launch *launch = &tactic->launches.items[i];
-            if (pc_launch_is_empty(launch, run->trial->symbols))
-                continue;
-            PC_TRY(t->device->launch(t->device, t->stream, launch, run->codes[i], &run->binding, after_kernel));
-            after_kernel = launch->kernel != NULL;
-        }
+        for (int i = 0; i < run->trial->count; i++)
+            PC_TRY(launch_entrant(t, &run->entrants[i], &after_kernel));
     }
     return NULL;
 }
@@ -290,8 +305,12 @@ static double least_time(trial_run *run) {
 
 int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors) {
     pc_device *device = timer->device;
-    trial_run run = {.timer = timer, .trial = trial, .slots.positions.arena = timer->arena};
-    bind(&run, tensors);
+    trial_run run = {.timer = timer, .trial = trial, .fits = true};
+    timer->reads.used = timer->writes.used = 0;
+    for (int i = 0; i < trial->count; i++) {
+        run.entrants[i] = (entrant){trial->tactics[i], .slots.positions.arena = timer->arena};
+        bind(&run, &run.entrants[i], tensors);
+    }
     if (!run.fits) {
         pc_trial shorter = *trial;
         shorter.repeats /= 2;

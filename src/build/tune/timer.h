@@ -1,5 +1,5 @@
-/* Times one tactic on the device, as it would run inside a model: in a graph, overlapping its
- * neighbours, on made-up data, and with its weights out of the cache if the model's do not fit. */
+/* Times tactics on the device, as they would run inside a model: in a graph, overlapping each
+ * other, on made-up data, and with their weights out of the cache if the model's do not fit. */
 #ifndef PC_BUILD_TUNE_TIMER_H
 #define PC_BUILD_TUNE_TIMER_H
 
@@ -7,8 +7,11 @@
 
 typedef struct pc_timer pc_timer;
 
+enum { PC_MOST_IN_A_TRIAL = 10 };
+
 typedef struct pc_trial {
-    const pc_tactic *tactic;
+    const pc_tactic *tactics[PC_MOST_IN_A_TRIAL]; /* one after another */
+    int count;
     const pc_scalar *symbols;
     int repeats; /* the same for the trials that are to be compared */
     bool cold;
@@ -20,12 +23,12 @@ pc_hash pc_trial_key(const pc_plan *plan, const pc_trial *trial);
 /* Raises. The device's memory is held until `arena` is freed. */
 pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *plan);
 
-/* Of the steps that a tactic stands for. It may only prefetch any other constant. */
+/* Of the steps that a trial stands for. It may only prefetch any other constant. */
 typedef struct pc_trial_tensors {
     pc_tensors read, written;
 } pc_trial_tensors;
 
-/* Nanoseconds for one run of the tactic, whose kernels are compiled. It is PC_UNTIMED if the tensors are too large
+/* Nanoseconds for one run of the tactics, whose kernels are compiled. It is PC_UNTIMED if the tensors are too large
  * even for one repeat, or a library declines. Raises if the device fails. */
 int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors);
 #define PC_UNTIMED INT64_MAX

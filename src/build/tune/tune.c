@@ -21,7 +21,7 @@ typedef struct rule {
 
 typedef PC_VEC(rule) rules;
 
-static int winner_of(const pc_family *family, const pc_contest *contest, int incumbent) {
+int pc_winner_of(const pc_family *family, const pc_contest *contest, int incumbent) {
     bool timed = pc_was_timed(contest);
     int winner = contest->candidates.items[0].tactic;
     double least = 0;
@@ -29,7 +29,7 @@ static int winner_of(const pc_family *family, const pc_contest *contest, int inc
         const pc_candidate *candidate = &contest->candidates.items[i];
         if (timed ? candidate->time == 0 : !family->listed[candidate->tactic])
             continue;
-        double cost = (timed ? candidate->time : candidate->estimate) + candidate->charge;
+        double cost = timed ? pc_candidate_time(candidate) : pc_candidate_estimate(candidate);
         cost /= candidate->tactic == incumbent ? WORTH_A_CHANGE : 1;
         if (least == 0 || cost < least) {
             least = cost;
@@ -60,6 +60,13 @@ static pc_expr limit_of(const pc_family *family, int index) {
     if (contest < last && contest[1].length == contest->length)
         limit = pc_and(limit, pc_le(family->size.work, pc_int(pool, contest->work)));
     return limit;
+}
+
+const pc_contest *pc_contest_at(const pc_family *family, const pc_scalar *symbols) {
+    for (int i = 0; i < family->contests.count; i++)
+        if (pc_evaluate(limit_of(family, i), symbols).i)
+            return &family->contests.items[i];
+    return NULL;
 }
 
 static void extend_rule(rule *known, rule next, bool widens) {
@@ -96,7 +103,7 @@ static rules make_rules(const pc_tuner *t, const pc_family *family) {
     bool any_preferred = false, one_row = pc_is_const(family->size.work);
     for (int i = 0; i < family->contests.count; i++) {
         const pc_contest *contest = &family->contests.items[i];
-        winner = winner_of(family, contest, winner);
+        winner = pc_winner_of(family, contest, winner);
         any_preferred |= pc_matches_any(&t->builder->options->prefer_tactics, tactics->items[winner]->name);
         rule next = {winner, limit_of(family, i), pc_was_timed(contest)};
         int understudy = tactics->items[winner]->guard->is_exact ? understudy_of(family, contest) : -1;
@@ -130,6 +137,18 @@ static const pc_tactic *counterpart(const pc_member *member, int index) {
     return NULL;
 }
 
+const pc_tactic *pc_listed_tactic(const pc_tuner *t, pc_member *member, int index) {
+    const pc_tactics *all = pc_family_tactics(member->family);
+    if (!counterpart(member, index) && !pc_has_whole_offer(member)) {
+        pc_strings names = {0};
+        for (int i = 0; i < all->count; i++)
+            if (member->family->listed[i] || i == index)
+                PC_PUSH(t->plan->arena, names, all->items[i]->name);
+        pc_write_offer(t, member, &names);
+    }
+    return counterpart(member, index);
+}
+
 static void apply_rules(const pc_tuner *t, pc_member *member, const rules *list) {
     pc_arena *arena = t->plan->arena;
     pc_strings names = {0};
@@ -151,13 +170,12 @@ static void apply_rules(const pc_tuner *t, pc_member *member, const rules *list)
     }
 }
 
-/* The library's call that beats the own kernels at this size, or is preferred; otherwise NULL. */
-static const pc_library_candidate *winning_library_call(const pc_tuner *t, const pc_contest *contest) {
+const pc_library_candidate *pc_winning_library_call(const pc_tuner *t, const pc_contest *contest) {
     double own = 0;
     for (int i = 0; i < contest->candidates.count; i++) {
         const pc_candidate *candidate = &contest->candidates.items[i];
-        if (candidate->time > 0 && (own == 0 || candidate->time + candidate->charge < own))
-            own = candidate->time + candidate->charge;
+        if (candidate->time > 0 && (own == 0 || pc_candidate_time(candidate) < own))
+            own = pc_candidate_time(candidate);
     }
     const pc_library_candidate *best = NULL;
     for (int i = 0; i < contest->library_calls.count; i++) {
@@ -174,7 +192,7 @@ static const pc_library_candidate *winning_library_call(const pc_tuner *t, const
 static void apply_library_calls(const pc_tuner *t, pc_member *member) {
     const pc_family *family = member->family;
     for (int i = 0; i < family->contests.count; i++) {
-        const pc_library_candidate *library_call = winning_library_call(t, &family->contests.items[i]);
+        const pc_library_candidate *library_call = pc_winning_library_call(t, &family->contests.items[i]);
         pc_tactic *tactic = library_call ? pc_library_tactic(&member->offer, library_call->choice) : NULL;
         if (!tactic)
             continue;
@@ -228,9 +246,6 @@ void pc_finish_tuning(pc_tuner *tuner) {
     pc_finish_measuring(tuner);
     for (int i = 0; i < tuner->families.count; i++) {
         const pc_family *family = tuner->families.items[i];
-        for (int j = 0; j < family->contests.count; j++)
-            if (pc_was_timed(&family->contests.items[j]))
-                pc_set_charges(family->members.items[0], &family->contests.items[j]);
         decide(tuner, family, family->members.count);
     }
 }

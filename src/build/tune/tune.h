@@ -2,7 +2,7 @@
  *
  *   survey     steps that are offered the same tactics form a family, compared at a few sizes
  *   shortlist  estimates pick the tactics that are worth a compile, within the budget
- *   measure    those are timed, unless their timings are stored
+ *   measure    those are timed, unless their timings are stored; the closest again among their neighbours
  *   decide     the winners become each step's list of guarded tactics
  *
  * No stage reads the clock to decide anything, so the same timings give the same engine. */
@@ -18,7 +18,7 @@ typedef struct pc_member {
     pc_step *step;
     pc_offer offer;
     struct pc_family *family;
-    const struct pc_member *previous; /* the step before it in its block, if that is a member too */
+    struct pc_member *previous, *next; /* the steps beside it in its block, if those are members too */
 } pc_member;
 
 /* A tactic at one size. */
@@ -26,7 +26,9 @@ typedef struct pc_candidate {
     int tactic; /* its position in the offer */
     /* Microseconds. A tactic is charged for the steps that a rival absorbs and it does not. */
     double estimate, charge;
-    double time; /* 0 if it was not timed */
+    double time;     /* 0 if it was not timed */
+    double crowding; /* what it gains or loses on its rivals among its neighbours */
+    pc_hash key;     /* of its trial, if that was looked up */
 } pc_candidate;
 
 /* A library's call at one size. */
@@ -73,6 +75,10 @@ static inline double pc_candidate_estimate(const pc_candidate *candidate) {
     return candidate->estimate + candidate->charge;
 }
 
+static inline double pc_candidate_time(const pc_candidate *candidate) {
+    return candidate->time + candidate->charge + candidate->crowding;
+}
+
 static inline bool pc_was_timed(const pc_contest *contest) {
     for (int i = 0; i < contest->candidates.count; i++)
         if (contest->candidates.items[i].time > 0)
@@ -96,6 +102,16 @@ void pc_shortlist_needed(pc_tuner *t, pc_family *family);
 void pc_shortlist_promising(pc_tuner *t);
 /* Looks the times up, and sets the compiler to work on the tactics that have none. */
 void pc_start_measuring(pc_tuner *t);
+/* Also sets the charges. */
 void pc_finish_measuring(pc_tuner *t);
+
+/* The contest whose winner takes this size; NULL if the family has none. */
+const pc_contest *pc_contest_at(const pc_family *family, const pc_scalar *symbols);
+/* `incumbent` has won the size before, or is -1. */
+int pc_winner_of(const pc_family *family, const pc_contest *contest, int incumbent);
+/* The library's call that beats the own kernels at this size, or is preferred; otherwise NULL. */
+const pc_library_candidate *pc_winning_library_call(const pc_tuner *t, const pc_contest *contest);
+/* The member's own tactic for one of its family's, which it writes if need be; or NULL. */
+const pc_tactic *pc_listed_tactic(const pc_tuner *t, pc_member *member, int index);
 
 #endif
