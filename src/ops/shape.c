@@ -140,9 +140,13 @@ static void lower_constant_of_shape(pc_lower *l) {
 }
 
 /* The span of long steps may not fit int64, and nor may that span and one more step. */
-static pc_expr count_steps(pc_expr start, pc_expr limit, pc_expr delta) {
+static pc_expr count_steps(pc_lower *l, pc_expr start, pc_expr limit, pc_expr delta) {
     pc_expr span = pc_sub(limit, start), zero = pc_like(delta, 0);
-    if ((span->is_size && delta->is_size) || pc_is_int(pc_unary(PC_ABS, delta), 1))
+    const bool single_steps = pc_is_int(pc_unary(PC_ABS, delta), 1);
+    if (single_steps && !span->is_size && span->lo == INT64_MIN && span != limit)
+        pc_require_that(l, pc_eq(pc_lt(limit, start), pc_lt(span, zero)), "its ends, {} and {}, are too far apart",
+                        start, limit);
+    if ((span->is_size && delta->is_size) || single_steps)
         return delta->lo > 0 ? pc_ceil_div(span, delta) : pc_neg(pc_div(pc_neg(span), delta));
     pc_expr up = pc_lt(zero, delta), distance = pc_select(up, span, pc_neg(span));
     pc_expr count = pc_addi(pc_binary(PC_UDIV, pc_addi(distance, -1), pc_unary(PC_ABS, delta)), 1);
@@ -160,7 +164,7 @@ static void lower_range(pc_lower *l) {
         pc_expr span = pc_cast(PC_F64, pc_sub(limit, start));
         count = pc_cast(PC_INT, pc_unary(PC_CEIL, pc_div(span, pc_cast(PC_F64, delta))));
     } else {
-        count = count_steps(start, limit, delta);
+        count = count_steps(l, start, limit, delta);
     }
     pc_shape shape = PC_SHAPE(pc_as_dim(l, pc_max(count, pc_int(l->pool, 0)), "the length of the range"));
     pc_expr value = pc_add(start, pc_mul(pc_cast(start->type, pc_vars(&shape).at[0]), delta));

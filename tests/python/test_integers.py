@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from graphs import Graph, assert_near, labels_of, plan_of, steps_in
-from support import open_session, reference
+from support import make_model, open_session, reference
 
 import precast
 
@@ -169,3 +169,14 @@ def test_a_range_may_span_all_integers(device):
     g = Graph()
     found = open_session(g.model(*(g.Range(*bounds) for bounds in LONG_STEPS)), device).run(None, {})
     assert [values.tolist() for values in found] == [list(range(*bounds)) for bounds in LONG_STEPS]
+
+
+def test_a_range_whose_span_does_not_fit_is_an_error(device):
+    session = open_session(
+        make_model("g (int64 a, int64 b) => (int64[?] y) { y = Range(a, b, one) }", one=np.array(1)), device
+    )
+    most = 2**63 - 1
+    assert session.run(None, {"a": np.array(most - 2), "b": np.array(most)})[0].tolist() == [most - 2, most - 1]
+    for a, b in (most, -most), (-most, most):
+        with pytest.raises(precast.InvalidArgument, match=r"'y_node'.*too far apart"):
+            session.run(None, {"a": np.array(a), "b": np.array(b)})
