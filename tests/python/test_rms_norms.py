@@ -57,6 +57,15 @@ def test_only_each_rows_factor_is_stored(accelerator, spelling):
     assert max(map(relative_error, session.run(None, {"x": x})[0], normed(x, gain) @ exact(w))) < 1e-3
 
 
+@pytest.mark.parametrize("option", ["split_ops", "exclude_ops"])
+def test_options_still_find_it_by_its_kind(accelerator, option):
+    gain, w, x = 1 + random(64) / 4, random(64, 72) / 8, rows(9, 64)
+    model = model_of("n = RMSNormalization(x, gain) y = MatMul(n, w)", 64, gain=gain, w=w)
+    session = open_session(model, accelerator, precision="fp16", **{option: "rms_norm"})
+    assert f"{option} has 'rms_norm'" in session.explain()
+    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain) @ exact(w)) < 1e-3
+
+
 @pytest.mark.parametrize("norm", ["operator", "layer"])
 @pytest.mark.parametrize(("gain", "weight"), [(1e-3, 1e-3), (300, 300)], ids=["tiny", "huge"])
 def test_gains_times_weights_may_leave_the_range(accelerator, norm, gain, weight):

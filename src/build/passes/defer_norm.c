@@ -150,6 +150,7 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     const pc_expr factor = n->mean ? factor_unless_constant(pass, n) : n->factor;
     pc_step *statistics = pc_add_map(pass, steps, n->factors, pc_substitute(factor, at.at, n->last));
     pc_add_nodes(pass, statistics, step);
+    statistics->label = n->mean ? NULL : "rms_norm";
     pc_tensor *means = n->mean ? pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows) : NULL;
     if (means)
         pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
