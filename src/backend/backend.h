@@ -187,6 +187,9 @@ struct pc_device {
                         const pc_binding *binding, bool after_kernel);
     /* Writes `count` slots in stream order. The values travel with the call, also into a recording. */
     pc_status (*write_block)(pc_device *device, pc_stream *stream, void *block, const pc_scalar *values, int count);
+    /* A small copy between pinned memory and the device's, by a kernel: between other kernels, that spares the stream
+     * its turns with the copy engine. Both sides are aligned to 16 bytes, and so many are copied at a time. */
+    pc_status (*relay)(pc_device *device, pc_stream *stream, void *to, const void *from, size_t size);
     /* Fills the PC_MAP_SLOTS values of a PC_ARG_TENSOR_MAP_SLOT argument, whose tensor is at `address`. */
     pc_status (*encode_map)(pc_device *device, const pc_arg *arg, void *address, const pc_scalar *symbols,
                             pc_scalar *values);

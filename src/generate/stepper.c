@@ -90,6 +90,12 @@ static pc_status copy(const pc_stepper *s, pc_direction direction, void *to, con
     return NULL;
 }
 
+/* For what each step copies. The tables have room to round the size up. */
+static pc_status relay(const pc_stepper *s, pc_direction direction, void *to, const void *from, size_t size) {
+    return s->runs_ahead ? s->device->relay(s->device, s->context->stream, to, from, size)
+                         : copy(s, direction, to, from, size);
+}
+
 static void destroy(void *user) {
     pc_stepper *s = user;
     if (s->context)
@@ -240,11 +246,11 @@ pc_status pc_start_step(pc_stepper *s, int slot, const pc_batch *batch, bool *ma
     size_t bytes = s->input_offsets[PC_IN_PAGES] + (size_t)write_runs(s, slot, batch) * sizeof(int32_t);
     write_rows(s, slot, batch, &shape);
     PC_TRY(upload_edits(s, slot, batch, &shape));
-    PC_TRY(copy(s, PC_TO_DEVICE, s->inputs.device, s->inputs.host[slot], bytes));
+    PC_TRY(relay(s, PC_TO_DEVICE, s->inputs.device, s->inputs.host[slot], bytes));
     PC_TRY(bind(s, &shape));
     PC_TRY(precast_enqueue(s->context));
-    PC_TRY(
-        copy(s, PC_TO_HOST, table(s, !slot, PC_IN_PREVIOUS), s->outputs.device, (size_t)batch->rows * sizeof(int32_t)));
+    PC_TRY(relay(s, PC_TO_HOST, table(s, !slot, PC_IN_PREVIOUS), s->outputs.device,
+                 (size_t)batch->rows * sizeof(int32_t)));
     if (shape.scores)
         PC_TRY(copy(s, PC_TO_HOST, s->outputs.host[slot], s->outputs.device, s->output_offsets[PC_OUT_LIMITS]));
     *may_look_ahead = s->runs_ahead;

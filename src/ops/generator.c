@@ -179,9 +179,10 @@ static void lower_generator_sample(pc_lower *l) {
     pc_with_shape(l, settings, PC_SHAPE(drawn, pc_int(l->pool, 3)), "the settings");
     pc_require_that(l, pc_le(drawn, rows), "more rows have settings than are sampled");
     pc_expr is_drawn = pc_lt(row, drawn);
-    pc_expr greedy = pc_at(l, emit_best(l, rows, token, logit(l, logits, row, token)), PC_INDEX(row));
-    pc_expr draw = pc_at_if(l, emit_draws(l, logits, settings), PC_INDEX(row), is_drawn);
-    pc_expr choice = pc_select(pc_and(is_drawn, pc_le(pc_int(l->pool, 0), greedy)), draw, greedy);
+    pc_expr others = pc_max(pc_sub(rows, drawn), pc_int(l->pool, 0));
+    pc_tensor *best = emit_best(l, others, token, logit(l, logits, pc_add(drawn, pc_var(0, others)), token));
+    pc_expr greedy = pc_at_if(l, best, PC_INDEX(pc_sub(row, drawn)), pc_not(is_drawn));
+    pc_expr choice = pc_select(is_drawn, pc_at_if(l, emit_draws(l, logits, settings), PC_INDEX(row), is_drawn), greedy);
     pc_tensor *choices = pc_emit_map(l, PRECAST_INT32, &PC_SHAPE(rows), choice);
     pc_output(l, CHOICES, choices);
     give_log_probabilities(l, logits, choices);

@@ -37,6 +37,13 @@ static void write_block(void **arguments) {
         memcpy(*(void **)arguments[0], arguments[2], count * sizeof(uint64_t));
 }
 
+static void relay(void **arguments) {
+    const size_t piece =
+        (size_t)emulator_current->block.x * emulator_current->block_size.x + emulator_current->thread.x;
+    if (piece < *(unsigned *)arguments[2])
+        memcpy(*(char **)arguments[0] + 16 * piece, *(char **)arguments[1] + 16 * piece, 16);
+}
+
 /* The copies have no order, so they go backwards, and before the condition is read. */
 static void end_trip(void **arguments) {
     if (emulator_current->index || emulator_current->block.x)
@@ -53,11 +60,21 @@ static void end_trip(void **arguments) {
 }
 
 static bool find_built_in(CUfunction function) {
-    static const unsigned small[] = {8, 4, 32 * 8, 0}, large[] = {8, 4, 480 * 8, 0}, trip[] = {8, 8, 0};
-    const bool ends_trip = !strcmp(function->name, "precast_end_trip");
-    function->entry = ends_trip ? end_trip : write_block;
-    function->sizes = ends_trip ? trip : strcmp(function->name, "precast_write_block_32") ? large : small;
-    return ends_trip || strstr(function->name, "precast_write_block_");
+    static const struct {
+        const char *name;
+        entry_fn *entry;
+        unsigned sizes[4];
+    } kernels[] = {{"precast_write_block_32", write_block, {8, 4, 32 * 8}},
+                   {"precast_write_block_480", write_block, {8, 4, 480 * 8}},
+                   {"precast_relay", relay, {8, 8, 4}},
+                   {"precast_end_trip", end_trip, {8, 8}}};
+    for (int i = 0; i < PC_COUNT(kernels); i++) {
+        if (strcmp(function->name, kernels[i].name) != 0)
+            continue;
+        function->entry = kernels[i].entry;
+        function->sizes = kernels[i].sizes;
+    }
+    return function->entry != NULL;
 }
 
 /* ---- Compiling ---- */

@@ -110,6 +110,22 @@ def test_a_request_that_fails_in_a_step_disturbs_no_other(device, tmp_path, valu
         assert [reply.tokens for reply in replies] == [reply.tokens for reply in alone[:2]]
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+def test_one_logit_that_is_not_finite_fails_a_draw_too(device, tmp_path, value):
+    model, bias = DECODER.model(), np.zeros(WORDS, np.float32)
+    bias[WORDS - 3] = value
+    model.graph.initializer.append(onnx.numpy_helper.from_array(bias, "bias"))
+    model.graph.node[-1].output[0] = "products"
+    model.graph.node.append(onnx.helper.make_node("Add", ["products", "bias"], ["logits"]))
+    onnx.save(model, DECODER.save(tmp_path) / "model.onnx")
+    generator = start(tmp_path, device)
+    drawn = [{"temperature": 1} | limit for limit in ({}, {"top_k": 1}, {"top_k": 5}, {"top_p": 0.5})]
+    for settings in [{}], *([{}, one] for one in drawn):
+        for request in [generator.submit([prompt_of(3)], max_new_tokens=2, **one)[0] for one in settings]:
+            with pytest.raises(precast.OutOfRange, match="NaN or infinite"):
+                request.result()
+
+
 def test_each_failure_keeps_its_own_cause(tmp_path):
     decoder = Decoder()
     decoder.weights["table"][:, 0] = decoder.weights["head"][:, 5:7] = 0

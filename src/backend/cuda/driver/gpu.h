@@ -15,7 +15,7 @@ typedef struct pc_gpu {
     pc_device device;  /* first, so that the one converts to the other */
     CUcontext context; /* the primary one, which the rest of the process shares */
     atomic_int fault;  /* the CUresult that broke the context, or 0 */
-    CUfunction write_few, write_many;
+    CUfunction write_few, write_many, relay;
     CUfunction end_trip; /* NULL until an engine has a loop for it */
     CUstream uploads;    /* of graphs */
 } pc_gpu;

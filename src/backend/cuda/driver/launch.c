@@ -105,8 +105,9 @@ pc_status pc_gpu_load_ptx(pc_gpu *gpu, const char *file_name, const char *const 
 }
 
 pc_status pc_gpu_load_helpers(pc_gpu *gpu) {
-    return pc_gpu_load_ptx(gpu, "block.ptx", (const char *[]){"precast_write_block_32", "precast_write_block_480"},
-                           (CUfunction *[]){&gpu->write_few, &gpu->write_many}, 2);
+    return pc_gpu_load_ptx(gpu, "block.ptx",
+                           (const char *[]){"precast_write_block_32", "precast_write_block_480", "precast_relay"},
+                           (CUfunction *[]){&gpu->write_few, &gpu->write_many, &gpu->relay}, 3);
 }
 
 /* ---- Tensor maps ---- */
@@ -257,11 +258,20 @@ static pc_status write_block(pc_device *device, pc_stream *stream, void *block, 
     return NULL;
 }
 
+static pc_status relay(pc_device *device, pc_stream *stream, void *to, const void *from, size_t size) {
+    enum { THREADS = 128 };
+    unsigned pieces = (unsigned)((size + 15) / 16);
+    void *pointers[] = {(void *)&to, (void *)&from, &pieces};
+    CUlaunchConfig config = {(pieces + THREADS - 1) / THREADS, 1, 1, THREADS, 1, 1, .hStream = (CUstream)stream};
+    return size ? PC_CUDA(device, cuLaunchKernelEx, &config, pc_gpu_of(device)->relay, pointers, NULL) : NULL;
+}
+
 void pc_gpu_add_launches(pc_device *device) {
     device->load_kernel = load_kernel;
     device->plan_library = plan_library;
     device->unload = unload;
     device->launch = launch_any;
     device->write_block = write_block;
+    device->relay = relay;
     device->encode_map = encode_for_block;
 }

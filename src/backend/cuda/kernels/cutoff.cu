@@ -74,15 +74,20 @@ INLINE u32 flipped(u32 bits) {
 }
 
 template <typename Visit>
-INLINE void for_each_score(const Cluster &cluster, const Element *row, int length, Visit visit) {
+INLINE void for_each_vector(const Cluster &cluster, const Element *row, int length, Visit visit) {
 #pragma unroll 4
     for (int first = (cluster.rank * THREADS + threadIdx.x) * WIDTH; first < length;
-         first += cluster.size * THREADS * WIDTH) {
-        const Vector<Element, WIDTH> scores = load_vector<WIDTH>(row + first);
+         first += cluster.size * THREADS * WIDTH)
+        visit(load_vector<WIDTH>(row + first));
+}
+
+template <typename Visit>
+INLINE void for_each_score(const Cluster &cluster, const Element *row, int length, Visit visit) {
+    for_each_vector(cluster, row, length, [&](const Vector<Element, WIDTH> &scores) {
 #pragma unroll
         for (int i = 0; i < WIDTH; i++)
             visit(scores[i] + 0.0f); // -0 ties with 0
-    }
+    });
 }
 
 // Going down from the greatest score, the one at which the weights come to `share` of their total, or to `wanted`.
@@ -127,12 +132,24 @@ template <typename Operation> INLINE float over_row(Cluster &cluster, float valu
 }
 
 INLINE float nucleus(Cluster &cluster, const Element *row, int length, float temperature, float top_p, float least) {
-    float top = least, total = 0;
-    for_each_score(cluster, row, length, [&](float score) { top = fmaxf(top, score); });
-    top = over_row<Maximum>(cluster, top, least);
     const float sharpness = 1 / temperature;
+    float top = fmaxf(least, -0x1.fffffep127f), total = 0; // a thread's own so far, and then the row's
     const auto weight = [&](float score) { return score >= least ? fast_exp((score - top) * sharpness) : 0.0f; };
-    for_each_score(cluster, row, length, [&](float score) { total += weight(score); });
+    const auto raise_top = [&](float higher) {
+        total *= fast_exp((top - higher) * sharpness);
+        top = higher;
+    };
+    for_each_vector(cluster, row, length, [&](const Vector<Element, WIDTH> &scores) {
+        float higher = top;
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            higher = fmaxf(higher, scores[i]);
+        raise_top(higher);
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++)
+            total += weight(scores[i]);
+    });
+    raise_top(over_row<Maximum>(cluster, top, least));
     const float scale = WHOLE / over_row<Add>(cluster, total, 0);
     return score_at(cluster, row, length, top_p, 0, [&](float score) { return (u32)(weight(score) * scale + 0.5f); });
 }
