@@ -124,6 +124,32 @@ def test_a_decoder_grows_its_cache_and_stops_at_a_token(device):
         assert waits(session, decoding(5, 75)) < 35
 
 
+# As TorchScript writes `while i < len(steps) and (steps[i] > 0 or x > bar): x += 1`, with a `break` at 60.
+BRANCHES = """g (float[N] steps, float bar) => (float y)
+        <bool yes = {1}, bool no = {0}, float zero = {0}, float one = {1}, float top = {60}> {
+    y = Loop("", yes, zero) <body = b (int64 i, bool c, x) => (bool d, next) {
+        next = Add(x, one) count = Size(steps) inside = Less(i, count)
+        more = If(inside) <else_branch = e () => (e1) { e1 = Identity(no) }, then_branch = t () => (t1) {
+            step = Gather(steps, i) rises = Greater(step, zero)
+            t1 = If(rises) <then_branch = tt () => (t2) { t2 = Identity(yes) },
+                            else_branch = te () => (e2) { e2 = Greater(next, bar) }> }>
+        ends = Equal(next, top)
+        d = If(ends) <then_branch = bt () => (t3) { t3 = Identity(no) },
+                      else_branch = be () => (e3) { e3 = Identity(more) }> }> }"""
+
+
+def test_and_or_and_break_need_no_host(device):
+    """The Gather would fail in the last trip, if its branch were taken."""
+    rising, dips = np.ones(100, np.float32), np.array([1, 1, -1, 1, -1, 1], np.float32)
+    cases = [(rising, 0), (rising[:40], 0), (rising[:0], 0), (dips, 2.5), (dips, 3.5)]
+    requests = [{"steps": steps, "bar": np.array(bar, np.float32)} for steps, bar in cases]
+    session = check(make_model(BRANCHES), device, *requests)
+    assert [session.run(None, feeds)[0] for feeds in requests] == [60, 41, 1, 7, 3]
+    assert ("picks a branch" in session.explain()) == (device == "cpu")
+    if device == "cuda":
+        assert waits(session, requests[0]) < 10
+
+
 def test_an_index_fails_only_in_a_trip_that_is_made(device):
     session = check(decoder(rows=10), device, decoding(0, 10))
     with pytest.raises(precast.OutOfRange, match="'lookup'"):
