@@ -79,6 +79,19 @@ def test_gains_times_weights_may_leave_the_range(accelerator, norm, gain, weight
     assert not session.stats()["wide_runs"]
 
 
+@pytest.mark.parametrize(("width", "weight"), [(576, 0.02), (64, 0.002)])
+def test_a_tiny_gain_may_stand_where_the_input_is_huge(accelerator, width, weight):
+    """As in a decoder's first token. That gain times the weights is among float16's subnormal numbers."""
+    gain, w, x = (1 + random(width) / 8) / 10, weight * random(width, 72), random(9, width).astype(np.float16)
+    gain[3], x[:, 3] = 1e-4, 30000
+    nodes = "n = RMSNormalization(x, gain) p = MatMul(n, w) y = Mul(p, c)"
+    model = model_of(nodes, width, gain=gain, w=w, c=np.float32([1024]))
+    session = open_session(model, accelerator, precision="fp16")
+    assert is_folded(session)
+    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain) @ exact(w) * 1024) < 1e-3
+
+
+@pytest.mark.parametrize("least_gain", [1, 1e-5])
 @pytest.mark.parametrize(
     ("tactic", "count", "columns", "depth"),
     [
@@ -88,12 +101,12 @@ def test_gains_times_weights_may_leave_the_range(accelerator, norm, gain, weight
         ("gemm.wgmma.128x64.alternate.norm.gated", 150, 96, 200),
     ],
 )
-def test_a_product_absorbs_the_factors(gpu, tactic, count, columns, depth):
+def test_a_product_absorbs_the_factors(gpu, tactic, count, columns, depth, least_gain):
     """A later step needs them too."""
     nodes = """n = RMSNormalization(x, gain) p = MatMul(n, w) gate, up = Split<axis = 1, num_outputs = 2>(p)
         open = Tanh(gate) g = Mul(open, up) o = MatMul(g, v) y = Add(o, n)"""
     gain, w, v = 1 + random(depth) / 4, random(depth, 2 * columns) / depth**0.5, random(columns, depth) / columns**0.5
-    x = rows(count, depth)
+    x, gain[0] = rows(count, depth), least_gain
     [[y]] = run_tactic(
         tactic, model_of(nodes, depth, gain=gain, w=w, v=v), [{"x": x}], precision="fp16", disable_tactics="*staged*"
     )

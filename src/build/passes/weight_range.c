@@ -92,28 +92,40 @@ bool pc_has_tiny_weights(pc_pass *pass, const pc_step *step) {
     return pc_measure(pass, over_lines(&w, PC_MAXIMUM, peak_of(&w))).f < PC_LEAST_PEAK;
 }
 
-/* For each column: the power of two below its largest weight, or 1 if that fits. */
-static pc_expr powers_of(pc_pass *pass, const pc_step *step, const lines *w, pc_steps *steps) {
+/* The power of two below a float32, among those that have a normal inverse. */
+static pc_expr power_below(pc_expr x) {
     enum { EXPONENT_BITS = 0x7f800000 };
-    pc_expr peak = peak_of(w);
-    pc_expr power =
-        pc_unbits(PRECAST_FLOAT32, pc_and(pc_bits(PRECAST_FLOAT32, peak), pc_int(pass->pool, EXPONENT_BITS)));
-    power = pc_min(pc_max(power, pc_like(power, 0x1p-126)), pc_like(power, 0x1p126));
-    power = pc_select(is_between(peak, PC_LEAST_PEAK, PC_HALF_MAX), pc_like(power, 1), power);
-    return pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(pc_column_var(step)));
+    pc_expr power = pc_unbits(PRECAST_FLOAT32, pc_and(pc_bits(PRECAST_FLOAT32, x), pc_int(x->pool, EXPONENT_BITS)));
+    return pc_min(pc_max(power, pc_like(power, 0x1p-126)), pc_like(power, 0x1p126));
 }
 
+/* The weights that each input meets, in a sample of the columns. */
+static lines inputs_of(const lines *w) {
+    enum { SAMPLED_COLUMNS = 64 };
+    pc_expr sample = pc_min(w->count, pc_like(w->count, SAMPLED_COLUMNS));
+    pc_expr values[] = {NULL, NULL, pc_var(PC_VAR_DEPTH, sample), pc_var(PC_VAR_ROW, w->depth)};
+    return (lines){pc_substitute(w->element, values, PC_COUNT(values)), PC_VAR_ROW, w->depth, sample};
+}
+
+/* A norm's tiny gain often stands where the input is huge, so the weights of each input must fit too. To leave those
+ * room, a column's largest goes near the top of the range. */
 pc_expr pc_powers_to_fit(pc_pass *pass, const pc_step *step, pc_expr weights, pc_steps *steps) {
+    const double lifted_peak = 0x1p12;
     lines w = weights_of(pass, step);
     w.element = weights;
-    return pc_conclude(pass, over_lines(&w, PC_AND, fits_float16(peak_of(&w))), FIT_CLAIM)
-               ? NULL
-               : powers_of(pass, step, &w, steps);
+    const lines inputs = inputs_of(&w);
+    pc_expr peak = peak_of(&w), inputs_fit = over_lines(&inputs, PC_AND, fits_float16(peak_of(&inputs)));
+    if (pc_conclude(pass, pc_and(over_lines(&w, PC_AND, fits_float16(peak)), inputs_fit), FIT_CLAIM))
+        return NULL;
+    pc_expr power = power_below(pc_div(peak, pc_like(peak, lifted_peak)));
+    return pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(pc_column_var(step)));
 }
 
 void pc_rescale_weights(pc_pass *pass, pc_step *step, pc_steps *steps) {
     lines w = weights_of(pass, step);
-    pc_expr factor = powers_of(pass, step, &w, steps), acc = pc_acc(pass->pool, PC_F32);
+    pc_expr peak = peak_of(&w), acc = pc_acc(pass->pool, PC_F32);
+    pc_expr power = pc_select(is_between(peak, PC_LEAST_PEAK, PC_HALF_MAX), pc_like(peak, 1), power_below(peak));
+    pc_expr factor = pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(pc_column_var(step)));
     pc_scale_columns(pass, step, pc_div(pc_like(factor, 1), factor), steps);
     step->stores.items[0].value = pc_replace(step->stores.items[0].value, acc, pc_mul(acc, factor));
 }
