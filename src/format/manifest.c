@@ -76,10 +76,19 @@ static const char *option_value(pc_arena *arena, const json_t *options, const pr
     return *value ? pc_format(arena, "'%s'", value) : "unset";
 }
 
+/* A generator's key is that of its rewritten graph, which follows these options. */
+static bool is_rewritten_otherwise(const json_t *here, const json_t *there) {
+    return differs(here, there, "context_length") ||
+           (json_object_get(here, "context_length") && differs(here, there, "precision"));
+}
+
 int pc_key_compare(pc_arena *arena, const json_t *wanted, const json_t *entry, json_t *differences) {
     enum { OTHER_GRAPH = 1000, OTHER_WEIGHTS = 100 };
+    const json_t *here = json_object_get(wanted, "options");
+    const json_t *there = json_object_get(entry, "options");
     int distance = 0;
-    if (differs(wanted, entry, "graph")) {
+    if (differs(wanted, entry, "graph") &&
+        (differs(wanted, entry, "weights") || !is_rewritten_otherwise(here, there))) {
         add_difference(arena, differences, "graph", "the graph differs");
         distance += OTHER_GRAPH;
     }
@@ -91,8 +100,6 @@ int pc_key_compare(pc_arena *arena, const json_t *wanted, const json_t *entry, j
         add_difference(arena, differences, "architecture",
                        pc_format(arena, "the architecture is %s there and %s here", pc_json_string(entry, "target"),
                                  pc_json_string(wanted, "target")));
-    const json_t *here = json_object_get(wanted, "options");
-    const json_t *there = json_object_get(entry, "options");
     for (size_t i = 0; precast_option(i); i++) {
         const precast_option_info *info = precast_option(i);
         if (differs(here, there, info->name))

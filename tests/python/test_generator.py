@@ -297,6 +297,22 @@ def test_a_frozen_cache_an_engine_file_and_explain(device, folder, tmp_path, cac
         assert other.stats()["builds"] == 0
 
 
+@pytest.mark.parametrize(("option", "value"), [("precision", "bf16"), ("context_length", 128)])
+def test_a_frozen_miss_blames_the_option_and_not_the_graph(folder, cache_dir, option, value):
+    start(folder, "cpu")
+    with pytest.raises(precast.CacheMiss, match=rf"\.precast, the option {option} is"):
+        start(folder, "cpu", cache_mode="frozen", **{option: value})
+
+
+@pytest.mark.parametrize(
+    ("form", "key"), [("genai", "ef4a71f446ae126914868e84c0c0f832"), ("optimum", "b61d77937da1c14e92e8f0f8061fd2ce")]
+)
+def test_the_rewritten_graph_keeps_its_key(tmp_path, form, key):
+    """Another rewriting of the same file would miss in every frozen cache, and fit no stripped engine file."""
+    start(Decoder(form).save(tmp_path / "decoder"), "cpu").save(tmp_path / "step.precast")
+    assert precast.InferenceSession(tmp_path / "step.precast", device="cpu").manifest()["key"]["graph"] == key
+
+
 # ---- Bad input ----
 
 
