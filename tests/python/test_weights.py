@@ -498,6 +498,26 @@ def test_equal_weights_are_held_once(emulated):
     assert free_bytes() == start
 
 
+@pytest.mark.parametrize("norm", ["RMSNormalization", "LayerNormalization"])
+def test_an_adapters_engine_shares_the_weights_that_a_norm_is_folded_into(emulated, norm):
+    text = f"""g (float16[M,256] x, float16[256,R] down, float16[R,16384] up) => (float16[M,16384] y) {{
+        n = {norm}(x, gain) p = MatMul(n, w) q = MatMul(n, down) r = MatMul(q, up) y = Add(p, r) }}"""
+    weights = {
+        "gain": 1 + random(256) / 4,
+        "w": random(256, 16384) / 16,
+        "down": random(256, 0),
+        "up": random(0, 16384),
+    }
+    model = make_model(text, opset=23, **{name: value.astype(np.float16) for name, value in weights.items()})
+    plain = open_session(model, emulated, precision="fp16")
+    start = free_bytes()
+    adapted = open_session(model, emulated, precision="fp16", weight_inputs="down,up")
+    assert start - free_bytes() < 0.5 * plain.stats()["weight_bytes"]
+    feeds = {"x": random(2, 256), "down": random(256, 8) / 16, "up": random(8, 16384) / 3}
+    feeds = {name: value.astype(np.float16) for name, value in feeds.items()}
+    assert_close(adapted.run(None, feeds), reference(model, feeds), rtol=1e-2, atol=1e-2)
+
+
 def test_no_memory_for_the_new_copy_leaves_the_old_weights(emulated):
     model, feeds = layers()
     session, other = open_session(model, emulated), open_session(model, emulated)

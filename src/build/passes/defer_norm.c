@@ -15,6 +15,7 @@ typedef struct norm {
     pc_expr mean, factor; /* of a row; an RMS norm has no mean */
     pc_expr scale, shift; /* of a column */
     pc_tensor *factors;
+    bool has_adapter; /* which reads the output as ever */
 } norm;
 
 /* ---- Finding norms ---- */
@@ -96,12 +97,27 @@ static bool multiplies(pc_pass *pass, const norm *n, const pc_step *step) {
            !pc_uses_var(b, PC_VAR_BATCH) && !(b->flags & PC_HAS_SYMBOL);
 }
 
-static bool readers_allow(pc_pass *pass, const norm *n, const pc_step *step) {
+/* Whether the step multiplies the norm's output by weights that a request gives. The engine that takes such an adapter
+ * must fold as the one without it does, or the two would not share their weights. */
+static bool is_adapter(pc_pass *pass, const norm *n, const pc_step *step) {
+    if (step->kind != PC_STEP_MATMUL || pc_tensor_of(pass->plan, step->matmul.a) != n->store->tensor)
+        return false;
+    const pc_tensor *weights = pc_tensor_of(pass->plan, step->matmul.b);
+    for (const pc_step *view; pc_is_view(view = pc_usage_of(pass, weights)->writer);)
+        weights = pc_tensor_of(pass->plan, view->stores.items[0].value);
+    return weights->storage == PC_INPUT;
+}
+
+static bool readers_allow(pc_pass *pass, norm *n, const pc_step *step) {
     const pc_tensor *output = n->store->tensor;
     const pc_steps readers = pc_usage_of(pass, output)->readers;
     bool any_product = false;
     for (int i = 0; i < readers.count; i++) {
         pc_step *reader = readers.items[i];
+        if (is_adapter(pass, n, reader)) {
+            n->has_adapter = true;
+            continue;
+        }
         const bool product = multiplies(pass, n, reader);
         const bool recomputes =
             (reader->kind == PC_STEP_MAP || pc_is_product(reader)) && !pc_needs_in_memory(reader, output);
@@ -258,6 +274,8 @@ static pc_expr join_biases(void *user, pc_expr x) {
 }
 
 static void edit_reader(editor *e) {
+    if (is_adapter(e->pass, e->norm, e->step))
+        return;
     if (multiplies(e->pass, e->norm, e->step))
         fold_into_product(e->pass, e->norm, e->step, e->steps);
     pc_expand_in_step(e->pass, e->norm->store, e->step);
@@ -278,6 +296,10 @@ static void defer_in_block(pc_pass *pass, pc_block *block, void *user) {
                 edit_reader(&(editor){pass, deferred[reads.items[j]->id], step, &steps});
         norm n;
         if (!pc_is_fixed(pass, step) && find_norm(pass, step, &n)) {
+            if (n.has_adapter) {
+                PC_PUSH(pass->arena, steps, step);
+                n.store = pc_copy(pass->arena, n.store, sizeof *n.store);
+            }
             split_off_statistics(pass, &n, step, &steps);
             deferred[n.store->tensor->id] = pc_copy(pass->arena, &n, sizeof n);
         } else {
