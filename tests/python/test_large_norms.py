@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from graphs import Graph, assert_near, labels_of
 from support import open_session, reference
+from test_rms_norms import is_folded
 
 
 def group_norm(g, x, channels, groups, spelling, rank=2):
@@ -114,5 +115,5 @@ def test_a_layer_norm_of_an_images_pixels_folds_into_its_product():
     normed = g.LayerNormalization(g.Transpose(pixels, perm=[0, 2, 1]), g.weights(64), g.weights(64))
     model, feed = g.model(g.MatMul(normed, g.weights(64, 32, fan_in=64))), g.feed(n=2)
     session = open_session(model, "mirror", precision="fp16")
-    assert "layer_norm" not in labels_of(session)
+    assert is_folded(session)
     assert_near(session.run(None, feed), reference(model, feed), 4e-3)

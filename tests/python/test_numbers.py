@@ -9,6 +9,7 @@ import onnx
 import pytest
 from graphs import Graph, labels_of
 from support import check, make_model, open_session, random, reference, relative_error
+from test_rms_norms import is_folded
 
 import precast
 
@@ -242,7 +243,7 @@ def test_a_folded_norm_keeps_its_accuracy(accelerator, rows, mean):
     scale, shift, weights = (random(*shape, dtype=np.float16) for shape in [(256,), (256,), (256, 64)])
     model = g.model(g.MatMul(g.LayerNormalization(g.input("x", [rows, 256]), scale, shift), weights / 16))
     session = open_session(model, accelerator, precision="tf32", prefer_tactics="*.norm")
-    assert "layer_norm" not in labels_of(session)
+    assert is_folded(session)
     x = (mean + random(rows, 256)).astype(np.float16)
     centred = x - x.mean(1, keepdims=True, dtype=np.float64)
     expected = (centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) * scale + shift) @ (weights / 16)

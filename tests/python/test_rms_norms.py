@@ -23,8 +23,9 @@ def model_of(nodes, width, **weights):
     return make_model(text, opset=23, last=np.array([-1]), epsilon=np.float32(1e-5), **halves(**weights))
 
 
-def normed(x, gain):
+def normed(x, gain, norm="RMS"):
     x = x.astype(np.float64)
+    x -= x.mean(1, keepdims=True) if norm == "Layer" else 0
     return x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * exact(gain)
 
 
@@ -58,12 +59,13 @@ def test_only_each_rows_factor_is_stored(accelerator, spelling):
 
 
 @pytest.mark.parametrize("option", ["split_ops", "exclude_ops"])
-def test_options_still_find_it_by_its_kind(accelerator, option):
+@pytest.mark.parametrize(("norm", "kind"), [("RMS", "rms_norm"), ("Layer", "layer_norm")])
+def test_options_still_find_it_by_its_kind(accelerator, option, norm, kind):
     gain, w, x = 1 + random(64) / 4, random(64, 72) / 8, rows(9, 64)
-    model = model_of("n = RMSNormalization(x, gain) y = MatMul(n, w)", 64, gain=gain, w=w)
-    session = open_session(model, accelerator, precision="fp16", **{option: "rms_norm"})
-    assert f"{option} has 'rms_norm'" in session.explain()
-    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain) @ exact(w)) < 1e-3
+    model = model_of(f"n = {norm}Normalization(x, gain) y = MatMul(n, w)", 64, gain=gain, w=w)
+    session = open_session(model, accelerator, precision="fp16", **{option: kind})
+    assert f"{option} has '{kind}'" in session.explain()
+    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain, norm) @ exact(w)) < 1e-3
 
 
 @pytest.mark.parametrize("norm", ["operator", "layer"])
@@ -80,15 +82,16 @@ def test_gains_times_weights_may_leave_the_range(accelerator, norm, gain, weight
 
 
 @pytest.mark.parametrize(("width", "weight"), [(576, 0.02), (64, 0.002)])
-def test_a_tiny_gain_may_stand_where_the_input_is_huge(accelerator, width, weight):
+@pytest.mark.parametrize("norm", ["RMS", "Layer"])
+def test_a_tiny_gain_may_stand_where_the_input_is_huge(accelerator, width, weight, norm):
     """As in a decoder's first token. That gain times the weights is among float16's subnormal numbers."""
     gain, w, x = (1 + random(width) / 8) / 10, weight * random(width, 72), random(9, width).astype(np.float16)
     gain[3], x[:, 3] = 1e-4, 30000
-    nodes = "n = RMSNormalization(x, gain) p = MatMul(n, w) y = Mul(p, c)"
+    nodes = f"n = {norm}Normalization(x, gain) p = MatMul(n, w) y = Mul(p, c)"
     model = model_of(nodes, width, gain=gain, w=w, c=np.float32([1024]))
     session = open_session(model, accelerator, precision="fp16")
     assert is_folded(session)
-    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain) @ exact(w) * 1024) < 1e-3
+    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain, norm) @ exact(w) * 1024) < 1e-3
 
 
 @pytest.mark.parametrize("least_gain", [1, 1e-5])

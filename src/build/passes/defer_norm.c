@@ -166,7 +166,7 @@ static void split_off_statistics(pc_pass *pass, norm *n, const pc_step *step, pc
     const pc_expr factor = n->mean ? factor_unless_constant(pass, n) : n->factor;
     pc_step *statistics = pc_add_map(pass, steps, n->factors, pc_substitute(factor, at.at, n->last));
     pc_add_nodes(pass, statistics, step);
-    statistics->label = n->mean ? NULL : "rms_norm";
+    statistics->label = n->mean ? "layer_norm" : "rms_norm";
     pc_tensor *means = n->mean ? pc_plan_tensor(pass->plan, PRECAST_FLOAT32, &rows) : NULL;
     if (means)
         pc_step_store(pass->plan, statistics, means, row.at, pc_substitute(n->mean, at.at, n->last));
@@ -196,20 +196,29 @@ static pc_expr share_out(pc_pass *pass, const pc_step *step, precast_dtype dtype
                           &PC_SHAPE(step_var(step, PC_VAR_DEPTH), step_var(step, PC_VAR_COLUMN)));
 }
 
+/* Whether a row's gain is not far below the average. A tiny one often stands where the input is huge. */
+static pc_expr has_usual_gain(pc_pass *pass, const pc_step *step, pc_expr gain, pc_steps *steps) {
+    const pc_expr size = pc_unary(PC_ABS, gain), k = pc_reduce_var(step->matmul.depth);
+    const pc_expr total = pc_materialize(
+        pass, steps, PRECAST_FLOAT32, pc_reduce(PC_ADD, k, pc_substitute_var(size, PC_VAR_DEPTH, k)), &(pc_shape){0});
+    return pc_le(pc_mul(total, pc_like(total, 0.125 / (double)step->matmul.depth->value.i)), size);
+}
+
 /* Weights whose columns sum to 0. Rounding spoils that, and what is left would be multiplied by each row's mean. So
  * the column's small weights, whose steps are fine, share out the remainder, and its very smallest takes what their
- * rounding leaves in turn, up to a step of a typical weight. */
-static pc_expr centred(pc_pass *pass, const pc_step *step, precast_dtype dtype, pc_expr weights, pc_steps *steps) {
+ * rounding leaves in turn, up to a step of a typical weight. Only `usual` rows take part. */
+static pc_expr centred(pc_pass *pass, const pc_step *step, precast_dtype dtype, pc_expr weights, pc_expr usual,
+                       pc_steps *steps) {
     const pc_shape vars = PC_SHAPE(step_var(step, PC_VAR_DEPTH), step_var(step, PC_VAR_COLUMN));
     const pc_expr count = pc_cast(PC_F32, step->matmul.depth);
     const pc_expr mean = pc_div(by_column(pass, step, PC_ADD, weights, steps), count);
     weights = pc_materialize(pass, steps, dtype, pc_narrow(dtype, pc_sub(weights, mean)), &vars);
     pc_expr size = pc_unary(PC_ABS, weights);
     const pc_expr typical = pc_div(by_column(pass, step, PC_ADD, size, steps), count);
-    const pc_expr small = pc_lt(size, pc_mul(typical, pc_like(size, 0.125)));
+    const pc_expr small = pc_and(usual, pc_lt(size, pc_mul(typical, pc_like(size, 0.125))));
     weights = share_out(pass, step, dtype, weights, small, pc_like(size, INFINITY), steps);
 
-    size = pc_unary(PC_ABS, weights);
+    size = pc_select(usual, pc_unary(PC_ABS, weights), pc_like(size, INFINITY));
     const pc_expr smallest = pc_le(size, by_column(pass, step, PC_MINIMUM, size, steps));
     const pc_expr one_step = pc_mul(typical, pc_like(size, dtype == PRECAST_FLOAT16 ? 0x1p-10 : 0x1p-7));
     return share_out(pass, step, dtype, weights, smallest, one_step, steps);
@@ -219,7 +228,8 @@ static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_st
     const pc_expr depth = step_var(step, PC_VAR_DEPTH), weights = step->matmul.b, acc = pc_acc(pass->pool, PC_F32);
     const pc_index at = pc_index_of_read(step->matmul.a);
     const precast_dtype dtype = n->source->dtype;
-    pc_expr scaled = pc_mul(weights, pc_substitute_var(n->scale, n->last, depth));
+    const pc_expr gain = pc_substitute_var(n->scale, n->last, depth);
+    pc_expr scaled = pc_mul(weights, gain);
     pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
     const pc_expr powers = dtype == PRECAST_FLOAT16 ? pc_powers_to_fit(pass, step, scaled, steps) : NULL;
     if (powers) {
@@ -228,7 +238,7 @@ static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_st
     }
     step->matmul.a = source_element(pass, n, at.at);
     step->matmul.b = n->mean
-                         ? centred(pass, step, dtype, scaled, steps)
+                         ? centred(pass, step, dtype, scaled, has_usual_gain(pass, step, gain, steps), steps)
                          : pc_materialize(pass, steps, dtype, scaled, &PC_SHAPE(depth, step_var(step, PC_VAR_COLUMN)));
     if (n->shift != pc_like(acc, 0))
         product = pc_add(product, by_column(pass, step, PC_ADD,
