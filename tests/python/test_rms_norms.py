@@ -69,10 +69,11 @@ def test_options_still_find_it_by_its_kind(accelerator, option, norm, kind):
 
 
 @pytest.mark.parametrize("norm", ["operator", "layer"])
-@pytest.mark.parametrize(("gain", "weight"), [(1e-3, 1e-3), (300, 300)], ids=["tiny", "huge"])
+@pytest.mark.parametrize(("gain", "weight"), [(2e-5, 1e-3), (300, 300)], ids=["tiny", "huge"])
 def test_gains_times_weights_may_leave_the_range(accelerator, norm, gain, weight):
     text = f"g (float[M,64] x) => (float[M,64] y) {{ h = MatMul(x, u) {NORMS[norm]} y = MatMul(n, w) }}"
     x, u, gains, w = random(20, 64), random(64, 64, seed=1), gain * (1 + random(64) / 8), weight * random(64, 64)
+    gains = exact(gains).astype(np.float32)
     session = open_session(make_model(text, opset=23, u=u, gain=gains, w=w), accelerator, precision="fp16")
     h = x @ u
     h -= h.mean(1, keepdims=True) if norm == "layer" else 0
@@ -94,7 +95,19 @@ def test_a_tiny_gain_may_stand_where_the_input_is_huge(accelerator, width, weigh
     assert relative_error(session.run(None, {"x": x})[0], normed(x, gain, norm) @ exact(w) * 1024) < 1e-3
 
 
-@pytest.mark.parametrize("least_gain", [1, 1e-5])
+@pytest.mark.parametrize("norm", ["RMS", "Layer"])
+def test_trained_gains_take_the_place_of_ones_with_no_build(accelerator, norm):
+    """One gain is tiny and one is large, and a column is dead."""
+    nodes, x = f"n = {norm}Normalization(x, gain) y = MatMul(n, w)", random(9, 64).astype(np.float16)
+    session = open_session(model_of(nodes, 64, gain=np.ones(64), w=random(64, 72) / 50), accelerator, precision="fp16")
+    gain, w = 0.05 + random(64) / 50, random(64, 72, seed=1) / 8
+    gain[:2], w[:, 5] = (1e-5, 20), 1e-7
+    session.update_weights(halves(gain=gain, w=w))
+    assert session.stats()["weight_swaps"] == 1
+    assert relative_error(session.run(None, {"x": x})[0], normed(x, gain, norm) @ exact(w)) < 1e-3
+
+
+@pytest.mark.parametrize("least_gain", [1, 1e-7])
 @pytest.mark.parametrize(
     ("tactic", "count", "columns", "depth"),
     [

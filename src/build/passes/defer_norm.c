@@ -7,6 +7,10 @@
 
 #include "build/passes/weight_range.h"
 
+/* Weights times gains lie far nearer to float16's least numbers than to its greatest, so they are stored so much
+ * larger. Nearly any model then fits as it is, and so do the weights that a swap brings. */
+static const double HALF_LIFT = 512;
+
 typedef struct norm {
     pc_store *store;
     int last;      /* the variable along a row */
@@ -229,8 +233,9 @@ static void fold_into_product(pc_pass *pass, const norm *n, pc_step *step, pc_st
     const pc_index at = pc_index_of_read(step->matmul.a);
     const precast_dtype dtype = n->source->dtype;
     const pc_expr gain = pc_substitute_var(n->scale, n->last, depth);
-    pc_expr scaled = pc_mul(weights, gain);
-    pc_expr product = pc_mul(acc, row_read(pass, n, n->factors, at.at));
+    const double lift = dtype == PRECAST_FLOAT16 ? HALF_LIFT : 1;
+    pc_expr scaled = pc_mul(weights, pc_mul(gain, pc_like(acc, lift)));
+    pc_expr product = pc_mul(acc, pc_mul(row_read(pass, n, n->factors, at.at), pc_like(acc, 1 / lift)));
     const pc_expr powers = dtype == PRECAST_FLOAT16 ? pc_powers_to_fit(pass, step, scaled, steps) : NULL;
     if (powers) {
         scaled = pc_div(scaled, powers);

@@ -107,15 +107,18 @@ static lines inputs_of(const lines *w) {
     return (lines){pc_substitute(w->element, values, PC_COUNT(values)), PC_VAR_ROW, w->depth, sample};
 }
 
-/* A norm's tiny gain often stands where the input is huge, so the weights of each input must fit too. To leave those
- * room, a column's largest goes near the top of the range. */
+/* A norm's tiny gain often stands where the input is huge, so the weights of each input must fit, unless the model's
+ * own are no larger. To leave those room, a column's largest goes near the top of the range. */
 pc_expr pc_powers_to_fit(pc_pass *pass, const pc_step *step, pc_expr weights, pc_steps *steps) {
     const double lifted_peak = 0x1p12;
-    lines w = weights_of(pass, step);
-    w.element = weights;
-    const lines inputs = inputs_of(&w);
-    pc_expr peak = peak_of(&w), inputs_fit = over_lines(&inputs, PC_AND, fits_float16(peak_of(&inputs)));
-    if (pc_conclude(pass, pc_and(over_lines(&w, PC_AND, fits_float16(peak)), inputs_fit), FIT_CLAIM))
+    const lines old = weights_of(pass, step), w = {weights, old.line_var, old.count, old.depth};
+    const lines old_inputs = inputs_of(&old), inputs = inputs_of(&w);
+    const pc_expr peak = peak_of(&w), of_input = peak_of(&inputs), zero = pc_like(peak, 0);
+    const pc_expr least = pc_min(peak_of(&old_inputs), pc_like(peak, PC_LEAST_PEAK));
+    const pc_expr none_sinks = over_lines(&inputs, PC_AND, pc_or(pc_le(least, of_input), pc_le(of_input, zero)));
+    /* Centring may double a weight. */
+    const pc_expr none_overflows = over_lines(&w, PC_AND, pc_le(peak, pc_like(peak, PC_HALF_MAX / 2)));
+    if (pc_conclude(pass, pc_and(none_sinks, none_overflows), FIT_CLAIM))
         return NULL;
     pc_expr power = power_below(pc_div(peak, pc_like(peak, lifted_peak)));
     return pc_materialize(pass, steps, PRECAST_FLOAT32, power, &PC_SHAPE(pc_column_var(step)));
