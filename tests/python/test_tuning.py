@@ -161,7 +161,7 @@ def test_a_model_with_a_cache_has_more_trials_at_the_sizes_of_decoding(gpu, cach
         }}"""
         log.clear()
         open_session(make_model(text, opset=23, **weights), gpu, precision="fp16", tuning_seconds=200, **options)
-        return set(re.findall(r"timed matmul 1x16x1024 .*: (\S+) took", "\n".join(log)))
+        return set(re.findall(r"timed matmul 1x16x1024 .*: (\S+) took \S+ us, estimated", "\n".join(log)))
 
     usual, further = trials_at_16_rows("x"), trials_at_16_rows("cache")
     assert usual and further and not usual & further

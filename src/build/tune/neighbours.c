@@ -10,13 +10,13 @@
 /* Microseconds. A longer kernel hardly notices its neighbours, and their noise would hide its own differences. */
 static const double LONGEST_FINALIST = 25;
 /* A finalist is at most so far behind when alone: a share, and microseconds. */
-static const double FINALISTS_SHARE = 0.1, FINALISTS_MARGIN = 0.5;
+static const double FINALISTS_SHARE = 0.25, FINALISTS_MARGIN = 0.5;
 /* Long stretches say less of a whole run, in which the clock falls under load. So of a difference that a stretch shows,
  * the square of its microseconds over this is put down to chance: 0.2 of 20, and 4 of 90. */
 static const double DOUBTFUL_STRETCH = 2000;
 /* A second round sees what the first has changed in the later neighbours. */
 enum { ROUNDS = 2 };
-enum { MOST_FINALISTS = 4, KERNELS_EACH_SIDE = 2 };
+enum { MOST_FINALISTS = 8, KERNELS_EACH_SIDE = 2 };
 /* The steps on each side that are looked at, since some are absorbed. */
 enum { REACH = 12, SPAN = 2 * REACH + 1 };
 
