@@ -105,19 +105,23 @@ static bool find_stretch(const scene *s, const cast *casts, int count, int *firs
 /* The cheapest first. */
 static int find_finalists(const pc_contest *contest, pc_candidate **finalists) {
     int count = 0;
-    for (double floor = 0; count < MOST_FINALISTS; floor = pc_candidate_time(finalists[count++])) {
-        pc_candidate *next = NULL;
-        for (int i = 0; i < contest->candidates.count; i++) {
-            pc_candidate *candidate = &contest->candidates.items[i];
-            if (candidate->time > 0 && pc_candidate_time(candidate) > floor &&
-                (!next || pc_candidate_time(candidate) < pc_candidate_time(next)))
-                next = candidate;
+    for (int i = 0; i < contest->candidates.count; i++) {
+        pc_candidate *next = &contest->candidates.items[i];
+        if (next->time == 0)
+            continue;
+        for (int place = 0; place < count; place++) {
+            pc_candidate *held = finalists[place];
+            if (pc_candidate_time(next) < pc_candidate_time(held)) {
+                finalists[place] = next;
+                next = held;
+            }
         }
-        if (!next || (count && pc_candidate_time(next) >
-                                   (1 + FINALISTS_SHARE) * pc_candidate_time(finalists[0]) + FINALISTS_MARGIN))
-            break;
-        finalists[count] = next;
+        if (count < MOST_FINALISTS)
+            finalists[count++] = next;
     }
+    while (count > 1 && pc_candidate_time(finalists[count - 1]) >
+                            (1 + FINALISTS_SHARE) * pc_candidate_time(finalists[0]) + FINALISTS_MARGIN)
+        count--;
     return count;
 }
 
