@@ -9,18 +9,12 @@ typedef struct rewriter {
     pc_steps fetches, steps;
 } rewriter;
 
-static pc_expr element_at(pc_pass *pass, const pc_tensor *tensor, int64_t offset) {
-    pc_index index = {0};
-    pc_unravel(&tensor->shape, pc_int(pass->pool, offset), index.at);
-    return pc_element(pass, tensor, index.at);
-}
-
 static pc_expr with_reads(const rewriter *r, pc_expr x) {
     for (int i = 0; i < r->fetches.count; i++) {
         const pc_step *fetch = r->fetches.items[i];
         for (int j = 0; j < fetch->symbols.count; j++)
             x = pc_replace(x, fetch->symbols.items[j],
-                           element_at(r->pass, fetch->inputs.items[j], fetch->fetch.offsets.items[j]));
+                           pc_element_at(r->pass, fetch->inputs.items[j], fetch->fetch.offsets.items[j]));
     }
     return x;
 }
@@ -84,8 +78,8 @@ static void take_if(rewriter *r, const pc_step *step, pc_expr reached) {
     take_steps(r, &branch->then, pc_and(reached, condition));
     take_steps(r, &branch->otherwise, pc_and(reached, pc_not(condition)));
     for (int i = 0; i < step->outputs.count; i++) {
-        const pc_expr value = pc_select(condition, element_at(r->pass, branch->then.results.items[i], 0),
-                                        element_at(r->pass, branch->otherwise.results.items[i], 0));
+        const pc_expr value = pc_select(condition, pc_element_at(r->pass, branch->then.results.items[i], 0),
+                                        pc_element_at(r->pass, branch->otherwise.results.items[i], 0));
         pc_add_nodes(r->pass, pc_add_map(r->pass, &r->steps, step->outputs.items[i], value), step);
     }
 }

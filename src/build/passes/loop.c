@@ -81,6 +81,12 @@ static pc_exprs varying_symbols(pc_pass *pass, const pc_step *loop) {
     return symbols;
 }
 
+pc_expr pc_element_at(pc_pass *pass, const pc_tensor *tensor, int64_t offset) {
+    pc_index index = {0};
+    pc_unravel(&tensor->shape, pc_int(pass->pool, offset), index.at);
+    return pc_element(pass, tensor, index.at);
+}
+
 pc_shape pc_with_first_axis(pc_expr extent, const pc_shape *shape) {
     pc_shape longer = {.rank = shape->rank + 1, .dims = {extent}};
     for (int axis = 0; axis < shape->rank; axis++)
@@ -340,10 +346,8 @@ static void widen_map(widening *w, const pc_step *step) {
 
 static void widen_fetch(widening *w, const pc_step *step) {
     for (int i = 0; i < step->symbols.count; i++) {
-        const pc_tensor *tensor = step->inputs.items[i];
-        pc_index index = {0};
-        pc_unravel(&tensor->shape, pc_int(w->pass->pool, step->fetch.offsets.items[i]), index.at);
-        bind(w->pass, &w->fetched, step->symbols.items[i], widen_part(w, pc_element(w->pass, tensor, index.at)));
+        const pc_expr element = pc_element_at(w->pass, step->inputs.items[i], step->fetch.offsets.items[i]);
+        bind(w->pass, &w->fetched, step->symbols.items[i], widen_part(w, element));
     }
 }
 

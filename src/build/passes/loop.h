@@ -4,6 +4,8 @@
 
 #include "build/passes/maps.h"
 
+/* The element at a row-major offset, as a fetch names it. */
+pc_expr pc_element_at(pc_pass *pass, const pc_tensor *tensor, int64_t offset);
 pc_shape pc_with_first_axis(pc_expr extent, const pc_shape *shape);
 /* Replaces each of the symbols throughout the plan; no step defines them any more. */
 void pc_define_symbols(pc_pass *pass, pc_exprs symbols, pc_exprs values);
