@@ -345,7 +345,7 @@ void pc_drop_redraws(precast_context *context);
 /* routes.c */
 /* The variant for the symbols as they stand. */
 PC_MUST_USE pc_status pc_find_variant(precast_context *context, const pc_stage *stage, pc_variant **variant);
-/* Puts a graph in its place in a variant, and drops the least recently used one if there are too many. */
+/* Counts a new graph and puts it in its place in a variant. Drops the least recently used if there are too many. */
 void pc_keep_recording(precast_context *context, pc_recording **place, pc_recording *recording);
 /* The device's work must have ended. */
 void pc_drop_variants(precast_context *context);

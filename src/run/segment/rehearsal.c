@@ -105,7 +105,6 @@ static pc_status record(const pc_segment_run *run) {
         return status;
     }
     pc_keep_recording(context, &run->variant->loop, recording);
-    pc_count(&context->runner->stats->graph_captures, 1);
     return NULL;
 }
 

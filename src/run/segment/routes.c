@@ -81,6 +81,7 @@ void pc_keep_recording(precast_context *context, pc_recording **place, pc_record
         evict_recording(context);
     *place = recording;
     context->variants.recorded++;
+    pc_count(&context->runner->stats->graph_captures, 1);
     pc_count(&context->runner->stats->live_graphs, 1);
 }
 

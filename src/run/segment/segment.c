@@ -210,7 +210,6 @@ static pc_status record(const pc_segment_run *run, bool ahead) {
     pc_recording *recording = NULL;
     PC_TRY(pc_record_tasks(run, run->stage->task_count, ahead, &recording));
     pc_keep_recording(run->context, &run->variant->recording, recording);
-    pc_count(&runner->stats->graph_captures, 1);
     pc_log(runner->options->log_level, PRECAST_LOG_VERBOSE,
            "captured a graph of %d launches%s for segment %d, with an arena of %zu bytes", run->variant->launch_count,
            run->variant->jobs ? " in branches" : "", run->stage->tasks->step->segment, run->variant->arena_bytes);
