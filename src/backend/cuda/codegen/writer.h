@@ -117,7 +117,7 @@ pc_launch *pc_writer_finish(pc_writer *w, pc_tactic *tactic, const char *body, i
 pc_expr pc_cluster_size(const pc_target *target, pc_expr count, pc_expr most);
 /* Gives the tactic's last launch clusters of a size from pc_cluster_size, in a grid of grids[log2(size)] blocks. A
  * launch's cluster is a constant, so it is repeated for each size, and all but one of them are empty. */
-enum { PC_CLUSTER_SIZES = 4 };
+enum { PC_CLUSTER_SIZES = 4, PC_LARGEST_CLUSTER = 1 << (PC_CLUSTER_SIZES - 1) };
 void pc_launch_in_clusters(pc_offer *offer, pc_tactic *tactic, pc_expr size, const pc_expr grids[PC_CLUSTER_SIZES]);
 
 /* The families. Each adds the tactics that it has for the offer's step, perhaps none. The map family

@@ -1,7 +1,7 @@
 /* The tactic of kernels/cutoff.cu. */
 #include "backend/cuda/tactics/map/map.h"
 
-enum { THREADS = 1024, COPIES = 16, MOST_WIDTH = 8, LARGEST_CLUSTER = 8 };
+enum { THREADS = 1024, COPIES = 16, MOST_WIDTH = 8 };
 
 void pc_offer_cutoff(pc_offer *offer) {
     const pc_step *step = offer->step;
@@ -26,7 +26,8 @@ void pc_offer_cutoff(pc_offer *offer) {
     pc_write_pointer(w, "settings", step->inputs.items[1]);
     pc_write_pointer(w, "cutoffs", step->outputs.items[0]);
     pc_launch *launch = pc_writer_finish(w, tactic, "cutoff.cu", THREADS, 1);
-    launch->shared_bytes = 4 * (THREADS * COPIES + THREADS / 32 + 4 + clusters * (2 * LARGEST_CLUSTER * THREADS + 4));
+    launch->shared_bytes =
+        4 * (THREADS * COPIES + THREADS / 32 + 4 + clusters * (2 * PC_LARGEST_CLUSTER * THREADS + 4));
     pc_expr grids[PC_CLUSTER_SIZES];
     for (int i = 0; i < PC_CLUSTER_SIZES; i++)
         grids[i] = pc_muli(pc_capacity(rows), 1 << i);

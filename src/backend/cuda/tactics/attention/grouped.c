@@ -4,7 +4,7 @@
 #include "backend/cuda/tactics/rates.h"
 
 /* As in the kernel. */
-enum { WARPS = 4, ROWS = 16, SUMMARY_PADDING = 8, LARGEST_CLUSTER = 8 };
+enum { WARPS = 4, ROWS = 16, SUMMARY_PADDING = 8 };
 /* Past this many queries of a sequence, flash attention is faster. */
 enum { MAX_QUERIES = 32 };
 /* With pages and more tokens than these, long runs are worth a second launch. */
@@ -67,7 +67,7 @@ static void launch_tiling(const pc_flash *original, pc_tactic *tactic, tiling t,
     pc_expr units = pc_mul(lines, units_per_line);
     pc_expr cluster =
         t.clusters ? pc_cluster_size(f.offer->target, lines, pc_addi(units_per_line, -1)) : pc_like(lines, 1);
-    pc_expr blocks = pc_min(pc_round_up(units, LARGEST_CLUSTER),
+    pc_expr blocks = pc_min(pc_round_up(units, PC_LARGEST_CLUSTER),
                             pc_int(units->pool, (int64_t)t.blocks * f.offer->target->multiprocessors));
     pc_expr rows = pc_ceil_divi(pc_capacity(a->page ? a->runs : dims[PC_VAR_BATCH]), runs_per_row(&f));
     if (!wide)
