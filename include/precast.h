@@ -336,7 +336,8 @@ typedef struct precast_port {
     int64_t shape[PRECAST_MAX_RANK];          /* -1 for a dynamic axis */
     const char *axis_names[PRECAST_MAX_RANK]; /* NULL for an axis without a name */
     /* A map, or a sequence of maps, is a tensor with a row for each map and a column for each of these keys. Integer
-     * keys are in decimal. Other ports have none, and the library never reads them from a port that it is given. */
+     * keys are in decimal. A dense CastMap's input has none, and its columns are in the order of the caller's keys.
+     * Other ports have none, and the library never reads them from a port that it is given. */
     const char *const *keys;
     int32_t key_count;
 } precast_port;

@@ -31,6 +31,10 @@ class Port(NamedTuple):
     optional: bool
     keys: tuple[str, ...] = ()  # of a map
 
+    @property
+    def is_map(self) -> bool:
+        return bool(self.keys) or self.type.startswith("map(")
+
 
 @cache
 def numpy_dtype(code: int) -> np.dtype[Any]:

@@ -23,11 +23,12 @@ class MapPort:
         return [dict(zip(self._sorted_keys, row, strict=True)) for row in matrix[:, self._order].tolist()]
 
     def to_matrix(self, given: Any) -> Any:
-        """A mapping is one row, and a list of them a batch; anything else passes. Unknown keys are dropped."""
+        """A mapping is one row, and a list of them a batch; anything else passes. Unknown keys are dropped, unless the
+        port has no keys and so takes any."""
         rows = [given] if isinstance(given, Mapping) else given
         if not isinstance(rows, (list, tuple)) or not all(isinstance(row, Mapping) for row in rows):
             return given
         if not all(isinstance(key, self._key_type) for row in rows for key in row):
             raise InvalidArgument(f"a key does not have the type that a {self._port.type} takes")
-        values = [[row.get(key, 0) for key in self.keys] for row in rows]
+        values = [[row.get(key, 0) for key in self.keys or sorted(row)] for row in rows]
         return values or np.zeros((0, len(self.keys)), numpy_dtype(self._port.dtype))

@@ -49,7 +49,7 @@ class Pool:
         self.input_index = {port.name: i for i, port in enumerate(self.inputs)}
         self.output_index = {port.name: i for i, port in enumerate(self.outputs)}
         self.scalar_inputs = frozenset(i for i, port in enumerate(self.inputs) if port.shape == [])
-        self.map_inputs = {port.name: MapPort(port) for port in self.inputs if port.keys}
+        self.map_inputs = {port.name: MapPort(port) for port in self.inputs if port.is_map}
         self.map_outputs = {port.name: MapPort(port) for port in self.outputs if port.keys}
         self.all_outputs = tuple(range(len(self.outputs)))
         # Replaced as a whole, so that a worker can tell by identity whether it is up to date.

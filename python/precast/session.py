@@ -62,7 +62,7 @@ class ModelMetadata:
 
 def _node_args(ports: Iterable[Port]) -> list[NodeArg]:
     return [
-        NodeArg(port.name, port.type, list(port.shape or ()) if port.kind == TENSOR and not port.keys else [])
+        NodeArg(port.name, port.type, list(port.shape or ()) if port.kind == TENSOR and not port.is_map else [])
         for port in ports
     ]
 

@@ -132,7 +132,7 @@ static void write_ports(pc_text *out, uint32_t number, const pc_ports *ports) {
         const precast_port *port = &ports->items[i];
         size_t start = pc_begin_message(out, number);
         pc_write_text(out, PORT_NAME, port->name);
-        if (port->key_count)
+        if (pc_is_matrix_of_maps(port))
             write_map_type(out, PORT_TYPE, port, !strncmp(port->type, "seq(", 4));
         else if (port->dtype != PRECAST_UNDEFINED || port->kind == PRECAST_SEQUENCE || port->optional)
             write_type(out, PORT_TYPE, port, TYPE_OPTIONAL);

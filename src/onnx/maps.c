@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum { MAX_SPARSE_KEYS = 1 << 20 };
+
 static bool is_ml(const pc_node *node, const char *op_type) {
     return node && !strcmp(node->op_type, op_type) && !strcmp(node->domain, "ai.onnx.ml") && node->inputs.count;
 }
@@ -12,8 +14,16 @@ static const pc_attribute *list_of(const pc_node *node, const char *name, pc_att
     return list && list->kind == kind && list->count ? list : NULL;
 }
 
-static void make_matrix(pc_arena *arena, precast_port *port, precast_dtype dtype, const pc_node *node,
-                        const char *strings_name, const char *numbers_name) {
+static void make_matrix(pc_arena *arena, precast_port *port, precast_dtype dtype, const char *key_type,
+                        const char **keys, int count) {
+    *port = pc_make_port(arena, port->name, PRECAST_TENSOR, dtype, 2);
+    port->type = pc_format(arena, "map(%s,%s)", key_type, port->type);
+    port->shape[1] = count ? count : -1;
+    port->keys = keys, port->key_count = count;
+}
+
+static void with_listed_keys(pc_arena *arena, precast_port *port, precast_dtype dtype, const pc_node *node,
+                             const char *strings_name, const char *numbers_name) {
     const pc_attribute *strings = list_of(node, strings_name, PC_ATTRIBUTE_STRINGS);
     const pc_attribute *list = strings ? strings : list_of(node, numbers_name, PC_ATTRIBUTE_INTS);
     if (!list)
@@ -24,10 +34,22 @@ static void make_matrix(pc_arena *arena, precast_port *port, precast_dtype dtype
         if (strings && strlen(keys[i]) != strings->strings[i].size)
             pc_fail(PRECAST_UNSUPPORTED, "node '%s' (%s): a key holds a zero byte", node->name, node->op_type);
     }
-    *port = pc_make_port(arena, port->name, PRECAST_TENSOR, dtype, 2);
-    port->type = pc_format(arena, "map(%s,%s)", strings ? "string" : "int64", port->type);
-    port->shape[1] = port->key_count = list->count;
-    port->keys = keys;
+    make_matrix(arena, port, dtype, strings ? "string" : "int64", keys, list->count);
+}
+
+/* A sparse CastMap's keys are its columns' numbers. A dense one takes any keys. */
+static void with_cast_keys(pc_arena *arena, precast_port *port, const pc_node *node) {
+    const pc_attribute *form = list_of(node, "map_form", PC_ATTRIBUTE_STRINGS);
+    const pc_attribute *width = list_of(node, "max_map", PC_ATTRIBUTE_INTS);
+    bool sparse = form && !strcmp(form->strings[0].data, "SPARSE");
+    int64_t count = !sparse ? 0 : width ? width->ints[0] : 1;
+    if (sparse && (count < 1 || count > MAX_SPARSE_KEYS))
+        pc_fail(count < 1 ? PRECAST_INVALID_MODEL : PRECAST_LIMIT,
+                "node '%s' (CastMap): 'max_map' must be from 1 to %d", node->name, MAX_SPARSE_KEYS);
+    const char **keys = PC_ARRAY(arena, const char *, count);
+    for (int i = 0; i < count; i++)
+        keys[i] = pc_format(arena, "%d", i);
+    make_matrix(arena, port, port->dtype, "int64", keys, (int)count);
 }
 
 static void resolve_outputs(pc_arena *arena, pc_graph *graph) {
@@ -39,7 +61,7 @@ static void resolve_outputs(pc_arena *arena, pc_graph *graph) {
         precast_port *port = &graph->outputs.items[i];
         const pc_node *source = pc_table_get_text(&sources, port->name);
         if (source) {
-            make_matrix(arena, port, PRECAST_FLOAT32, source, "classlabels_strings", "classlabels_int64s");
+            with_listed_keys(arena, port, PRECAST_FLOAT32, source, "classlabels_strings", "classlabels_int64s");
             port->type = pc_format(arena, "seq(%s)", port->type);
         }
     }
@@ -72,8 +94,11 @@ static void resolve_inputs(pc_arena *arena, pc_graph *graph) {
         const pc_node *reader = pc_table_get_text(&readers, port->name);
         if (!is_map(port))
             continue;
-        if (is_ml(reader, "DictVectorizer") && port->kind == PRECAST_TENSOR && !port->optional)
-            make_matrix(arena, port, port->dtype, reader, "string_vocabulary", "int64_vocabulary");
+        bool plain = port->kind == PRECAST_TENSOR && !port->optional && port->dtype != PRECAST_STRING;
+        if (plain && is_ml(reader, "DictVectorizer"))
+            with_listed_keys(arena, port, port->dtype, reader, "string_vocabulary", "int64_vocabulary");
+        else if (plain && is_ml(reader, "CastMap"))
+            with_cast_keys(arena, port, reader);
         else
             port->dtype = PRECAST_UNDEFINED;
     }
@@ -82,6 +107,10 @@ static void resolve_inputs(pc_arena *arena, pc_graph *graph) {
 void pc_resolve_maps(pc_arena *arena, pc_graph *graph) {
     resolve_inputs(arena, graph);
     resolve_outputs(arena, graph);
+}
+
+bool pc_is_matrix_of_maps(const precast_port *port) {
+    return port->key_count || (port->rank == 2 && port->dtype != PRECAST_UNDEFINED && !strncmp(port->type, "map(", 4));
 }
 
 precast_dtype pc_key_dtype(const precast_port *port) {

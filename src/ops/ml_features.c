@@ -242,29 +242,41 @@ static void lower_label_encoder(pc_lower *l) {
 
 /* ---- Maps: each stands for the tensor of its values, and its port holds the keys (onnx/maps.h) ---- */
 
+static pc_tensor *map_values(pc_lower *l) {
+    const pc_walk *around = l->state->walk->parent; /* the model's own graph lies inside one walk */
+    if (around && around->parent)
+        pc_unsupported(l, "a map must be an input or an output of the model itself");
+    return pc_ml_rows(l);
+}
+
 static void lower_map(pc_lower *l) {
     const pc_tensor *keys =
         PC_ML_LIST(l, "classlabels_strings", "classlabels_int64s", "string_vocabulary", "int64_vocabulary");
     if (!keys)
         pc_invalid(l, "it has no keys");
-    const pc_walk *around = l->state->walk->parent; /* the model's own graph lies inside one walk */
-    if (around && around->parent)
-        pc_unsupported(l, "a map must be an input or an output of the model itself");
-    if (pc_input(l, 0)->dtype == PRECAST_STRING)
-        pc_unsupported(l, "a map's values must be numbers");
-    pc_tensor *x = pc_ml_rows(l);
+    pc_tensor *x = map_values(l);
     pc_require_equal(l, x->shape.dims[1], keys->shape.dims[0], "the counts of values and keys");
     pc_output(l, 0, x);
 }
 
+static void lower_cast_map(pc_lower *l) {
+    enum { TO_FLOAT, TO_INT64, TO_STRING };
+    int to = PC_CHOICE(l, "cast_to", "TO_FLOAT", "TO_INT64", "TO_STRING");
+    if (to == TO_STRING)
+        pc_unsupported(l, "a map's values must stay numbers");
+    PC_CHOICE(l, "map_form", "DENSE", "SPARSE"); /* which the port has applied */
+    pc_output(l, 0, pc_emit_cast(l, map_values(l), to == TO_FLOAT ? PRECAST_FLOAT32 : PRECAST_INT64));
+}
+
 #define STRINGS_NOTE "Late on strings."
+#define MAP_NOTE "Only as the one reader of an input of the model, whose values are numbers."
 
 const pc_operator pc_feature_operators[] = {
     {"ArrayFeatureExtractor", lower_array_feature_extractor, 0, PC_ML, STRINGS_NOTE},
     {"Binarizer", lower_binarizer, 0, PC_ML},
+    {"CastMap", lower_cast_map, 0, PC_ML, MAP_NOTE " Not to strings."},
     {"CategoryMapper", lower_label_encoder, 0, PC_ML, STRINGS_NOTE},
-    {"DictVectorizer", lower_map, 0, PC_ML,
-     "Only as the one reader of an input of the model, whose values are numbers."},
+    {"DictVectorizer", lower_map, 0, PC_ML, MAP_NOTE},
     {"FeatureVectorizer", lower_feature_vectorizer, 0, PC_ML},
     {"Imputer", lower_imputer, 0, PC_ML},
     {"LabelEncoder", lower_label_encoder, 0, PC_ML, STRINGS_NOTE},

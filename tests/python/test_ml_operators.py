@@ -331,9 +331,9 @@ def zipping(**labels):
     return single("ZipMap", shape=("N", 3), **labels)
 
 
-def vectorizing(key, value, **vocabulary):
+def vectorizing(key, value, op_type="DictVectorizer", **attributes):
     mapping = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, [1]))
-    return model_of([node("DictVectorizer", "x", "y", **vocabulary)], {"x": mapping}, "y")
+    return model_of([node(op_type, "x", "y", **attributes)], {"x": mapping}, "y")
 
 
 def peer_of(model):
@@ -378,6 +378,32 @@ def test_a_dictionary_is_vectorized(device, model, given):
     assert described(session)[0] == described(peer)[0]
     with pytest.raises(precast.InvalidArgument, match="input 'x': a key does not have the type"):
         session.run(None, {"x": {1.5: 1}})
+
+
+@pytest.mark.parametrize("cast_to", ["TO_FLOAT", "TO_INT64"])
+@pytest.mark.parametrize("form", [{}, {"map_form": "SPARSE"}, {"map_form": "SPARSE", "max_map": 12}])
+def test_a_dictionary_is_cast_also_from_an_engine_file(device, form, cast_to, tmp_path):
+    model = vectorizing(INT64, FLOAT, "CastMap", cast_to=cast_to, **form)
+    open_session(model, device).save(tmp_path / "engine")
+    session, peer = precast.InferenceSession(tmp_path / "engine", device=device), peer_of(model)
+    assert described(session)[0] == described(peer)[0]
+    for given in ({10: 1.5, 0: -2.75, 9: 3.0, 40: 7.0}, {2: 0.5}):
+        np.testing.assert_array_equal(session.run(None, {"x": given})[0], peer.run(None, {"x": given})[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("value", "attributes", "message"),
+    [
+        (STRING, {}, r"the input 'x' has the type map\(int64,tensor\(string\)\)"),
+        (FLOAT, {"cast_to": "TO_STRING"}, "values must stay numbers"),
+        (FLOAT, {"map_form": "sparse"}, "map_form"),
+        (FLOAT, {"map_form": "SPARSE", "max_map": 0}, "'max_map' must be from 1 to"),
+        (FLOAT, {"map_form": "SPARSE", "max_map": 1 << 40}, "'max_map' must be from 1 to"),
+    ],
+)
+def test_a_cast_of_a_map_is_refused(value, attributes, message):
+    with pytest.raises(precast.Error, match=message):
+        open_session(vectorizing(INT64, value, "CastMap", **attributes), "cpu")
 
 
 def test_a_map_inside_a_branch_is_refused():
