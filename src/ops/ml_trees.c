@@ -70,7 +70,10 @@ static void read_weights(pc_lower *l, pc_forest *forest, const pc_table *branche
     const int64_t *targets = integers(l, pc_format(l->arena, "%s_ids", role), count);
     for (int64_t i = 0; i < count; i++) {
         pc_branch leaf = branch_at(l, branches, (node_id){trees[i], nodes[i]});
-        if (leaf < 0) /* some exporters give splits weights too */
+        /* The trees that skl2onnx adds to name a row's leaf repeat each weight, and count on its being taken once. */
+        bool repeated = forest->targets == 1 && i && trees[i] == trees[i - 1] && nodes[i] == nodes[i - 1] &&
+                        pc_ml_number(weights, i) == pc_ml_number(weights, i - 1);
+        if (leaf < 0 && !repeated) /* some exporters give splits weights too */
             PC_PUSH(l->arena, forest->weights, (pc_leaf_weight){~leaf, targets[i], pc_ml_number(weights, i)});
     }
 }

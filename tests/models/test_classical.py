@@ -91,6 +91,12 @@ def test_boosted_trees_with_missing_values(device, kind, target):
     assert_agrees(convert(estimator, initial_types=[("X", BoostedInput([None, 8]))]), device, {"X": unseen})
 
 
+def test_a_forest_names_each_rows_leaves_and_paths(device):
+    forest = ensemble.RandomForestClassifier(3, max_depth=4, random_state=0).fit(X, Y)
+    model = to_onnx(forest, X[:1], options={"decision_leaf": True, "decision_path": True, "zipmap": False})
+    assert_agrees(model, device, {"X": UNSEEN})
+
+
 def test_a_pipeline_over_a_table_of_numbers_and_categories(device):
     table = pd.DataFrame({"age": np.where(X[:, 0] > 2, np.nan, X[:, 1]), "fare": X[:, 2], "port": NAMES[::-1]})
     numbers = make_pipeline(impute.SimpleImputer(), StandardScaler())

@@ -294,6 +294,21 @@ def test_a_split_on_a_set(device, nan_passes):
     assert found.ravel().tolist() == [nan_passes, *np.isin(CORNERS[1:], members)]
 
 
+STUMP = {
+    "nodes_treeids": [0, 0, 0],
+    "nodes_nodeids": [0, 1, 2],
+    "nodes_featureids": [0, 0, 0],
+    "nodes_values": [0.0, 0.0, 0.0],
+    "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
+    "nodes_truenodeids": [1, 0, 0],
+    "nodes_falsenodeids": [2, 0, 0],
+    "target_treeids": [0, 0],
+    "target_nodeids": [1, 2],
+    "target_ids": [0, 0],
+    "target_weights": [1.0, 2.0],
+}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -308,20 +323,15 @@ def test_a_split_on_a_set(device, nan_passes):
     ],
 )
 def test_a_malformed_tree_is_refused(change, message):
-    stump = {
-        "nodes_treeids": [0] * 3,
-        "nodes_nodeids": [0, 1, 2],
-        "nodes_featureids": [0] * 3,
-        "nodes_values": [0.0] * 3,
-    }
-    stump |= {
-        "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
-        "nodes_truenodeids": [1, 0, 0],
-        "nodes_falsenodeids": [2, 0, 0],
-    }
-    stump |= {"target_treeids": [0, 0], "target_nodeids": [1, 2], "target_ids": [0, 0], "target_weights": [1.0, 2.0]}
     with pytest.raises(precast.Error, match=message):
-        open_session(single("TreeEnsembleRegressor", **stump | change))
+        open_session(single("TreeEnsembleRegressor", **STUMP | change))
+
+
+def test_a_weight_that_a_leaf_repeats_for_the_one_target_counts_once(device):
+    leaves = {"target_treeids": [0] * 4, "target_nodeids": [1, 1, 2, 2], "target_ids": [0] * 4}
+    model = single("TreeEnsembleRegressor", **STUMP | leaves | {"target_weights": [1.0, 1.0, 2.0, 2.0]})
+    x = np.float32([[-1] * 4, [1] * 4])
+    assert open_session(model, device).run(None, {"x": x})[0].tolist() == [[1], [2]]
 
 
 # Maps.
