@@ -213,6 +213,13 @@ def test_a_host_other_than_loopback_with_no_key_gets_a_warning(host, is_open, ca
         assert ("with no key" in capsys.readouterr().err) == (is_open and not has_key)
 
 
+def test_a_scalar_input_is_listed_as_one_element_and_takes_either_shape():
+    session = open_session(make_model("g (float k) => (float y) { y = Neg(k) }"), "cpu")
+    assert protocol.describe_input(session._pool.inputs[0])["shape"] == [1]
+    for shape in (), (1,):
+        assert asyncio.run(Batcher(session, 8).run({"k": np.full(shape, 2, np.float32)}, ("y",)))["y"].tolist() == -2
+
+
 def test_a_map_passes_as_the_matrix_of_its_values():
     text = 'g (float[N,2] x) => (y) { y = ai.onnx.ml.ZipMap<classlabels_strings=["no", "yes"]>(x) }'
     session, x = open_session(make_model(text, domains={"ai.onnx.ml": 3}), "cpu"), random(3, 2)

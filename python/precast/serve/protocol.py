@@ -69,6 +69,11 @@ def describe(port: Port) -> dict[str, Any]:
     return {"name": port.name, "datatype": datatype(port), "shape": shape, **keys}
 
 
+def describe_input(port: Port) -> dict[str, Any]:
+    """A scalar has the shape [1], as in Triton, since perf_analyzer can send no empty shape. A session takes either."""
+    return describe(port._replace(shape=[1]) if port.shape == [] else port)
+
+
 def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding in ("", "identity"):
         return body

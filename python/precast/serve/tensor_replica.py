@@ -25,7 +25,7 @@ class TensorReplica(Replica):
             "name": setup.name,
             "versions": ["1"],
             "platform": "precast",
-            "inputs": [protocol.describe(port) for port in self._inputs.values()],
+            "inputs": [protocol.describe_input(port) for port in self._inputs.values()],
             "outputs": [protocol.describe(port) for port in self._outputs.values()],
         }
         joins = setup.max_batch > 1 and self._session.manifest().get("independent_rows")

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._convert import Port
-from .protocol import describe
+from .protocol import describe, describe_input
 
 _PHASES = ("success", "fail", "queue", "compute_input", "compute_infer", "compute_output", "cache_hit", "cache_miss")
 
 
-def _tensor_config(port: Port, batched: bool) -> dict[str, Any]:
-    described = describe(port)
+def _tensor_config(described: dict[str, Any], batched: bool) -> dict[str, Any]:
     data_type = "TYPE_" + described["datatype"].replace("BYTES", "STRING")
-    return {"name": port.name, "data_type": data_type, "dims": described["shape"][batched:], "is_shape_tensor": False}
+    dims = described["shape"][batched:]
+    return {"name": described["name"], "data_type": data_type, "dims": dims, "is_shape_tensor": False}
 
 
 def configuration(
@@ -31,9 +31,10 @@ def configuration(
         "version_policy": {"latest": {"num_versions": 1}},
         "max_batch_size": max_batch if batched else 0,
         "input": [
-            _tensor_config(port, batched) | {"format": "FORMAT_NONE", "optional": port.optional} for port in inputs
+            _tensor_config(describe_input(port), batched) | {"format": "FORMAT_NONE", "optional": port.optional}
+            for port in inputs
         ],
-        "output": [_tensor_config(port, batched) for port in outputs],
+        "output": [_tensor_config(describe(port), batched) for port in outputs],
         "instance_group": [{"name": name, "kind": "KIND_GPU" if on_gpu else "KIND_CPU", "count": 1}],
         "model_transaction_policy": {"decoupled": False},
         **({"dynamic_batching": {"max_queue_delay_microseconds": 0}} if batched else {}),
