@@ -36,6 +36,9 @@ static void check_pasted(const pc_text *before, const char *at) {
     for (int i = 0; i < PC_COUNT(curly); i++)
         if (!strncmp(at, curly[i], strlen(curly[i])))
             refuse_at(before->data, before->length, "has a curly quote; write ' or \" in its place");
+    bool word_starts = !before->length || isspace((unsigned char)before->data[before->length - 1]);
+    if (word_starts && (!strncmp(at, "\u2013", strlen("\u2013")) || !strncmp(at, "\u2014", strlen("\u2014"))))
+        refuse_at(before->data, before->length, "has a long dash; write -- in its place");
     if (!strncmp(at, "```", 3))
         refuse_at(before->data, before->length, "has a Markdown fence, ```; remove it");
 }
@@ -53,7 +56,9 @@ static size_t ignorable(const char *at, char before) {
         (*at == '#' && (word_starts || isdigit((unsigned char)before))) || (strncmp(at, "//", 2) == 0 && word_starts);
     if (comment)
         return strcspn(at, "\r\n");
-    return (*at == '\\' || *at == '^') && (at[1] == '\r' || at[1] == '\n');
+    if (!strchr("\\^`", *at)) /* the marks of sh, cmd and PowerShell */
+        return 0;
+    return strspn(at + 1 + strspn(at + 1, " \t"), "\r\n") > 0;
 }
 
 const char *pc_plain_text(pc_arena *arena, pc_bytes bytes) {

@@ -116,10 +116,11 @@ static void check_sizes(const typed_shape *shape) {
             pc_fail(PRECAST_INVALID_ARGUMENT, "%s: axis %d of '%s' is larger than 2^40", shape->place, i, shape->name);
 }
 
-/* A name may hold colons, so the one that counts is the first that whole sizes follow. */
+/* A name may hold colons, so the one that counts is the first that whole sizes follow. Its quotes may be escaped, as
+ * trtexec asks of a shell's user. */
 static const char *scan_item(shape_reader *reader, const char *start, const char *end, typed_shapes *shapes) {
     typed_shape shape = {.place = place_at(reader, start)};
-    const char *name = skip(start, end, " '\"");
+    const char *name = skip(start, end, " '\"\\");
     const char *colon = name;
     const char *closing = name > start && name[-1] == '\'' ? memchr(name, '\'', (size_t)(end - name)) : NULL;
     if (closing && closing + 1 < end && closing[1] == ':' && !memchr(name, '\n', (size_t)(closing - name)))
@@ -128,7 +129,7 @@ static const char *scan_item(shape_reader *reader, const char *start, const char
         const char *after = *colon == ':' ? scan_sizes(colon + 1, end, &shape.sizes) : NULL;
         if (!after || !completes_item(after, end, after > skip(colon + 1, end, " '\"")))
             continue;
-        while (colon > name && strchr(" '\"", colon[-1]))
+        while (colon > name && strchr(" '\"\\", colon[-1]))
             colon--;
         if (colon == name)
             break;
@@ -268,8 +269,8 @@ pc_ranges *pc_parse_shape_texts(pc_arena *arena, const char *const texts[3], con
 static const char *scan_key(const char *text, const char *at, int *bound) {
     if (at > text && !strchr(" \n,;'\"{(", at[-1]))
         return NULL;
-    bool flag = starts_with(at, "--");
-    at += flag ? 2 : 0;
+    bool flag = *at == '-';
+    at += strspn(at, "-");
     at += starts_with(at, "trt_profile_") ? strlen("trt_profile_") : 0;
     *bound = MIN;
     while (*bound < BOUNDS && !starts_with(at, bound_names[*bound]))

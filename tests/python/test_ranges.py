@@ -177,6 +177,7 @@ FILES = {
     "paddle in lists": "# note\nshape_range_info: < opt_shape: [2, 16]; max_shape: [4,64,] "
     "min_shape: [1, 2], name: 'left' >",
     "trtexec": "trtexec --minShapes=left:1x2 \\\n  --optShapes='left':2x16 --maxShapes left:4x64\n",
+    "trtexec, typed": "trtexec --minShapes=\\'left\\':1x2 \\ \n -optShapes=left:2x16 `\n --maxShapes=left:4x64\n",
     "provider": json.dumps(
         {
             f"trt_profile_{k}_shapes": f"left:{v}"
@@ -217,8 +218,9 @@ def test_range_files_as_people_save_them(tmp_path, log, text, encoding, newline)
         ("# it’s fine here\n‘left’:2x16".encode(), "line 2 has a curly quote"),
         (f"```json\n{OWN}```\n".encode(), "line 1 has a Markdown fence"),
         (b"trtexec --onnx=m.onnx --fp16", "has no --shapes.* only --onnx, --fp16"),
+        ("trtexec –optShapes=left:2x16 --maxShapes=left:4x64".encode(), "line 1 has a long dash"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_would_need_a_guess_names_its_fault(tmp_path, content, message):
     (tmp_path / "r.txt").write_bytes(content)
