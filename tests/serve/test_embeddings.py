@@ -92,6 +92,23 @@ def test_a_module_that_is_not_run_is_named(folder, tmp_path):
         read_recipe(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [
+        ("sentence_bert_config.json", "max_seq_length", "128"),
+        ("sentence_bert_config.json", "do_lower_case", "false"),
+        ("1_Pooling/config.json", "pooling_mode_cls_token", "false"),
+        ("config_sentence_transformers.json", "truncate_dim", -1),
+    ],
+)
+def test_a_mistyped_setting_is_named(folder, tmp_path, file, name, value):
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("onnx", "*.safetensors"))
+    (copy / file).unlink()
+    (copy / file).write_text(json.dumps({name: value}), "utf-8-sig")
+    with pytest.raises(ValueError, match=f"its {name} is {json.dumps(value)}, and must be"):
+        read_recipe(copy)
+
+
 @pytest.fixture(scope="module")
 def server(folder):
     with serving(folder.parent, folder, "--api-key=secret") as running:

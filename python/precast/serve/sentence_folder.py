@@ -75,8 +75,23 @@ def _read_json(path: Path, needed: bool = False) -> Any:
         raise ValueError(f"{path}: {error}") from None
 
 
+def _switch(config: dict[str, Any], name: str, default: bool = False) -> bool:
+    value = config.get(name, default)
+    if value not in (None, False, True):
+        raise ValueError(f"its {name} is {json.dumps(value)}, and must be true or false")
+    return bool(value)
+
+
+def _count(config: dict[str, Any], name: str) -> int | None:
+    value = config.get(name)
+    if value is not None and (type(value) not in (int, float) or value % 1 or value < 0):
+        raise ValueError(f"its {name} is {json.dumps(value)}, and must be a whole number, not negative")
+    return int(value) if value else None
+
+
 def _read_poolings(config: dict[str, Any]) -> tuple[str, ...]:
-    flagged = [name for name, flag in zip(_POOLINGS, _POOLING_FLAGS, strict=True) if config.get(f"pooling_mode_{flag}")]
+    flags = zip(_POOLINGS, _POOLING_FLAGS, strict=True)
+    flagged = [name for name, flag in flags if _switch(config, f"pooling_mode_{flag}")]
     names = config.get("pooling_mode") or flagged or "mean"
     names = [names] if isinstance(names, str) else names
     if unknown := [name for name in names if name not in _POOLINGS]:
@@ -89,7 +104,7 @@ def _read_dense(folder: Path) -> Dense:
 
     config = _read_json(folder / "config.json", needed=True)
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
-    if activation not in ("Tanh", "Identity") or config.get("use_residual"):
+    if activation not in ("Tanh", "Identity") or _switch(config, "use_residual"):
         raise ValueError(f"its module {folder.name} is more than a linear layer with Tanh or no activation")
     weights = load((folder / "model.safetensors").read_bytes())
     return Dense(weights["linear.weight"], weights.get("linear.bias", 0.0), activation == "Tanh")
@@ -120,15 +135,15 @@ def _read_recipe(folder: Path) -> Recipe:
     pooling = _read_json(modules[1][1] / "config.json", needed=True)
     whole = _read_json(folder / "config_sentence_transformers.json")
     prompt = whole["prompts"][whole["default_prompt_name"]] if whole.get("default_prompt_name") else ""
-    if prompt and not pooling.get("include_prompt", True):
+    if prompt and not _switch(pooling, "include_prompt", True):
         raise ValueError("it leaves its default prompt out of the pooling, which Precast does not do")
     return Recipe(
-        _read_tokenizer(modules[0][1], encoder.get("max_seq_length")),
+        _read_tokenizer(modules[0][1], _count(encoder, "max_seq_length")),
         prompt,
-        bool(encoder.get("do_lower_case")),
+        _switch(encoder, "do_lower_case"),
         _read_poolings(pooling),
         tuple(_read_dense(path) if kind == "Dense" else normalize for kind, path in modules[2:]),
-        int(whole.get("truncate_dim") or 0) or None,
+        _count(whole, "truncate_dim"),
     )
 
 
