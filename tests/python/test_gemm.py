@@ -550,6 +550,21 @@ def test_a_norm_does_not_copy_shared_weights(accelerator):
     assert json.loads(session.explain("json"))["weight_bytes"] < 2 * 64 * 64 * 2
 
 
+def test_both_plans_fold_a_norm_of_rows_that_were_flat(accelerator):
+    """As in OPT. The general plan cannot tell that the Reshape keeps the count of rows, since a 0 copies an axis."""
+    text = """g (float[B,L,64] x, float[B,L,64] positions) => (float[B,L,256] y) <int64[2] rows = {-1, 64}> {
+        sum = Add(x, positions) shape = Shape(sum) flat = Reshape(sum, rows)
+        p = MatMul(flat, w0) h = Reshape(p, shape)
+        n = LayerNormalization(h, scale)
+        y = MatMul(n, w1) }"""
+    model = make_model(text, w0=random(64, 64) / 8, scale=1 + random(64) / 4, w1=random(64, 256) / 8)
+    session = open_session(model, accelerator, precision="fp16")
+    assert session.stats()["weight_bytes"] < 1.1 * 2 * 64 * (64 + 256)
+    for batch in 3, 1:
+        feeds = {"x": random(3, 5, 64), "positions": random(batch, 5, 64, seed=1)}
+        assert relative_error(session.run(None, feeds)[0], reference(model, feeds)[0]) < 2e-3
+
+
 def test_a_folded_norm_bears_a_large_mean(accelerator):
     text = """g (float16[M,256] x) => (float16[M,64] y) {
         n = LayerNormalization(x, scale)

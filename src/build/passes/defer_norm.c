@@ -42,10 +42,11 @@ static bool match_source(pc_pass *pass, norm *n, pc_expr element, pc_expr mean) 
     n->factor = n->scale = pc_like(element, 1);
     n->shift = pc_like(element, 0);
     const pc_shape *shape = &n->store->tensor->shape;
-    return n->source->dtype == n->store->tensor->dtype &&
-           pc_shape_elements(pass->pool, &n->source->shape) == pc_shape_elements(pass->pool, shape) &&
-           n->source->shape.rank && n->source->shape.dims[n->source->shape.rank - 1] == n->width &&
-           element == source_element(pass, n, pc_index_of_domain(shape).at) &&
+    const pc_index at = pc_index_of_domain(shape);
+    /* By offsets and not by sizes, which a general plan cannot always prove equal across a Reshape. */
+    return n->source->dtype == n->store->tensor->dtype && n->source->shape.rank &&
+           n->source->shape.dims[n->source->shape.rank - 1] == n->width && element == source_element(pass, n, at.at) &&
+           pc_offset_of(pass, element) == pc_ravel(pass->pool, shape, at.at) &&
            (!mean || mean == pc_div(along_row(n, element), pc_cast(PC_F32, n->width)));
 }
 
