@@ -104,8 +104,7 @@ void pc_context_free(precast_context *context) {
     pc_drop_variants(context);
     pc_drop_counters(context);
     pc_drop_redraws(context);
-    pc_drop_rehearsal(context);
-    pc_free(context->history);
+    pc_drop_trips(context);
     pc_memory_free(context->memory);
     pc_device *device = context->device;
     if (context->own_stream) {
@@ -155,7 +154,7 @@ pc_status pc_context_trim(precast_context *context) {
     pc_release_results(context);
     pc_release_staged_inputs(context);
     pc_drop_variants(context);
-    pc_drop_rehearsal(context);
+    pc_drop_trips(context);
     if (!context->ever_captured)
         pc_drop_counters(context);
     pc_memory_trim(context->memory);

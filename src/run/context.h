@@ -339,6 +339,9 @@ PC_MUST_USE pc_status pc_rehearse_copy(precast_context *context, void *to, const
 PC_MUST_USE pc_status pc_cannot_rehearse(void);
 void pc_drop_rehearsal(precast_context *context);
 
+/* trips.c */
+void pc_drop_trips(precast_context *context);
+
 /* redraw.c */
 void pc_drop_redraws(precast_context *context);
 

@@ -44,6 +44,13 @@ static pc_status make_room(precast_context *context, history *h, int trips) {
     return h->datums ? NULL : pc_out_of_memory();
 }
 
+void pc_drop_trips(precast_context *context) {
+    pc_drop_rehearsal(context);
+    pc_free(context->history);
+    context->history = NULL;
+    context->history_count = 0;
+}
+
 static void note_state(const pc_loop_run *run, const history *h) {
     memcpy(h->datums + (size_t)h->trips * (size_t)h->width, run->datums, (size_t)h->width * sizeof(pc_datum));
 }

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import assert_close, check, is_emulated, make_model, open_session, python, random, reference
+from support import assert_close, check, command, is_emulated, make_model, open_session, python, random, reference
 
 import precast
 
@@ -155,6 +155,23 @@ def test_an_index_fails_only_in_a_trip_that_is_made(device):
     with pytest.raises(precast.OutOfRange, match="'lookup'"):
         session.run(None, decoding(0, 11))
     assert len(session.run(None, decoding(2, 7))[0]) == 5
+
+
+def test_a_loop_runs_again_after_a_trim(gpu):
+    session = check(decoder(), gpu, decoding(0, 40))
+    session.trim()
+    assert session.run(None, decoding(5, 9))[0].ravel().tolist() == [6, 7, 8, 9]
+
+
+def test_a_capture_of_a_loop_replays(gpu, tmp_path):
+    """The trips stay on the device meanwhile, and the last request fails in one of them."""
+    session = check(decoder(rows=50), gpu, decoding(0, 1), decoding(2, 45), capture=tmp_path / "capture")
+    assert waits(session, decoding(0, 45)) < 35
+    with pytest.raises(precast.OutOfRange, match="'lookup'"):
+        session.run(None, decoding(0, 60))
+    said = command("replay", tmp_path / "capture").stdout
+    assert "the same bytes" in said and said.count("the same bits") == 3 and "fails as recorded" in said
+    command("replay", tmp_path / "capture", "--device", "cpu")
 
 
 def test_a_check_of_sizes_fails_only_in_a_trip_that_is_made(device):
