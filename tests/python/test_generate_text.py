@@ -59,6 +59,29 @@ def test_a_stop_string_ends_the_text_before_it_and_never_shows_in_a_stream(gener
     assert "".join(generator.stream("Once upon", stop=text[-2:] + "never", **GREEDY)) == text
 
 
+def test_a_stop_string_may_spell_out_a_control_token(generator):
+    settings = {"logit_bias": {TURN: 100}, "max_new_tokens": 3}
+    for stop, count, reason in ("never", 3, "length"), ("<turn>", 1, "stop"), ("<turn><turn>", 2, "stop"):
+        (reply,) = generator.generate("Once", stop=stop, **settings)
+        assert (reply.text, len(reply.tokens), reply.finish_reason) == ("", count, reason)
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 40}, {"top_p": 0.95}])
+def test_a_limit_on_draws_makes_a_greedy_model_draw(generator, limit):
+    def tokens(**settings):
+        return generator.generate("Once", seed=1, **GREEDY, **settings)[0].tokens
+
+    assert tokens(**limit) == tokens(temperature=1, **limit) != tokens()
+    assert tokens(temperature=0, **limit) == tokens(top_k=0, top_p=1) == tokens()
+
+
+def test_an_end_token_outside_the_vocabulary_gives_way_to_the_tokenizers(folder, tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text('{"n_positions": 64, "vocab_size": 96, "eos_token_id": 50256}')
+    generator = precast.Generator(tmp_path, model_file=folder / "model.onnx", device="cpu")
+    assert generator.generate("Once", logit_bias={END: 100})[0].tokens == [END]
+
+
 def test_the_tokenizers_end_token_ends_a_reply(generator):
     (reply,) = generator.generate("Once", logit_bias={END: 100})
     assert (reply.text, reply.tokens, reply.finish_reason) == ("", [END], "stop")

@@ -30,7 +30,7 @@ CONTEXT_KEYS = (
     "seq_length",
 )
 # These would change transformers' tokens, and the generator lacks them. Each has the value that asks for nothing.
-LACKED_SETTINGS = {
+LACKED_SETTINGS: dict[str, Any] = {
     "num_beams": 1,
     "min_length": 0,
     "min_new_tokens": 0,
@@ -45,6 +45,9 @@ LACKED_SETTINGS = {
     "bad_words_ids": [],
     "sequence_bias": [],
     "stop_strings": [],
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    **dict.fromkeys(("top_h", "forced_eos_token_id", "exponential_decay_length_penalty", "watermarking_config")),
 }
 NEEDS_EXTRA = "text needs the packages of precast[generate]"
 UNSTATED_CONTEXT = 2048
@@ -201,6 +204,8 @@ def open_folder(model: str | os.PathLike[str], model_file: str | os.PathLike[str
     given = settings.get("eos_token_id", [])
     ends = [_checked(path, "eos_token_id", token, int) for token in (given if isinstance(given, list) else [given])]
     context = next((length for length in lengths if length > 0), None)
-    ends = [token for token in ends if token >= 0]
+    # A model that was trained with a vocabulary of its own may still have its family's default.
+    words = _checked(path, "vocab_size", settings.get("vocab_size", 2**31), int)
+    ends = [token for token in ends if 0 <= token < words]
     ignored = [name for name, nothing in LACKED_SETTINGS.items() if settings.get(name, nothing) != nothing]
     return Folder(path, found, context, ends, _sampling(path, settings), _rotary_switch(path, settings), ignored)

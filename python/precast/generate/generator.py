@@ -129,7 +129,8 @@ class Generator:
 
     def _request(self, prompt: Sequence[int], settings: Settings, listener: Listener | None) -> Request:
         toolbox = prompt.toolbox if isinstance(prompt, ChatTokens) else None
-        decoding = self.vocabulary.start_decoding(prompt, toolbox) if self.has_tokenizer or settings.stop else None
+        sought = settings.stop_strings() + ([toolbox.form.sample] if toolbox else [])
+        decoding = self.vocabulary.start_decoding(prompt, sought) if self.has_tokenizer or sought else None
         request = Request(prompt, settings, decoding, toolbox, listener)
         request._generator = self
         return request
@@ -139,6 +140,8 @@ class Generator:
         if unknown := [name for name in given if name not in names]:
             raise InvalidArgument(f"there is no setting '{unknown[0]}'; there are {', '.join(names)}")
         chosen = {name: value for name, value in given.items() if value is not None}
+        if chosen.get("top_k") or chosen.get("top_p", 1) != 1:  # these ask for draws, from a greedy model too
+            chosen.setdefault("temperature", self._folder.sampling["temperature"] or 1.0)
         merged: dict[str, Any] = self._folder.sampling | {"end_tokens": self.end_tokens} | chosen
         return Settings(**merged)
 

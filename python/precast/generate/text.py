@@ -140,10 +140,10 @@ class Vocabulary:
         """No token stands for more characters."""
         return max(map(len, self._tokenizer.get_vocab()))
 
-    def start_decoding(self, prompt: Sequence[int], toolbox: Toolbox | None = None) -> Decoding:
-        words = self._control_words.items() if toolbox else ()
-        markers = {token: word for token, word in words if toolbox and word in toolbox.form.sample}
-        return Decoding(self._tokenizer, prompt, markers)
+    def start_decoding(self, prompt: Sequence[int], sought: Sequence[str] = ()) -> Decoding:
+        """A control token is shown only if it is part of a text that is `sought` in the reply."""
+        words = (word for text in sought for word in self._control_tokens.findall(text))
+        return Decoding(self._tokenizer, prompt, {self._control_ids[word]: word for word in words})
 
     # Chats.
 
@@ -160,14 +160,14 @@ class Vocabulary:
         return {name: ChatTemplate(source, self._named_tokens) for name, source in sources.items() if source}
 
     @cached_property
-    def _control_words(self) -> dict[int, str]:
+    def _control_ids(self) -> dict[str, int]:
         added = self._tokenizer.get_added_tokens_decoder()
-        return {number: token.content for number, token in added.items() if token.special}
+        return {token.content: number for number, token in added.items() if token.special}
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
-        words = self._control_words.values()
-        return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True))) or '(?!)'})")
+        words = sorted(self._control_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, words)) or '(?!)'})")
 
     @cached_property
     def _literal_tokenizer(self) -> Tokenizer:
