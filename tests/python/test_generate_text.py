@@ -1,7 +1,12 @@
 """The generator on text: tokenizers, chat templates, stop strings, streams, and `precast generate`."""
 
+import io
 import json
+import os
+import re
+import subprocess
 import sys
+import threading
 
 import pytest
 from decoders import save_chat_model, save_tokenizer
@@ -202,6 +207,45 @@ def test_the_command_continues_a_prompt_and_holds_a_chat(generator, folder, monk
     said = command(*flags, "--chat", input="Hi\n\nMore\n" + "x" * 210)
     assert said.stdout == expected and "forgets its oldest turns" in said.stderr
     assert "temperature is -1" in command(*flags, "--prompt", "a", "--temperature=-1", status=2).stderr
+
+
+def test_a_terminal_takes_a_long_line_whole_and_its_refusal_loses_no_turn(folder):
+    terminal, other_end = os.openpty()
+    line = [sys.executable, "-m", "precast.generate", folder, "--device=cpu", "--chat", "--max-new-tokens=1", "--json"]
+
+    def shown_after(keys):
+        threading.Thread(target=os.write, args=(terminal, keys), daemon=True).start()
+        shown = b""
+        while b"> " not in shown:
+            shown += os.read(terminal, 65536)
+        return shown.decode()
+
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), other_end)
+    with subprocess.Popen(line, env=os.environ | {"TERM": "vt100"}, **streams), open(terminal, "rb"):
+        os.close(other_end)
+        shown_after(b"")
+        assert '"prompt_tokens": 10,' in shown_after(b"Hi\n")
+        assert "the prompt has 5008 tokens" in shown_after(b"x" * 5000 + b"\n")
+        assert int(re.search(r'"prompt_tokens": (\d+)', shown_after(b"Hi\n"))[1]) > 30
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_the_standard_input_as_windows_saves_it(folder, tmp_path, monkeypatch, capsys, chat):
+    tokenizer = save_tokenizer(tmp_path)
+    tokenizer.model.unk_token = "!"  # so that any stray byte is a token
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    flags = [f"--model-file={folder}/model.onnx", "--device=cpu", "--context-length=64", "--max-new-tokens=2", "--json"]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *flags, *chat])
+
+    def said(content):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "ascii", newline="\n"))
+        assert cli.main() == 0
+        return capsys.readouterr().out
+
+    assert said("\ufeffé\r\nb\r\n".encode()) == said("é\nb\n".encode()) != said("é\nb\0\n".encode())
+    with pytest.raises(SystemExit):
+        said("é\n".encode("utf-16"))
+    assert "the standard input is not UTF-8" in capsys.readouterr().err
 
 
 def test_the_command_saves_an_engine_without_a_generator(generator, folder, tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """`precast generate`: continues a prompt, or holds a chat in the terminal."""
 
 import argparse
+import contextlib
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -93,9 +95,9 @@ def make_room(generator: Generator, messages: list[dict[str, str]], args: argpar
     """Drops the oldest turns until the reply has a quarter of the context, or as much as it may take."""
     first, count, share = int(bool(args.system)), len(messages), generator.context_length // 4
     most = generator.context_length - min(args.max_new_tokens or share, share)
-    while len(messages) > first + 1 and len(generator.vocabulary.encode_chat(messages, {})) > most:
+    while (length := len(generator.vocabulary.encode_chat(messages, {}))) > most and len(messages) > first + 1:
         del messages[first : first + 2]
-    if len(messages) < count:
+    if len(messages) < count and length < generator.context_length:
         warnings.warn("the chat has filled the context, so the model forgets its oldest turns", stacklevel=1)
 
 
@@ -104,15 +106,23 @@ def chat(generator: Generator, args: argparse.Namespace) -> None:
     if args.prompt is not None:
         answer(generator, [*messages, {"role": "user", "content": args.prompt}], args)
         return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (without it, the terminal cuts a line at 4095 bytes)
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
             return
-        if line.strip():
-            messages.append({"role": "user", "content": line})
-            make_room(generator, messages, args)
-            messages.append({"role": "assistant", "content": answer(generator, messages, args)})
+        if not line.strip():
+            continue
+        turns = [*messages, {"role": "user", "content": line}]
+        try:
+            make_room(generator, turns, args)
+            messages = [*turns, {"role": "assistant", "content": answer(generator, turns, args)}]
+        except InvalidArgument as error:  # in a terminal it ends only the turn
+            if not sys.stdin.isatty():
+                raise
+            print(f"precast: error: {error}", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -130,15 +140,19 @@ def run(args: argparse.Namespace) -> None:
         if args.chat:
             chat(generator, args)
         elif args.prompt is not None or not args.explain:
-            answer(generator, sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt is None else args.prompt, args)
+            answer(generator, sys.stdin.read() if args.prompt is None else args.prompt, args)
 
 
 def main() -> int:
     show_warnings_plainly()
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
     try:
         run(parse_arguments())
     except BrokenPipeError:  # the reader has had enough, and there is nowhere to flush the rest to
         os._exit(141)
+    except UnicodeDecodeError as error:
+        fail(f"the standard input is not UTF-8: {error}", WRONG_USAGE)
     except (Error, ImportError, OSError, UnicodeError) as error:
         statuses = {CacheMiss: NOT_IN_CACHE, InvalidArgument: WRONG_USAGE}
         fail(str(error), next((status for kind, status in statuses.items() if isinstance(error, kind)), FAILED))
