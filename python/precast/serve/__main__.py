@@ -26,6 +26,7 @@ from .embeddings import check_ports
 from .protocol import datatype_of
 from .source import Source, read_source
 
+_INSTALL = "install the extra precast[serve]; in Precast's checkout, pip install '.[serve]'"
 _RUN_OPTION = 2
 _GENERATOR_FLAGS = {
     "max_sequences": "that run at one time on a replica",
@@ -220,14 +221,14 @@ def main() -> None:
     except Error as error:
         parser.error(str(error))
     if not all(map(importlib.util.find_spec, ("ray", "starlette", "prometheus_client"))):
-        fail("serving needs Ray Serve: pip install 'precast[serve]'", FAILED)
+        fail(f"serving needs Ray Serve: {_INSTALL}", FAILED)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until it is ready, so that a build's files go too
     try:
         _serve(arguments, options, replica_options)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except ModuleNotFoundError as error:
-        fail(f"serving this model needs {error.name}: pip install 'precast[serve]'", FAILED)
+        fail(f"serving this model needs {error.name}: {_INSTALL}", FAILED)
     except InvalidArgument as error:
         parser.error(str(error))
     except (OSError, RuntimeError, ValueError) as error:
