@@ -63,6 +63,17 @@ static unsigned own_flags(pc_op op) {
     }
 }
 
+/* What an argument adds to the order of a kernel's expression. Sizes and the starts of slices stay out, so that steps
+ * which differ only in those are spelled alike, and share a kernel. */
+static uint64_t order_within(const struct pc_expr_node *node, pc_expr arg) {
+    const int64_t least_start = 16;
+    if (node->op == PC_VAR)
+        return 0;
+    if (node->op == PC_LOAD && arg->op == PC_ADD && pc_is_const(arg->args[1]) && arg->args[1]->lo >= least_start)
+        return arg->args[0]->order;
+    return pc_is_host(arg) && !pc_is_const(arg) && !pc_is_host(node) ? 0 : arg->order;
+}
+
 static void summarise(struct pc_expr_node *node) {
     node->flags = (uint8_t)own_flags(node->op);
     node->is_exact = node->op == PC_SYMBOL;
@@ -75,11 +86,12 @@ static void summarise(struct pc_expr_node *node) {
         node->vars |= arg->vars;
         node->depth = PC_MAX(node->depth, arg->depth + 1);
         node->nesting = PC_MAX(node->nesting, arg->nesting);
-        node->order = mix(node->order, arg->order);
     }
-    node->order = pc_unwrapped(node)->order;
     if (node->op == PC_VAR)
         node->vars |= PC_VAR_BIT(node->value.i);
+    for (int i = 0; i < node->count; i++)
+        node->order = mix(node->order, order_within(node, node->args[i]));
+    node->order = pc_unwrapped(node)->order;
     if (node->op == PC_REDUCE) {
         node->vars &= ~PC_VAR_BIT(node->args[0]->value.i);
         node->nesting++;

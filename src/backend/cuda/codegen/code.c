@@ -8,6 +8,8 @@
 
 /* A smaller integer is more likely part of a formula than a size. A launch has room for 512 arguments. */
 enum { LEAST_SIZE = 16, MOST_ARGS_FOR_SIZES = 64 };
+/* A kernel that first touches a tensor so far in probably has a slice, and other layers have other slices. */
+enum { LEAST_ORIGIN = 256 };
 
 /* Where one element is, as a key. */
 typedef struct place {
@@ -180,6 +182,62 @@ void pc_function_join(pc_function *code, pc_op op, pc_expr *values, int count) {
         values[i] = results[i] = add_given(code, partials[i]->type, (given){NULL, op, partials, results, count});
 }
 
+/* ---- Constants as arguments ---- */
+
+static bool is_in_plan(const pc_writer *w, const pc_tensor *tensor) {
+    return tensor->id < w->offer->plan->tensors.count;
+}
+
+static const char *as_argument(pc_writer *w, pc_expr x) {
+    const char *name = pc_table_get(&w->names, &x->id, sizeof x->id);
+    if (!name) {
+        name = pc_format(w->arena, "size_%d", w->args.count);
+        pc_table_put(&w->names, &x->id, sizeof x->id, name);
+        pc_write_arg(w, "i64", name, (pc_arg){.kind = PC_ARG_VALUE, .value = x});
+    }
+    return name;
+}
+
+const char *pc_stand_in(pc_writer *w, int64_t size, int64_t value) {
+    const bool varies = w->wide && w->args.count < MOST_ARGS_FOR_SIZES && (size >= LEAST_SIZE || size <= -LEAST_SIZE);
+    return varies ? as_argument(w, pc_int(w->pool, value)) : pc_literal(w->arena, PC_INT, (pc_scalar){.i = value});
+}
+
+/* Steps that differ only in their arguments share a kernel, and are tuned as one. So the scales of codes are arguments:
+ * any float that is not a round number. So are sizes in a wide kernel, which every step with a dynamic size needs, and
+ * hardly any runs. */
+static const char *constant(pc_function *code, pc_expr x) {
+    pc_writer *w = code->w;
+    if (x->type == PC_INT)
+        return pc_stand_in(w, x->value.i, x->value.i);
+    const uint64_t bits = x->type == PC_F32 ? pc_scalar_to_bits(PRECAST_FLOAT32, x->value) : 0;
+    if (w->has_scales && bits & UINT8_MAX && w->args.count < MOST_ARGS_FOR_SIZES)
+        return pc_format(code->arena, "__uint_as_float((u32)%s)", as_argument(w, pc_int(x->pool, (int64_t)bits)));
+    return pc_literal(code->arena, x->type, x->value);
+}
+
+static bool is_origin(const pc_writer *w, int64_t offset) {
+    return offset >= LEAST_ORIGIN && offset < MAX_DISPLACEMENT && w->args.count < MOST_ARGS_FOR_SIZES;
+}
+
+/* Where a kernel's accesses to a tensor are measured from. */
+typedef struct origin {
+    int64_t offset;
+    const char *pointer;
+} origin;
+
+static origin origin_of(pc_writer *w, const pc_tensor *tensor, int64_t first_access) {
+    const origin *known = pc_table_get(&w->origins, &tensor->id, sizeof tensor->id);
+    if (known)
+        return *known;
+    origin found = {0, pc_tensor_member(w, tensor)};
+    if (is_in_plan(w, tensor) && is_origin(w, first_access))
+        found = (origin){first_access,
+                         pc_format(w->arena, "%s + %s", found.pointer, as_argument(w, pc_int(w->pool, first_access)))};
+    pc_table_put(&w->origins, &tensor->id, sizeof tensor->id, pc_copy(w->arena, &found, sizeof found));
+    return found;
+}
+
 /* ---- Neighbouring accesses ---- */
 
 static uint64_t constant_term(pc_expr x) {
@@ -222,10 +280,11 @@ static run widest_run(const pc_table *wanted, run element) {
 }
 
 static const char *address(pc_function *code, const run *r) {
-    const char *pointer = pc_tensor_member(code->w, r->tensor);
-    if (r->start == 0 || r->start <= -MAX_DISPLACEMENT || r->start >= MAX_DISPLACEMENT)
-        return pc_format(code->arena, "%s + %s", pointer, pc_function_index(code, pc_addi(r->base, r->start)));
-    return pc_format(code->arena, "%s + %s + %" PRId64, pointer, pc_function_index(code, r->base), r->start);
+    const origin from = origin_of(code->w, r->tensor, r->start);
+    const int64_t start = r->start - from.offset;
+    if (start == 0 || start <= -MAX_DISPLACEMENT || start >= MAX_DISPLACEMENT)
+        return pc_format(code->arena, "%s + %s", from.pointer, pc_function_index(code, pc_addi(r->base, start)));
+    return pc_format(code->arena, "%s + %s + %" PRId64, from.pointer, pc_function_index(code, r->base), start);
 }
 
 static run element_of(const pc_function *code, pc_expr load) {
@@ -483,31 +542,6 @@ static const char *variable(pc_function *code, pc_expr x) {
     return text;
 }
 
-static const char *as_argument(pc_writer *w, pc_expr x) {
-    const char *name = pc_table_get(&w->names, &x->id, sizeof x->id);
-    if (!name) {
-        name = pc_format(w->arena, "size_%d", w->args.count);
-        pc_table_put(&w->names, &x->id, sizeof x->id, name);
-        pc_write_arg(w, "i64", name, (pc_arg){.kind = PC_ARG_VALUE, .value = x});
-    }
-    return name;
-}
-
-/* Steps that differ only in their arguments share a kernel, and are tuned as one. So the scales of codes are arguments:
- * any float that is not a round number. So are sizes in a wide kernel, which every step with a dynamic size needs, and
- * hardly any runs. */
-static const char *constant(pc_function *code, pc_expr x) {
-    pc_writer *w = code->w;
-    if (w->args.count >= MOST_ARGS_FOR_SIZES)
-        return pc_literal(code->arena, x->type, x->value);
-    if (w->wide && x->type == PC_INT && (x->value.i >= LEAST_SIZE || x->value.i <= -LEAST_SIZE))
-        return as_argument(w, x);
-    const uint64_t bits = x->type == PC_F32 ? pc_scalar_to_bits(PRECAST_FLOAT32, x->value) : 0;
-    if (w->has_scales && bits & UINT8_MAX)
-        return pc_format(code->arena, "__uint_as_float((u32)%s)", as_argument(w, pc_int(x->pool, (int64_t)bits)));
-    return pc_literal(code->arena, x->type, x->value);
-}
-
 static bool is_polynomial(pc_expr x) {
     return x->type == PC_INT && (x->op == PC_ADD || x->op == PC_MUL) && !pc_is_host(x);
 }
@@ -565,6 +599,14 @@ const char *pc_function_index(pc_function *code, pc_expr x) {
     return code->w->wide ? pc_function_value(code, x) : low_32_bits(code, x);
 }
 
+const char *pc_function_offset(pc_function *code, pc_expr x) {
+    const int64_t start = (int64_t)constant_term(x);
+    if (!is_origin(code->w, start))
+        return pc_function_index(code, x);
+    const char *rest = pc_function_index(code, pc_addi(x, -start));
+    return pc_format(code->arena, "%s + (index_t)%s", rest, as_argument(code->w, pc_int(x->pool, start)));
+}
+
 /* ---- Stores ---- */
 
 /* The check for overflow lies under the store's guard, so lanes past the true sizes never raise the flag. */
@@ -582,7 +624,7 @@ static const char *store_statement(pc_function *code, const run *r, const pc_tab
     const char *array = write_array(code, saturates ? unsaturated : values, r->width), *target = address(code, r);
     const char *guard =
         pc_is_int(r->guard, 1) ? "" : pc_format(code->arena, "if (%s) ", pc_function_value(code, r->guard));
-    const char *store = r->tensor->id < code->w->offer->plan->tensors.count ? "store_global" : "store_vector";
+    const char *store = is_in_plan(code->w, r->tensor) ? "store_global" : "store_vector";
     const char *check = "";
     if (blame) {
         const char *fault = pc_fault_member(code->w);

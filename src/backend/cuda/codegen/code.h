@@ -21,7 +21,8 @@ struct pc_writer {
     bool has_scales;  /* of codes, which differ from layer to layer */
     pc_text definitions, members, functions, parameters, setup;
     PC_VEC(pc_arg) args;
-    pc_table names; /* of the members that stand for tensors and host values */
+    pc_table names;   /* of the members that stand for tensors and host values */
+    pc_table origins; /* by tensor id; see code.c */
     pc_tensors scratch;
     pc_table magnitudes;
     const struct pc_magnitude *largest; /* of all that the code holds in 32 bits without proof; may be NULL */
@@ -72,6 +73,8 @@ void pc_function_fetch(pc_function *code, bool early, pc_text *members);
 const char *pc_function_value(pc_function *code, pc_expr x);
 /* C++ text for an integer that fits index_t. */
 const char *pc_function_index(pc_function *code, pc_expr x);
+/* The same for where a slice starts, which it makes an argument. */
+const char *pc_function_offset(pc_function *code, pc_expr x);
 void pc_function_store(pc_function *code, const pc_store *stores, int count);
 void pc_function_line(pc_function *code, const char *format, ...) PC_PRINTF(2, 3);
 void pc_function_open_loop(pc_function *code, pc_expr var);
@@ -101,6 +104,9 @@ pc_expr pc_before_saturation(const pc_store *store);
 
 /* ---- Between code.c and formula.c ---- */
 
+/* C++ text for `value`, which a formula has derived from the constant `size`: an argument wherever that would be one.
+ */
+const char *pc_stand_in(pc_writer *w, int64_t size, int64_t value);
 const char *pc_literal(pc_arena *arena, pc_class type, pc_scalar value);
 /* The type of kernels/prelude.cuh that joins the values of a reduction. */
 const char *pc_joiner(pc_op op);

@@ -65,9 +65,12 @@ static const char *typed_call(const formula *f, const char *function) {
 static const char *divide_by_constant(const formula *f, int64_t divisor) {
     pc_arena *arena = f->w->arena;
     bool quotient = f->x->op == PC_DIV, small = pc_held_in_32_bits(f->w, f->x->args[0]) && divisor <= INT32_MAX;
-    if (!(divisor & (divisor - 1)))
-        return pc_format(arena, "(%s)%s %s %" PRId64, small ? "int" : "i64", arg(f, 0), quotient ? ">>" : "&",
-                         quotient ? __builtin_ctzll((uint64_t)divisor) : divisor - 1);
+    if (!(divisor & (divisor - 1))) {
+        const char *dividend = arg(f, 0);
+        const int64_t operand = quotient ? __builtin_ctzll((uint64_t)divisor) : divisor - 1;
+        return pc_format(arena, "(%s)%s %s %s", small ? "int" : "i64", dividend, quotient ? ">>" : "&",
+                         pc_stand_in(f->w, divisor, operand));
+    }
     /* The divisor stays in the text, where the compiler makes a product of it. */
     if (f->x->args[0]->lo < 0 || !small)
         return pc_format(arena, "%s<%s>(%s, %" PRId64 "ll)", quotient ? "floor_quotient" : "floor_remainder",

@@ -57,7 +57,7 @@ static int trimmed(const char *list) {
 void pc_write_index(pc_writer *w, const pc_signature *signature, pc_expr index) {
     function f = start_function(w, signature, 1);
     pc_function_expect(f.code, &index, 1, NULL, 0);
-    pc_function_line(f.code, "return %s;", pc_function_index(f.code, index));
+    pc_function_line(f.code, "return %s;", pc_function_offset(f.code, index));
     pc_function_end_function(f.code, "index_t %s(%.*s)", signature->name, trimmed(f.parameters), f.parameters);
 }
 

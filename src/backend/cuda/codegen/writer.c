@@ -114,7 +114,7 @@ pc_writer *pc_writer_create(pc_offer *offer, bool wide) {
     pc_writer *w = PC_NEW(arena, pc_writer);
     *w = (pc_writer){.offer = offer, .arena = arena, .pool = offer->plan->pool, .wide = wide};
     w->definitions = w->members = w->functions = w->parameters = w->setup = (pc_text){.arena = arena};
-    w->names = w->magnitudes = (pc_table){.arena = arena};
+    w->names = w->origins = w->magnitudes = (pc_table){.arena = arena};
     w->assumed = pc_bool(w->pool, true);
     w->approximate = pc_may_approximate(offer->step);
     w->has_scales = pc_handles_codes(offer);
@@ -133,7 +133,7 @@ pc_writer *pc_writer_copy(const pc_writer *original) {
     pc_text *texts[] = {&w->definitions, &w->members, &w->functions, &w->parameters, &w->setup};
     for (int i = 0; i < PC_COUNT(texts); i++)
         *texts[i] = copy_of(texts[i]);
-    w->names = w->magnitudes = (pc_table){.arena = w->arena};
+    w->names = w->origins = w->magnitudes = (pc_table){.arena = w->arena};
     /* An array that is full moves at its next push. */
     w->args.capacity = w->args.count;
     w->scratch.capacity = w->scratch.count;
@@ -183,6 +183,13 @@ void pc_write_dim(pc_writer *w, const char *name, pc_expr dim) {
         pc_print(&w->members, "    static constexpr index_t %s = (index_t)%" PRId64 ";\n", name, dim->value.i);
     else
         pc_write_arg(w, "index_t", name, (pc_arg){.kind = PC_ARG_VALUE_SLOT, .value = dim});
+}
+
+void pc_write_size(pc_writer *w, const char *name, pc_expr size) {
+    if (w->wide && pc_is_const(size) && size->value.i > 1)
+        pc_write_arg(w, "index_t", name, (pc_arg){.kind = PC_ARG_VALUE, .value = size});
+    else
+        pc_write_dim(w, name, size);
 }
 
 void pc_write_pointer(pc_writer *w, const char *name, pc_tensor *tensor) {

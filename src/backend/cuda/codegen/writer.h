@@ -61,6 +61,8 @@ void pc_write_define(pc_writer *w, const char *name, int64_t value);
 void pc_write_type(pc_writer *w, const char *name, precast_dtype dtype);
 /* `index_t s.name`: a dim's true value, static constexpr where it is a constant. */
 void pc_write_dim(pc_writer *w, const char *name, pc_expr dim);
+/* The same, but never constexpr in a wide kernel, so that more steps share that. */
+void pc_write_size(pc_writer *w, const char *name, pc_expr size);
 /* `T *s.name`: a tensor's first element. */
 void pc_write_pointer(pc_writer *w, const char *name, pc_tensor *tensor);
 /* `type s.name`: any other argument, such as the workspace or counters. For a tensor map the type is

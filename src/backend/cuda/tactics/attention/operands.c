@@ -52,16 +52,16 @@ void pc_write_sizes(const pc_flash *f, pc_writer *w) {
     const pc_expr *dims = f->step->domain.dims;
     pc_write_type(w, "Element", f->q.tensor->dtype);
     pc_write_dim(w, "batches", dims[PC_VAR_BATCH]);
-    pc_write_dim(w, "heads", dims[PC_VAR_HEAD]);
-    pc_write_dim(w, "queries", dims[PC_VAR_QUERY]);
+    pc_write_size(w, "heads", dims[PC_VAR_HEAD]);
+    pc_write_size(w, "queries", dims[PC_VAR_QUERY]);
     pc_write_dim(w, "channels", dims[PC_VAR_CHANNEL]);
-    pc_write_dim(w, "keys", f->step->attention.keys);
+    pc_write_size(w, "keys", f->step->attention.keys);
     pc_write_dim(w, "features", f->step->attention.features);
 }
 
 void pc_write_rows(pc_writer *w, const pc_rows *rows) {
     pc_write_pointer(w, rows->name, rows->tensor);
-    pc_write_dim(w, pc_format(w->arena, "%s_row_stride", rows->name), rows->row_stride);
+    pc_write_size(w, pc_format(w->arena, "%s_row_stride", rows->name), rows->row_stride);
     pc_write_dim(w, pc_format(w->arena, "%s_stride", rows->name), rows->stride);
     pc_write_index(w, &(pc_signature){pc_format(w->arena, "%s_start", rows->name), {PC_VAR_BATCH, PC_VAR_HEAD}, 2},
                    rows->start);

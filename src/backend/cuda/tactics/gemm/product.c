@@ -296,29 +296,21 @@ int pc_fetch_ahead(const pc_gemm *product, int width, int lines, int registers) 
 
 /* ---- Writing ---- */
 
-/* As code.c has it, a wide kernel takes its sizes as arguments. */
-static void write_size(pc_writer *w, const char *name, pc_expr size) {
-    if (w->wide && pc_is_const(size) && size->value.i > 1)
-        pc_write_arg(w, "index_t", name, (pc_arg){.kind = PC_ARG_VALUE, .value = size});
-    else
-        pc_write_dim(w, name, size);
-}
-
 void pc_write_product_sizes(pc_writer *w, const pc_gemm *product) {
     pc_arena *arena = product->offer->scratch;
     pc_write_type(w, "Element", product->dtype);
     pc_write_dim(w, "batches", product->batches);
-    write_size(w, "rows", product->rows);
-    write_size(w, "columns", product->columns);
-    write_size(w, "depth", product->depth);
+    pc_write_size(w, "rows", product->rows);
+    pc_write_size(w, "columns", product->columns);
+    pc_write_size(w, "depth", product->depth);
     if (!product->rank)
         return;
-    write_size(w, "channels", product->channels);
-    write_size(w, "pixel_stride", product->pixel_stride);
+    pc_write_size(w, "channels", product->channels);
+    pc_write_size(w, "pixel_stride", product->pixel_stride);
     for (int i = 0; i < 3; i++) {
         const pc_conv_axis *axis = &product->axes[i];
-        write_size(w, pc_format(arena, "size%d", i), axis->size);
-        write_size(w, pc_format(arena, "output%d", i), axis->output);
+        pc_write_size(w, pc_format(arena, "size%d", i), axis->size);
+        pc_write_size(w, pc_format(arena, "output%d", i), axis->output);
         pc_write_dim(w, pc_format(arena, "kernel%d", i), axis->kernel);
         pc_write_dim(w, pc_format(arena, "pad%d", i), axis->pad);
         pc_write_dim(w, pc_format(arena, "stride%d", i), pc_int(product->pool, axis->stride));
@@ -360,8 +352,8 @@ static void write_operand(pc_writer *w, pc_arena *arena, const char *name, const
     pc_write_pointer(w, name, operand->tensor);
     pc_write_start(w, pc_format(arena, "%s_start", name), operand->start);
     if (operand->line_stride) {
-        write_size(w, pc_format(arena, "%s_line_stride", name), operand->line_stride);
-        write_size(w, pc_format(arena, "%s_depth_stride", name), operand->depth_stride);
+        pc_write_size(w, pc_format(arena, "%s_line_stride", name), operand->line_stride);
+        pc_write_size(w, pc_format(arena, "%s_depth_stride", name), operand->depth_stride);
     }
 }
 
