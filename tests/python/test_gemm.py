@@ -47,6 +47,16 @@ HOPPER = [
     "256x96.together",
     "64x256.alternate.paired",
     "256x64.alternate",
+    "128x96.alternate.paired",
+    "128x160.alternate.paired",
+    "192x64.together",
+    "192x192.together",
+    "192x160.together.paired",
+    "256x160.together",
+    "256x160.together.paired",
+    "128x160.together.split2",
+    "128x128.together.split3",
+    "192x96.together.split2",
 ]
 
 
@@ -98,7 +108,13 @@ def test_tactic_with_partial_tiles(gpu, tactic):
 
 @pytest.mark.parametrize(
     ("tactic", "tiles", "columns"),
-    [("128x64.alternate", 266, 64), ("128x64.together", 134, 64), ("128x128.alternate.paired", 134, 128)],
+    [
+        ("128x64.alternate", 266, 64),
+        ("128x64.together", 134, 64),
+        ("192x64.together", 201, 64),
+        ("128x128.alternate.paired", 134, 128),
+        ("128x96.alternate.paired", 134, 96),
+    ],
 )
 def test_blocks_that_take_several_tiles(gpu, tactic, tiles, columns):
     check_layer(f"gemm.wgmma.{tactic}", [1, 128 * tiles + 9], columns, 136)
@@ -129,7 +145,7 @@ def test_precision(gpu, tactic, precision):
     check_layer(tactic, [70], 96, 920, precision)
 
 
-@pytest.mark.parametrize("tactic", ["128x128.alternate", "256x64.alternate", "256x128.together"])
+@pytest.mark.parametrize("tactic", ["128x128.alternate", "256x64.alternate", "256x128.together", "256x160.together"])
 def test_a_long_epilogue_takes_two_passes(gpu, tactic):
     text = """g (float16[M,72] x, float16[M,160] r) => (float16[M,160] y) {
         p = Gemm(x, w, bias)
@@ -241,6 +257,8 @@ def test_streamed_weights(gpu, layout, rows, columns, depth, precision):
         ("gemm.wgmma.64x64.gated", 70),
         ("gemm.wgmma.64x64.split2.gated", 70),
         ("gemm.wgmma.128x128.alternate.paired.gated", 140),
+        ("gemm.wgmma.128x96.alternate.paired.gated", 140),
+        ("gemm.wgmma.192x192.together.gated", 210),
         ("matvec.stream.16x16.gated", 11),
     ],
 )
@@ -264,6 +282,7 @@ def test_a_gating_joins_its_product(gpu, tactic, rows):
         ("64x32.split2", 70, "bf16"),
         ("128x128.alternate.paired", 300, "fp16"),
         ("128x96.together", 140, "tf32"),
+        ("192x96.together", 210, "fp16"),
     ],
 )
 def test_two_products_share_their_sums(gpu, tactic, rows, precision):
@@ -390,6 +409,7 @@ def test_conv(gpu, tactic, case):
         ("64x32.split2", "deep"),
         ("256x64.alternate", "padded"),
         ("128x64.together", "one_axis"),
+        ("192x64.together", "padded"),
     ],
 )
 def test_taps_that_slide(gpu, tile, case):
@@ -422,7 +442,17 @@ def test_the_rows_between_lines_do_not_overflow(gpu):
     assert session.stats()["wide_runs"] == 0
 
 
-@pytest.mark.parametrize("tactic", ["64x32.split4", "256x64.alternate", "128x128.alternate.paired"])
+@pytest.mark.parametrize(
+    "tactic",
+    [
+        "64x32.split4",
+        "256x64.alternate",
+        "128x128.alternate.paired",
+        "192x96.together",
+        "128x96.alternate.paired.sliding",
+        "192x128.together.paired.sliding",
+    ],
+)
 def test_conv_schedules(gpu, tactic):
     check_conv(f"gemm.wgmma.{tactic}", (3, 64, 7, 9), (128, 64, 3, 3), "pads = [1, 1, 1, 1]")
 
@@ -498,7 +528,8 @@ def test_a_norm_between_products_stores_only_its_statistics(accelerator, residua
 
 @pytest.mark.parametrize("residual", ["n", "h"], ids=["post_norm", "pre_norm"])
 @pytest.mark.parametrize(
-    "tactic", ["32x16", "32x32", "64x32", "64x64", "64x96", "64x128", "128x96.together", "128x64.alternate"]
+    "tactic",
+    ["32x16", "32x32", "64x32", "64x64", "64x96", "64x128", "128x96.together", "192x96.together", "128x64.alternate"],
 )
 def test_a_product_absorbs_the_statistics(gpu, tactic, residual):
     model, feeds = block_with_norm(residual), {"x": random(2, 75, 64)}

@@ -21,6 +21,7 @@ def run_tally(tactic, model, requests, precision="fp16"):
     [
         ("128x96.together", 288),
         ("128x160.together", 224),
+        ("192x192.together", 224),
         ("128x128.alternate.paired", 256),
         ("256x64.alternate", 96),
     ],
@@ -67,6 +68,7 @@ EXTREMES = {
         ("128x96.together", "greatest"),
         ("128x128.alternate.paired", "least"),
         ("128x64.alternate", "range"),
+        ("192x64.together", "range"),
         ("128x128.together", "any"),
     ],
 )

@@ -35,6 +35,7 @@ def name_of(dtype):
         ("gemm.wgmma.64x32.split2", np.uint8, np.int8),
         ("gemm.wgmma.128x128.alternate", np.uint8, np.uint8),
         ("gemm.wgmma.128x96.together", np.int8, np.uint8),
+        ("gemm.wgmma.192x96.together", np.int8, np.int8),
         ("gemm.mma.64x64", np.uint8, np.int8),
         ("gemm.mma.128x32", np.int8, np.uint8),
         ("gemm.general", np.int8, np.int8),
@@ -71,6 +72,7 @@ def test_quantised_convolution(tactic, channels):
     [
         ("gemm.wgmma.64x64", E4M3, E4M3),
         ("gemm.wgmma.128x64.alternate", E5M2, E4M3),
+        ("gemm.wgmma.192x64.together", E4M3, E4M3),
         ("gemm.wgmma.64x32.split2", E4M3, E5M2),
         ("gemm.mma.64x64", E4M3, E4M3),
         ("gemm.mma.32x32", E5M2, E4M3),
@@ -113,6 +115,7 @@ PACKED_TACTICS = [
     ("matvec.stream.64x*", 50),
     ("gemm.wgmma.64x64", 70),
     ("gemm.wgmma.128x128.together", 70),
+    ("gemm.wgmma.192x64.together", 70),
     ("gemm.mma.64x64", 70),
 ]
 BOUNDS = {"fp16": 6e-4, "bf16": 6e-3, "tf32": 6e-4, "fp32": 1e-6}

@@ -4,7 +4,7 @@
 //
 //   ALTERNATE   each consumer makes whole tiles, so that one's epilogue hides behind the other's products;
 //               otherwise they share each tile's rows
-//   PAIRED      a cluster of two blocks makes tiles that lie one above the other, and each block loads half of
+//   PAIRED      a cluster of two blocks makes tiles that lie one above the other, and each block loads its share of
 //               the second operand for both
 //   SPLIT       a cluster of this many blocks shares the depth of one tile
 //   TAIL        several blocks share the depth of each tile that a last round would leave over
@@ -406,7 +406,7 @@ INLINE void run(const Step &s) {
             produce(s, work, true);
     } else {
         if constexpr (PRODUCER_REGISTERS)
-            raise_registers<(504 - PRODUCER_REGISTERS) / 2>();
+            raise_registers<CONSUMER_REGISTERS>();
         consume(s, work, warp / 4);
     }
     // Neither of a pair may leave while the other can still signal it.

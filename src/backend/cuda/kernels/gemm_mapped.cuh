@@ -119,34 +119,38 @@ template <typename S> INLINE Slice slice_at(const S &s, int step) {
 #endif
 
 // The map's axes are the depth, then the digits of a column in the order that shuffles them. With nothing to
-// shuffle there is one digit, and it is the last axis too. A box is half of the tile where that has two PARTS, or where
-// each block of a pair loads one half for both.
+// shuffle there is one digit, and it is the last axis too. A tile comes in BOXES: one for each of its PARTS, or several
+// that the blocks of a pair take in turns, each loading its own for both.
 struct MappedB {
-    static constexpr int UNIT = RUN > 2 ? 4 * RUN : 1, BOXES = PAIRED ? 1 : PARTS;
-    int half, line, apart;
+    static constexpr int UNIT = RUN > 2 ? 4 * RUN : 1, OWN_BOXES = ceil_div(BOXES, PAIR), BOX_BYTES = TAP_BYTES / BOXES;
+    int first, line, apart;
 
     template <typename S>
     INLINE MappedB(const S &s, const Tile &tile, int rank)
-        : half(PAIRED ? rank : 0), apart((PARTS > 1 ? s.columns : TILE_N / 2) / UNIT) {
-        line = (s.b_start(tile.batch) + tile.column) / UNIT + half * apart;
+        : first(PAIRED ? rank : 0), apart((PARTS > 1 ? s.columns : TILE_N / BOXES) / UNIT) {
+        line = (s.b_start(tile.batch) + tile.column) / UNIT + first * apart;
     }
 
     template <typename S> INLINE void load(const S &s, const Stage &stage, int step) const {
-        const u32 to = stage.address() + A_BYTES + half * B_BYTES / 2;
+        const u32 to = stage.address() + A_BYTES + first * BOX_BYTES;
         const Slice slice = slice_at(s, step);
-        if constexpr (PAIRED)
-            tensor_multicast(to, slice.map, stage.full(), 3, slice.depth, 0, 0, 0, line);
 #pragma unroll
-        for (int i = 0; !PAIRED && i < TAPS * BOXES; i++)
-            tensor_load(to + i * TAP_BYTES / BOXES, slice.map, stage.full(), slice.depth + i / BOXES * depth_of_tap(s),
-                        0, 0, 0, line + i % BOXES * apart);
+        for (int i = 0; i < TAPS * OWN_BOXES; i++) {
+            const int tap = i / OWN_BOXES, box = i % OWN_BOXES * PAIR, depth = slice.depth + tap * depth_of_tap(s);
+            const u32 place = to + tap * TAP_BYTES + box * BOX_BYTES;
+            if constexpr (!PAIRED)
+                tensor_load(place, slice.map, stage.full(), depth, 0, 0, 0, line + box * apart);
+            else if (BOXES % PAIR == 0 || first + box < BOXES)
+                tensor_multicast(place, slice.map, stage.full(), 3, depth, 0, 0, 0, line + box * apart);
+        }
     }
 
     template <typename S> INLINE void prefetch(const S &s, int step) const {
         const Slice slice = slice_at(s, step);
 #pragma unroll
-        for (int i = 0; i < TAPS * BOXES; i++)
-            tensor_prefetch(slice.map, slice.depth + i / BOXES * depth_of_tap(s), 0, 0, 0, line + i % BOXES * apart);
+        for (int i = 0; i < TAPS * OWN_BOXES; i++)
+            tensor_prefetch(slice.map, slice.depth + i / OWN_BOXES * depth_of_tap(s), 0, 0, 0,
+                            line + i % OWN_BOXES * PAIR * apart);
     }
 };
 

@@ -157,6 +157,7 @@ struct NoTally {
 // from one to the next, every row would hold its own copy.
 template <typename Sums> struct Epilogue {
     static_assert(PASSES == 1 || !STATISTICS, "only the sums move between passes");
+    static_assert(PASSES == 1 || Sums::HEIGHT % 128 == 0, "a pass takes whole slabs");
     static constexpr int LINES = Sums::LINES / PASSES, PIECES = Sums::PIECES;
     static constexpr int AHEAD = FETCH_AHEAD < PIECES ? FETCH_AHEAD : PIECES;
     static constexpr int EARLY_AHEAD = CONSTANTS_AHEAD ? CONSTANTS_AHEAD : AHEAD;

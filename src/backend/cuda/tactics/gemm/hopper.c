@@ -26,6 +26,13 @@ static const configuration configurations[] = {
     {128, 128, PC_ALTERNATE, 1, 1, true}, {128, 192, PC_ALTERNATE, 1, 1, true},
     {64, 256, PC_ALTERNATE, 1, 1, true},
     {128, 128, PC_ALTERNATE, 1, 1, .tail = true},
+    {128, 96, PC_ALTERNATE, 1, 1, true}, {128, 160, PC_ALTERNATE, 1, 1, true},
+    {128, 160, PC_TOGETHER, 1, 1, true}, {256, 160, PC_TOGETHER, 1, 1}, {256, 160, PC_TOGETHER, 1, 1, true},
+    {192, 64, PC_TOGETHER, 1, 1}, {192, 96, PC_TOGETHER, 1, 1}, {192, 128, PC_TOGETHER, 1, 1},
+    {192, 160, PC_TOGETHER, 1, 1}, {192, 192, PC_TOGETHER, 1, 1},
+    {192, 128, PC_TOGETHER, 1, 1, true}, {192, 160, PC_TOGETHER, 1, 1, true}, {192, 192, PC_TOGETHER, 1, 1, true},
+    {128, 160, PC_TOGETHER, 1, 2}, {128, 128, PC_TOGETHER, 1, 3}, {128, 160, PC_TOGETHER, 1, 3},
+    {192, 96, PC_TOGETHER, 1, 2},
 };
 // clang-format on
 
@@ -51,12 +58,16 @@ bool pc_promotes_sums(const pc_hopper_product *h, const pc_hopper_configuration 
 
 /* ---- Registers ---- */
 
-/* A thread of a warpgroup, and one of each of the others, have 512 in all. Registers come in eights, and a block that
- * moves them between its warpgroups starts with 168 in each of three. */
-enum { REGISTERS = 512, MOVABLE_REGISTERS = 504 };
-/* A consumer needs so many beside its sums and what its epilogue fetches. With more sums it needs the producer's. */
-enum { WORKING_REGISTERS = 32, MOST_SUMS_UNAIDED = 96 };
+/* A thread of a warpgroup, and one of each of the others, have 512 in all. Registers come in eights. */
+enum { REGISTERS = 512 };
+/* A consumer needs so many beside its sums and what its epilogue fetches. More sums than those leave it cramped. */
+enum { WORKING_REGISTERS = 32, MOST_SUMS_AT_EASE = 96 };
 enum { MOST_FETCHED_REGISTERS = 72, BEARABLE_SHORTFALL = 16 };
+
+/* What each thread of a large block starts with. */
+static int equal_share(const configuration *c) {
+    return REGISTERS / (pc_consumers(c) + 1) / 8 * 8;
+}
 
 static int sums(const configuration *c) {
     return pc_consumer_rows(c) * c->columns / WARPGROUP;
@@ -79,15 +90,15 @@ static int lane_pieces(const pc_gemm *product, const configuration *c, const pc_
 static bool lacks_room_to_fetch(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     const int fetched = pc_fetch_registers(&h->product, tiling->width, lane_lines(c, tiling));
     return !makes_one_tile(c) && h->product.fetched_bytes &&
-           sum_registers(h, c) + WORKING_REGISTERS + fetched * lane_pieces(&h->product, c, tiling) >
-               MOVABLE_REGISTERS / 3;
+           sum_registers(h, c) + WORKING_REGISTERS + fetched * lane_pieces(&h->product, c, tiling) > equal_share(c);
 }
 
 /* What the producer keeps where it gives registers to the consumers, and otherwise 0. */
 static int producer_registers(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
-    if (pc_consumers(c) == 1 || (sum_registers(h, c) <= MOST_SUMS_UNAIDED && !lacks_room_to_fetch(h, c, tiling)))
+    const bool has_room = sum_registers(h, c) + MOST_FETCHED_REGISTERS <= equal_share(c);
+    if (pc_consumers(c) == 1 || (has_room && !lacks_room_to_fetch(h, c, tiling)))
         return 0;
-    return tiling->b == PC_WIDENING ? 104 : pc_gathers(tiling) ? 72 : 40;
+    return tiling->b == PC_WIDENING ? 104 : pc_gathers(tiling) ? 72 : pc_consumers(c) == 2 ? 40 : 32;
 }
 
 /* A producer that only drives the copy engine is one warp. */
@@ -95,11 +106,15 @@ static int threads(const pc_hopper_product *h, const configuration *c, const pc_
     return WARPGROUP * pc_consumers(c) + (pc_gathers(tiling) || producer_registers(h, c, tiling) ? WARPGROUP : 32);
 }
 
-static int spare_registers(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
+static int consumer_registers(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     const int producer = producer_registers(h, c, tiling);
     const int warpgroups = (c->blocks * threads(h, c, tiling) + WARPGROUP - 1) / WARPGROUP;
-    const int consumer = producer ? (MOVABLE_REGISTERS - producer) / 2 : REGISTERS / warpgroups / 8 * 8;
-    return consumer - sum_registers(h, c) - (pc_wgmma_columns(c, tiling) - c->columns) / 2 - WORKING_REGISTERS;
+    return (producer ? (warpgroups * equal_share(c) - producer) / pc_consumers(c) : REGISTERS / warpgroups) / 8 * 8;
+}
+
+static int spare_registers(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
+    const int ones = (pc_wgmma_columns(c, tiling) - c->columns) / 2;
+    return consumer_registers(h, c, tiling) - sum_registers(h, c) - ones - WORKING_REGISTERS;
 }
 
 /* ---- Shared memory ---- */
@@ -156,7 +171,11 @@ static void keep_weights(const pc_hopper_product *h, const configuration *c, pc_
 
 /* ---- Which configurations serve ---- */
 
+/* A pair loads halves, unless those would part the columns that the widest stores need shuffled together. */
 static int box_columns(const pc_gemm *product, const configuration *c) {
+    enum { SHUFFLED = 32 };
+    if (c->paired && product->parts == 1 && c->columns % (2 * SHUFFLED) == SHUFFLED)
+        return SHUFFLED;
     return c->paired || product->parts > 1 ? c->columns / 2 : c->columns;
 }
 
@@ -170,7 +189,7 @@ static int mapped_width(const pc_hopper_product *h, int width) {
 /* The instruction cache holds 2048 instructions, and the main loop and the producer need some of them. */
 static bool needs_two_passes(const pc_gemm *product, const configuration *c) {
     enum { MOST_INSTRUCTIONS = 1300 };
-    return pc_consumer_rows(c) > 64 && sums(c) > MOST_SUMS_UNAIDED &&
+    return pc_consumer_rows(c) > 64 && sums(c) > MOST_SUMS_AT_EASE &&
            sums(c) * product->epilogue_instructions / product->parts > MOST_INSTRUCTIONS;
 }
 
@@ -221,7 +240,7 @@ static bool can_serve(const pc_hopper_product *h, const configuration *c, const 
     /* wgmma truncates float32 operands. The copy engine rounds them first, and so does the loader that widens. */
     if (h->product.dtype == PRECAST_FLOAT32 && (tiling->a != PC_TENSOR_MAP || tiling->b == PC_VECTORS_ALONG_DEPTH))
         return false;
-    if (tiling->statistics && (c->split > 1 || sums(c) > MOST_SUMS_UNAIDED))
+    if (tiling->statistics && (c->split > 1 || sums(c) > MOST_SUMS_AT_EASE))
         return false;
     if (c->tail && (tiling->statistics || h->taps > 1 || !pc_is_const(h->steps) || h->steps->lo < SHORTEST_TAIL))
         return false;
@@ -230,7 +249,7 @@ static bool can_serve(const pc_hopper_product *h, const configuration *c, const 
     if (c->split > 1 && (tiling->width < 4 || h->steps->lo < 2 * c->split))
         return false;
     if (h->taps > 1)
-        return !c->paired && c->rows >= 64 && tiling->stages >= (makes_one_tile(c) ? PC_MIN(h->steps->hi, 2) : 3);
+        return c->rows >= 64 && tiling->stages >= (makes_one_tile(c) ? PC_MIN(h->steps->hi, 2) : 3);
     return !c->paired || !pc_gathers(tiling);
 }
 
@@ -238,7 +257,7 @@ static bool can_serve(const pc_hopper_product *h, const configuration *c, const 
 static bool is_outdone(const pc_hopper_product *h, const configuration *c, const pc_tiling *tiling) {
     const int spare = spare_registers(h, c, tiling);
     const int fetched = pc_fetch_registers(&h->product, tiling->width, lane_lines(c, tiling));
-    if (spare < 0 || (sum_registers(h, c) > MOST_SUMS_UNAIDED && fetched > spare + BEARABLE_SHORTFALL))
+    if (spare < 0 || (sum_registers(h, c) > MOST_SUMS_AT_EASE && fetched > spare + BEARABLE_SHORTFALL))
         return true;
     if (pc_gathers(tiling) && (c->blocks > 2 || spare < BEARABLE_SHORTFALL))
         return true;
@@ -334,6 +353,7 @@ static void write_tactic(const pc_hopper_product *h, const configuration *c, con
     pc_write_define(w, "EIGHT_BITS", product->element_bytes == 1);
     pc_write_define(w, "PROMOTED", pc_promotes_sums(h, c));
     pc_write_define(w, "PRODUCER_REGISTERS", producer_registers(h, c, tiling));
+    pc_write_define(w, "CONSUMER_REGISTERS", consumer_registers(h, c, tiling));
     pc_write_define(w, "EARLY_STEPS", early_steps(h, c, tiling));
     pc_write_define(w, "KEEPS_WEIGHTS", tiling->keeps_weights);
     pc_write_define(w, "UNROLLED", unrolled_steps(h, c, tiling));

@@ -27,7 +27,7 @@ typedef struct pc_hopper_product {
 
 typedef enum pc_warp_schedule {
     PC_SINGLE,    /* one consumer and one tile for each block; several blocks share a multiprocessor */
-    PC_TOGETHER,  /* two consumers share each tile; unless that is split, a block stays on its multiprocessor */
+    PC_TOGETHER,  /* two or three consumers share each tile; unless that is split, a block stays in place */
     PC_ALTERNATE, /* a block stays, and its two consumers take turns */
 } pc_warp_schedule;
 
@@ -41,12 +41,12 @@ typedef struct pc_hopper_configuration {
 } pc_hopper_configuration;
 
 static inline int pc_consumers(const pc_hopper_configuration *c) {
-    return c->schedule == PC_SINGLE ? 1 : 2;
+    return c->schedule == PC_SINGLE ? 1 : c->schedule == PC_TOGETHER && c->rows % 192 == 0 ? 3 : 2;
 }
 
 /* wgmma takes 64 rows of even a lower tile. */
 static inline int pc_consumer_rows(const pc_hopper_configuration *c) {
-    return PC_MAX(c->schedule == PC_TOGETHER ? c->rows / 2 : c->rows, 64);
+    return PC_MAX(c->schedule == PC_TOGETHER ? c->rows / pc_consumers(c) : c->rows, 64);
 }
 
 static inline int pc_cluster_blocks(const pc_hopper_configuration *c) {

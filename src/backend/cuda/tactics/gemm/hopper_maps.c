@@ -220,6 +220,7 @@ void pc_write_tensor_maps(pc_writer *w, const pc_hopper_product *h, const pc_til
         pc_write_start(w, "a_start", h->windows ? h->product.a.start : h->a.first_line);
     if (h->b.possible)
         pc_write_start(w, "b_start", h->b.first_line);
+    pc_write_define(w, "BOXES", tiling->columns / box_columns);
     pc_write_define(w, "TAPS", h->taps);
     pc_write_define(w, "REACH", h->reach);
     pc_write_define(w, "SLICES", pc_slices(h));
