@@ -8,13 +8,13 @@
 enum { MOST_WORKERS = 64, MOMENT_NANOSECONDS = 50000000 };
 
 typedef struct job {
-    struct job *next;  /* in the queue */
-    struct job *older; /* among all */
+    struct job *newer;
     pc_kernel *kernel;
     void *image;
     size_t size;
     pc_status status;
-    bool done;
+    pc_urgency urgency;
+    bool taken, done;
 } job;
 
 struct pc_compiler {
@@ -22,14 +22,13 @@ struct pc_compiler {
     pc_target target;
     const char *version;
     pc_table jobs; /* by the kernel's key */
-    job *newest;
     pthread_t workers[MOST_WORKERS];
     int worker_count;
 
-    /* The lock covers what follows, and a job's `next` and `done`. */
+    /* The lock covers what follows, and a job's `newer`, `urgency`, `taken` and `done`. */
     pthread_mutex_t lock;
     pthread_cond_t queued, finished;
-    job *waiting, *last; /* the ends of the queue */
+    job *oldest, *newest;
     int queued_count, done_count;
     atomic_bool stopping; /* compiles in flight read it without the lock */
 };
@@ -58,16 +57,24 @@ static void do_job(pc_compiler *c, job *next) {
     c->setup.stats->kernels_compiled++;
 }
 
+/* The oldest of the most urgent, or NULL. */
+static job *next_job(const pc_compiler *c) {
+    job *best = NULL;
+    for (job *next = c->oldest; next; next = next->newer)
+        best = !next->taken && (!best || next->urgency > best->urgency) ? next : best;
+    return best;
+}
+
 static void *work(void *user) {
     pc_compiler *c = user;
     pthread_mutex_lock(&c->lock);
     while (!c->stopping) {
-        job *next = c->waiting;
+        job *next = next_job(c);
         if (!next) {
             pthread_cond_wait(&c->queued, &c->lock);
             continue;
         }
-        c->waiting = next->next;
+        next->taken = true;
         pthread_mutex_unlock(&c->lock);
         do_job(c, next);
         pthread_mutex_lock(&c->lock);
@@ -90,7 +97,7 @@ void pc_compiler_stop(pc_compiler *compiler) {
 
 static void free_jobs(void *resource) {
     const pc_compiler *c = resource;
-    for (const job *next = c->newest; next; next = next->older) {
+    for (const job *next = c->oldest; next; next = next->newer) {
         pc_free(next->image);
         precast_status_free(next->status);
     }
@@ -118,27 +125,23 @@ static void open_compiler(pc_compiler *c) {
     pc_check(pc_compiler_version(&c->version));
 }
 
-static job *job_for(pc_compiler *c, pc_kernel *kernel, bool first) {
+static job *job_for(pc_compiler *c, pc_kernel *kernel, pc_urgency urgency) {
     job *next = pc_table_get(&c->jobs, &kernel->key, sizeof kernel->key);
-    if (next)
+    if (next) {
+        pthread_mutex_lock(&c->lock);
+        next->urgency = PC_MAX(next->urgency, urgency);
+        pthread_mutex_unlock(&c->lock);
         return next;
+    }
     if (!c->version)
         open_compiler(c);
     next = PC_NEW(c->jobs.arena, job);
-    *next = (job){.older = c->newest, .kernel = kernel};
-    c->newest = next;
+    *next = (job){.kernel = kernel, .urgency = urgency};
     pc_table_put(&c->jobs, &kernel->key, sizeof kernel->key, next);
 
     pthread_mutex_lock(&c->lock);
-    if (!c->waiting) {
-        c->waiting = c->last = next;
-    } else if (first) {
-        next->next = c->waiting;
-        c->waiting = next;
-    } else {
-        c->last->next = next;
-        c->last = next;
-    }
+    *(c->newest ? &c->newest->newer : &c->oldest) = next;
+    c->newest = next;
     int unfinished = ++c->queued_count - c->done_count;
     pthread_cond_signal(&c->queued);
     pthread_mutex_unlock(&c->lock);
@@ -150,10 +153,10 @@ static job *job_for(pc_compiler *c, pc_kernel *kernel, bool first) {
     return next;
 }
 
-void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, bool first) {
+void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, pc_urgency urgency) {
     for (int i = 0; i < tactic->launches.count; i++)
         if (tactic->launches.items[i].kernel)
-            job_for(compiler, tactic->launches.items[i].kernel, first);
+            job_for(compiler, tactic->launches.items[i].kernel, urgency);
 }
 
 static bool await_job(pc_compiler *c, job *awaited) {
@@ -179,7 +182,7 @@ static bool await_job(pc_compiler *c, job *awaited) {
 bool pc_await_kernels(pc_compiler *compiler, const pc_tactic *tactic) {
     for (int i = 0; i < tactic->launches.count; i++) {
         pc_kernel *kernel = tactic->launches.items[i].kernel;
-        if (kernel && !kernel->image.data && !await_job(compiler, job_for(compiler, kernel, true)))
+        if (kernel && !kernel->image.data && !await_job(compiler, job_for(compiler, kernel, PC_AWAITED)))
             return false;
     }
     return true;

@@ -16,8 +16,11 @@ void pc_compiler_stop(pc_compiler *compiler);
 /* Adds the tactic's kernels to the list, unless `seen` has their keys already. */
 void pc_list_kernels(pc_table *seen, pc_kernels *list, const pc_tactic *tactic);
 
-/* Queues the tactic's kernels, unless they have been queued before; with `first`, ahead of the others. */
-void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, bool first);
+/* What no trial needs is compiled last, and so beside the trials. */
+typedef enum pc_urgency { PC_IN_RESERVE, PC_IN_TURN, PC_AWAITED } pc_urgency;
+
+/* Queues the tactic's kernels. Any that are in the queue already can only gain in urgency. */
+void pc_start_compiling(pc_compiler *compiler, const pc_tactic *tactic, pc_urgency urgency);
 /* Waits a moment for the tactic's kernels, which it queues if need be; true once they have their images. */
 bool pc_await_kernels(pc_compiler *compiler, const pc_tactic *tactic);
 void pc_compiler_progress(pc_compiler *compiler, int *done, int *queued);

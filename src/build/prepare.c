@@ -88,7 +88,7 @@ static void offer(pc_builder *b, pc_plan *plan, pc_step *step) {
     if (!made.tactics.count)
         return;
     PC_PUSH(plan->arena, step->tactics, made.tactics.items[0]);
-    pc_start_compiling(b->compiler, made.tactics.items[0], false);
+    pc_start_compiling(b->compiler, made.tactics.items[0], PC_IN_RESERVE);
 }
 
 void pc_start_preparation(pc_builder *b, const pc_program *program) {

@@ -4,7 +4,7 @@
 #include "base/log.h"
 
 /* A listed tactic is timed where its estimate is within this factor of the best. */
-static const double WORTH_TIMING = 1.7;
+static const double WORTH_TIMING = 1.5;
 /* Weights above this share of the device's cache are taken not to stay there from one run to the next. */
 static const double CACHED_SHARE = 0.48;
 static const int64_t TYPICAL_CACHE_BYTES = 50 << 20;
@@ -16,6 +16,7 @@ enum { MOST_TIMED = 12 };
 typedef struct pending {
     pc_stretch stretch;
     double estimate, *time;
+    pc_hash key;
 } pending;
 
 typedef struct pc_measurement {
@@ -78,14 +79,14 @@ static bool may_time(const pc_tuner *t) {
 static pc_hash ask_for(measurement *m, pending next) {
     const pc_builder *b = m->tuner->builder;
     int64_t nanoseconds = 0;
-    const pc_hash key = pc_trial_key(m->tuner->plan, &next.stretch.trial);
-    if (pc_timings_get(b->setup->timings, key, &nanoseconds)) {
+    next.key = pc_trial_key(m->tuner->plan, &next.stretch.trial);
+    if (pc_timings_get(b->setup->timings, next.key, &nanoseconds)) {
         *next.time = microseconds(nanoseconds);
     } else if (may_time(m->tuner)) {
         PC_PUSH(b->arena, m->pending, next);
-        pc_start_compiling(b->compiler, next.stretch.trial.tactics[0], false);
+        pc_start_compiling(b->compiler, next.stretch.trial.tactics[0], PC_IN_TURN);
     }
-    return key;
+    return next.key;
 }
 
 static void add_library_calls(measurement *m, pc_member *member, pc_contest *contest) {
@@ -151,7 +152,8 @@ static pc_trial_tensors tensors_of(pc_arena *arena, const pc_stretch *stretch) {
     return all;
 }
 
-static void log_time(const measurement *m, const pc_stretch *stretch, double time, const char *remark) {
+/* A trial among neighbours has no estimate. */
+static void log_time(const measurement *m, const pc_stretch *stretch, double time, double estimate) {
     const pc_builder *b = m->tuner->builder;
     if (!pc_log_enabled(b->options->log_level, PRECAST_LOG_VERBOSE))
         return;
@@ -162,12 +164,12 @@ static void log_time(const measurement *m, const pc_stretch *stretch, double tim
     pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us%s",
            pc_step_kind_name(step->kind), pc_text_string(&size),
            step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "",
-           stretch->trial.tactics[stretch->judged]->name, time, remark);
+           stretch->trial.tactics[stretch->judged]->name, time,
+           estimate > 0 ? pc_format(b->arena, ", estimated %.2f", estimate) : " with its neighbours");
 }
 
-static double time_on_device(measurement *m, const pc_stretch *stretch) {
+static double time_on_device(measurement *m, const pc_stretch *stretch, pc_hash key) {
     const pc_builder *b = m->tuner->builder;
-    pc_hash key = pc_trial_key(m->tuner->plan, &stretch->trial);
     int64_t *nanoseconds = pc_table_get(&m->known, &key, sizeof key);
     if (!nanoseconds) {
         if (!m->timer)
@@ -186,16 +188,17 @@ double pc_time_stretch(measurement *m, pc_stretch *stretch) {
     const pc_builder *b = m->tuner->builder;
     int64_t nanoseconds = 0;
     stretch->trial.cold = m->cold;
-    if (pc_timings_get(b->setup->timings, pc_trial_key(m->tuner->plan, &stretch->trial), &nanoseconds))
+    const pc_hash key = pc_trial_key(m->tuner->plan, &stretch->trial);
+    if (pc_timings_get(b->setup->timings, key, &nanoseconds))
         return microseconds(nanoseconds);
     if (!may_time(m->tuner))
         return 0;
-    for (int i = 0; i < stretch->trial.count; i++) {
-        pc_start_compiling(b->compiler, stretch->trial.tactics[i], false);
+    for (int i = 0; i < stretch->trial.count; i++)
+        pc_start_compiling(b->compiler, stretch->trial.tactics[i], PC_AWAITED);
+    for (int i = 0; i < stretch->trial.count; i++)
         pc_finish_compiling(b, stretch->trial.tactics[i]);
-    }
-    const double time = time_on_device(m, stretch);
-    log_time(m, stretch, time, " with its neighbours");
+    const double time = time_on_device(m, stretch, key);
+    log_time(m, stretch, time, 0);
     return time;
 }
 
@@ -206,8 +209,8 @@ static void time_pending(measurement *m) {
         const pending *next = &m->pending.items[i];
         pc_finish_compiling(b, next->stretch.trial.tactics[0]);
         pc_check_progress(b, "timing", i, m->pending.count);
-        *next->time = time_on_device(m, &next->stretch);
-        log_time(m, &next->stretch, *next->time, pc_format(m->arena, ", estimated %.2f", next->estimate));
+        *next->time = time_on_device(m, &next->stretch, next->key);
+        log_time(m, &next->stretch, *next->time, next->estimate);
         if (pc_seconds() > flushed + 5) {
             pc_timings_flush(b->setup->timings);
             flushed = pc_seconds();

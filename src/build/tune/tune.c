@@ -201,10 +201,12 @@ static void apply_library_calls(const pc_tuner *t, pc_member *member) {
     }
 }
 
-/* General kernels take the longest to compile, so they must not be the last to start. */
-static void start_compiling(const pc_builder *b, const pc_step *step) {
-    for (int i = 0; i < step->tactics.count; i++)
-        pc_start_compiling(b->compiler, step->tactics.items[i], true);
+/* A step's general tactic is seldom a neighbour in a trial, and a plan that is not hot has no trials. */
+static void start_compiling(const pc_tuner *t, const pc_step *step) {
+    for (int i = 0; i < step->tactics.count; i++) {
+        const bool is_spare = !t->hot || (i && i == step->tactics.count - 1);
+        pc_start_compiling(t->builder->compiler, step->tactics.items[i], is_spare ? PC_IN_RESERVE : PC_IN_TURN);
+    }
 }
 
 /* For the family's first `count` members. */
@@ -215,7 +217,7 @@ static void decide(const pc_tuner *t, const pc_family *family, int count) {
         member->step->tactics.count = 0;
         apply_library_calls(t, member);
         apply_rules(t, member, &list);
-        start_compiling(t->builder, member->step);
+        start_compiling(t, member->step);
     }
 }
 
