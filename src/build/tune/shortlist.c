@@ -90,11 +90,15 @@ void pc_shortlist_needed(pc_tuner *t, pc_family *family) {
             return;
         list_tactic(t->builder, family, best);
         if (t->hot && pc_can_time(t->builder))
-            pc_start_compiling(t->builder->compiler, tactics->items[best], false);
+            pc_start_compiling(t->builder->compiler, tactics->items[best], PC_IN_TURN);
     }
 }
 
 /* ---- What is worth a try ---- */
+
+/* A decoder spends nearly all its life on a few sizes, at which dozens of tactics are bound by memory, and so have
+ * the same estimate. */
+static const double STAKE_OF_DECODING = 3;
 
 /* How much a size matters to one kind of traffic. */
 typedef double weighing(const pc_contest *contest);
@@ -156,7 +160,7 @@ static double promise_of(const pc_family *family, int tactic, weighing *weight) 
 
 /* Promise grows with the root of a family's share of the time, so that a model of many kinds of step gets
  * more trials than a model of few. */
-static void add_prospects(const pc_tuner *t, prospects *list, weighing *weight) {
+static void add_prospects(const pc_tuner *t, prospects *list, weighing *weight, double stake) {
     double model_time = 0;
     for (int i = 0; i < t->families.count; i++)
         model_time += typical_time(t->families.items[i], weight);
@@ -166,15 +170,15 @@ static void add_prospects(const pc_tuner *t, prospects *list, weighing *weight) 
         for (int j = 0; j < pc_family_tactics(family)->count && time > 0; j++)
             if (!family->listed[j])
                 PC_PUSH(t->builder->arena, *list,
-                        {family, j, list->count, promise_of(family, j, weight) * sqrt(time / model_time)});
+                        {family, j, list->count, stake * promise_of(family, j, weight) * sqrt(time / model_time)});
     }
 }
 
 void pc_shortlist_promising(pc_tuner *t) {
     pc_builder *b = t->builder;
     prospects list = {0};
-    add_prospects(t, &list, in_all_traffic);
-    add_prospects(t, &list, in_decoding);
+    add_prospects(t, &list, in_all_traffic, 1);
+    add_prospects(t, &list, in_decoding, STAKE_OF_DECODING);
     if (list.count)
         qsort(list.items, (size_t)list.count, sizeof(prospect), compare_prospects);
     double budget = b->options->tuning_seconds * pc_core_count() * KERNELS_PER_CORE_SECOND;
