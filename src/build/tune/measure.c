@@ -15,7 +15,8 @@ enum { MOST_TIMED = 12 };
 /* A trial that the store does not have. */
 typedef struct pending {
     pc_stretch stretch;
-    double estimate, *time;
+    double estimate; /* 0 among neighbours */
+    double *time;
     pc_hash key;
 } pending;
 
@@ -84,7 +85,8 @@ static pc_hash ask_for(measurement *m, pending next) {
         *next.time = microseconds(nanoseconds);
     } else if (may_time(m->tuner)) {
         PC_PUSH(b->arena, m->pending, next);
-        pc_start_compiling(b->compiler, next.stretch.trial.tactics[0], PC_IN_TURN);
+        for (int i = 0; i < next.stretch.trial.count; i++)
+            pc_start_compiling(b->compiler, next.stretch.trial.tactics[i], PC_IN_TURN);
     }
     return next.key;
 }
@@ -152,8 +154,8 @@ static pc_trial_tensors tensors_of(pc_arena *arena, const pc_stretch *stretch) {
     return all;
 }
 
-/* A trial among neighbours has no estimate. */
-static void log_time(const measurement *m, const pc_stretch *stretch, double time, double estimate) {
+static void log_time(const measurement *m, const pending *trial) {
+    const pc_stretch *stretch = &trial->stretch;
     const pc_builder *b = m->tuner->builder;
     if (!pc_log_enabled(b->options->log_level, PRECAST_LOG_VERBOSE))
         return;
@@ -164,58 +166,74 @@ static void log_time(const measurement *m, const pc_stretch *stretch, double tim
     pc_log(b->options->log_level, PRECAST_LOG_VERBOSE, "timed %s %s (%s): %s took %.2f us%s",
            pc_step_kind_name(step->kind), pc_text_string(&size),
            step->nodes.count ? m->tuner->plan->nodes.items[step->nodes.items[0]].name : "",
-           stretch->trial.tactics[stretch->judged]->name, time,
-           estimate > 0 ? pc_format(b->arena, ", estimated %.2f", estimate) : " with its neighbours");
+           stretch->trial.tactics[stretch->judged]->name, *trial->time,
+           trial->estimate > 0 ? pc_format(b->arena, ", estimated %.2f", trial->estimate) : " with its neighbours");
 }
 
-static double time_on_device(measurement *m, const pc_stretch *stretch, pc_hash key) {
+static void record_time(measurement *m, const pending *trial, const int64_t *nanoseconds) {
     const pc_builder *b = m->tuner->builder;
-    int64_t *nanoseconds = pc_table_get(&m->known, &key, sizeof key);
-    if (!nanoseconds) {
-        if (!m->timer)
-            m->timer = pc_timer_create(m->arena, b->setup->device, m->tuner->plan);
-        nanoseconds = PC_NEW(b->arena, int64_t);
-        const pc_trial_tensors tensors = tensors_of(m->arena, stretch);
-        *nanoseconds = pc_time_trial(m->timer, &stretch->trial, &tensors);
-        pc_table_put(&m->known, &key, sizeof key, nanoseconds);
-        pc_timings_put(b->setup->timings, key, *nanoseconds);
-        b->setup->stats->tactics_timed++;
+    pc_table_put(&m->known, &trial->key, sizeof trial->key, pc_copy(b->arena, nanoseconds, sizeof *nanoseconds));
+    pc_timings_put(b->setup->timings, trial->key, *nanoseconds);
+    b->setup->stats->tactics_timed++;
+}
+
+static const int64_t *known_time(const measurement *m, const pending *trial) {
+    return pc_table_get(&m->known, &trial->key, sizeof trial->key);
+}
+
+static void time_rivals(measurement *m, const pending *trials, int count) {
+    const pc_builder *b = m->tuner->builder;
+    pc_rival *rivals = PC_ARRAY(m->arena, pc_rival, count);
+    const pending **origins = PC_ARRAY(m->arena, const pending *, count);
+    int unknown = 0;
+    for (const pending *next = trials; next < trials + count; next++) {
+        if (known_time(m, next))
+            continue;
+        for (int i = 0; i < next->stretch.trial.count; i++)
+            pc_finish_compiling(b, next->stretch.trial.tactics[i]);
+        rivals[unknown] = (pc_rival){next->stretch.trial, tensors_of(m->arena, &next->stretch)};
+        origins[unknown++] = next;
     }
-    return microseconds(*nanoseconds);
+    if (unknown && !m->timer)
+        m->timer = pc_timer_create(m->arena, b->setup->device, m->tuner->plan);
+    if (unknown)
+        pc_time_rivals(m->timer, rivals, unknown);
+    for (int i = 0; i < unknown; i++)
+        record_time(m, origins[i], &rivals[i].nanoseconds);
+    for (const pending *next = trials; next < trials + count; next++) {
+        *next->time = microseconds(*known_time(m, next));
+        log_time(m, next);
+    }
 }
 
-double pc_time_stretch(measurement *m, pc_stretch *stretch) {
-    const pc_builder *b = m->tuner->builder;
-    int64_t nanoseconds = 0;
-    stretch->trial.cold = m->cold;
-    const pc_hash key = pc_trial_key(m->tuner->plan, &stretch->trial);
-    if (pc_timings_get(b->setup->timings, key, &nanoseconds))
-        return microseconds(nanoseconds);
-    if (!may_time(m->tuner))
-        return 0;
-    for (int i = 0; i < stretch->trial.count; i++)
-        pc_start_compiling(b->compiler, stretch->trial.tactics[i], PC_AWAITED);
-    for (int i = 0; i < stretch->trial.count; i++)
-        pc_finish_compiling(b, stretch->trial.tactics[i]);
-    const double time = time_on_device(m, stretch, key);
-    log_time(m, stretch, time, 0);
-    return time;
+static bool are_rivals(const pending *a, const pending *b) {
+    return a->stretch.trial.symbols == b->stretch.trial.symbols && a->stretch.members[0] == b->stretch.members[0];
 }
 
 static void time_pending(measurement *m) {
     const pc_builder *b = m->tuner->builder;
     double flushed = pc_seconds();
-    for (int i = 0; i < m->pending.count; i++) {
-        const pending *next = &m->pending.items[i];
-        pc_finish_compiling(b, next->stretch.trial.tactics[0]);
-        pc_check_progress(b, "timing", i, m->pending.count);
-        *next->time = time_on_device(m, &next->stretch, next->key);
-        log_time(m, &next->stretch, *next->time, next->estimate);
+    for (int first = 0, end = 0; first < m->pending.count; first = end) {
+        while (end < m->pending.count && are_rivals(&m->pending.items[first], &m->pending.items[end]))
+            end++;
+        pc_check_progress(b, "timing", first, m->pending.count);
+        time_rivals(m, &m->pending.items[first], end - first);
         if (pc_seconds() > flushed + 5) {
             pc_timings_flush(b->setup->timings);
             flushed = pc_seconds();
         }
     }
+}
+
+void pc_time_stretches(measurement *m, const pc_stretch *stretches, int count, double *times) {
+    m->pending.count = 0;
+    for (int i = 0; i < count; i++) {
+        pending next = {stretches[i], .time = &times[i]};
+        next.stretch.trial.cold = m->cold;
+        times[i] = 0;
+        ask_for(m, next);
+    }
+    time_rivals(m, m->pending.items, m->pending.count);
 }
 
 static void time_all(pc_arena *arena, void *user) {
@@ -231,11 +249,12 @@ static void time_all(pc_arena *arena, void *user) {
                 pc_set_charges(family->members.items[0], &family->contests.items[j]);
     }
     const double middle = pc_seconds();
+    const int count = m->pending.count;
     pc_time_among_neighbours(t, m);
     if (m->timer)
         pc_log(t->builder->options->log_level, PRECAST_LOG_VERBOSE,
-               "timed %d tactics in %.1f s, and the closest among their neighbours in %.1f s", m->pending.count,
-               middle - start, pc_seconds() - middle);
+               "timed %d tactics in %.1f s, and the closest among their neighbours in %.1f s", count, middle - start,
+               pc_seconds() - middle);
 }
 
 void pc_start_measuring(pc_tuner *t) {

@@ -16,8 +16,8 @@ typedef struct pc_stretch {
 
 /* Whether made-up data keeps a member, and so many before it, inside their tensors. */
 bool pc_is_safe_to_time(const pc_member *member, int absorbs, const pc_scalar *symbols);
-/* Microseconds, from the store or from the device; 0 if neither has them. */
-double pc_time_stretch(pc_measurement *m, pc_stretch *stretch);
+/* The microseconds of rivals, from the store or from the device; 0 where neither has them. */
+void pc_time_stretches(pc_measurement *m, const pc_stretch *stretches, int count, double *times);
 
 /* Finds the `crowding` of each contest's closest rivals. */
 void pc_time_among_neighbours(const pc_tuner *t, pc_measurement *m);

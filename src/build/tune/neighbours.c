@@ -125,20 +125,19 @@ static int find_finalists(const pc_contest *contest, pc_candidate **finalists) {
     return count;
 }
 
-/* In microseconds; 0 if it is unknown. */
-static double time_cast(pc_measurement *m, const scene *s, const cast *c, int first, int end, int repeats) {
-    pc_stretch stretch = {.trial = {.symbols = s->symbols, .repeats = repeats}};
+/* False if it cannot be timed. */
+static bool fill_stretch(pc_stretch *stretch, const scene *s, const cast *c, int first, int end) {
     for (int place = first; place < end; place++) {
         if (!can_run(s, c, place))
             continue;
         const pc_tactic *tactic = pc_listed_tactic(s->tuner, s->members[place], c->tactics[place]);
-        if (!tactic || stretch.trial.count == PC_MOST_IN_A_TRIAL)
-            return 0;
-        stretch.judged = place == REACH ? stretch.trial.count : stretch.judged;
-        stretch.members[stretch.trial.count] = s->members[place];
-        stretch.trial.tactics[stretch.trial.count++] = tactic;
+        if (!tactic || stretch->trial.count == PC_MOST_IN_A_TRIAL)
+            return false;
+        stretch->judged = place == REACH ? stretch->trial.count : stretch->judged;
+        stretch->members[stretch->trial.count] = s->members[place];
+        stretch->trial.tactics[stretch->trial.count++] = tactic;
     }
-    return pc_time_stretch(m, &stretch);
+    return true;
 }
 
 /* The leader keeps its time, and its rivals move to where their stretches put them. */
@@ -154,9 +153,16 @@ static void judge(pc_measurement *m, const scene *s, const pc_contest *contest) 
     if (casts->tactics[REACH] == ABSORBED || !find_stretch(s, casts, count, &first, &end))
         return;
     const double leader = pc_candidate_time(finalists[0]);
+    pc_stretch stretches[MOST_FINALISTS];
+    for (int i = 0; i < count; i++) {
+        stretches[i] = (pc_stretch){.trial = {.symbols = s->symbols, .repeats = leader < 8 ? 6 : 3}};
+        if (!fill_stretch(&stretches[i], s, &casts[i], first, end))
+            return;
+    }
     double times[MOST_FINALISTS];
+    pc_time_stretches(m, stretches, count, times);
     for (int i = 0; i < count; i++)
-        if ((times[i] = time_cast(m, s, &casts[i], first, end, leader < 8 ? 6 : 3)) == 0)
+        if (times[i] == 0)
             return;
     for (int i = 1; i < count; i++) {
         pc_candidate *rival = finalists[i];

@@ -1,25 +1,43 @@
 #include "build/tune/timer.h"
 
-enum { SAMPLES = 3, ALIGNMENT = 1024, PATTERN_BYTES = 1 << 20, MOST_LAUNCHES = 8 };
+#include <math.h>
 
-/* Scratch memory that is handed out from its start for each trial. */
+enum { SAMPLES = 3, MOST_RIVALS = 16, ALIGNMENT = 1024, PATTERN_BYTES = 1 << 20, MOST_LAUNCHES = 8 };
+
+/* Scratch memory that is handed out from its start for each race of rivals. */
 typedef struct region {
     char *base;
     size_t size, used;
 } region;
+
+/* Where a trial has a tensor. Rivals that use a tensor alike share it. */
+typedef struct placement {
+    const pc_tensor *tensor;
+    bool is_written;
+    size_t stride; /* between the copies that successive repeats use; 0 if they share one */
+    char *address;
+} placement;
+
+typedef PC_VEC(placement) placements;
+
+/* What a rival needs of the device: a graph, and the events around each replay. */
+typedef struct lane {
+    pc_recording *recording;
+    pc_event *events[2 * SAMPLES];
+} lane;
 
 struct pc_timer {
     pc_arena *arena;
     pc_device *device;
     const pc_plan *plan;
     pc_stream *stream;
-    pc_event *events[2 * SAMPLES];
+    lane lanes[MOST_RIVALS];
+    placements placed;
     region reads;  /* random floats, which nothing overwrites */
     region writes; /* outputs, integers, the block, the workspace and counters */
     void **addresses;
     pc_table loaded; /* pc_executable by kernel key */
     PC_VEC(pc_executable *) codes;
-    pc_recording *recording;
 };
 
 static int64_t bytes_of(const pc_plan *plan, const pc_tensor *tensor, const pc_scalar *symbols) {
@@ -58,18 +76,26 @@ pc_hash pc_trial_key(const pc_plan *plan, const pc_trial *trial) {
 
 /* ---- Setting up ---- */
 
+static void destroy_recordings(pc_timer *t) {
+    for (lane *l = t->lanes; l < t->lanes + MOST_RIVALS; l++) {
+        if (l->recording)
+            t->device->destroy_recording(t->device, l->recording);
+        l->recording = NULL;
+    }
+}
+
 static void free_timer(void *resource) {
     pc_timer *t = resource;
     pc_device *device = t->device;
     if (t->stream)
         precast_status_free(device->wait(device, t->stream));
-    if (t->recording)
-        device->destroy_recording(device, t->recording);
+    destroy_recordings(t);
     for (int i = 0; i < t->codes.count; i++)
         if (t->codes.items[i])
             device->unload(device, t->codes.items[i]);
-    for (int i = 0; i < PC_COUNT(t->events) && t->events[i]; i++)
-        device->destroy_event(device, t->events[i]);
+    for (const lane *l = t->lanes; l < t->lanes + MOST_RIVALS; l++)
+        for (int i = 0; i < PC_COUNT(l->events) && l->events[i]; i++)
+            device->destroy_event(device, l->events[i]);
     device->release(device, PC_MEMORY_DEVICE, t->reads.base);
     device->release(device, PC_MEMORY_DEVICE, t->writes.base);
     if (t->stream)
@@ -116,8 +142,6 @@ pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *pla
     pc_defer(arena, free_timer, t);
     t->addresses = PC_ARRAY(arena, void *, plan->tensors.count);
     pc_check(device->create_stream(device, &t->stream));
-    for (int i = 0; i < PC_COUNT(t->events); i++)
-        pc_check(device->create_event(device, true, &t->events[i]));
     allocate_region(t, &t->reads);
     allocate_region(t, &t->writes);
     fill_with_floats(t, &t->reads);
@@ -125,12 +149,6 @@ pc_timer *pc_timer_create(pc_arena *arena, pc_device *device, const pc_plan *pla
 }
 
 /* ---- One trial ---- */
-
-typedef struct placement {
-    const pc_tensor *tensor;
-    char *address;
-    size_t stride; /* between the copies that successive repeats use; 0 if they share one */
-} placement;
 
 /* One of a trial's tactics, made ready. */
 typedef struct entrant {
@@ -143,9 +161,9 @@ typedef struct entrant {
 typedef struct trial_run {
     pc_timer *timer;
     const pc_trial *trial;
-    PC_VEC(placement) placements;
+    placements placements;
     entrant entrants[PC_MOST_IN_A_TRIAL];
-    bool fits;
+    bool fits, declined;
 } trial_run;
 
 static size_t padded(int64_t bytes) {
@@ -180,25 +198,33 @@ static bool is_among(const pc_tensor *tensor, pc_tensors list) {
     return false;
 }
 
+static char *address_for(trial_run *run, placement where, int64_t bytes) {
+    pc_timer *t = run->timer;
+    for (const placement *known = t->placed.items; known < t->placed.items + t->placed.count; known++)
+        if (known->tensor == where.tensor && known->is_written == where.is_written && known->stride == where.stride)
+            return known->address;
+    if (where.is_written || !may_be_random(where.tensor->dtype)) {
+        where.address = take(run, &t->writes, bytes);
+        if (run->fits && !where.is_written && bytes)
+            fill_with_ones(t, where.address, where.tensor->dtype, bytes);
+    } else {
+        where.address = take(run, &t->reads, bytes + (int64_t)where.stride * (run->trial->repeats - 1));
+    }
+    PC_PUSH(t->arena, t->placed, where);
+    return where.address;
+}
+
 /* In a model each weight comes from memory once. So where a trial's own are cold, those that it prefetches are not. */
 static void place(trial_run *run, const pc_tensor *tensor, const pc_trial_tensors *tensors) {
     pc_timer *t = run->timer;
     for (int i = 0; i < run->placements.count; i++)
         if (run->placements.items[i].tensor == tensor)
             return;
-    const bool is_written = is_among(tensor, tensors->written);
-    const bool is_cold = run->trial->cold && tensor->storage == PC_CONSTANT && is_among(tensor, tensors->read);
-    int64_t bytes = bytes_of(t->plan, tensor, run->trial->symbols);
-    placement where = {.tensor = tensor};
-    if (is_written || !may_be_random(tensor->dtype)) {
-        where.address = take(run, &t->writes, bytes);
-        if (run->fits && !is_written && bytes)
-            fill_with_ones(t, where.address, tensor->dtype, bytes);
-    } else {
-        where.stride = is_cold ? padded(bytes) : 0;
-        where.address = take(run, &t->reads, bytes + (int64_t)where.stride * (run->trial->repeats - 1));
-    }
-    t->addresses[tensor->id] = where.address;
+    const bool is_cold = run->trial->cold && tensor->storage == PC_CONSTANT && may_be_random(tensor->dtype) &&
+                         is_among(tensor, tensors->read);
+    const int64_t bytes = bytes_of(t->plan, tensor, run->trial->symbols);
+    placement where = {tensor, is_among(tensor, tensors->written), is_cold ? padded(bytes) : 0};
+    t->addresses[tensor->id] = where.address = address_for(run, where, bytes);
     PC_PUSH(t->arena, run->placements, where);
 }
 
@@ -220,14 +246,14 @@ static void bind(trial_run *run, entrant *e, const pc_trial_tensors *tensors) {
     pc_timer *t = run->timer;
     const pc_tactic *tactic = e->tactic;
     const pc_scalar *symbols = run->trial->symbols;
-    run->fits &= tactic->launches.count <= MOST_LAUNCHES;
-    for (int i = 0; i < tactic->launches.count && run->fits; i++) {
+    run->declined |= tactic->launches.count > MOST_LAUNCHES;
+    for (int i = 0; i < tactic->launches.count && run->fits && !run->declined; i++) {
         const pc_launch *launch = &tactic->launches.items[i];
         for (int j = 0; j < launch->args.count; j++)
             if (launch->args.items[j].tensor)
                 place(run, launch->args.items[j].tensor, tensors);
         e->codes[i] = code_for(t, launch);
-        run->fits &= e->codes[i] != NULL;
+        run->declined |= !e->codes[i];
     }
     pc_slots_add(&e->slots, tactic);
     int64_t counter_bytes = 4 * pc_tactic_counters(tactic, symbols);
@@ -239,7 +265,7 @@ static void bind(trial_run *run, entrant *e, const pc_trial_tensors *tensors) {
     e->binding.workspace = take(run, &t->writes, pc_tactic_workspace(tactic, symbols));
     e->binding.counters = take(run, &t->writes, counter_bytes);
     e->binding.fault = (int32_t *)take(run, &t->writes, 2 * sizeof(int32_t));
-    if (!run->fits)
+    if (!run->fits || run->declined)
         return;
     pc_scalar *values = PC_ARRAY(t->arena, pc_scalar, slot_count);
     pc_slots_fill(&e->binding, values);
@@ -278,47 +304,84 @@ static pc_status launch_repeats(void *user) {
     return NULL;
 }
 
-/* The fill before each sample keeps the device busy while the host enqueues the graph, and, if it is
- * long enough, empties the cache. */
-static double least_time(trial_run *run) {
+/* ---- A race ---- */
+
+static void warm_up(trial_run *run, lane *l) {
     pc_timer *t = run->timer;
-    pc_device *device = t->device;
-    size_t spare = t->writes.size - t->writes.used;
-    size_t fill = PC_MIN(spare, run->trial->cold ? 3 * device->cache_bytes / 2 : device->cache_bytes / 4);
-    pc_check(device->replay(device, t->stream, t->recording));
-    for (int i = 0; i < SAMPLES; i++) {
-        if (fill)
-            pc_check(device->zero(device, t->stream, t->writes.base + t->writes.used, fill));
-        pc_check(device->mark(device, t->stream, t->events[2 * i]));
-        pc_check(device->replay(device, t->stream, t->recording));
-        pc_check(device->mark(device, t->stream, t->events[2 * i + 1]));
-    }
-    pc_check(device->wait(device, t->stream));
-    double least = 0;
-    for (int i = 0; i < SAMPLES; i++) {
-        double microseconds = 0;
-        pc_check(device->elapsed(device, t->events[2 * i], t->events[2 * i + 1], &microseconds));
-        least = i ? PC_MIN(least, microseconds) : microseconds;
-    }
-    return least;
+    for (int i = 0; i < PC_COUNT(l->events); i++)
+        if (!l->events[i])
+            pc_check(t->device->create_event(t->device, true, &l->events[i]));
+    pc_check(t->device->record(t->device, t->stream, launch_repeats, run, &l->recording));
+    pc_check(t->device->replay(t->device, t->stream, l->recording));
 }
 
-int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors) {
-    pc_device *device = timer->device;
-    trial_run run = {.timer = timer, .trial = trial, .fits = true};
-    timer->reads.used = timer->writes.used = 0;
-    for (int i = 0; i < trial->count; i++) {
-        run.entrants[i] = (entrant){trial->tactics[i], .slots.positions.arena = timer->arena};
-        bind(&run, &run.entrants[i], tensors);
+/* The fill keeps the device busy while the host enqueues the graph, and, if it is long enough, empties the cache. */
+static void take_sample(const pc_timer *t, const lane *l, int sample, bool cold) {
+    pc_device *device = t->device;
+    const size_t spare = t->writes.size - t->writes.used;
+    const size_t fill = PC_MIN(spare, cold ? 3 * device->cache_bytes / 2 : device->cache_bytes / 4);
+    if (fill)
+        pc_check(device->zero(device, t->stream, t->writes.base + t->writes.used, fill));
+    pc_check(device->mark(device, t->stream, l->events[2 * sample]));
+    pc_check(device->replay(device, t->stream, l->recording));
+    pc_check(device->mark(device, t->stream, l->events[2 * sample + 1]));
+}
+
+/* Not the least, which would favour whoever ran just before the clock fell. */
+static double median_time(const pc_timer *t, const lane *l) {
+    double times[SAMPLES];
+    _Static_assert(SAMPLES == 3, "this is the median of three");
+    for (int i = 0; i < SAMPLES; i++)
+        pc_check(t->device->elapsed(t->device, l->events[2 * i], l->events[2 * i + 1], &times[i]));
+    return fmax(fmin(times[0], times[1]), fmin(fmax(times[0], times[1]), times[2]));
+}
+
+static void race(pc_timer *t, pc_rival *rivals, trial_run *runs, int count) {
+    for (int i = 0; i < count; i++)
+        if (!runs[i].declined)
+            warm_up(&runs[i], &t->lanes[i]);
+    for (int sample = 0; sample < SAMPLES; sample++) {
+        for (int turn = 0; turn < count; turn++) {
+            /* Each round starts elsewhere, so that a drift reaches all alike. */
+            const int i = (turn + sample * count / SAMPLES) % count;
+            if (!runs[i].declined)
+                take_sample(t, &t->lanes[i], sample, rivals[i].trial.cold);
+        }
     }
-    if (!run.fits) {
-        pc_trial shorter = *trial;
-        shorter.repeats /= 2;
-        return trial->cold && shorter.repeats ? pc_time_trial(timer, &shorter, tensors) : PC_UNTIMED;
+    pc_check(t->device->wait(t->device, t->stream));
+    for (int i = 0; i < count; i++)
+        if (!runs[i].declined)
+            rivals[i].nanoseconds = (int64_t)(1e3 * median_time(t, &t->lanes[i]) / rivals[i].trial.repeats);
+    destroy_recordings(t);
+}
+
+/* False if they do not all fit the memory. */
+static bool line_up(pc_timer *t, pc_rival *rivals, trial_run *runs, int count) {
+    t->reads.used = t->writes.used = 0;
+    t->placed.count = 0;
+    for (int i = 0; i < count; i++) {
+        const pc_trial *trial = &rivals[i].trial;
+        rivals[i].nanoseconds = PC_UNTIMED;
+        runs[i] = (trial_run){.timer = t, .trial = trial, .fits = true};
+        for (int j = 0; j < trial->count; j++) {
+            runs[i].entrants[j] = (entrant){trial->tactics[j], .slots.positions.arena = t->arena};
+            bind(&runs[i], &runs[i].entrants[j], &rivals[i].tensors);
+        }
+        if (!runs[i].fits)
+            return false;
     }
-    pc_check(device->record(device, timer->stream, launch_repeats, &run, &timer->recording));
-    double microseconds = least_time(&run);
-    device->destroy_recording(device, timer->recording);
-    timer->recording = NULL;
-    return (int64_t)(1e3 * microseconds / trial->repeats);
+    return true;
+}
+
+void pc_time_rivals(pc_timer *timer, pc_rival *rivals, int count) {
+    trial_run runs[MOST_RIVALS];
+    if (count <= MOST_RIVALS && line_up(timer, rivals, runs, count)) {
+        race(timer, rivals, runs, count);
+    } else if (count > 1) {
+        pc_time_rivals(timer, rivals, count / 2);
+        pc_time_rivals(timer, rivals + count / 2, count - count / 2);
+    } else if (rivals->trial.cold && rivals->trial.repeats > 1) {
+        rivals->trial.repeats /= 2;
+        pc_time_rivals(timer, rivals, 1);
+    }
 }

@@ -28,9 +28,17 @@ typedef struct pc_trial_tensors {
     pc_tensors read, written;
 } pc_trial_tensors;
 
-/* Nanoseconds for one run of the tactics, whose kernels are compiled. It is PC_UNTIMED if the tensors are too large
- * even for one repeat, or a library declines. Raises if the device fails. */
-int64_t pc_time_trial(pc_timer *timer, const pc_trial *trial, const pc_trial_tensors *tensors);
+typedef struct pc_rival {
+    pc_trial trial; /* its kernels are compiled */
+    pc_trial_tensors tensors;
+    /* The result, for one run of the tactics. It is PC_UNTIMED if the tensors are too large even for one repeat, or a
+     * library declines. */
+    int64_t nanoseconds;
+} pc_rival;
+
+/* Times trials of one size and as many repeats, in turns: under load a card's clock wanders by more than rivals differ.
+ * Raises if the device fails. */
+void pc_time_rivals(pc_timer *timer, pc_rival *rivals, int count);
 #define PC_UNTIMED INT64_MAX
 
 #endif
