@@ -50,21 +50,34 @@ static int understudy_of(const pc_family *family, const pc_contest *contest) {
 }
 
 /* A contest takes the sizes up to its own; the last of a row, and the last row, take all above. */
+static bool limits_length(const pc_family *family, int index) {
+    return family->contests.items[index].length < family->contests.items[family->contests.count - 1].length;
+}
+
+static bool limits_work(const pc_family *family, int index) {
+    const pc_contest *contest = &family->contests.items[index];
+    return index < family->contests.count - 1 && contest[1].length == contest->length;
+}
+
 static pc_expr limit_of(const pc_family *family, int index) {
-    const pc_contest *contest = &family->contests.items[index],
-                     *last = &family->contests.items[family->contests.count - 1];
+    const pc_contest *contest = &family->contests.items[index];
     pc_pool *pool = family->size.length->pool;
     pc_expr limit = pc_bool(pool, true);
-    if (contest->length < last->length)
+    if (limits_length(family, index))
         limit = pc_le(family->size.length, pc_int(pool, contest->length));
-    if (contest < last && contest[1].length == contest->length)
+    if (limits_work(family, index))
         limit = pc_and(limit, pc_le(family->size.work, pc_int(pool, contest->work)));
     return limit;
 }
 
 const pc_contest *pc_contest_at(const pc_family *family, const pc_scalar *symbols) {
+    if (!family->contests.count)
+        return NULL;
+    const int64_t length = pc_evaluate(family->size.length, symbols).i,
+                  work = pc_evaluate(family->size.work, symbols).i;
     for (int i = 0; i < family->contests.count; i++)
-        if (pc_evaluate(limit_of(family, i), symbols).i)
+        if ((!limits_length(family, i) || length <= family->contests.items[i].length) &&
+            (!limits_work(family, i) || work <= family->contests.items[i].work))
             return &family->contests.items[i];
     return NULL;
 }
