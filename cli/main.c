@@ -114,6 +114,7 @@ static int dispatch(int count, char **words) {
 }
 
 int main(int argc, char **argv) {
+    setvbuf(stderr, NULL, _IOLBF, 0);
     int exit_status = dispatch(argc - 1, argv + 1);
     if (fflush(stdout) != 0 || ferror(stdout))
         cli_fail(CLI_FAILED, "cannot write to standard output");

@@ -20,8 +20,10 @@ double cli_seconds(void) {
 }
 
 void cli_clear_progress(void) {
-    if (atomic_exchange(&bar_shown, false))
+    if (atomic_exchange(&bar_shown, false)) {
         fputs("\r\033[K", stderr);
+        fflush(stderr);
+    }
 }
 
 /* Names come from files, which must not be able to steer the terminal. */
@@ -133,6 +135,7 @@ static bool show_progress(void *user, const char *stage, int64_t done, int64_t t
         char bar[WIDTH + 1] = "";
         memset(bar, '=', total > 0 && done >= 0 && done <= total ? (size_t)(WIDTH * done / total) : 0);
         fprintf(stderr, "\r[%-*s] %.24s %lld/%lld\033[K", WIDTH, bar, stage, (long long)done, (long long)total);
+        fflush(stderr);
         bar_shown = true;
     }
     return !interrupted;
