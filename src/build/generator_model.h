@@ -12,7 +12,8 @@ static inline int64_t pc_pages_for(int64_t tokens) {
     return tokens / PC_PAGE_TOKENS + (tokens % PC_PAGE_TOKENS != 0);
 }
 
-/* The model's inputs, int32 unless said. The caches follow, each [pages, PC_PAGE_TOKENS, heads, width]. */
+/* The model's inputs, int32 unless said. The caches follow, each [pages, heads, PC_PAGE_TOKENS, width]: a block that
+ * streams one head then reads long runs of memory. */
 typedef enum pc_generator_input {
     PC_IN_TOKENS,      /* [tokens]: an id, or -1 - n for previous[n] */
     PC_IN_POSITIONS,   /* [tokens]; this and the next three are as in ops/paging.h */

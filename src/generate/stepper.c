@@ -314,7 +314,7 @@ static void make_tables(pc_stepper *s) {
 }
 
 static int64_t page_elements(const precast_port *cache) {
-    return PC_PAGE_TOKENS * cache->shape[2] * cache->shape[3];
+    return cache->shape[1] * PC_PAGE_TOKENS * cache->shape[3];
 }
 
 /* As many as memory allows, up to what the sequences can use. */
@@ -346,7 +346,7 @@ static void make_caches(pc_stepper *s, int64_t pages) {
         pc_check(pc_annotate(allocate(s, PC_MEMORY_DEVICE, bytes, &s->caches[i]), "a cache of %lld tokens",
                              (long long)pages * PC_PAGE_TOKENS));
         precast_tensor cache = {
-            port->dtype, s->ordinal, 4, {pages, PC_PAGE_TOKENS, port->shape[2], port->shape[3]}, s->caches[i]};
+            port->dtype, s->ordinal, 4, {pages, port->shape[1], PC_PAGE_TOKENS, port->shape[3]}, s->caches[i]};
         pc_check(precast_set_input(s->context, PC_IN_CACHES + i, &cache));
         pc_check(precast_set_output(s->context, PC_OUT_CACHES + i, cache.data, bytes, s->ordinal));
     }

@@ -19,19 +19,37 @@ static pc_expr page_inside(pc_plan *plan, const pc_paging *p, const pc_tensor *c
     return pc_clamp(page_of(plan, p, token, number), pc_int(plan->pool, 0), pc_addi(cache->shape.dims[0], -1));
 }
 
+static pc_expr rows_of(const pc_paging *p, const pc_tensor *cache) {
+    return cache->shape.dims[p->heads_first ? 2 : 1];
+}
+
+/* Also orders a cache's sizes. */
+static pc_index place_in_cache(const pc_paging *p, pc_expr page, pc_expr row, pc_expr head, pc_expr column) {
+    return p->heads_first ? PC_INDEX(page, head, row, column) : PC_INDEX(page, row, head, column);
+}
+
+/* An attention step wants a head's rows evenly spaced. So where heads come first, each head's part of a page counts as
+ * a page, and a head starts at its part of the first. */
 void pc_attend_over_pages(pc_plan *plan, pc_step *step, pc_expr shared_head, const pc_tensor *keys,
                           const pc_tensor *values, const pc_paging *paging) {
     pc_attention *a = &step->attention;
     pc_index at = pc_vars(&step->domain);
-    pc_expr rows = keys->shape.dims[1], slot = pc_var(PC_VAR_KEY, pc_mul(keys->shape.dims[0], rows));
-    pc_index row = PC_INDEX(pc_div(slot, rows), pc_mod(slot, rows), shared_head, pc_var(PC_VAR_FEATURE, a->features));
-    a->k = pc_operand_at(plan, keys, row);
-    row.at[3] = at.at[PC_VAR_CHANNEL];
+    pc_expr rows = rows_of(paging, keys), zero = pc_int(plan->pool, 0);
+    pc_expr parts = paging->heads_first ? keys->shape.dims[1] : pc_int(plan->pool, 1);
+    pc_expr pages = pc_max(pc_addi(pc_mul(pc_addi(keys->shape.dims[0], -1), parts), 1), zero);
+    pc_expr slot = pc_var(PC_VAR_KEY, pc_mul(pages, rows)), part = pc_div(slot, rows), head = shared_head;
+    if (paging->heads_first) {
+        part = pc_add(part, shared_head);
+        head = pc_sub(part, pc_mul(pc_div(part, parts), parts)); /* a remainder that cancels in the offset */
+    }
+    pc_index row = place_in_cache(paging, pc_div(part, parts), pc_mod(slot, rows), head, at.at[PC_VAR_CHANNEL]);
     a->v = pc_operand_at(plan, values, row);
+    row.at[3] = pc_var(PC_VAR_FEATURE, a->features);
+    a->k = pc_operand_at(plan, keys, row);
     a->page_size = rows->value.i;
     a->new_rows_are_private = paging->is_private;
-    a->page =
-        page_inside(plan, paging, keys, at.at[PC_VAR_QUERY], pc_var(PC_VAR_PAGE, pc_ceil_div(paging->context, rows)));
+    pc_expr number = pc_var(PC_VAR_PAGE, pc_ceil_div(paging->context, rows));
+    a->page = pc_mul(page_inside(plan, paging, keys, at.at[PC_VAR_QUERY], number), parts);
     a->runs = pc_addi(paging->starts->shape.dims[0], -1);
     a->run_start = pc_read(plan, paging->starts, (pc_expr[]){pc_var(PC_VAR_RUN, paging->starts->shape.dims[0])});
 }
@@ -46,8 +64,9 @@ static void check_narrowing(pc_lower *l, pc_tensor *tensor, precast_dtype source
 static pc_tensor *emit_paged_append(pc_lower *l, int input, const pc_tensor *fresh, const pc_paging *p) {
     pc_tensor *past = pc_with_rank(l, pc_float_input(l, input), 4, 4, "the cache");
     const pc_expr *dims = fresh->shape.dims;
-    pc_expr rows = past->shape.dims[1], slots = pc_mul(past->shape.dims[0], rows), zero = pc_int(l->pool, 0);
-    pc_shape shape = PC_SHAPE(past->shape.dims[0], rows, dims[1], dims[3]);
+    pc_expr rows = rows_of(p, past), slots = pc_mul(past->shape.dims[0], rows), zero = pc_int(l->pool, 0);
+    const pc_index sizes = place_in_cache(p, past->shape.dims[0], rows, dims[1], dims[3]);
+    pc_shape shape = PC_SHAPE(sizes.at[0], sizes.at[1], sizes.at[2], sizes.at[3]);
     pc_with_shape(l, past, shape, "the cache");
     if (pc_static_dim(l, rows) < 1 || pc_class_of(past->dtype) != pc_class_of(fresh->dtype))
         pc_invalid(l, "the cache's pages are empty, or its type does not suit the query's");
@@ -61,7 +80,7 @@ static pc_tensor *emit_paged_append(pc_lower *l, int input, const pc_tensor *fre
         p->slots ? pc_at(l, p->slots, PC_INDEX(i.at[2])) : pc_add(pc_mul(page, rows), pc_mod(position, rows));
     pc_tensor *copy = pc_emit_map(l, past->dtype, &shape, pc_at(l, past, pc_vars(&shape)));
     pc_tensor *cache =
-        pc_emit_append(l, copy, fresh, PC_INDEX(pc_div(slot, rows), pc_mod(slot, rows), i.at[1], i.at[3]),
+        pc_emit_append(l, copy, fresh, place_in_cache(p, pc_div(slot, rows), pc_mod(slot, rows), i.at[1], i.at[3]),
                        pc_and(pc_within(slot, slots), pc_within(position, p->context)));
     check_narrowing(l, cache, fresh->dtype);
     return cache;
@@ -174,7 +193,7 @@ static pc_paging generator_paging(pc_lower *l, int first_input) {
     p.pages = pc_integer_input(l, first_input + 2);
     p.starts = pc_with_rank(l, pc_integer_input(l, first_input + 3), 1, 1, "the starts");
     p.context = pc_int(l->pool, pc_attr_count(l, "context_length", 0));
-    p.is_private = true;
+    p.is_private = p.heads_first = true;
     pc_require_that(l, pc_lt(pc_int(l->pool, 0), p.starts->shape.dims[0]), "the starts are empty");
     return p;
 }
@@ -198,10 +217,9 @@ static void lower_generator_concat(pc_lower *l) {
     pc_shape shape = rows->shape;
     shape.dims[2] = p.context;
     pc_index i = pc_vars(&shape);
-    pc_expr key = pc_add(pc_sub(i.at[2], pc_addi(p.context, -1)), pc_at(l, p.positions, i)),
-            size = cache->shape.dims[1];
-    pc_index row =
-        PC_INDEX(page_inside(l->plan, &p, cache, i.at[0], pc_div(key, size)), pc_mod(key, size), i.at[1], i.at[3]);
+    pc_expr key = pc_add(pc_sub(i.at[2], pc_addi(p.context, -1)), pc_at(l, p.positions, i)), size = rows_of(&p, cache);
+    pc_index row = place_in_cache(&p, page_inside(l->plan, &p, cache, i.at[0], pc_div(key, size)), pc_mod(key, size),
+                                  i.at[1], i.at[3]);
     pc_tensor *joined = pc_emit_map(l, rows->dtype, &shape, pc_at_if(l, cache, row, pc_le(pc_int(l->pool, 0), key)));
     pc_output(l, 0, given->shape.rank == 3 ? pc_merge_heads(l, joined) : joined);
     pc_output(l, 1, cache);

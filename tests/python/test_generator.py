@@ -7,7 +7,7 @@ import time
 import numpy as np
 import onnx
 import pytest
-from decoders import CONTEXT, WIDTH, WORDS, Decoder, check_greedy, log_softmax, prompt_of, start
+from decoders import CONTEXT, LAYERS, WIDTH, WORDS, Decoder, check_greedy, log_softmax, prompt_of, start
 
 import precast
 
@@ -42,6 +42,14 @@ def test_greedy_tokens_alone_in_a_ragged_batch_and_after_a_shared_prefix(device,
     assert [reply.reused_tokens for reply in replies] == [0, 0, 64, 0, 64]
     after = generator.stats()
     assert all(after[name] == built[name] for name in ("kernels_compiled", "tactics_timed", "graph_captures"))
+
+
+@pytest.mark.parametrize("form", ["genai", "optimum"])
+def test_a_decoding_step_reads_its_pages_with_a_kernel_for_attention(gpu, tmp_path, form):
+    """A general map would give the same tokens, many times more slowly."""
+    generator = start(Decoder(form).save(tmp_path), gpu)
+    assert generator.explain().count("tactic decode.grouped.fused") == LAYERS
+    check_greedy(generator, [prompt_of(70), prompt_of(3)], decoder=Decoder(form))
 
 
 def test_a_page_is_shared_only_after_the_same_pages_and_with_the_same_salt(folder):
@@ -305,7 +313,7 @@ def test_a_frozen_miss_blames_the_option_and_not_the_graph(folder, cache_dir, op
 
 
 @pytest.mark.parametrize(
-    ("form", "key"), [("genai", "ef4a71f446ae126914868e84c0c0f832"), ("optimum", "b61d77937da1c14e92e8f0f8061fd2ce")]
+    ("form", "key"), [("genai", "502375bbe6cbeb9faa96ee61cc6904c1"), ("optimum", "b308edcf07cdb13c7cc60785be4edfd0")]
 )
 def test_the_rewritten_graph_keeps_its_key(tmp_path, form, key):
     """Another rewriting of the same file would miss in every frozen cache, and fit no stripped engine file."""

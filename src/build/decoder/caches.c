@@ -52,7 +52,7 @@ static const char *add_cache(pc_rewriter *r, const pc_node *old, int input, pc_n
     const char *updated = pc_format(r->arena, "generator.updated.%s", source.port->name);
     precast_port port = pc_make_port(r->arena, name, PRECAST_TENSOR, dtype, 4);
     port.axis_names[0] = "pages";
-    port.shape[1] = PC_PAGE_TOKENS;
+    port.shape[2] = PC_PAGE_TOKENS;
     PC_PUSH(r->arena, r->graph->inputs, port);
     PC_PUSH(r->arena, r->graph->outputs, pc_make_port(r->arena, updated, PRECAST_TENSOR, dtype, 4));
     PC_PUSH(r->arena, node->outputs, updated);

@@ -75,7 +75,7 @@ static void use_pages(pc_pass *pass, pc_step *step, pc_steps *before, pc_steps *
     pc_tensor *const *inputs = pass->plan->inputs.items;
     pc_paging paging = {
         inputs[PC_IN_POSITIONS], inputs[PC_IN_FIRST_PAGES], inputs[PC_IN_PAGES], inputs[PC_IN_STARTS], a->keys,
-        .is_private = true};
+        .is_private = true,      .heads_first = true};
     pc_expr tokens = step->domain.dims[PC_VAR_BATCH], query = pc_var(PC_VAR_QUERY, tokens),
             zero = pc_int(pass->pool, 0);
     a->score = without_maps(pass, a->score);
