@@ -46,6 +46,8 @@ typedef struct pc_offer {
     const pc_strings *wanted;
     pc_hash left_out;
     pc_tactics tactics;
+    /* NULL, or a condition on the sizes: a trial, whose integers are all 1, would leave most of the work undone. */
+    pc_expr idles_in_trials;
     pc_arena *scratch; /* for what no tactic keeps, such as the parts of a source; pc_offer_tactics sets it */
 } pc_offer;
 

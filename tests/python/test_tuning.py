@@ -167,6 +167,31 @@ def test_a_model_with_a_cache_has_more_trials_at_the_sizes_of_decoding(gpu, cach
     assert usual and further and not usual & further
 
 
+@pytest.mark.parametrize(("bound", "is_timed"), [("length", False), ("query", True)])
+def test_attention_is_not_timed_where_made_up_lengths_would_hide_its_keys(gpu, cache_dir, log, bound, is_timed):
+    """With a length of 1 all tiles take the same time, and chance would choose."""
+    model = make_model(
+        f"""g (float16[1,1,160,32] x, int64[1] length) => (float16[1,1,160,32] y) {{
+            key = Range(zero, count, one)
+            query = Unsqueeze(key, last)
+            seen = LessOrEqual(key, {bound})
+            y = Attention(x, x, x, seen)
+        }}""",
+        opset=23,
+        zero=np.array(0),
+        one=np.array(1),
+        count=np.array(160),
+        last=np.array([1]),
+    )
+    options = {
+        "tactics": "own",
+        "disable_tactics": "attention.pipelined*,attention.resident*,attention.wgmma*",
+        "log_level": "verbose",
+    }
+    open_session(model, gpu, precision="fp16", tuning_seconds=5, **options)
+    assert any("timed attention" in line for line in log) == is_timed
+
+
 def test_a_step_is_not_timed_where_it_would_leave_its_tensors(gpu, cache_dir):
     """Past 24 rows no request is valid, and the product's epilogue would read beyond the table."""
     model = make_model(

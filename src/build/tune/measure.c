@@ -112,6 +112,8 @@ static void add_library_calls(measurement *m, pc_member *member, pc_contest *con
 
 /* Without a device, any stored time counts for the first plan. Otherwise only those that it would have taken itself. */
 static void look_up(measurement *m, const pc_family *family, pc_contest *contest) {
+    if (contest->idles_in_trials)
+        return;
     pc_member *member = family->members.items[0];
     const bool timing = may_time(m->tuner), listed_only = timing || !m->tuner->hot;
     int rivals = 0, absorbs = 0;

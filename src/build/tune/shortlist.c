@@ -47,8 +47,9 @@ static double slack_for(const pc_tuner *t, const pc_family *family, const pc_con
         return SLACK_OUTSIDE_RANGES;
     if (t->ladder.items[0].hinted)
         return contest->point->hinted ? 1 : SLACK_BESIDE_HINTS;
-    /* A single request, which is the smallest, and a decoder's steps are too common for any slack. */
-    return contest == family->contests.items || contest->decodes ? 1 : SLACK_ON_THE_LADDER;
+    /* A single request, which is the smallest, and a decoder's steps are too common for any slack. A size that is not
+     * timed gets no second chance. */
+    return contest == family->contests.items || contest->decodes || contest->idles_in_trials ? 1 : SLACK_ON_THE_LADDER;
 }
 
 static bool is_covered(const pc_tuner *t, const pc_family *family, const pc_contest *contest) {
@@ -149,7 +150,7 @@ static double promise_of(const pc_family *family, int tactic, weighing *weight) 
         const pc_contest *contest = &family->contests.items[c];
         const pc_candidate *candidates = contest->candidates.items;
         for (int i = 0; i < contest->candidates.count; i++) {
-            if (candidates[i].tactic != tactic)
+            if (candidates[i].tactic != tactic || contest->idles_in_trials)
                 continue;
             double behind = pc_candidate_estimate(&candidates[i]) / pc_candidate_estimate(candidates) - 1;
             sum += weight(contest) * LIKELY_SAVING * exp(-behind / ESTIMATES_ERROR) * pow(CHANCE_BY_RANK, i);

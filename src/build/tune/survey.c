@@ -193,6 +193,8 @@ static void hold_contests(pc_tuner *t, pc_family *family) {
         if ((!is_new && family->contests.items[at].point->weight >= point->weight) || !is_wanted(family, &contest) ||
             !pc_step_has_work(first->step, point->symbols))
             continue;
+        contest.idles_in_trials =
+            first->offer.idles_in_trials && pc_evaluate(first->offer.idles_in_trials, point->symbols).i;
         enter_tactics(t, first, &contest);
         if (!contest.candidates.count ||
             (!point->hinted && family->contests.count && contest.candidates.items[0].estimate > LONGEST_CONTEST))

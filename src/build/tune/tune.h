@@ -43,6 +43,7 @@ typedef struct pc_contest {
     const pc_sample_point *point;
     int64_t length, work;            /* as in pc_step_size */
     bool decodes;                    /* a point that `decodes` has this size, if not `point` itself */
+    bool idles_in_trials;            /* as in pc_offer; estimates then decide */
     PC_VEC(pc_candidate) candidates; /* those whose guards hold, the best estimate first */
     PC_VEC(pc_library_candidate) library_calls;
 } pc_contest;

@@ -58,6 +58,8 @@ pc_mask pc_read_mask(const pc_attention *attention);
 bool pc_is_ranged(const pc_flash *f);
 /* The keys that estimates count on. A cache in pages is taken to hold a thousand for each sequence. */
 pc_expr pc_likely_keys(const pc_flash *f);
+/* As in pc_offer. */
+pc_expr pc_idles_in_trials(const pc_flash *f);
 /* The share of the pairs of queries and keys that are in range, as far as the host can tell. A PC_F64. */
 pc_expr pc_share_in_range(const pc_flash *f, int tile_queries);
 /* Whether the biases may differ by more than `least` and yet by less than `most`. */

@@ -120,6 +120,7 @@ void pc_offer_attention(pc_offer *offer) {
     pc_flash f;
     if (!pc_read_flash(offer, &f))
         return;
+    offer->idles_in_trials = pc_idles_in_trials(&f);
     pc_offer_grouped(&f);
     pc_offer_pipelined(&f);
     pc_offer_resident(&f);

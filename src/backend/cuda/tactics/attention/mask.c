@@ -78,6 +78,24 @@ pc_expr pc_likely_keys(const pc_flash *f) {
     return a->page ? pc_min(a->keys, pc_int(a->keys->pool, 1024)) : a->keys;
 }
 
+static pc_expr as_in_trials(void *user, pc_expr x) {
+    (void)user;
+    if (x->op == PC_VAR)
+        return pc_addi(pc_extent(x), -1);
+    return x->op == PC_LOAD ? pc_like(x, 1) : x;
+}
+
+/* It goes by the last query. Tables of ones give pages no query at all. */
+pc_expr pc_idles_in_trials(const pc_flash *f) {
+    const pc_attention *a = &f->step->attention;
+    pc_expr seen = pc_sub(f->mask.end, f->mask.first);
+    if (a->page || !(seen->flags & PC_HAS_TENSOR))
+        return pc_bool(seen->pool, a->page != NULL);
+    seen = pc_rewrite(seen, PC_HAS_TENSOR, PC_VAR_BIT(PC_STEP_VARS) - 1, as_in_trials, NULL);
+    const pc_expr usual = pc_min(f->step->domain.dims[PC_VAR_QUERY], a->keys);
+    return pc_is_host(seen) ? pc_lt(pc_muli(seen, 2), usual) : pc_bool(seen->pool, true);
+}
+
 /* It goes by the tile in the middle. */
 pc_expr pc_share_in_range(const pc_flash *f, int tile_queries) {
     pc_expr queries = f->step->domain.dims[PC_VAR_QUERY], keys = f->step->attention.keys, one = pc_int(keys->pool, 1);
