@@ -15,7 +15,7 @@ static const double WIDENED_LINE = 3.1e-3, WIDENED_STEP_LATENCY = 0.35;
 /* For each result. The tensor cores take 1/32 of a cycle, and the clock falls once all of them are busy for long. */
 static const double PRODUCT_IN_BURSTS = 1.7e-5, PRODUCT_SUSTAINED = 1.93e-5;
 /* Each block of a pair also waits for the other's consumers. */
-static const double PAIRING = 1.04;
+static const double PAIRING = 1.01;
 /* Loads and products compete for shared memory, so the shorter is not hidden altogether. */
 static const double UNHIDDEN_SHARE = 0.04;
 /* Where taps slide, shared memory sets the pace: for each line that is written or read. Every 64 rows read the weights.
@@ -103,8 +103,9 @@ static pc_expr tail_rounds(const pc_hopper_product *h, const pc_hopper_configura
 static const double CROWDING = 1.04, LATER_WAVE_LOOPS = 1.3, LATER_WAVE_START = 0.05;
 /* A cluster starts only when there is room for all of its blocks at once. */
 static const double LATER_CLUSTER_START = 2;
-/* A consumer that takes turns finishes its tile alone. */
-static const double LONE_EPILOGUE = 1.5;
+/* A consumer that takes turns finishes its tile alone. Nothing hides the waits of the last, which costs so many more.
+ */
+static const double LONE_EPILOGUE = 1.5, LAST_EPILOGUE = 1.4;
 /* With more sums than this, an epilogue of more instructions than that has too few registers, and holds up the turns.
  */
 static const double MOST_UNCRAMPED_SUMS = 128 * 128, MOST_UNCRAMPED_INSTRUCTIONS = 8, CRAMPING = 1.17;
@@ -137,7 +138,8 @@ static pc_expr compute_time(const pc_hopper_product *h, const pc_hopper_configur
     if (c->schedule == PC_ALTERNATE) {
         /* Each consumer has two turns' time for its main loop and its epilogue. */
         const pc_expr tile = pc_add(loop, pc_affine(epilogue, LONE_EPILOGUE, fetching_time(product, c, tiling)));
-        const pc_expr time = pc_add(pc_mul(pc_affine(rounds, 1, -1), pc_max(loop, pc_affine(tile, 0.5, 0))), tile);
+        const pc_expr last = pc_add(tile, pc_affine(epilogue, LAST_EPILOGUE, 0));
+        const pc_expr time = pc_add(pc_mul(pc_affine(rounds, 1, -1), pc_max(loop, pc_affine(tile, 0.5, 0))), last);
         const bool cramped = c->rows * c->columns > MOST_UNCRAMPED_SUMS &&
                              product->epilogue_instructions / product->parts > MOST_UNCRAMPED_INSTRUCTIONS;
         return cramped ? pc_affine(time, CRAMPING, 0) : time;
