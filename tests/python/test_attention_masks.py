@@ -145,6 +145,18 @@ def test_a_static_cache_is_read_as_far_as_its_positions(device):
     np.testing.assert_allclose(y, right, atol=2e-3)
 
 
+@pytest.mark.parametrize("batch", [8, 9, 13])
+def test_causal_heads_go_in_sections(gpu, batch):
+    """With so many keys the final section has eight heads, and each other two."""
+    queries, keys = (f"float16[b,1,{n},{WIDTH}]" for n in "nm")
+    text = f"g ({queries} q, {keys} k, {keys} v) => ({queries} y) {{ y = Attention<is_causal=1>(q, k, v) }}"
+    session = open_with("attention.pipelined.64x64", make_model(text, 23), gpu, "fp16")
+    seen = operands(batch, 130, 130)
+    padding = [(0, 0), (0, 0), (0, 32768 - 130), (0, 0)]
+    feeds = seen | {name: np.pad(seen[name], padding) for name in "kv"}
+    assert_right(session, feeds, expected(seen, lambda s: np.where(np.tri(130), s, -np.inf)))
+
+
 @pytest.mark.parametrize("tactic", ["pipelined.128x128", "resident.192x128", "resident.256x64"])
 def test_a_bias_for_each_pair_under_padding(gpu, tactic):
     operand = f"float16[b,2,136,{WIDTH}]"

@@ -72,8 +72,8 @@ struct Streams {
 // ---- The order of work ----
 
 // Heads go in sections whose keys and values stay in the L2 cache. Within one the last queries go first, since under a
-// causal mask they have the most keys. The last batch goes first too: the kernel before wrote it last.
-// A whole warp schedules.
+// causal mask they have the most keys. The final section is the widest, so that its short tasks fill the gaps that the
+// long ones leave. The last batch goes first: the kernel before wrote it last. A whole warp schedules.
 struct Schedule {
     u32 lines, query_tiles, count;
 
@@ -81,8 +81,11 @@ struct Schedule {
         : lines(s.batches * s.heads * SLICES), query_tiles(count_query_tiles(s)), count(lines * query_tiles) {}
 
     INLINE Task task(const Step &s, u32 number) const {
-        const u32 section = UNEVEN ? s.section : 1, back = count - 1 - number;
-        const u32 first = back / (section * query_tiles) * section, place = back - first * query_tiles;
+        const u32 back = count - 1 - number;
+        const u32 skipped = UNEVEN && back >= s.final_section * query_tiles ? s.final_section : 0;
+        const u32 section = !UNEVEN ? 1 : skipped ? s.section : s.final_section;
+        const u32 first = skipped + (back - skipped * query_tiles) / (section * query_tiles) * section;
+        const u32 place = back - first * query_tiles;
         const u32 width = UNEVEN ? minimum(section, lines - first) : 1, line = first + place % width;
         const u32 heads = maximum<index_t>(s.heads, 1);
         const QueryTileRange queries = find_query_tile(s, place / width);

@@ -3,8 +3,8 @@
 
 /* As in the kernel. */
 enum { GROUP = 128, NOTES = 8, NOTE_BYTES = 64, BARRIER_BYTES = 256, CELL = 64, MAX_STAGES = 4 };
-/* The keys and values of a section of the heads should stay in the L2 cache. */
-enum { SECTION_BYTES = 16 << 20 };
+/* The keys and values of a section of the heads should stay in the L2 cache, while as many queries and results pass. */
+enum { SECTION_BYTES = 4 << 20, FINAL_SECTION_BYTES = 16 << 20 };
 
 typedef struct tiling {
     int consumers, keys;
@@ -53,14 +53,19 @@ static bool complete(const pc_flash *f, tiling *t) {
     return false;
 }
 
+static pc_arg heads_within(const pc_flash *f, int64_t bytes) {
+    const pc_attention *a = &f->step->attention;
+    pc_expr one = pc_like(a->keys, 1);
+    pc_expr head_bytes = pc_muli(pc_max(pc_capacity(a->keys), one), 2 * (f->k.width + f->v.width));
+    pc_expr heads = pc_muli(pc_max(pc_div(pc_int(one->pool, bytes), head_bytes), one), a->group);
+    return (pc_arg){.kind = PC_ARG_VALUE, .value = pc_min(heads, pc_like(one, 1024))};
+}
+
 static void write_schedule(const pc_flash *f, pc_writer *w, bool uneven) {
-    pc_expr one = pc_int(w->pool, 1);
-    pc_expr head_bytes = pc_muli(pc_max(pc_capacity(f->step->attention.keys), one), 2 * (f->k.width + f->v.width));
-    pc_expr section =
-        pc_muli(pc_max(pc_div(pc_int(w->pool, SECTION_BYTES), head_bytes), one), f->step->attention.group);
     pc_write_define(w, "UNEVEN", uneven);
-    pc_write_arg(w, "u32", "section", (pc_arg){.kind = PC_ARG_VALUE, .value = pc_min(section, pc_int(w->pool, 1024))});
-    pc_write_arg(w, "u32 *", "tickets", (pc_arg){.kind = PC_ARG_COUNTERS, .value = one});
+    pc_write_arg(w, "u32", "section", heads_within(f, SECTION_BYTES));
+    pc_write_arg(w, "u32", "final_section", heads_within(f, FINAL_SECTION_BYTES));
+    pc_write_arg(w, "u32 *", "tickets", (pc_arg){.kind = PC_ARG_COUNTERS, .value = pc_int(w->pool, 1)});
 }
 
 /* In microseconds, for 64 x 64 scores: the products for each channel, which narrow instructions make less well, and the
