@@ -560,11 +560,18 @@ def timing_counts():
 
 
 def test_a_cancelled_build_keeps_its_finished_timings(gpu, cache_dir):
+    """The rivals at one size are timed together, so there are two sizes."""
+    options, finished = TUNED | {"min_shapes": "x:32x64", "max_shapes": "x:48x64"}, []
+
+    def progress(stage, done, total):
+        finished.append(done if stage == "timing" else 0)
+        return not finished[-1]
+
     with pytest.raises(precast.Cancelled):
-        builds(product(), gpu, progress=lambda stage, done, total: not (stage == "timing" and done >= 1), **TUNED)
-    assert list(timing_counts().values()) == [1]
-    timed = open_session(product(), gpu, **TUNED).stats()["tactics_timed"]
-    assert list(timing_counts().values()) == [1 + timed]
+        builds(product(), gpu, progress=progress, **options)
+    assert list(timing_counts().values()) == [finished[-1]]
+    timed = open_session(product(), gpu, **options).stats()["tactics_timed"]
+    assert timed and list(timing_counts().values()) == [finished[-1] + timed]
 
 
 def test_the_same_timings_give_the_same_bytes(device, cache_dir):
