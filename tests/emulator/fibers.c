@@ -36,7 +36,7 @@ typedef struct block {
     barrier whole, warpgroups[WARPS / 4];
     barrier warps[WARPS][32]; /* by the first lane that takes part */
     unsigned live_lanes[WARPS];
-    int live;
+    int live, signals;
     bool has_waited;
 } block;
 
@@ -131,6 +131,12 @@ void emulator_cluster_wait(void) {
     wait_for(&machine.cluster, machine.running->cluster_phase);
 }
 
+void emulator_count_signals(int rank, int change) {
+    if (!machine.blocks[rank].live)
+        emulator_fail("a signal to a block that has ended");
+    machine.blocks[rank].signals += change;
+}
+
 void emulator_wait_for_previous(void) {
     static const barrier never;
     own_block()->has_waited = true;
@@ -169,6 +175,8 @@ static void run_thread(void) {
     release_if_complete(&machine.cluster, --machine.live);
     if (!own->live && !own->has_waited && machine.launch->waits)
         emulator_fail("a block that never waits for the previous kernel");
+    if (!own->live && own->signals)
+        emulator_fail("a block that ends without waiting for another's signal");
     machine.running->ended = true;
     machine.progress++;
     emulator_yield();

@@ -40,6 +40,9 @@ void emulator_warp_sync(unsigned lanes);
 int emulator_barrier(int vote);
 void emulator_cluster_arrive(void);
 void emulator_cluster_wait(void);
+/* Counts a block's barriers in memory that another block has signalled, and that it has not waited for since. It may
+ * not end with any, since such a signal may still be on its way. */
+void emulator_count_signals(int rank, int change);
 
 /* Each of a warp's `lanes`, or with `threads` 128 each thread of a warpgroup, gives up to
  * EMULATOR_SLOT_BYTES. Returns a slot for each thread of the group, valid until its next exchange. */

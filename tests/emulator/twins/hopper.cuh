@@ -8,7 +8,8 @@
 // ---- Barriers in shared memory ----
 
 struct Barrier {
-    int bytes;
+    int bytes : 30;
+    u32 signalled : 1, signalled_parity : 1; // by another block, in a phase that its own has not yet waited for
     u32 arrivals : 15, pending : 15, parity : 1, uninitialised : 1;
 };
 
@@ -23,6 +24,12 @@ inline void update_barrier(u32 address, u32 arrivals, int bytes) {
     Barrier &barrier = barrier_at(address);
     if (arrivals > barrier.pending)
         emulator_fail("too many arrivals at a barrier");
+    const int rank = (int)(address >> 24) - 1;
+    if (rank >= 0 && rank != emulator_current->rank) {
+        emulator_count_signals(rank, !barrier.signalled);
+        barrier.signalled = true;
+        barrier.signalled_parity = barrier.parity;
+    }
     barrier.pending -= arrivals;
     barrier.bytes += bytes;
     if (!barrier.pending && !barrier.bytes) {
@@ -32,7 +39,7 @@ inline void update_barrier(u32 address, u32 arrivals, int bytes) {
 }
 
 inline void barrier_init(u32 barrier, int arrivals) {
-    *(Barrier *)emulator_shared_pointer(barrier, 8) = {0, (u32)arrivals, (u32)arrivals};
+    *(Barrier *)emulator_shared_pointer(barrier, 8) = {0, false, 0, (u32)arrivals, (u32)arrivals};
 }
 
 inline void barrier_init_fence() {}
@@ -50,9 +57,14 @@ inline void barrier_arrive_after_copies(u32 barrier) {
     barrier_arrive(barrier);
 }
 
-inline void barrier_wait(u32 barrier, u32 parity) {
-    while (barrier_at(barrier).parity == parity)
+inline void barrier_wait(u32 address, u32 parity) {
+    Barrier &barrier = barrier_at(address);
+    while (barrier.parity == parity)
         emulator_yield();
+    if (barrier.signalled && barrier.signalled_parity == parity) {
+        barrier.signalled = false;
+        emulator_count_signals(emulator_current->rank, -1);
+    }
 }
 
 // ---- Warps ----

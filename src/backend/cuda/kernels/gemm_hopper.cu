@@ -27,6 +27,7 @@ constexpr int GROUP_M = TILE_M / SHARERS, SLABS = ceil_div(GROUP_M, 64);
 constexpr int WARPS = 4 * SHARERS, LIVE_WARPS = GROUP_M < 64 ? GROUP_M / 16 : WARPS;
 constexpr bool ONE_TILE = CONSUMERS == 1 || SPLIT > 1;
 constexpr int PAIR = PAIRED ? 2 : 1, CLUSTER = PAIR * SPLIT;
+static_assert(!PAIRED || !ONE_TILE, "a pair releases every buffer that it reads");
 constexpr int A_BYTES = (TILE_M + ceil_div(REACH, 8) * 8) * ROW_BYTES, TAP_BYTES = TILE_N * ROW_BYTES;
 constexpr int B_BYTES = TAPS * TAP_BYTES, STAGE_BYTES = A_BYTES + B_BYTES + ONES * ROW_BYTES;
 constexpr int TAP_ROWS = REACH / (TAPS > 1 ? TAPS - 1 : 1);
@@ -217,6 +218,9 @@ template <typename S> INLINE void produce(const S &s, const Work &work, bool lea
     } while (!ONE_TILE && number < work.count);
     if (leader)
         prefetch_next_weights(s, work);
+    // A signal to a block that has left is a fault, and the cluster's own barrier could overtake the other's last ones.
+    if constexpr (PAIRED)
+        stage.wait_until_drained();
     if constexpr (COPIES) {
         copy_commit();
         copy_wait<0>();
@@ -408,11 +412,5 @@ INLINE void run(const Step &s) {
         if constexpr (PRODUCER_REGISTERS)
             raise_registers<CONSUMER_REGISTERS>();
         consume(s, work, warp / 4);
-    }
-    // Neither of a pair may leave while the other can still signal it.
-    if constexpr (PAIRED) {
-        __syncwarp();
-        cluster_arrive();
-        cluster_wait();
     }
 }

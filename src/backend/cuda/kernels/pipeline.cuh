@@ -36,6 +36,12 @@ template <int COUNT, int BYTES, int DATA, int BARRIERS> struct RingStage {
     INLINE void wait_until_empty() const {
         barrier_wait(empty(), lap ^ 1);
     }
+    // Until the consumers have released all that it has filled.
+    INLINE void wait_until_drained() {
+#pragma unroll 1
+        for (int i = 0; i < COUNT; i++, advance())
+            wait_until_empty();
+    }
     INLINE void expect(int bytes) const {
         barrier_arrive_expecting(full(), bytes);
     }
