@@ -1,6 +1,7 @@
 """ONNX's own node cases, from the installed package, with its own comparison and tolerances.
 
 Generating the cases is slow. `python test_onnx_nodes.py FILE` saves them, and PRECAST_TEST_NODE_CASES=FILE uses them.
+The known failures follow the installed version of onnx, so that one must save them.
 """
 
 import fcntl
