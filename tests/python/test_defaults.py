@@ -35,6 +35,8 @@ def test_a_workload_with_no_options(device, workload, cache_dir):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_graph_with_no_options(device, seed):
+    if is_emulated(device):
+        pytest.skip("tuning at every size of the ladder is too slow in the emulator")
     graph = RandomGraph(seed + 3_000_000, length=8 + seed)
     session = precast.InferenceSession(graph.model, device=device)
     for _ in range(3):
